@@ -1,0 +1,189 @@
+"""Each recipe in `configs/` runs as it is, on a little local data laid out like the real corpus."""
+
+import gzip
+import io
+import json
+import random
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from huggingface_hub import snapshot_download
+
+import beam_tok
+from tests.services.hub import TOKEN, hub_server
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+
+SUBJECTS = ["The committee", "Our neighbour", "A young engineer", "The village teacher", "Every visitor", "My brother"]
+ACTIONS = ["walked through", "wrote a long letter about", "would like to understand", "has always admired", "measured"]
+OBJECTS = ["the old harbour", "the weather in the mountains", "their new library", "the history of the railway"]
+ENDINGS = ["before breakfast", "with great care", "while the others were sleeping", "although nobody had asked for it"]
+GERMAN = "Der Ausschuss hat gestern lange über die Zukunft der alten Bibliothek gesprochen und nichts beschlossen. " * 4
+
+
+@pytest.fixture(scope="module")
+def tokenizers():
+    files = ["tokenizer*", "special_tokens_map.json", "config.json"]
+    names = ["openai-community/gpt2", "google-bert/bert-base-uncased"]
+    return {name: snapshot_download(name, allow_patterns=files) for name in names}
+
+
+@pytest.fixture
+def hub(tokenizers, tmp_path):
+    """Asks for `tokenizers` so that they are downloaded before the stand-in replaces the Hub."""
+    with hub_server(tmp_path / "hub") as server:
+        yield server
+
+
+@pytest.fixture
+def run_recipe(tokenizers, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *overrides):
+        recipe = CONFIGS / f"{name}.yaml"
+        tokenizer = yaml.safe_load(recipe.read_text())["tokenizer"].get("path")
+        local = [f"tokenizer.path={json.dumps(tokenizers[tokenizer])}"] if tokenizer else []
+        return beam_tok.run(str(recipe), overrides=["output=out", *local, *overrides], workers=1)
+
+    return run
+
+
+def prose(seed, sentences=6):
+    choose = random.Random(seed).choice
+    return " ".join(" ".join(map(choose, (SUBJECTS, ACTIONS, OBJECTS, ENDINGS))) + "." for _ in range(sentences))
+
+
+def code(seed):
+    return "\n".join(f"def scale_{seed}_{n}(values):\n    return [v * {n} for v in values]\n" for n in range(6))
+
+
+def parquet(records):
+    buffer = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records), buffer, row_group_size=100)
+    return buffer.getvalue()
+
+
+def jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+def card(subsets):
+    configs = [
+        {"config_name": name, "data_files": [{"split": split, "path": path} for split, path in splits.items()]}
+        for name, splits in subsets.items()
+    ]
+    return f"---\n{yaml.safe_dump({'configs': configs})}---\n"
+
+
+def save(path, data):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(data)
+
+
+def written_rows():
+    return [row for shard in sorted(Path("out/train").glob("*.parquet")) for row in pq.read_table(shard).to_pylist()]
+
+
+def written_ids():
+    return {document for row in written_rows() for document in row["doc_ids"]}
+
+
+def test_fineweb_gives_one_bert_row_a_document(hub, run_recipe):
+    pages = [{"text": prose(n, 2 if n else 100), "id": f"<urn:uuid:{n}>", "language": "en"} for n in range(1100)]
+    files = {
+        "README.md": card({"default": {"train": "data/*/*"}, "sample-100BT": {"train": "sample/100BT/*"}}),
+        "data/CC-MAIN-2013-20/000_00000.parquet": b"not in the sample",
+        "sample/100BT/000_00000.parquet": parquet(pages),
+    }
+    hub.push("HuggingFaceFW/fineweb", files)
+    manifest = run_recipe("fineweb_bert")
+    rows = [row["input_ids"] for row in written_rows()]
+    assert manifest.totals.documents_written == len(rows) == 1000
+    assert written_ids() == {page["id"] for page in pages[:1000]}
+    assert max(map(len, rows)) == 512
+    assert {(ids[0], ids[-1]) for ids in rows} == {(101, 102)}
+
+
+def test_starcoder2_extras_reads_the_parquet_files_of_six_subsets(hub, run_recipe):
+    subsets = ["ir_cpp", "ir_python", "ir_rust", "ir_low_resource", "documentation", "kaggle"]
+    shard = parquet([{"content": code(n)} for n in range(5)])
+    files = {f"{subset}/train-00000-of-00001.parquet": shard for subset in [*subsets, "issues"]}
+    hub.push("bigcode/starcoder2data-extras", {**files, "kaggle/provenance.json": "{}"})
+    manifest = run_recipe("starcoder2_extras")
+    assert [manifest.sources[subset].documents_written for subset in subsets] == [5] * 6
+    assert manifest.totals.documents_written == 30
+
+
+NEMOTRON_V1_FOLDERS = {
+    "high": "quality=high/kind=actual/kind2=actual",
+    "high_synthetic": "quality=high/kind=synthetic/kind2=distill",
+    "medium_high": "quality=medium-high/kind=actual/kind2=actual",
+    "medium": "quality=medium/kind=actual/kind2=actual",
+    "medium_low": "quality=medium-low/kind=actual/kind2=actual",
+    "low": "quality=low/kind=actual/kind2=actual",
+    "low_synthetic": "quality=low/kind=synthetic/kind2=wrap_medium",
+}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl.zstd", ".jsonl.zst"])
+def test_nemotron_cc_has_a_source_for_each_quality_split(run_recipe, suffix):
+    for name, folder in NEMOTRON_V1_FOLDERS.items():
+        pages = jsonl({"text": prose(n), "language": "eng", "warc_record_id": f"{name}-{n}"} for n in range(3))
+        save(f"data/nemotron_cc/{folder}/CC-MAIN-2013-20-part-00000{suffix}", pa.compress(pages, "zstd", asbytes=True))
+    manifest = run_recipe("nemotron_cc")
+    assert [manifest.sources[name].documents_written for name in NEMOTRON_V1_FOLDERS] == [3] * 7
+    assert written_ids() == {f"{name}-{n}" for name in NEMOTRON_V1_FOLDERS for n in range(3)}
+
+
+def test_nemotron_cc_v2_runs_with_the_sources_in_the_comment(hub, run_recipe):
+    lines = (CONFIGS / "nemotron_cc.yaml").read_text().splitlines()
+    sources = yaml.safe_load("\n".join(line[1:] for line in lines if line.startswith("#   ")))
+    folders = ["High-Quality", "High-Quality-Synthetic", "Medium-High-Quality", "Medium-Quality"]
+    shard = parquet([{"text": prose(n)} for n in range(3)])
+    hub.push("nvidia/Nemotron-CC-v2", {f"{folder}/part_000000.parquet": shard for folder in folders}, gated=True)
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("HF_TOKEN", TOKEN)
+        manifest = run_recipe("nemotron_cc", f"sources={json.dumps(sources)}")
+    assert [manifest.sources[source["name"]].documents_written for source in sources] == [3] * 4
+
+
+def test_nsf_awards_keep_their_numbers_and_skip_the_provenance_file(run_recipe):
+    abstracts = {"0100001": prose(1), "0100002": None, "0100003": prose(3)}
+    awards = [{"awd_id": n, "awd_titl_txt": "Tides", "awd_abstract_narration": text} for n, text in abstracts.items()]
+    save("data/nsf_awards/2001.parquet", parquet(awards))
+    save("data/nsf_awards/provenance.json", b'{"source": "NSF"}')
+    manifest = run_recipe("nsf_awards")
+    assert manifest.totals.documents_read == 3
+    assert sum(manifest.totals.dropped.values()) == 1
+    assert written_ids() == {"0100001", "0100003"}
+
+
+def push_english_mixture(hub):
+    def pages(field):
+        texts = {"german": GERMAN, "short": "Too short.", **{f"page-{n}": prose(n) for n in range(200)}}
+        return [{field: text, "id": name} for name, text in texts.items()]
+
+    shard = "train-00000-of-00001.parquet"
+    hub.push("tiiuae/falcon-refinedweb", {f"data/{shard}": parquet(pages("content"))})
+    hub.push("DKYoon/SlimPajama-6B", {f"data/{shard}": parquet(pages("text"))})
+    wikipedia = card({name: {"train": f"{name}/train-*"} for name in ("20231101.de", "20231101.en")})
+    hub.push("wikimedia/wikipedia", {"README.md": wikipedia, f"20231101.en/{shard}": parquet(pages("text"))})
+    c4 = card({"en": {"train": "en/c4-train.*.json.gz", "validation": "en/c4-validation.*.json.gz"}})
+    c4_shard = gzip.compress(jsonl(pages("text")))
+    hub.push("allenai/c4", {"README.md": c4, "c4.py": "", "en/c4-train.00000-of-01024.json.gz": c4_shard})
+    programs = gzip.compress(jsonl({"content": code(n), "path": f"{n}.py"} for n in range(202)))
+    hub.push("codeparrot/codeparrot-clean", {"file-000000000001.json.gz": programs})
+
+
+def test_english_mixture_filters_trains_and_mixes(hub, run_recipe):
+    push_english_mixture(hub)
+    manifest = run_recipe("english_mixture", "tokenizer.train.vocab_size=400")
+    weights = {"refinedweb": 0.4, "wikipedia": 0.2, "c4": 0.15, "slimpajama": 0.15, "code": 0.1}
+    shares = {name: manifest.sources[name].tokens / manifest.totals.tokens for name in weights}
+    assert shares == pytest.approx(weights, abs=0.05)
+    assert manifest.totals.documents_read == 5 * 202
+    assert not written_ids() & {"german", "short"}
+    assert manifest.tokenizer.vocab_size <= 400
