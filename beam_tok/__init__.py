@@ -1,0 +1,42 @@
+"""Turn raw text corpora into training-ready token shards with Apache Beam."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that reading an output never loads Beam.
+_PUBLIC = {
+    "run": "runners.launch",
+    "train_tokenizer": "runners.launch",
+    "pipeline_options": "runners.options",
+    "plan_run": "steps.estimate",
+    "prepare": "steps.prepare",
+    "Job": "steps.job",
+    "Config": "config",
+    "load_config": "config",
+    "Block": "blocks",
+    "ReadDocuments": "transforms",
+    "ToBlocks": "transforms",
+    "Normalize": "transforms",
+    "MapDocuments": "transforms",
+    "Tokenize": "transforms",
+    "Pack": "transforms",
+    "WriteShards": "transforms",
+    "Manifest": "shards.manifest",
+    "BeamTokError": "errors",
+    "ConfigError": "errors",
+    "InputError": "errors",
+    "RunError": "errors",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from beam_tok.cli import main
+
+main()

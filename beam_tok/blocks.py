@@ -1,0 +1,199 @@
+"""The unit of work, and the block that every step takes and returns."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer[Any]]
+Ids = NDArray[np.int32]
+Mask = NDArray[np.bool_]
+
+# (source, name) -> number. A drop is named "dropped_" and its reason.
+Counts = Counter[tuple[str, str]]
+DROPPED = "dropped_"
+
+SPLITS = ("train", "validation")
+COLUMN_TYPES = {"string": pa.large_string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
+
+# Columns that steps leave for later ones. They never reach the output.
+ROW = "_row"  # the document's number in its block as read
+PLACE = "_place"  # a number for its file and position; seeded choices draw on it
+SIZE = "_size"  # bytes of text
+VALIDATION = "_validation"  # whether the document belongs to the validation split
+COPIES = "_copies"  # how often the mix wants the document
+CONDITION = "_where "  # prefix of the columns that only filter conditions read
+
+
+class File(NamedTuple):
+    path: str
+    name: str  # relative to the path that the source gives
+    size: int
+    version: str  # changes when the content does
+    format: str
+    compression: str
+    download: bool = False  # it can't be read in ranges, or its listed size can't be trusted
+
+
+class Span(NamedTuple):
+    """A range of a file's bytes. It owns the lines or row groups that start in it."""
+
+    file: File
+    start: int = 0
+    end: int | None = None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The work that one worker reads in one go. Numbers follow the order of the source's files."""
+
+    source: str
+    number: int
+    spans: tuple[Span, ...]
+    size: int  # estimated bytes of text
+
+
+class BlockKey(NamedTuple):
+    source: str
+    unit: int
+    part: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}-{self.unit:05}-{self.part:03}"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Documents or packed rows, with the counts so far. Its content depends on the input and the config alone."""
+
+    key: BlockKey
+    table: pa.Table
+    counts: Counts = field(default_factory=Counter)
+    last: bool = True  # of its unit
+    made_from: str = ""  # fingerprint of its unit
+    side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def array(self, column: str) -> pa.Array:
+        chunks = self.table[column]
+        return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+
+    def values(self, column: str) -> NDArray[Any]:
+        return np.asarray(self.array(column).to_numpy(zero_copy_only=False))
+
+    def tokens(self) -> "Tokens":
+        return Tokens.from_arrow(self.array("input_ids"))
+
+    def with_table(self, table: pa.Table) -> Self:
+        return replace(self, table=table)
+
+    def with_column(self, name: str, values: Any) -> Self:
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+        if name in self.table.column_names:
+            return self.with_table(self.table.set_column(self.table.column_names.index(name), name, array))
+        return self.with_table(self.table.append_column(name, array))
+
+    def with_side_file(self, path: str, content: bytes) -> Self:
+        return replace(self, side_files={**self.side_files, path: content})
+
+    def counted(self, **numbers: int) -> Self:
+        """Add to the counts of the block's source."""
+        return self.with_counts(Counter({(self.key.source, name): int(number) for name, number in numbers.items()}))
+
+    def with_counts(self, added: Counts) -> Self:
+        return replace(self, counts=self.counts + added)
+
+    def drop(self, unwanted: Mask, reason: str) -> Self:
+        """Remove the marked documents, and count them under `reason`."""
+        if not unwanted.any():
+            return self
+        kept = self.with_table(self.table.filter(pa.array(~unwanted)))
+        return kept.counted(**{DROPPED + reason: int(unwanted.sum())})
+
+    def reconciled(self) -> Self:
+        """Count the documents that a user's step removed or added without saying so."""
+        if not self.counts:  # a regrouped block: its documents were counted where they were read
+            return self
+        expected = 0
+        for (_, name), number in self.counts.items():
+            if name in ("documents_read", "documents_repeated"):
+                expected += number
+            elif name.startswith(DROPPED):
+                expected -= number
+        missing = expected - len(self)
+        return self.counted(dropped_user_step=max(missing, 0), documents_repeated=max(-missing, 0))
+
+
+class Tokens(NamedTuple):
+    """The ids of many documents, end to end. Document n is ids[offsets[n]:offsets[n + 1]]."""
+
+    ids: Ids
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def from_lengths(cls, ids: Ids, lengths: Ints | Sequence[int]) -> "Tokens":
+        return cls(ids, starts_of(lengths))
+
+    @classmethod
+    def join(cls, documents: Sequence[Ints]) -> "Tokens":
+        ids = np.concatenate(documents, dtype=np.int32, casting="unsafe") if len(documents) else np.empty(0, np.int32)
+        return cls.from_lengths(ids, [len(document) for document in documents])
+
+    @classmethod
+    def from_arrow(cls, lists: pa.Array) -> "Tokens":
+        # A slice's `.values` starts where its parent does; `flatten` starts at the slice.
+        offsets = np.asarray(lists.offsets, dtype=np.int64) if len(lists) else np.zeros(1, np.int64)
+        return cls(np.asarray(lists.flatten()), offsets - offsets[0])
+
+    def to_arrow(self) -> pa.Array:
+        return pa.LargeListArray.from_arrays(pa.array(self.offsets), pa.array(self.ids))
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def split(self) -> list[Ids]:
+        return [self.ids[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+
+def starts_of(lengths: Ints | Sequence[int]) -> NDArray[np.int64]:
+    """Where items of these lengths start when laid end to end, followed by where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def runs_of(lengths: Ints, most: int) -> list[slice]:
+    """Cut items into consecutive runs whose lengths add up to `most` or less. A longer item is a run alone."""
+    starts = starts_of(lengths)
+    runs, first = [], 0
+    while first < len(lengths):
+        end = max(first + 1, int(np.searchsorted(starts, starts[first] + most, side="right")) - 1)
+        runs.append(slice(first, end))
+        first = end
+    return runs
+
+
+def document_columns(table: pa.Table) -> pa.Table:
+    """The table without the columns that only steps use."""
+    return table.select([name for name in table.column_names if not name.startswith("_")])
+
+
+def to_ipc(table: pa.Table) -> bytes:
+    """A pickled slice would carry its parent's whole buffer; this holds only the table's own rows."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def from_ipc(content: bytes) -> pa.Table:
+    return pa.ipc.open_stream(content).read_all()

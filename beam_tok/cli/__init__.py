@@ -1,0 +1,59 @@
+"""The `beam-tok` command. Heavy libraries are imported only once the command and its config are seen to be right."""
+
+import logging
+import os
+import sys
+
+import click
+
+import beam_tok
+from beam_tok.cli import jobs
+from beam_tok.cli.terminal import WarningHandler, print_error
+from beam_tok.errors import BeamTokError
+from beam_tok.runners.startup import silence_beam
+
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(beam_tok.__version__, prog_name="beam-tok")
+def commands() -> None:
+    """Turn raw text into training-ready token shards.
+
+    \b
+      beam-tok run --input data/ --output out/ --tokenizer openai-community/gpt2
+    """
+
+
+for _command in (jobs.run, jobs.plan, jobs.train_tokenizer):
+    commands.add_command(_command)
+
+
+def execute(arguments: list[str]) -> int:
+    """Carry out a command, and return its exit status."""
+    logger, handler = logging.getLogger("beam_tok"), WarningHandler()
+    logger.addHandler(handler)
+    try:
+        return int(commands.main(arguments, "beam-tok", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except BeamTokError as error:
+        print_error(str(error))
+        return error.exit_status
+    except (click.Abort, KeyboardInterrupt):
+        jobs.print_how_to_go_on(arguments)
+        return INTERRUPTED
+    finally:
+        logger.removeHandler(handler)
+
+
+def main() -> None:
+    silence_beam()
+    # The tokenizers and Arrow bring their own threads; NumPy's would only slow the start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status = execute(sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Everything is written. An orderly exit would wait for Beam's threads, which after a failure may never end.
+    os._exit(status)

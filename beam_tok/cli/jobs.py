@@ -1,0 +1,161 @@
+"""The commands that read a corpus: run, plan and train-tokenizer."""
+
+import logging
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from beam_tok.cli.terminal import print_line
+from beam_tok.errors import ConfigError
+from beam_tok.runners.startup import import_beam_quickly
+
+if TYPE_CHECKING:
+    from beam_tok.config import Config
+
+_INPUT = click.option(
+    "--input", "input", multiple=True, metavar="PATH", help="A file, folder, glob or URL. Repeatable."
+)
+_SET = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Any setting, such as pack.strategy=tight. Repeatable.",
+)
+_WORKERS = click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core.")
+
+
+def _job_command(function: Callable[..., None]) -> click.Command:
+    options = [
+        click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[CONFIG] [BEAM OPTIONS]"),
+        _INPUT,
+        click.option("--output", metavar="DIR", help="A folder or URL for the shards."),
+        click.option("--tokenizer", metavar="NAME", help="A Hub name, folder, tokenizer.json or SentencePiece .model."),
+        click.option("--seq-len", metavar="N", help="Ids in a row. Default: 2048."),
+        _SET,
+        _WORKERS,
+        click.option("--overwrite", is_flag=True, help="Discard what an earlier run wrote to the output."),
+        click.option("--append", is_flag=True, help="Add new input files to a finished output."),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return click.command(context_settings={"ignore_unknown_options": True})(function)
+
+
+def _checked(
+    arguments: Sequence[str], flags: dict[str, Any], *, overwrite: bool, append: bool
+) -> tuple["Config", list[str]]:
+    """Return the config, and Beam's options. A word is the config's path unless it is a Beam option's value."""
+    from beam_tok.config import load_config
+
+    if overwrite and append:
+        raise ConfigError("--overwrite and --append contradict each other. Give one.")
+    previous = ["=", *arguments]
+    words = [
+        n for n, word in enumerate(arguments) if word[:1] != "-" and (previous[n][:1] != "-" or "=" in previous[n])
+    ]
+    if len(words) > 1:
+        raise ConfigError(
+            f'Unexpected argument "{arguments[words[1]]}". Put --input before each path, and quote a glob.'
+        )
+    beam_args = [argument for n, argument in enumerate(arguments) if n not in words]
+    config = load_config(arguments[words[0]] if words else None, **flags)
+    if beam_args:
+        _import_beam(beam_args)
+        from beam_tok.runners.options import parse_options
+
+        parse_options(beam_args, [flag for parameter in run.params for flag in parameter.opts if flag[0] == "-"])
+    return config, beam_args
+
+
+def _import_beam(beam_args: Sequence[str]) -> None:
+    if _is_local(beam_args):
+        import_beam_quickly()
+
+
+@_job_command
+def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
+    """Tokenize a corpus into shards. The same command again does only what is missing.
+
+    CONFIG is a YAML file; flags override it. Other options go to Beam, such as --runner=FlinkRunner.
+    """
+    started = time.monotonic()
+    config, beam_args = _checked(arguments, flags, overwrite=overwrite, append=append)
+    config.check_output()
+    _import_beam(beam_args)
+    from beam_tok.cli.progress import showing_progress
+    from beam_tok.cli.summary import print_skipped, print_summary
+    from beam_tok.runners.launch import launch
+
+    with showing_progress() as report:
+        launched = launch(config, beam_args, workers=workers, overwrite=overwrite, append=append, report=report)
+    for source, skipped in launched.skipped.items():
+        print_skipped(source, skipped, 3)
+    if launched.manifest is None:
+        print_line(f"The job is handed over. It is finished when {launched.job.output}/manifest.json appears.")
+        return
+    print_summary(launched.manifest)
+    print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")
+
+
+@_job_command
+def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
+    """Say what `run` would do with the same arguments, with estimates. Writes nothing."""
+    config, _ = _checked(arguments, flags, overwrite=overwrite, append=append)
+    from beam_tok.cli.summary import print_estimate
+    from beam_tok.steps.estimate import plan_run
+
+    estimate = plan_run(config, overwrite=overwrite, append=append)
+    for warning in estimate.warnings:
+        logging.getLogger(__name__).warning(warning)
+    print_estimate(estimate)
+
+
+@click.command("train-tokenizer")
+@click.argument("config", required=False)
+@_INPUT
+@click.option("--vocab-size", metavar="N", help="Default: 32000.")
+@click.option("--to", metavar="FILE.model", help="Default: the config's tokenizer.path, or tokenizer.model.")
+@_SET
+@_WORKERS
+@click.option("--overwrite", is_flag=True, help="Train anew though the file exists.")
+def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequence[str], **arguments: Any) -> None:
+    """Train a SentencePiece tokenizer on a corpus."""
+    from beam_tok.config import load_config
+
+    checked = load_config(config, input=input, overrides=overrides)
+    import_beam_quickly()
+    from beam_tok.cli.progress import showing_progress
+    from beam_tok.cli.summary import print_tokenizer
+    from beam_tok.runners import launch
+
+    with showing_progress() as report:
+        info = launch.train_tokenizer(checked, on_progress=report, **arguments)
+    print_tokenizer(info)
+
+
+def _is_local(arguments: Sequence[str]) -> bool:
+    spelled = " ".join(arguments).lower()
+    return "--runner" not in spelled or any(f"--runner{gap}direct" in spelled for gap in "= ")
+
+
+def print_how_to_go_on(arguments: Sequence[str]) -> None:
+    print_line("Interrupted.", err=True)
+    if arguments[0] != "run":
+        return
+    if not _is_local(arguments):
+        print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)
+    from beam_tok.storage.secrets import HIDDEN, SECRET_ARGUMENT, redact_urls
+
+    def shown(word: str) -> str:
+        is_secret = "storage_options" in word or ("=" in word and SECRET_ARGUMENT.search(word))
+        return f"{word.partition('=')[0]}={HIDDEN}" if is_secret else redact_urls(word)
+
+    words = ["beam-tok", *(shown(word) for word in arguments if word != "--overwrite")]
+    command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    print_line(f"Finished shards are kept. To go on, run:\n  {command}", err=True)

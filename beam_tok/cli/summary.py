@@ -1,0 +1,110 @@
+"""What the commands print about an output, a tokenizer or a plan."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from beam_tok.cli.terminal import print_line, print_table
+from beam_tok.config.values import format_size
+from beam_tok.errors import listed
+from beam_tok.shards.manifest import Manifest, SourceTotals, TokenizerInfo
+
+if TYPE_CHECKING:
+    from beam_tok.steps.estimate import Estimate
+
+_ACTIONS = {"start": "start a new run in", "resume": "do only what is missing in", "append": "add the new files to"}
+
+
+def print_summary(manifest: Manifest) -> None:
+    totals = manifest.totals
+    lines: dict[str, SourceTotals] = {**manifest.sources, **({"(all)": totals} if len(manifest.sources) > 1 else {})}
+    print_table(
+        ["Source", "Read", "Repeated", "Dropped", "Written", "Tokens"],
+        [
+            [name, s.documents_read, s.documents_repeated, sum(s.dropped.values()), s.documents_written, s.tokens]
+            for name, s in lines.items()
+        ],
+    )
+    if totals.dropped:
+        print_line(f"Dropped: {', '.join(f'{number:,} {reason}' for reason, number in totals.dropped.items())}")
+    if totals.tokens_dropped:
+        print_line(f"Tokens dropped by max_tokens or tail: {totals.tokens_dropped:,}")
+    if mixed := [(name, s) for name, s in manifest.sources.items() if s.epochs is not None]:
+        print_line()
+        rows = [[name, s.tokens_wanted, s.tokens_reached, f"{s.epochs:.3f}"] for name, s in mixed]
+        print_table(["Mix", "Wanted", "Reached", "Epochs"], rows)
+    if manifest.splits:
+        print_line()
+        print_table(
+            ["Split", "Shards", "Rows", "Tokens", "Padding"],
+            [
+                [
+                    name,
+                    sum(shard.split == name for shard in manifest.shards),
+                    split.sequences,
+                    split.tokens,
+                    f"{split.padding / (split.tokens + split.padding):.2%}",
+                ]
+                for name, split in manifest.splits.items()
+            ],
+        )
+    if manifest.tokenizer:
+        print_line()
+        print_tokenizer(manifest.tokenizer)
+
+
+def print_tokenizer(info: TokenizerInfo) -> None:
+    ids = {"BOS": info.bos_id, "EOS": info.eos_id, "pad": info.pad_id}
+    roles = ", ".join(f"{role} {'none' if token is None else token}" for role, token in ids.items())
+    print_line(f"Tokenizer: {info.name} ({info.vocab_size:,} ids; {roles}; {info.engine} {info.versions[info.engine]})")
+    if info.training:
+        print_table(
+            ["Source", "Trained on", "Held out", "Bytes a token", "Unknown", "Byte fallback"],
+            [
+                [name, format_size(fit.trained_bytes), format_size(fit.held_out_bytes)]
+                + (
+                    [f"{fit.bytes_per_token:.2f}", f"{fit.unknown_rate:.2%}", f"{fit.byte_fallback_rate:.2%}"]
+                    if fit.held_out_bytes
+                    else ["-"] * 3
+                )
+                for name, fit in info.training.items()
+            ],
+        )
+
+
+def print_skipped(source: str, skipped: list[tuple[str, str]], most: int) -> None:
+    by_reason = defaultdict(list)
+    for name, reason in skipped:
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        print_line(f"{source}: skipped {len(names):,} ({reason}): {listed(names, most)}")
+
+
+def print_estimate(estimate: "Estimate") -> None:
+    config = estimate.config
+    print_table(
+        ["Source", "Files", "Size", "Units", "~Documents", "~Tokens", "~Epochs"],
+        [
+            [s.name, len(s.files), format_size(s.stored_size), s.units, s.documents, s.tokens, f"{s.epochs or 1:.2f}"]
+            for s in estimate.sources
+        ],
+    )
+    print_line()
+    for source in estimate.sources:
+        print_line(f"{source.name}: reads {listed(source.files, 5)}")
+        print_skipped(source.name, source.skipped, 20)
+    print_line()
+    if estimate.tokenizer:
+        print_tokenizer(estimate.tokenizer)
+    elif config.tokenizes and (train := config.tokenizer.train):
+        print_line(f"Tokenizer: to be trained ({train.model_type}, {train.vocab_size:,} ids; 4 bytes a token assumed)")
+    if config.tokenizes:
+        pack = config.pack
+        rows = "one document a row" if pack.strategy == "none" else f"{pack.seq_len:,} ids a row, tail {pack.tail}"
+        print_line(f"Packing: {pack.strategy}, {rows}")
+    before_dedup = ", before dedup" if config.dedup != "none" else ""
+    print_line(
+        f"Estimated from a sample{before_dedup}: {estimate.tokens:,} tokens, {estimate.shards:,} shards, "
+        f"{format_size(estimate.scratch_size)} of scratch space."
+    )
+    if config.output:
+        print_line(f"A run would {_ACTIONS[estimate.action]} {config.output}. Nothing was written.")

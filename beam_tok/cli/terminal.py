@@ -1,0 +1,37 @@
+"""Printing. A user's text stays text: no control character and no markup in it reaches the terminal."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, apart from newline and tab."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def print_line(text: object = "", *, err: bool = False) -> None:
+    click.echo(printable(text), file=sys.stderr if err else sys.stdout)
+
+
+def print_error(message: str) -> None:
+    click.echo(click.style("Error: ", fg="red", bold=True) + printable(message), file=sys.stderr)
+
+
+class WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(click.style("Warning: ", fg="yellow", bold=True) + printable(record.getMessage()), file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is set left and the others right. No cell is ever cut to fit the terminal."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, (first, *others) in enumerate(cells):
+        line = "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+        click.secho(line.rstrip(), bold=number == 0)

@@ -1,0 +1,176 @@
+"""Building one checked config from a file, flags and overrides."""
+
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from beam_tok.config.settings import Config, Section
+from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
+from beam_tok.errors import ConfigError, listed, suggest
+from beam_tok.storage import Storage, absolute
+from beam_tok.storage.secrets import redact_urls
+
+Path = str | os.PathLike[str]
+ConfigSource = Config | Mapping[str, Any] | Path | None
+
+# What a section means when it is given as one word.
+_SHORT_FORMS = {"tokenizer": "path", "sources": "path", "custom": "path"}
+_BOUNDS = {
+    "greater_than_equal": "set it to {ge:,} or more",
+    "greater_than": "set it to more than {gt:g}",
+    "less_than_equal": "set it to {le:,} or less",
+    "less_than": "set it to less than {lt:g}",
+}
+
+
+def load_config(
+    config: ConfigSource = None,
+    *,
+    input: Path | Sequence[Path] | None = None,
+    output: Path | None = None,
+    tokenizer: Path | None = None,
+    seq_len: int | str | None = None,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+) -> Config:
+    """Check a config, given as a YAML file's path or URL, a dict or a `Config`.
+
+    The other arguments override it, as the command's flags do. `overrides` holds "dotted.key=YAML value" strings,
+    or maps dotted keys to values.
+    """
+    settings = _as_dict(config)
+    if input:
+        paths = [input] if isinstance(input, str | os.PathLike) else list(input)
+        settings["sources"] = [_with_paths(settings.get("sources"), paths)]
+    flags = {"output": output, "tokenizer.path": tokenizer, "pack.seq_len": seq_len}
+    changes = [(key, value) for key, value in flags.items() if value is not None]
+    changes += overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    for key, value in changes:
+        settings = _with_value(settings, key.split("."), value, [])
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        where = f"{redact_urls(os.fspath(config))}: " if isinstance(config, str | os.PathLike) else ""
+        problems = dict(reversed([_explain(problem) for problem in error.errors()]))
+        raise ConfigError(where + "\n".join(list(reversed(problems.values()))[:10])) from None
+
+
+def _as_dict(config: ConfigSource) -> dict[str, Any]:
+    if isinstance(config, Config):
+        return config.model_dump(exclude_unset=True)
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    path = os.fspath(config)
+    shown = redact_urls(path)
+    try:
+        storage, url = Storage(), absolute(path)
+        entry = storage.stat(url)
+        if entry is None:
+            raise ConfigError(f"There is no config file at {shown}. Check the path; data goes after --input.")
+        if (entry.size or 0) > MAX_CHARACTERS:
+            raise ConfigError(f"{shown} is over 16 MB. Is it data? Pass data with --input.")
+        settings = parse_yaml(storage.read(url).decode("utf-8-sig"), shown)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{shown} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise ConfigError(f"Can't read the config {shown}: {error}") from None
+    if not isinstance(settings, dict | None):
+        raise ConfigError(f"{shown} must hold keys and values, such as `output: out/corpus`. Data goes after --input.")
+    return settings or {}
+
+
+def _with_paths(sources: Any, paths: list[Path]) -> dict[str, Any]:
+    """The config's only source keeps its settings and reads these paths. Several sources are replaced."""
+    only = sources[0] if isinstance(sources, list | tuple) and len(sources) == 1 else sources
+    kept = dict(only) if isinstance(only, Mapping) else {}
+    if kept.pop("dataset", None):
+        kept = {key: value for key, value in kept.items() if key not in ("subset", "split", "revision", "data_files")}
+    return {**kept, "path": paths}
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, value = override.partition("=")
+    if not equals or not key.strip() or key.count(".") > 16:
+        raise ConfigError(f'--set takes KEY=VALUE, such as pack.strategy=best_fit, but got "{key[:80]}".')
+    return key.strip(), parse_yaml(value, f"The value of {key}")
+
+
+def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> Any:
+    if not keys:
+        return value
+    key, dotted = keys[0], ".".join(above)
+    if above == ["sources"] or isinstance(holder, list | tuple):
+        items = list(holder) if isinstance(holder, list | tuple) else [holder] if holder else []
+        names = [item.get("name") if isinstance(item, Mapping) else None for item in items]
+        index = int(key) if key.isdecimal() and len(key) < 9 else names.index(key) if key in names else None
+        if index is None or index > len(items):
+            raise ConfigError(
+                f'{dotted} has no item "{key}". It has {len(items)}; give a number from 0, as in {dotted}.0'
+            )
+        current = items[index] if index < len(items) else None
+        return [*items[:index], _with_value(current, keys[1:], value, [*above, key]), *items[index + 1 :]]
+    if isinstance(holder, str) and (short := next((_SHORT_FORMS[k] for k in above[-2:] if k in _SHORT_FORMS), None)):
+        holder = {short: holder}
+    section = dict(holder) if isinstance(holder, Mapping) else {}
+    return {**section, key: _with_value(section.get(key), keys[1:], value, [*above, key])}
+
+
+def _explain(problem: Any) -> tuple[str, str]:
+    """Turn one of pydantic's findings into the setting's dotted key and a sentence for the user."""
+    keys, section = _locate(problem["loc"])
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        unknown = str(problem["loc"][-1])
+        dotted = ".".join([*keys, unknown])
+        elsewhere = [key for key in setting_keys() if key.rpartition(".")[2] == unknown]
+        hint = f' Did you mean "{elsewhere[0]}"?' if elsewhere else suggest(unknown, section.model_fields)
+        hint = hint or f" The settings here are {listed(section.model_fields, 40)}."
+        return dotted, f'Unknown setting "{dotted}".{hint}'
+    dotted = ".".join(keys)
+    given = problem["input"]
+    fix = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+    if problem["type"] in _BOUNDS:
+        fix = _BOUNDS[problem["type"]].format(**problem["ctx"])
+    elif problem["type"] in ("model_type", "dict_type"):
+        fix = "it must hold keys and values"
+        if "storage_options" in keys:
+            return dotted, f"{dotted}: group storage options by protocol, as in {{s3: {{endpoint_url: ...}}}}."
+        fix += f", from {listed(section.model_fields, 6)}" if problem["type"] == "model_type" else ""
+    elif problem["type"] == "string_pattern_mismatch":
+        fix = 'it must be one character, such as ";" or "\\t"'
+    if isinstance(given, Mapping | list | tuple) or {"storage_options", "args"} & set(keys):
+        return dotted, f"{dotted or 'Config'}: {fix}."
+    return dotted, f"{dotted} is {redact_urls(repr(given))[:100]}; {fix}."
+
+
+def _locate(location: tuple[Any, ...]) -> tuple[list[str], type[BaseModel]]:
+    """Keep the parts of pydantic's location that the user wrote, and find the section that they lead to."""
+    keys: list[str] = []
+    section: type[BaseModel] = Config
+    for part in location:
+        if part in section.model_fields:
+            keys.append(part)
+            inner = _section_in(section.model_fields[part].annotation)
+            if inner is None:
+                break
+            section = inner
+        elif isinstance(part, int) and keys and keys[-1] in ("sources", "custom"):
+            keys.append(str(part))
+    return keys, section
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+
+
+def setting_keys(section: type[Section] = Config) -> list[str]:
+    """The dotted key of every setting, shallow ones first."""
+    keys = list(section.model_fields)
+    for name, field in section.model_fields.items():
+        if inner := _section_in(field.annotation):
+            prefix = f"{name}.0" if typing.get_origin(field.annotation) is tuple else name
+            keys += [f"{prefix}.{key}" for key in setting_keys(inner)]
+    return sorted(keys, key=lambda key: key.count("."))

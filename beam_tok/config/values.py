@@ -1,0 +1,134 @@
+"""Values as people type them: 1e9, 10B, 64MB, 5%, score >= 3."""
+
+import codecs
+import os
+import re
+from decimal import Decimal
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_NUMBER = re.compile(r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
+_THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}(?!\d))|(?<=\d)_(?=\d)")
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(<=|>=|==|!=|<|>|=| not in | in )\s*(\S.*?)\s*", re.S)
+
+
+def _whole_number(units: dict[str, int], examples: str) -> BeforeValidator:
+    def parse(value: Any) -> int:
+        is_scalar = isinstance(value, str | int | float) and not isinstance(value, bool)
+        match = _NUMBER.fullmatch(_THOUSANDS.sub("", str(value).strip().lower())) if is_scalar else None
+        if match and match[2] in units:
+            number = Decimal(match[1]) * units[match[2]]
+            if number == number.to_integral_value() or (match[2] and units is _SIZE_UNITS):
+                return int(number)
+        raise ValueError(f"write a whole number, such as {examples}")
+
+    return BeforeValidator(parse)
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a number, such as 0.1 or 10%")
+    if isinstance(value, str) and re.fullmatch(r"\d{1,9}(\.\d{1,30})?\s*%", value.strip(), re.ASCII):
+        return float(Decimal(value.strip()[:-1].strip()) / 100)
+    return value
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bool | float):
+        raise ValueError("it must be text; put it in quotes")
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("remove the NUL character")
+    return str(value) if isinstance(value, int) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _comma_list(value: Any) -> Any:
+    return [part.strip() for item in _as_list(value) for part in str(_text(item)).split(",")]
+
+
+def _choice(value: Any) -> Any:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("name an encoding that Python knows, such as utf-8, utf-16 or cp1252") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+class Condition(NamedTuple):
+    """A test of one column, such as `score >= 3` or `language in [en, de]`."""
+
+    column: str
+    operator: str
+    values: tuple[Any, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Condition":
+        match = _CONDITION.fullmatch(text) if len(text) <= 10_000 else None
+        if not match:
+            raise ValueError('write a column, a comparison and a value, such as "score >= 3" or "lang in [en, de]"')
+        operator = "==" if match[2] == "=" else match[2].strip()
+        words = match[3].strip("[]()").split(",") if operator.endswith("in") else [match[3]]
+        values = tuple(_literal(word.strip()) for word in words)
+        if len({type(value) for value in values}) > 1:
+            raise ValueError("give values of one kind; put them in quotes to compare them as text")
+        return cls(match[1], operator, values)
+
+    @property
+    def column_type(self) -> str:
+        return {bool: "bool", float: "float", str: "string"}[type(self.values[0])]
+
+
+def _literal(word: str) -> bool | float | str:
+    if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
+        return word[1:-1]
+    if re.search(r"[<>=]| (and|or) ", word):
+        raise ValueError("give one comparison in each item of the list; a document must pass them all")
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    match = _NUMBER.fullmatch(word.lower())
+    return float(match[1]) if match and not match[2] else word
+
+
+def _condition(text: str) -> str:
+    Condition.parse(text)
+    return text
+
+
+# "2k" is no length: it could mean 2000 or 2048.
+Whole = Annotated[int, _whole_number({"": 1}, "2048")]
+Length = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
+Count = Annotated[int, _whole_number(_COUNT_UNITS, "1000, 1e9 or 10B"), Field(ge=1, le=10**18)]
+Size = Annotated[int, _whole_number(_SIZE_UNITS, "64MB or 1GiB"), Field(ge=1, le=10**18)]
+Positive = Annotated[float, BeforeValidator(_share), Field(gt=0, allow_inf_nan=False)]
+Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Words = Annotated[tuple[Text, ...], BeforeValidator(_comma_list)]
+Encoding = Annotated[Text, AfterValidator(_encoding)]
+Conditions = Annotated[tuple[Annotated[Text, AfterValidator(_condition)], ...], BeforeValidator(_as_list)]
+AnyCase = BeforeValidator(_choice)
+OneOrMany = BeforeValidator(_as_list)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"

@@ -1,0 +1,83 @@
+"""YAML without the traps of version 1.1: `no` stays text, `010` is not eight, and a repeated key is an error."""
+
+import re
+from typing import Any, ClassVar
+
+import yaml
+
+from beam_tok.errors import ConfigError
+
+MAX_CHARACTERS = 16_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        if self.flow_level >= MAX_DEPTH:  # the scanner's time grows with the square of the depth
+            raise yaml.MarkedYAMLError(
+                problem=f"it nests more than {MAX_DEPTH} levels deep", problem_mark=self.get_mark()
+            )
+        super().fetch_flow_collection_start(token_class)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
+                continue
+            if key.value in lines:
+                problem = f'the key "{key.value}" is repeated from line {lines[key.value]}; keep one'
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[key.value] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]{0,17})",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?|[0-9]+[eE][-+]?[0-9]{1,2})",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    if len(text) > MAX_CHARACTERS:
+        raise ConfigError(f"{origin} is over 16 MB. Is it data? Pass data with --input; name many files by a glob.")
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check_size(root, origin)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        hint = hint or (" Put a value that starts with * in quotes." if "alias" in str(error) else "")
+        raise ConfigError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
+    except RecursionError:
+        raise ConfigError(f"{origin} nests more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    # PyYAML lets these out when a value doesn't fit its explicit tag, as in `!!int x`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
+        raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+
+
+def _check_size(root: yaml.Node, origin: str) -> None:
+    """Aliases can make a small file stand for an endless or enormous value."""
+    pending, seen = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        seen += 1
+        if depth > MAX_DEPTH or seen + len(pending) > MAX_VALUES:
+            raise ConfigError(
+                f"{origin} nests more than {MAX_DEPTH} levels deep, or holds more than {MAX_VALUES:,} values. "
+                "Use fewer aliases."
+            )
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            pending += [(part, depth + 1) for pair in node.value for part in pair]

@@ -1,0 +1,51 @@
+"""Errors for users. Each message says what was found and how to fix it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class BeamTokError(Exception):
+    """A problem that the user can mend. The command prints it without a traceback."""
+
+    exit_status = 1
+
+
+class ConfigError(BeamTokError):
+    """The command or the config is wrong."""
+
+    exit_status = 2
+
+
+class InputError(BeamTokError):
+    """An input file or record can't be read."""
+
+
+class RunError(BeamTokError):
+    """The run failed, or its output is missing or damaged."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the nearest choice, with a space before it, or nothing if none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f' Did you mean "{by_folded[nearest[0]]}"?' if nearest else ""
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    """Join names for a message, cutting a long list short."""
+    shown = [str(name)[:200] for name in names]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return (", ".join(shown[:most]) or "none") + more
+
+
+def missing_extra(feature: str, extra: str) -> ConfigError:
+    return ConfigError(f'{feature} needs the "{extra}" extra. In the beam_tok folder, run: pip install ".[{extra}]"')
+
+
+def import_extra(module: str, *, feature: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(feature, extra) from error

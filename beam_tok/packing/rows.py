@@ -1,0 +1,59 @@
+"""Building a shard's rows from the pieces that a strategy chose."""
+
+import numpy as np
+import pyarrow as pa
+
+from beam_tok.blocks import Ids, Ints, Tokens, starts_of
+from beam_tok.config import PackConfig
+from beam_tok.packing.strategies import Pieces
+
+
+def reorder_rows(pieces: Pieces, ranks: Ints) -> Pieces:
+    """Put the rows in the order of their ranks."""
+    rows = np.argsort(np.argsort(ranks, kind="stable"))[pieces.row]
+    return pieces._replace(row=rows).take(np.argsort(rows, kind="stable"))
+
+
+def build_rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
+    """`labels` has each document's `id`, `source` and kept columns."""
+    first_pieces = starts_of(np.bincount(pieces.row))
+    packed_starts = starts_of(pieces.length)
+    row_starts = np.arange(len(first_pieces)) * config.seq_len if config.pads else packed_starts[first_pieces]
+    targets = row_starts[pieces.row] + packed_starts[:-1] - packed_starts[first_pieces[pieces.row]]
+    origins = tokens.offsets[pieces.document] + pieces.offset
+
+    def by_row(values: pa.Array) -> pa.Array:
+        return pa.LargeListArray.from_arrays(pa.array(first_pieces), values)
+
+    of_piece = labels.take(pieces.document).combine_chunks()
+    columns = {name: of_piece[name].combine_chunks() for name in labels.column_names}
+    ids = _gather(tokens.ids, origins, targets, pieces.length, int(row_starts[-1]), pad_id or 0)
+    return pa.table(
+        {
+            "input_ids": Tokens(ids, row_starts).to_arrow(),
+            "seq_lengths": by_row(pa.array(pieces.length, pa.int32())),
+            "doc_ids": by_row(columns.pop("id")),
+            "sources": by_row(columns.pop("source")),
+            "doc_indices": by_row(pa.array(pieces.document, pa.int32())),
+            "doc_offsets": by_row(pa.array(pieces.offset, pa.int64())),
+            **{name: by_row(values) for name, values in columns.items()},
+        }
+    )
+
+
+def _gather(ids: Ids, origins: Ints, targets: Ints, lengths: Ints, size: int, pad_id: int) -> Ids:
+    """Copy each piece to its place, and pad the rest. Pieces that move together are copied together."""
+    starts_run = np.ones(len(origins), bool)
+    starts_run[1:] = (origins[1:] != (origins + lengths)[:-1]) | (targets[1:] != (targets + lengths)[:-1])
+    firsts = np.flatnonzero(starts_run)
+    if len(firsts) == 1 and origins[0] == 0 and lengths.sum() == size:
+        return ids[:size]
+    run_lengths = np.diff(starts_of(lengths)[np.append(firsts, len(lengths))])
+    rows = np.empty(size, np.int32)
+    filled = 0
+    for origin, target, length in np.column_stack([origins[firsts], targets[firsts], run_lengths]).tolist():
+        rows[filled:target] = pad_id
+        filled = target + length
+        rows[target:filled] = ids[origin : origin + length]
+    rows[filled:] = pad_id
+    return rows

@@ -1,0 +1,1 @@
+"""The plan: made at launch without Beam, stored under the output, and loaded by the workers."""

@@ -1,0 +1,93 @@
+"""What differs between the plan that an output was made with and a new one."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import orjson
+
+from beam_tok.blocks import File
+from beam_tok.plan.model import Plan
+from beam_tok.shards.manifest import TokenizerInfo
+
+# These can't change a shard. What says where files lie is left out too: the files themselves are compared.
+_FREE = ("output", "sources", "filter", "storage_options", "max_bad_share")
+_FREE_IN_SOURCE = ("name", "path", "extensions", "exclude", "data_files", "memory", "storage_options")
+_FREE_IN_TOKENIZER = ("path", "revision", "engine")
+_COMMIT = re.compile(r"(?<=@)[0-9a-f]{40}(?=/)")
+
+
+def _flat(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _flat(item, f"{prefix}.{key}" if prefix else key)
+    else:
+        yield prefix, value
+
+
+def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
+    config = plan.config
+    settings = config.model_dump(mode="json", exclude=set(_FREE))
+    settings["tokenizer"] = config.tokenizer.model_dump(mode="json", exclude=set(_FREE_IN_TOKENIZER))
+    for name in sources:
+        source = config.source(name)
+        settings[f"sources.{name}"] = source.model_dump(mode="json", exclude=set(_FREE_IN_SOURCE))
+        filters = config.filter_for(source)
+        settings[f"sources.{name}"]["filter"] = filters.model_dump(mode="json")
+        for custom in filters.custom:
+            settings[f"the code of the filter {custom.path}"] = plan.filter_code[custom.path]
+    if config.corpus_decisions:
+        settings["the order of the sources"] = list(sources)
+    settings["a pipeline of your own"] = plan.is_users_pipeline
+    return dict(_flat(settings, ""))
+
+
+def tokenizer_facts(info: TokenizerInfo) -> dict[str, Any]:
+    facts = info.model_dump(include={"sha256", "bos_id", "eos_id", "pad_id", "engine", "versions"})
+    return dict(_flat(facts, "tokenizer"))
+
+
+def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, *, appending: bool) -> list[str]:
+    """One phrase for each setting that would make new shards differ from the old ones."""
+    gone = [f'source "{name}" is gone' for name in old.sources if name not in new.sources]
+    before = settings_that_matter(old, [name for name in old.sources if name in new.sources])
+    after = settings_that_matter(new, [name for name in new.sources if name in old.sources])
+    if old_tokenizer and new.tokenizer:
+        before |= tokenizer_facts(old_tokenizer)
+        after |= tokenizer_facts(new.tokenizer)
+    elif bool(old.tokenizer) != bool(new.tokenizer):
+        before["tokenizer.path"], after["tokenizer.path"] = (
+            plan.tokenizer and plan.tokenizer.name for plan in (old, new)
+        )
+    if before["on_bad_record"] == "fail":  # then no finished block met a bad record, and leniency changes none
+        before["on_bad_record"] = after["on_bad_record"]
+        before["max_record_size"] = max(before["max_record_size"], after["max_record_size"])
+    return gone + [
+        f"{key} was {_shown(before.get(key))} and is now {_shown(after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key) and not (appending and key.endswith(".revision"))
+    ]
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else orjson.dumps(value).decode()[:100]
+
+
+class InputChanges(NamedTuple):
+    changed: list[File]  # as they were
+    removed: list[File]
+    added: list[File]
+
+
+def changed_input(old: Iterable[File], new: Iterable[File]) -> InputChanges:
+    """A Hub file that is still there at a later commit counts as the same: the plan goes on with the old commit."""
+    before, after = ({_COMMIT.sub("", file.path): file for file in files} for files in (old, new))
+    return InputChanges(
+        changed=[
+            file
+            for path, file in before.items()
+            if path in after and (file.size, file.version) != (after[path].size, after[path].version)
+        ],
+        removed=[file for path, file in before.items() if path not in after],
+        added=[file for path, file in after.items() if path not in before],
+    )

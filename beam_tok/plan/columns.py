@@ -1,0 +1,48 @@
+"""The columns that each source's blocks carry. All shards of an output share one schema."""
+
+from collections.abc import Mapping
+
+from beam_tok.config import Config, SourceConfig
+from beam_tok.errors import ConfigError
+from beam_tok.shards.parquet import ROW_COLUMNS
+from beam_tok.sources.fields import Column, common_type
+from beam_tok.text.filters import condition_column
+
+_OURS = ("id", "text", "source", "reason", *ROW_COLUMNS)
+
+
+def _kept_name(field: str) -> str:
+    return f"original_{field}" if field.lower() in _OURS or field.startswith("_") else field
+
+
+def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
+    """Each field that the source's records must have, and the setting that names it."""
+    others = {condition.column: "filter.where" for condition in config.filter_for(source).conditions}
+    others |= dict.fromkeys(source.keep_columns, "keep_columns")
+    if source.id_field and source.id_field != "id":  # records without the usual id get a hash
+        others[source.id_field] = "id_field"
+    text = dict.fromkeys(source.text_field, "text_field")
+    return text | others | text
+
+
+def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> dict[str, tuple[Column, ...]]:
+    """`seen` holds, for each source and field, the types of the values that the launch saw."""
+    types: dict[str, set[str]] = {}
+    for source in config.sources:
+        for field in source.keep_columns:
+            found = (
+                {source.column_types[field]} if field in source.column_types else seen[source.name].get(field, set())
+            )
+            types.setdefault(field, set()).update(found)
+    names = [_kept_name(field).lower() for field in types]
+    if clash := next((name for name in names if names.count(name) > 1), None):
+        raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
+    columns = {}
+    for source in config.sources:
+        kept = [
+            Column(_kept_name(field), field if field in source.keep_columns else None, common_type(found))
+            for field, found in types.items()
+        ]
+        tested = [Column(condition_column(c), c.column, c.column_type) for c in config.filter_for(source).conditions]
+        columns[source.name] = tuple(dict.fromkeys(kept + tested))
+    return columns

@@ -1,0 +1,158 @@
+"""Making a plan from a config. Nothing is written here."""
+
+import logging
+from collections.abc import Mapping
+
+from beam_tok.blocks import Unit
+from beam_tok.config import Config, SourceConfig
+from beam_tok.config.access import Access, separate_access
+from beam_tok.errors import ConfigError
+from beam_tok.plan import outputs
+from beam_tok.plan.columns import named_fields, plan_columns
+from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
+from beam_tok.plan.units import cut_units, default_block_size, text_size
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.sources.fields import Column
+from beam_tok.sources.listing import list_files
+from beam_tok.sources.preview import preview
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.stored import stored_types
+from beam_tok.storage import absolute
+from beam_tok.text.custom import code_digest
+from beam_tok.text.language import LanguageFilter
+from beam_tok.tokenization.files import TokenizerFiles, fetch_tokenizer
+from beam_tok.tokenization.resolve import resolve_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_SHORT_RECORD = 1000  # bytes
+_PREVIEW_SIZE = 1_500_000
+_COLUMNAR_MARGIN = 1.1  # a unit a little under its block size gives one shard; a little over, a tiny second one
+
+
+def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
+    """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
+    config, access = separate_access(_with_absolute_paths(_with_sources(config, record_groups)))
+    filter_code = _check_filters(config)
+    config, stored = outputs.find_outputs(config, access)
+    if not (stored or config.tokenizer.path or config.tokenizer.train) and config.tokenizes:
+        raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
+    found, seen = {}, {}
+    for source in config.sources:
+        found[source.name], seen[source.name] = _look_at(source, config, access, stored.get(source.name))
+    all_outputs = [output for each in stored.values() for output in each]
+    tokenizer_files, tokenizer = _tokenizer(config, access, all_outputs) if config.tokenizes else (None, None)
+
+    input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
+    columns = plan_columns(config, seen)
+    units: list[Unit] = []
+    sources = {}
+    for source in config.sources:
+        block_size = source.block_size or config.block_size or default_block_size(input_size)
+        if files := found[source.name].files:
+            own = cut_units(files, source, found[source.name].expansion, block_size)
+        else:
+            own = [Unit(source.name, number, (), 0) for number in range(record_groups or 0)]
+        units += own
+        sources[source.name] = SourcePlan(
+            units=len(own),
+            size=sum(unit.size for unit in own),
+            block_size=block_size,
+            columns=columns[source.name],
+            bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
+        )
+    plan = Plan(
+        settings=config.model_dump(mode="json", exclude_unset=True),
+        sources=sources,
+        tokenizer=tokenizer,
+        filter_code=filter_code,
+        is_users_pipeline=record_groups is not None,
+        inherits_cut_documents=any(manifest.may_hold_cut_documents for _, manifest in all_outputs),
+        has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
+    )
+    return Draft(plan, units, found, tokenizer_files, access)
+
+
+def _with_sources(config: Config, record_groups: int | None) -> Config:
+    if record_groups and not config.sources:
+        config = config.model_copy(update={"sources": (SourceConfig(name="data"),)})
+    if not config.sources:
+        raise ConfigError("No input is given. Add --input PATH, or sources in the config.")
+    for source in config.sources:
+        if source.path or source.dataset:
+            continue
+        if not record_groups:
+            raise ConfigError(f'Source "{source.name}" has no path or dataset. Give it one.')
+        ahead = {"tokenizer.train": config.tokenizer.train, "limit": source.limit}
+        if whole := config.corpus_decisions + [setting for setting, is_used in ahead.items() if is_used]:
+            raise ConfigError(
+                f"{whole[0]} needs to read the corpus ahead, which records from a pipeline don't allow. "
+                "Write them with save_documents: only, and run again on that output."
+            )
+    if not config.tokenizes and (
+        config.mix or config.shuffle or config.validation.fraction or config.validation.tokens
+    ):
+        logger.warning("save_documents: only stops before mix, validation and shuffle, so they have no effect.")
+    return config
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Workers may run in another folder."""
+    tokenizer = config.tokenizer
+    if tokenizer.train and tokenizer.path:
+        tokenizer = tokenizer.model_copy(update={"path": absolute(tokenizer.path)})
+    return config.model_copy(update={"output": config.output and absolute(config.output), "tokenizer": tokenizer})
+
+
+def _check_filters(config: Config) -> dict[str, str]:
+    filters = [config.filter_for(source) for source in config.sources]
+    for languages in {each.languages for each in filters if each.languages}:
+        LanguageFilter(languages, 0)
+    return {custom.path: code_digest(custom) for each in filters for custom in each.custom}
+
+
+def _look_at(
+    source: SourceConfig, config: Config, access: Access, stored: outputs.Outputs | None
+) -> tuple[Found, Mapping[str, set[str]]]:
+    """List a source's files, and see which types its fields hold."""
+    storage = access.source(source.name)
+    if stored:
+        found = outputs.stored_files(source, stored)
+        return found, stored_types(found.files[0], source, storage)
+    if not (source.path or source.dataset):
+        return Found([], [], 1), {}
+    files, skipped = list_files(source, storage, config.output)
+    named = named_fields(config, source)
+    columns = tuple(Column(field, field, "string") for field in named)
+    reader = Reader(source, storage, columns, 0, config.max_record_size, skips_bad_records=False)
+    seen = preview(files, reader, named, _PREVIEW_SIZE)
+    for warning in seen.warnings[:3]:
+        logger.warning(warning)
+    expansion = round(seen.expansion * _COLUMNAR_MARGIN, 2)
+    return Found(files, skipped, expansion, seen.text_size / max(len(seen.records), 1)), seen.types
+
+
+def _tokenizer(
+    config: Config, access: Access, stored: outputs.Outputs
+) -> tuple[TokenizerFiles | None, TokenizerInfo | None]:
+    settings = config.tokenizer
+    inherits = bool(stored) and not settings.path
+    if inherits:
+        settings = outputs.inherited_tokenizer(settings, stored)
+    files = fetch_tokenizer(settings, access.storage)
+    if files is None:
+        if settings.special_tokens == "parse":
+            raise ConfigError("A trained tokenizer can't parse special tokens. Set tokenizer.special_tokens: text.")
+        return None, None
+    info = resolve_tokenizer(files, settings, config.pack)
+    if inherits and (theirs := stored[0][1].tokenizer):
+        info = info.model_copy(update={"name": theirs.name})
+    outputs.check_same_tokenizer(info, stored)
+    for warning in info.warnings:
+        logger.warning(warning)
+    if settings.train and info.vocab_size != settings.train.vocab_size:
+        logger.warning(
+            f"{settings.path} exists and is used, with its {info.vocab_size:,} pieces. "
+            f"To train one of {settings.train.vocab_size:,}, remove it or give another path."
+        )
+    return files, info

@@ -1,0 +1,88 @@
+"""What a plan holds."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from beam_tok.blocks import BlockKey, File, Unit
+from beam_tok.config import Config
+from beam_tok.config.access import Access
+from beam_tok.shards.manifest import FORMAT_VERSION, Stored, TokenizerInfo
+from beam_tok.sources.fields import Column
+from beam_tok.sources.reader import Reader
+from beam_tok.tokenization.files import TokenizerFiles
+
+
+class SourcePlan(Stored):
+    units: int
+    size: int  # estimated bytes of text
+    block_size: int
+    columns: tuple[Column, ...]
+    bytes_per_token: float | None = None  # set where the source is a finished output's tokens
+
+
+class Plan(Stored):
+    """All that workers need but the units, which are stored in pages beside it."""
+
+    format_version: int = FORMAT_VERSION
+    run: str = ""
+    pages: int = 0
+    settings: dict[str, Any]  # the config, without secrets or storage options
+    sources: dict[str, SourcePlan]
+    tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
+    filter_code: dict[str, str]  # a digest for each of the user's own filters
+    is_users_pipeline: bool
+    inherits_cut_documents: bool
+    has_short_records: bool  # then Python's cost for each record outweighs the tokenizer's
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.model_validate(self.settings)
+
+    @property
+    def units(self) -> int:
+        return sum(source.units for source in self.sources.values())
+
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in self.sources.values())
+
+    def reader(self, name: str, access: Access) -> Reader:
+        config, source = self.config, self.sources[name]
+        return Reader(
+            config.source(name),
+            access.source(name),
+            source.columns,
+            source.block_size,
+            config.max_record_size,
+            skips_bad_records=config.on_bad_record == "skip",
+        )
+
+    def origin_of(self, key: BlockKey) -> int:
+        """A number for a block that follows the order of the corpus."""
+        return (list(self.sources).index(key.source) << 50) + (key.unit << 22) + key.part
+
+    def key_at(self, origin: int) -> BlockKey:
+        return BlockKey(list(self.sources)[origin >> 50], (origin >> 22) % (1 << 28), origin % (1 << 22))
+
+
+@dataclass(frozen=True)
+class Found:
+    """What the launch found of one source."""
+
+    files: list[File]
+    skipped: list[tuple[str, str]]  # name and reason
+    expansion: float  # bytes of text for each byte of a columnar file or a shard
+    record_size: float = math.inf  # mean bytes of text
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan that is not stored yet, with what it was made from."""
+
+    plan: Plan
+    units: list[Unit]
+    found: dict[str, Found]
+    tokenizer_files: TokenizerFiles | None
+    access: Access

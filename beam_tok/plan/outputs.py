@@ -1,0 +1,128 @@
+"""Finished outputs as sources."""
+
+import logging
+import os
+
+from beam_tok.blocks import File
+from beam_tok.config import Config, FilterConfig, NormalizeConfig, SourceConfig, TokenizerConfig
+from beam_tok.config.access import Access
+from beam_tok.config.settings import default_name
+from beam_tok.errors import ConfigError, listed
+from beam_tok.plan.model import Found
+from beam_tok.shards.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
+from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
+from beam_tok.sources.stored import STORED_FORMAT
+from beam_tok.storage import Storage, absolute, is_local, join, protocol_of
+
+logger = logging.getLogger(__name__)
+
+Outputs = list[tuple[Folder, Manifest]]
+
+
+def _output_at(path: str, storage: Storage) -> tuple[Folder, Manifest] | None:
+    folder = Folder(absolute(path), storage)
+    if protocol_of(path) == "https" or "*" in path or (is_local(path) and not os.path.isdir(folder.url)):
+        return None
+    try:
+        listing = storage.read_if_present(folder.url_of(MANIFEST))
+        is_ours = b'"beam_tok_version"' in listing if listing else storage.stat(folder.url_of(PLAN))
+    except OSError:  # listing the source will say what is wrong
+        return None
+    return (folder, read_manifest(folder)) if is_ours else None
+
+
+def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outputs]]:
+    """Return the config with each stored source spelled out, and the outputs that hold those sources' tokens."""
+    sources: list[SourceConfig] = []
+    stored: dict[str, Outputs] = {}
+    for index, source in enumerate(config.sources):
+        # A long list of paths is a list of files.
+        found = [_output_at(path, access.source(source.name)) for path in source.path] if len(source.path) < 100 else []
+        outputs = list({output[0].url: output for output in found if output}.values())
+        if any(folder.url == config.output for folder, _ in outputs):
+            raise ConfigError(f"{config.output} is both a source and the output. Give another output.")
+        if not outputs or not all(manifest.tokenizer for _, manifest in outputs) or not config.tokenizes:
+            if source.subset and not source.dataset:
+                raise ConfigError(f'Source "{source.name}": subset needs a Hub dataset, or an output that has tokens.')
+            paths = [join(p, DOCUMENTS) if o else p for p, o in zip(source.path, found, strict=False)]
+            sources.append(source.model_copy(update={"path": tuple(paths)}) if outputs else source)
+            continue
+        if not all(found):
+            raise ConfigError(f'Source "{source.name}" has both stored tokens and text. Make it two sources.')
+        keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
+        for each in _spelled_out(source, outputs, keeps_names and not (source.weight or source.limit)):
+            if each.name in stored or (each.name != source.name and any(s.name == each.name for s in config.sources)):
+                raise ConfigError(f'Two sources would be named "{each.name}". Give each source a name of its own.')
+            sources.append(each)
+            stored[each.name] = outputs
+    config = config.model_copy(update={"sources": tuple(sources)})
+    _check_settings(config, stored)
+    return config, stored
+
+
+def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
+    names = list(dict.fromkeys(name for _, manifest in outputs for name in manifest.sources))
+    if source.subset and source.subset not in names:
+        raise ConfigError(f'{source.path[0]} has no source "{source.subset}". Set subset to one of: {listed(names)}.')
+    if not source.subset and len(names) > 1 and source.name in names:
+        logger.warning(f'Source "{source.name}" reads all of {listed(names)}. For one, set subset: {source.name}.')
+    if not keeps_names:
+        return [source]
+    return [source.model_copy(update={"name": n, "subset": n}) for n in ([source.subset] if source.subset else names)]
+
+
+def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
+    is_mixed = len(stored) < len(config.sources)
+    for name in stored:
+        needing_text = {
+            "filter": config.filter_for(config.source(name)).model_dump() != FilterConfig().model_dump(),
+            "normalize": config.normalize.model_dump() != NormalizeConfig().model_dump() and not is_mixed,
+            "save_documents": config.save_documents,
+            "tokenizer.train": config.tokenizer.train,
+            "dedup beside sources of text": is_mixed and config.dedup != "none",
+            "validation beside sources of text": is_mixed and (config.validation.fraction or config.validation.tokens),
+        }
+        if setting := next((setting for setting, is_used in needing_text.items() if is_used), None):
+            raise ConfigError(
+                f'Source "{name}" holds tokens, but {setting} needs text. '
+                f"Remove that setting, or read the original text or the output's {DOCUMENTS} folder."
+            )
+
+
+def stored_files(source: SourceConfig, outputs: Outputs) -> Found:
+    files, text = [], 0.0
+    for folder, manifest in outputs:
+        for shard in manifest.shards:
+            if source.subset in (None, *shard.sources) and source.split in (None, shard.split):
+                files.append(
+                    File(folder.url_of(shard.path), shard.path, shard.bytes, shard.digest, STORED_FORMAT, "none")
+                )
+                text += shard.tokens * bytes_per_token(source, outputs) / (len(shard.sources) if source.subset else 1)
+    if not files:
+        raise ConfigError(f'{source.path[0]} holds no shard for source "{source.name}". Check subset and split.')
+    return Found(files, [], text / sum(file.size for file in files))
+
+
+def bytes_per_token(source: SourceConfig, outputs: Outputs) -> float:
+    totals = [part for _, m in outputs for name, part in m.sources.items() if source.subset in (None, name)]
+    return max(sum(part.bytes_written for part in totals), 1) / max(sum(part.tokens for part in totals), 1)
+
+
+def inherited_tokenizer(config: TokenizerConfig, outputs: Outputs) -> TokenizerConfig:
+    """Where the config names no tokenizer, the first output's serves, with its BOS, EOS and pad."""
+    folder, manifest = outputs[0]
+    assert manifest.tokenizer is not None
+    info = manifest.tokenizer
+    ids = {"bos": info.bos_id, "eos": info.eos_id, "pad": info.pad_id}
+    roles = {role: "none" if id is None else id for role, id in ids.items() if getattr(config, role) == "auto"}
+    return config.model_copy(update={"path": folder.url_of(f"{TOKENIZER}/{info.file}"), **roles})
+
+
+def check_same_tokenizer(ours: TokenizerInfo, outputs: Outputs) -> None:
+    for folder, manifest in outputs:
+        for key in ("sha256", "bos_id", "eos_id"):
+            if (theirs := getattr(manifest.tokenizer, key)) != getattr(ours, key):
+                raise ConfigError(
+                    f"{folder.url} was made with a different tokenizer: its {key} is {theirs}, and that of {ours.name} "
+                    f"is {getattr(ours, key)}. Use one tokenizer, or read the text, such as its {DOCUMENTS} folder."
+                )

@@ -1,0 +1,1 @@
+"""Launching a job: on this machine, on Flink or on Dataflow."""

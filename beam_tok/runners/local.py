@@ -1,0 +1,122 @@
+"""Running on this machine, with Beam's FnApiRunner. The DirectRunner proper would download Prism first."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from pathlib import Path
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.runner import PipelineResult
+from apache_beam.transforms.environments import SubprocessSDKEnvironment
+
+from beam_tok.errors import RunError
+from beam_tok.plan.model import Plan
+from beam_tok.runners.cores import usable_cores
+from beam_tok.runners.failures import MEMORY_ADVICE, error_from
+from beam_tok.steps.job import Job, Local
+from beam_tok.tokenization.engines import has_compiled_tokenizers
+
+# The share of a worker's time that holds the GIL; docs/performance.md has the measurements.
+_GIL_SHARE = 0.25
+_GIL_SHARE_OF_PYTHON_WORK = 0.8
+_BYTES_A_SECOND = 30e6  # of one worker
+_PROCESS_START_SECONDS = 3
+_POLL_SECONDS = 0.1
+
+Build = Callable[[beam.Pipeline, Job], None]
+
+
+def prefers_processes(plan: Plan, workers: int) -> bool:
+    """Whether threads would lose more time waiting for the GIL than processes take to start."""
+    config = plan.config
+    filters = [config.filter_for(source) for source in config.sources]
+    is_slow_library = (
+        plan.tokenizer is not None and plan.tokenizer.engine == "tokenizers" and not has_compiled_tokenizers()
+    )
+    is_python_work = is_slow_library or plan.has_short_records or any(each.custom or each.languages for each in filters)
+    share, rate = (_GIL_SHARE_OF_PYTHON_WORK, _BYTES_A_SECOND / 3) if is_python_work else (_GIL_SHARE, _BYTES_A_SECOND)
+    # Threads start to queue well before the GIL is held all the time.
+    waiting = plan.size / rate * (min(1.5 * share, 1) - 1 / workers)
+    return waiting > _PROCESS_START_SECONDS
+
+
+def run_locally(build: Build, job: Job, options: PipelineOptions, workers: int | None) -> PipelineResult:
+    plan, direct = job.read_plan(), options.view_as(DirectOptions)
+    given = options.get_all_options(drop_default=True) if options._flags else {}
+    cores = workers or given.get("direct_num_workers") or usable_cores()
+    lanes = cores if plan.config.regroups else min(cores, plan.units)
+    mode = given.get("direct_running_mode")
+    in_processes = mode == "multi_processing" if mode else prefers_processes(plan, lanes)
+    # Given several workers, the in-memory mode runs them as threads, and opens no port.
+    direct.direct_num_workers, direct.direct_running_mode = lanes, "in_memory"
+    options.view_as(StandardOptions).runner = None
+    with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as folder:
+        local = Local(lanes, max(1, cores // min(lanes, plan.units)), os.path.join(folder, "stop"))
+        job = replace(job, local=local)
+        pipeline = beam.Pipeline(FnApiRunner(_processes(local) if in_processes else None), options)
+        build(pipeline, job)
+        with _watching_processes(job):
+            return _run_until_stopped(pipeline, job, Path(local.stop_file))
+
+
+def _processes(local: Local) -> SubprocessSDKEnvironment:
+    words = [sys.executable, "-m", "beam_tok.runners.worker", str(os.getpid()), local.stop_file]
+    command = subprocess.list2cmdline(words) if os.name == "nt" else f"exec {shlex.join(words)}"
+    return SubprocessSDKEnvironment.from_command_string(command)
+
+
+@contextlib.contextmanager
+def _watching_processes(job: Job) -> Iterator[None]:
+    """When a worker process dies, Beam raises an error in a side thread and then waits for that worker forever."""
+    previous = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if "Worker subprocess exited" in str(failure.exc_value):
+            code = str(failure.exc_value).split()[-1]
+            job.report_failure(
+                f"{RunError.__module__}.RunError: A worker process was killed (status {code}), "
+                f"most likely for lack of memory. {MEMORY_ADVICE}"
+            )
+        elif not (job.local and os.path.exists(job.local.stop_file)):  # after a stop, broken connections are no news
+            previous(failure)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        threading.excepthook = previous
+
+
+def _run_until_stopped(pipeline: beam.Pipeline, job: Job, stop_file: Path) -> PipelineResult:
+    """Beam runs in a thread of its own, so that a failure or Ctrl-C never has to wait for it."""
+    result: Future[PipelineResult] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(pipeline.run())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="beam", daemon=True).start()
+    try:
+        while not result.done() and not stop_file.exists():
+            wait([result], _POLL_SECONDS)
+    finally:
+        if not result.done():
+            job.report_failure("interrupted")
+            wait([result], 1)  # workers stop at their next step
+    if result.done() and result.exception() is None:
+        return result.result()
+    reported = stop_file.read_text(encoding="utf-8") if stop_file.exists() else ""
+    # A full disk leaves no report, and then the runner's own error has to do.
+    raise error_from(reported or "".join(traceback.format_exception(result.exception()))) from None

@@ -1,0 +1,100 @@
+"""Beam's own options: checked, and completed with our defaults."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, _BeamArgumentParser
+
+from beam_tok.errors import ConfigError, suggest
+from beam_tok.runners.cores import usable_cores
+from beam_tok.runners.flink import flink_flags
+
+Kind = Literal["local", "flink", "dataflow", "other"]
+
+_KINDS: dict[str, Kind] = {
+    "DirectRunner": "local",
+    "FnApiRunner": "local",
+    "FlinkRunner": "flink",
+    "DataflowRunner": "dataflow",
+    "PortableRunner": "other",
+    "PrismRunner": "other",
+    "SparkRunner": "other",
+}
+# Only Beam's Java side knows these. Python hands them on to the job server.
+_JAVA_FLAGS = [
+    "parallelism",
+    "execution_mode_for_batch",
+    "load_balance_bundles",
+    "environment_expiration_millis",
+    "max_bundle_size",
+    "max_bundle_time_mills",
+    "number_of_execution_retries",
+    "execution_retry_delay",
+    "checkpointing_interval",
+    "object_reuse",
+    "use_data_stream_for_batch",
+    "attached_mode",
+    "flink_conf_dir",
+    "faster_copy",
+    "disable_metrics",
+    "operator_chaining",
+    "state_backend",
+    "state_backend_storage_path",
+    "savepoint_path",
+    "job_check_interval_in_secs",
+]
+
+
+def runner_kind(options: PipelineOptions) -> Kind:
+    name = options.view_as(StandardOptions).runner or "DirectRunner"
+    for known, kind in _KINDS.items():
+        if name.lower() in (known.lower(), known.lower().removesuffix("runner")):
+            return kind
+    raise ConfigError(f'--runner is "{name}". Use one of {", ".join(_KINDS)}.{suggest(name, _KINDS)}')
+
+
+def _beam_parser() -> argparse.ArgumentParser:
+    parser = _BeamArgumentParser(allow_abbrev=False, exit_on_error=False, conflict_handler="resolve", add_help=False)
+    for options in PipelineOptions.__subclasses__():
+        options._add_argparse_args(parser)
+    return parser
+
+
+def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> PipelineOptions:
+    """Beam drops an unknown flag silently; here it is an error that names the nearest one."""
+    if not arguments:
+        return PipelineOptions([])
+    parser = _beam_parser()
+    try:
+        _, unknown = parser.parse_known_args(list(arguments))
+    except argparse.ArgumentError as error:
+        raise ConfigError(f"{error}. See Beam's pipeline options.") from None
+    options = PipelineOptions(list(arguments))
+    java_flags = [f"--{name}" for name in _JAVA_FLAGS] if runner_kind(options) in ("flink", "other") else []
+    for before, argument in zip(["", *unknown], unknown, strict=False):
+        flag = argument.partition("=")[0]
+        if flag in java_flags or (before in java_flags and not flag.startswith("--")):
+            continue
+        if not flag.startswith("-"):
+            raise ConfigError(f'Unexpected argument "{argument}". Put --input before each path, and quote a glob.')
+        known = [*own_flags, *parser._option_string_actions, *java_flags]
+        raise ConfigError(f"Unknown option {flag}.{suggest(flag, known)} Settings without a flag take --set KEY=VALUE.")
+    return options
+
+
+def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = None) -> PipelineOptions:
+    """Beam options for a pipeline of your own, with the defaults of `beam-tok run`.
+
+    Locally that is a thread for each core, and a runner that downloads nothing.
+    """
+    options = parse_options(arguments)
+    kind = runner_kind(options)
+    if kind == "flink":
+        return PipelineOptions([*arguments, *flink_flags(options, workers)])
+    if kind == "local":
+        options.view_as(StandardOptions).runner = "FnApiRunner"
+        direct, given = options.view_as(DirectOptions), options.get_all_options(drop_default=True)
+        direct.direct_num_workers = workers or given.get("direct_num_workers") or usable_cores()
+        direct.direct_running_mode = given.get("direct_running_mode", "multi_threading")
+    return options

@@ -1,0 +1,95 @@
+"""How far a run has come, read from what its workers have stored. It works alike on every runner."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from beam_tok.corpus.decision import Decision
+from beam_tok.errors import BeamTokError
+from beam_tok.plan.workspace import REGROUPED
+from beam_tok.shards.receipts import read_receipt
+from beam_tok.steps.job import Job
+
+_POLL_SECONDS = 0.5
+
+
+class Progress(NamedTuple):
+    stage: str
+    share_done: float | None  # None where it can't be told
+    bytes_read: int = 0
+    tokens: int = 0
+
+
+class _Watcher:
+    def __init__(self, job: Job) -> None:
+        self._job, self._plan = job, job.read_plan()
+        self._workspace, self._folder = job.workspace, job.workspace.folder
+        self._sizes = {(unit.source, unit.number): unit.size + 1 for unit in self._workspace.units(self._plan.pages)}
+        self._seen: set[str] = set()
+        self._read: Counter[tuple[str, int]] = Counter()
+        self._finished: set[tuple[str, int]] = set()
+        self._buckets = self._tokens = 0
+        self._decision: Decision | None = None
+
+    def look(self) -> Progress:
+        if self._job.trains and not self._folder.exists(self._workspace.trained_path):
+            return Progress("Training the tokenizer", None)
+        if self._plan.config.corpus_decisions and self._decision is None:
+            if (content := self._folder.read_if_present(self._workspace.decision_path)) is None:
+                return self._survey()
+            self._decision = Decision.model_validate_json(content)
+        self._take_new_receipts()
+        done = sum(
+            self._sizes[unit] if unit in self._finished else min(read, 0.95 * self._sizes[unit])
+            for unit, read in self._read.items()
+        )
+        if self._buckets and self._decision:
+            return Progress("Writing shards", self._buckets / self._decision.buckets, 0, self._tokens)
+        stage = "Tokenizing" if self._plan.config.tokenizes else "Saving documents"
+        return Progress(stage, done / sum(self._sizes.values()), self._read.total(), self._tokens)
+
+    def _survey(self) -> Progress:
+        blocks = sum(
+            max(1, round(size / self._plan.sources[name].block_size)) for (name, _), size in self._sizes.items()
+        )
+        return Progress(
+            "Surveying", min(len(self._folder.sizes(self._workspace.path("scratch/survey"))) / blocks, 0.99)
+        )
+
+    def _take_new_receipts(self) -> None:
+        for path in self._folder.sizes(self._workspace.path("receipts")).keys() - self._seen:
+            if receipt := read_receipt(self._folder, path):
+                self._seen.add(path)
+                self._tokens += sum(shard.tokens for shard in receipt.shards)
+                if receipt.made_from == REGROUPED:
+                    self._buckets += 1
+                elif (unit := receipt.key[:2]) in self._sizes:
+                    self._read[unit] += sum(number for _, name, number in receipt.counts if name == "bytes_read")
+                    self._finished.update([unit] * receipt.last)
+
+
+@contextlib.contextmanager
+def reporting_progress(job: Job, report: Callable[[Progress], None] | None) -> Iterator[None]:
+    ended = threading.Event()
+
+    def watch(report: Callable[[Progress], None]) -> None:
+        watcher, pause = None, 0.0
+        while not ended.wait(pause):
+            started = time.monotonic()
+            with contextlib.suppress(BeamTokError):  # if the store is down, the workers will say so
+                watcher = watcher or _Watcher(job)
+                progress = watcher.look()
+                if not ended.is_set():
+                    report(progress)
+            # Listing a huge run takes long, so it is then done seldom.
+            pause = max(_POLL_SECONDS, 10 * (time.monotonic() - started))
+
+    if report:
+        threading.Thread(target=watch, args=(report,), name="progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

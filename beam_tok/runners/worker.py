@@ -1,0 +1,41 @@
+"""A local worker process: Beam's own, but one that never outlives its run."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+
+from beam_tok.runners.startup import import_beam_quickly, silence_beam
+
+_POLL_SECONDS = 0.2
+
+
+def _exit_with_the_run(launcher: psutil.Process, stop_file: str) -> None:
+    try:
+        while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
+            if os.path.exists(stop_file) or not os.path.isdir(os.path.dirname(stop_file)):
+                break
+            time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)  # the report of a failure may still be on its way to the disk
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    launcher, stop_file = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher hears Ctrl-C too, and stops us
+    threading.Thread(target=_exit_with_the_run, args=(psutil.Process(int(launcher)), stop_file), daemon=True).start()
+    # There is a process for each core already.
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    silence_beam()
+    import_beam_quickly()
+    from apache_beam.runners.worker import sdk_worker_main
+
+    sdk_worker_main.main([])
+
+
+if __name__ == "__main__":
+    main()

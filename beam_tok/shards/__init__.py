@@ -1,0 +1,1 @@
+"""The output format: shards, receipts, the manifest and the dataset card."""

@@ -1,0 +1,66 @@
+"""The dataset card. Its header tells `datasets.load_dataset` which files make each split."""
+
+import re
+
+import yaml
+
+from beam_tok.shards.folder import DOCUMENTS
+from beam_tok.shards.manifest import Manifest
+
+_ROWS = """\
+| Column | Holds |
+|---|---|
+| `input_ids` | token ids, padding last |
+| `seq_lengths` | the length of each document piece; what they leave over is padding |
+| `doc_ids`, `sources` | each piece's document and source |
+| `doc_indices` | each piece's document, numbered within the shard |
+| `doc_offsets` | where in its document each piece starts, in tokens |"""
+
+
+def _plain(text: object) -> str:
+    """Keep a user's text from being read as Markdown or HTML."""
+    return re.sub(r"[^A-Za-z0-9 ./,-]", lambda match: f"&#{ord(match[0])};", str(text))
+
+
+def _table(header: list[str], rows: list[list[object]]) -> str:
+    cells = [[f"{cell:,}" if isinstance(cell, int) else _plain(cell) for cell in row] for row in rows]
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells))
+
+
+def _header(manifest: Manifest) -> str:
+    configs = []
+    if manifest.shards:
+        files = [{"split": split, "path": f"{split}/*.parquet"} for split in manifest.splits]
+        configs.append({"config_name": "default", "data_files": files})
+    if any(stored.path.startswith(f"{DOCUMENTS}/") for stored in manifest.files):
+        files = [{"split": "train", "path": f"{DOCUMENTS}/*.parquet"}]
+        configs.append({"config_name": "documents" if configs else "default", "data_files": files})
+    return f"---\n{yaml.safe_dump({'tags': ['beam-tok'], 'configs': configs}, sort_keys=False)}---"
+
+
+def dataset_card(manifest: Manifest) -> str:
+    sources: list[list[object]] = [
+        [name, source.documents_read, sum(source.dropped.values()), source.documents_written, source.tokens]
+        for name, source in manifest.sources.items()
+    ]
+    parts = [
+        _header(manifest),
+        "# Tokenized corpus" if manifest.tokenizer else "# Normalized documents",
+        f"Made by beam-tok {manifest.beam_tok_version}. `manifest.json` holds the settings, counts and digests.",
+        _table(["Source", "Documents read", "Dropped", "Written", "Tokens"], sources),
+    ]
+    if tokenizer := manifest.tokenizer:
+        pack = manifest.config["pack"]
+        splits: list[list[object]] = [
+            [name, split.documents_written, split.sequences, split.tokens, split.padding]
+            for name, split in manifest.splits.items()
+        ]
+        rows = "one document each" if pack["strategy"] == "none" else f"{pack['seq_len']} ids, tail `{pack['tail']}`"
+        parts += [
+            _table(["Split", "Documents", "Rows", "Tokens", "Padding"], splits),
+            f"The tokenizer is {_plain(tokenizer.name)}, copied to `tokenizer/`: {tokenizer.vocab_size:,} ids, "
+            f"BOS {tokenizer.bos_id}, EOS {tokenizer.eos_id}, pad {tokenizer.pad_id}.",
+            f"Rows are packed by `{pack['strategy']}`: {rows}.",
+            _ROWS,
+        ]
+    return "\n\n".join(parts) + "\n"

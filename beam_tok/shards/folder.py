@@ -1,0 +1,97 @@
+"""An output folder, and where things lie in it."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from beam_tok.config.access import storage_with
+from beam_tok.config.settings import StorageOptions
+from beam_tok.errors import RunError
+from beam_tok.storage import Storage, absolute, join
+
+MANIFEST = "manifest.json"
+CARD = "README.md"
+TOKENIZER = "tokenizer"
+DOCUMENTS = "documents"
+DROPPED_DOCUMENTS = "dropped"
+BAD_RECORDS = "bad_records"
+DATA_FOLDERS = ("train", "validation", DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS)
+
+# What a run needs in order to go on. Readers of Parquet folders pass over a hidden one.
+WORK = ".beam_tok"
+PLAN = f"{WORK}/plan.json"
+TEMPORARY = f"{WORK}/tmp"
+
+_BLOCK_FILE = re.compile(r"[^/]+/[^/]+-\d{5,}-\d{3,}\.(parquet|jsonl)")
+
+
+def digest_of(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def is_block_file(path: str) -> bool:
+    """Whether a path in the output is named as we name shards and their side files."""
+    return bool(_BLOCK_FILE.fullmatch(path))
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files by their path in the output. A failure names the file and the fix."""
+
+    url: str
+    storage: Storage
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str], storage_options: StorageOptions | None = None) -> "Folder":
+        return cls(absolute(os.fspath(path)), storage_with(storage_options))
+
+    def url_of(self, path: str) -> str:
+        return join(self.url, path) if path else self.url
+
+    @contextlib.contextmanager
+    def explaining(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Can't {action} {self.url_of(path)}: {error.strerror or error}. "
+                "Check the free space and your access there, then run the same command again."
+            ) from error
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self.explaining("read", path):
+            return self.storage.read(self.url_of(path), start, end)
+
+    def read_if_present(self, path: str) -> bytes | None:
+        with self.explaining("read", path):
+            return self.storage.read_if_present(self.url_of(path))
+
+    def exists(self, path: str) -> bool:
+        with self.explaining("look for", path):
+            return self.storage.stat(self.url_of(path)) is not None
+
+    def sizes(self, path: str) -> dict[str, int]:
+        """The size of each file below a folder, by its path in the output."""
+        with self.explaining("list", path):
+            entries = self.storage.find(self.url_of(path))
+        return {entry.path[len(self.url) + 1 :]: entry.size or 0 for entry in entries}
+
+    def write(self, path: str, content: bytes | memoryview) -> None:
+        with self.explaining("write", path):
+            self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY))
+
+    def update(self, path: str, content: bytes) -> None:
+        """Write a file unless it already holds this."""
+        if self.read_if_present(path) != content:
+            self.write(path, content)
+
+    def remove(self, path: str) -> None:
+        with self.explaining("remove", path):
+            self.storage.remove(self.url_of(path))
+
+    def remove_folder(self, path: str) -> None:
+        with self.explaining("remove", path):
+            self.storage.remove_folder(self.url_of(path))

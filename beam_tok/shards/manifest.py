@@ -1,0 +1,141 @@
+"""manifest.json: what a finished output holds. Readers pass over keys that they don't know."""
+
+import re
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from beam_tok.errors import RunError
+from beam_tok.shards.folder import MANIFEST, PLAN, Folder
+
+FORMAT_VERSION = 1
+
+
+def _inside_the_output(path: str) -> str:
+    if any(part in ("", ".", "..") for part in re.split(r"[/\\]", path)) or ":" in path:
+        raise ValueError("the path leads out of the folder")
+    return path
+
+
+InnerPath = Annotated[str, AfterValidator(_inside_the_output)]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
+
+
+class StoredFile(Stored):
+    path: InnerPath
+    bytes: int
+    digest: str  # SHA-256 of the file, in hex
+
+
+class Shard(StoredFile):
+    split: str
+    rows: int
+    tokens: int
+    padding: int
+    documents: int
+    sources: list[str]
+
+
+class Fit(Stored):
+    """How a trained tokenizer does on a source's text that it did not train on."""
+
+    trained_bytes: int
+    held_out_bytes: int
+    bytes_per_token: float | None
+    unknown_rate: float | None
+    byte_fallback_rate: float | None
+
+
+class TokenizerInfo(Stored):
+    name: str
+    file: InnerPath  # in the output's tokenizer folder
+    sha256: str
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int | None
+    special_tokens: str
+    engine: str
+    versions: dict[str, str]  # of the reference library and the engine
+    training: dict[str, Fit] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+
+
+class SplitTotals(Stored):
+    documents_written: int = 0
+    tokens: int = 0
+    padding: int = 0
+    sequences: int = 0
+
+
+class SourceTotals(Stored):
+    files: int = 0
+    bytes_read: int = 0
+    documents_read: int = 0
+    documents_repeated: int = 0
+    documents_written: int = 0
+    dropped: dict[str, int] = Field(default_factory=dict)
+    documents_changed: int = 0  # by normalizing
+    documents_truncated: int = 0  # by max_tokens
+    documents_cut: int = 0  # into more than one piece, by packing
+    bytes_written: int = 0  # of text
+    tokens: int = 0
+    tokens_dropped: int = 0
+    lengths: dict[int, int] = Field(default_factory=dict)  # n: documents of n to 2n - 1 tokens, for powers of two
+
+
+class SourceReport(SourceTotals):
+    tokens_wanted: int | None = None  # these three describe the source's part in a mix
+    tokens_reached: int | None = None
+    epochs: float | None = None
+
+
+class Totals(SourceTotals, SplitTotals):
+    pass
+
+
+class Manifest(Stored):
+    """The record of a finished run."""
+
+    format_version: int
+    beam_tok_version: str
+    config: dict[str, Any]
+    tokenizer: TokenizerInfo | None  # None with `save_documents: only`
+    totals: Totals
+    sources: dict[str, SourceReport]
+    splits: dict[str, SplitTotals]
+    inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
+    shards: list[Shard]
+    files: list[StoredFile] = Field(default_factory=list)  # saved documents, dropped ones and bad records
+
+    @property
+    def may_hold_cut_documents(self) -> bool:
+        """Whether `tail: drop` may have taken a document's end, and so its EOS."""
+        return self.inherits_cut_documents or self.config["pack"]["tail"] == "drop"
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    content = folder.read_if_present(MANIFEST)
+    if content is None:
+        if folder.exists(PLAN):
+            raise RunError(f"{folder.url} has no {MANIFEST}: its run is not finished. Run the same command to go on.")
+        raise RunError(f"{folder.url} has no {MANIFEST}. Give the folder that `beam-tok run` wrote.")
+    try:
+        stored = orjson.loads(content)
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise RunError(
+                f"{folder.url} has format_version {version}, and this beam-tok reads up to {FORMAT_VERSION}. "
+                "Upgrade beam-tok."
+            )
+        return Manifest.model_validate(stored)
+    except (orjson.JSONDecodeError, ValidationError) as error:
+        first = error.errors()[0] if isinstance(error, ValidationError) else None
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else error
+        raise RunError(
+            f"{folder.url_of(MANIFEST)} is damaged ({problem}). Run the job again to write it anew."
+        ) from None

@@ -1,0 +1,59 @@
+"""Receipts: the proof that a block was written. They drive resume, progress and the manifest."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import ValidationError
+
+from beam_tok.blocks import DROPPED, BlockKey, Counts
+from beam_tok.shards.folder import Folder, digest_of
+from beam_tok.shards.manifest import Shard, SourceTotals, Stored, StoredFile
+
+LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
+
+
+class Receipt(Stored):
+    key: BlockKey
+    last: bool  # of its unit
+    made_from: str  # fingerprint of its unit
+    tokenizer: str | None  # its SHA-256
+    counts: list[tuple[str, str, int]]  # source, name, number
+    shards: list[Shard]
+    files: list[StoredFile]
+
+    def is_intact(self, folder: Folder) -> bool:
+        """Whether every file that it names is there, with the same content."""
+        return all(
+            digest_of(folder.read_if_present(stored.path) or b"") == stored.digest
+            for stored in (*self.shards, *self.files)
+        )
+
+
+def read_receipt(folder: Folder, path: str) -> Receipt | None:
+    """A damaged receipt counts as none, so that its block is made again."""
+    try:
+        return Receipt.model_validate_json(folder.read_if_present(path) or b"")
+    except ValidationError:
+        return None
+
+
+def sum_counts(receipts: Iterable[Receipt]) -> Counts:
+    total: Counts = Counter()
+    for receipt in receipts:
+        for source, name, number in receipt.counts:
+            total[source, name] += number
+    return total
+
+
+def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
+    """The fields of `SourceTotals`, for one source or for all."""
+    numbers: Counter[str] = Counter()
+    for (owner, name), number in sorted(counts.items()):
+        if source in (None, owner):
+            numbers[name] += number
+    lengths = {int(name.removeprefix(LENGTH)): n for name, n in numbers.items() if name.startswith(LENGTH)}
+    return {name: numbers[name] for name in SourceTotals.model_fields} | {
+        "dropped": {name.removeprefix(DROPPED): n for name, n in sorted(numbers.items()) if name.startswith(DROPPED)},
+        "lengths": dict(sorted(lengths.items())),
+    }

@@ -1,0 +1,151 @@
+"""Taking the text, the id and the kept columns out of a record."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import orjson
+
+from beam_tok.config import SourceConfig
+from beam_tok.errors import listed, suggest
+from beam_tok.sources.formats.base import BadRecord, invalid_text
+
+ABSENT: Any = object()
+_USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
+
+
+class Column(NamedTuple):
+    """A column of the block, beside `id`, `text` and `source`."""
+
+    name: str
+    field: str | None  # None: another source keeps it, and this one gives nulls
+    type: str
+
+
+def _loosely(name: object) -> str:
+    return re.sub(r"[\s_-]+", "", str(name).casefold()) if not str(name).startswith("_") else str(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def match_key(field: str, keys: tuple[str, ...]) -> str | None:
+    """The key that is this field: the exact one, else the only one that differs just in case or spaces."""
+    if field in keys:
+        return field
+    alike = {key for key in keys if _loosely(key) == _loosely(field)}
+    return alike.pop() if len(alike) == 1 else None
+
+
+def match_top_level(field: str, keys: tuple[str, ...]) -> str | None:
+    return match_key(field, keys) or match_key(field.partition(".")[0], keys)
+
+
+def lookup(record: Any, field: str) -> Any:
+    """The value of a field such as `meta.body` or `turns.0.text`, or ABSENT. Below a null, all is null."""
+    if isinstance(record, list):
+        index, dot, rest = field.partition(".")
+        if not index.isdecimal():
+            return ABSENT
+        item = record[int(index)] if int(index) < len(record) else None
+        return lookup(item, rest) if dot else item
+    if not isinstance(record, Mapping):
+        return None if record is None else ABSENT
+    if field in record:
+        return record[field]
+    keys = tuple(record)
+    if key := match_key(field, keys):
+        return record[key]
+    top, dot, rest = field.partition(".")
+    return lookup(record[key], rest) if dot and (key := match_key(top, keys)) else ABSENT
+
+
+def field_names(record: Mapping[str, Any]) -> list[str]:
+    """The record's fields, and those one level down."""
+    nested = [f"{key}.{inner}" for key, value in record.items() if isinstance(value, dict) for inner in value]
+    return [*map(str, record), *nested]
+
+
+def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
+    names = [name for name in found if name]
+    usual = [name for name in _USUAL_TEXT_FIELDS if name in names and setting == "text_field"]
+    hint = suggest(field, names) or (f' Did you mean "{usual[0]}"?' if usual else "")
+    return f'has no field "{field}" (found: {listed(names, 40)}). Set {setting} to one of those.{hint}'
+
+
+def text_of(record: Mapping[str, Any], source: SourceConfig) -> str | None:
+    fields = source.text_field
+    if len(fields) == 1 and type(text := record.get(fields[0])) is str:
+        return text
+    present = {field: value for field in fields if (value := lookup(record, field)) is not ABSENT}
+    if not present:
+        raise BadRecord("missing_field", missing_field(fields[0], "text_field", field_names(record)))
+    parts = [_as_text(value, field, source) for field, value in present.items() if value is not None]
+    return source.text_separator.join(filter(None, parts))
+
+
+def _as_text(value: Any, field: str, source: SourceConfig) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing value
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode(source.encoding)
+        except UnicodeDecodeError as error:
+            raise invalid_text(error) from None
+    inner = f" (found: {listed(f'{field}.{key}' for key in value)})" if isinstance(value, dict) else ""
+    problem = f'holds a {type(value).__name__} in "{field}", not text{inner}. Set text_field to a field of text.'
+    raise BadRecord("wrong_type", problem)
+
+
+def id_of(record: Mapping[str, Any], source: SourceConfig) -> str | None:
+    value = lookup(record, source.id_field or "id")
+    return value or None if type(value) is str else column_value(value, Column("id", "id", "string"))
+
+
+def type_of(value: Any) -> str:
+    return {bool: "bool", int: "int", float: "float"}.get(type(value), "string")
+
+
+def common_type(types: set[str]) -> str:
+    return min(types) if len(types) == 1 else "float" if types == {"int", "float"} else "string"
+
+
+def column_value(value: Any, column: Column) -> Any:
+    """Fit a value to its column's type. What isn't a number or a truth value is kept as text or JSON."""
+    if value is None or value is ABSENT:
+        return None
+    try:
+        if column.type == "string":
+            return _as_string(value)
+        if isinstance(value, str):
+            if not value.strip():
+                return None
+            value = orjson.loads(value.strip().lower()) if column.type == "bool" else _number(value)
+        if column.type == "float":
+            return float(value)
+        if isinstance(value, float) and math.isnan(value):
+            return None
+        fitted = bool(value) if column.type == "bool" else int(value)
+        if fitted == value and -(2**63) <= fitted < 2**63:
+            return fitted
+    except (ValueError, TypeError, OverflowError):
+        pass
+    kept = f"Set column_types: {{{column.field}: {'float' if type(value) is float else 'string'}}}."
+    fix = "Mend the value, or the filter's condition." if column.name.startswith("_") else kept
+    shown = value if isinstance(value, str | float) else type(value).__name__
+    raise BadRecord("wrong_type", f'holds {shown!r:.60} in "{column.field}", which is no {column.type}. {fix}')
+
+
+def _number(text: str) -> int | float:
+    return int(text) if text.strip().lstrip("+-").isdecimal() else float(text)
+
+
+def _as_string(value: Any) -> str:
+    if isinstance(value, bool | dict | list):
+        return orjson.dumps(value, default=_as_string).decode()
+    if isinstance(value, bytes):
+        text = value.decode(errors="replace")
+        return text if text.isprintable() and "\ufffd" not in text else value.hex()
+    return str(value)

@@ -1,0 +1,1 @@
+"""Input formats. `base` defines the interface, and `registry` lists them."""

@@ -1,0 +1,64 @@
+"""The interface of a format: a function from an open file to records."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+from beam_tok.blocks import Span
+from beam_tok.config import SourceConfig
+from beam_tok.config.values import format_size
+
+
+class BadRecord(Exception):
+    """A record that can't be used. `problem` goes on from "FILE line N" and ends with the fix."""
+
+    def __init__(self, reason: str, problem: str) -> None:
+        super().__init__(reason, problem)
+        self.reason, self.problem = reason, problem
+
+
+class BadFile(Exception):
+    """A file that can't be read any further. The message goes on from the file's name and ends with the fix."""
+
+
+class MissingField(BadFile):
+    """A file's header or schema lacks a field that the config names."""
+
+
+# A position (a byte offset in a text format, else a row number) and what stands there.
+Record = tuple[int, Mapping[str, Any] | BadRecord]
+
+
+@dataclass(frozen=True)
+class Request:
+    span: Span
+    source: SourceConfig
+    max_record_size: int
+    wanted: tuple[str, ...]  # fields; a format that stores columns apart reads only these
+    required: Mapping[str, str]  # field -> the setting that names it
+    warn: Callable[[str], None]
+
+    def too_large(self) -> BadRecord:
+        return BadRecord(
+            "too_large",
+            f"holds a record of more than {format_size(self.max_record_size)}. "
+            "Check that this is one document; if so, raise max_record_size.",
+        )
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    suffixes: tuple[str, ...]
+    read: Callable[[IO[bytes], Request], Iterator[Record]]
+    is_text: bool = True  # `read` then gets UTF-8, whatever the file's compression and encoding
+    splits: Callable[[SourceConfig], bool] = lambda source: False  # whether `read` honours a span's range
+    count_rows: Callable[[IO[bytes]], int] | None = None  # where the file's metadata tells
+
+
+def invalid_text(error: UnicodeDecodeError) -> BadRecord:
+    return BadRecord(
+        "invalid_utf8",
+        f"is not valid UTF-8 (byte 0x{error.object[error.start]:02x}). "
+        "Set encoding to the file's own, such as cp1252 or utf-16, or compression if it is compressed.",
+    )

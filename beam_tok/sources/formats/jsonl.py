@@ -1,0 +1,66 @@
+"""JSON Lines: one object a line."""
+
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from typing import IO, Any
+
+import orjson
+import pydantic_core
+
+from beam_tok.sources.formats.base import BadRecord, Format, Record, Request, invalid_text
+from beam_tok.sources.formats.lines import read_lines
+
+MAX_DEPTH = 1024  # orjson's own limit
+TOO_DEEP = f"nests more than {MAX_DEPTH} levels deep. Flatten the record."
+
+
+def parse_object(content: bytes, request: Request) -> dict[str, Any] | BadRecord:
+    try:
+        record = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        return _parse_exactly(content, error.msg)
+    if type(record) is not dict:
+        return _not_an_object(record)
+    if type(record.get(request.source.id_field or "id")) is float:  # orjson rounds whole numbers past 64 bits
+        exact = _parse_exactly(content, "")
+        return record if isinstance(exact, BadRecord) else exact
+    return record
+
+
+def _parse_exactly(content: bytes, complaint: str) -> dict[str, Any] | BadRecord:
+    """Slower, but takes the NaN and Infinity that Python and pandas write, and whole numbers of any size."""
+    try:
+        record = pydantic_core.from_json(content.removeprefix(BOM_UTF8), cache_strings=False)
+    except ValueError:
+        return _diagnose(content, complaint)
+    return record if type(record) is dict else _not_an_object(record)
+
+
+def _diagnose(content: bytes, complaint: str) -> BadRecord:
+    try:
+        content.decode()
+    except UnicodeDecodeError as error:
+        return invalid_text(error)
+    if "surrogate" in complaint:
+        return BadRecord("invalid_json", "holds a lone surrogate escape, which is no character. Remove it.")
+    if "depth" in complaint or "recursion" in complaint:
+        return BadRecord("too_deep", TOO_DEEP)
+    if content.strip() in (b"[", b"{"):
+        return BadRecord("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
+    return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Mend it, or fetch the file again if it is cut.")
+
+
+def _not_an_object(value: Any) -> BadRecord:
+    fix = "For an array of records, set format: json." if isinstance(value, list) else 'Write {"text": ...}.'
+    return BadRecord("not_an_object", f"is not a JSON object. {fix}")
+
+
+def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    for offset, line in read_lines(stream, request.span.start, request.span.end, request.max_record_size):
+        if line is None:
+            yield offset, request.too_large()
+        elif line and not line.isspace():
+            yield offset, parse_object(line, request)
+
+
+FORMAT = Format("jsonl", (".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".jl"), read, splits=lambda source: True)

@@ -1,0 +1,48 @@
+"""The lines of a byte range, for the formats that are made of lines."""
+
+import math
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from typing import IO
+
+_PIECE = 4 << 20
+
+
+def read_lines(stream: IO[bytes], start: int, end: int | None, limit: int) -> Iterator[tuple[int, bytes | None]]:
+    """Yield the offset and bytes of each line that starts in the range; None for a line of over `limit` bytes."""
+    offset, stop = start, math.inf if end is None else end
+    if start:
+        stream.seek(start - 1)
+        offset = _skip_line(stream, start - 1, stop)
+    while offset < stop and (line := stream.readline(_PIECE)):
+        if len(line) < _PIECE and len(line) <= limit:
+            yield offset, line if offset else line.removeprefix(BOM_UTF8)
+            offset += len(line)
+            continue
+        pieces, size = [line], len(line)
+        while size <= limit and not line.endswith(b"\n") and (line := stream.readline(_PIECE)):
+            pieces.append(line)
+            size += len(line)
+        whole = b"".join(pieces) if size <= limit else None
+        del pieces
+        yield offset, whole.removeprefix(BOM_UTF8) if whole and not offset else whole
+        offset += size
+        if whole is None and not line.endswith(b"\n"):
+            offset = _skip_line(stream, offset, stop)
+
+
+def _skip_line(stream: IO[bytes], offset: int, stop: float) -> int:
+    while offset < stop and (piece := stream.readline(_PIECE)):
+        offset += len(piece)
+        if piece.endswith(b"\n"):
+            break
+    return offset
+
+
+def line_number(stream: IO[bytes], offset: int) -> int:
+    """The number of the line that holds a byte. It reads all before it, so it serves errors only."""
+    number = 1
+    while offset > 0 and (piece := stream.read(min(offset, _PIECE))):
+        number += piece.count(b"\n")
+        offset -= len(piece)
+    return number

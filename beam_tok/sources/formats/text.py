@@ -1,0 +1,81 @@
+"""Plain text: a document is a file, a line or a paragraph. Every kind of line end is read as a newline."""
+
+import math
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from typing import IO
+
+from beam_tok.sources.formats.base import Format, Record, Request, invalid_text
+from beam_tok.sources.formats.lines import read_lines
+
+
+def _record(position: int, content: bytes, request: Request, **fields: str) -> Record:
+    try:
+        return position, {request.source.text_field[0]: content.decode(), **fields}
+    except UnicodeDecodeError as error:
+        return position + error.start, invalid_text(error)
+
+
+def _read_file(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    content = stream.read(request.max_record_size + 1)
+    if len(content) > request.max_record_size:
+        problem = request.too_large()
+        problem.problem += " For many documents in a file, set document to line or paragraph."
+        yield 0, problem
+        return
+    content = content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    yield _record(0, content, request, id=request.span.file.name)
+
+
+def _lines(stream: IO[bytes], request: Request, end: int | None) -> Iterator[tuple[int, int, bytes | None]]:
+    """Yield each line without its end, after the offset that decides its span and its own offset."""
+    for offset, line in read_lines(stream, request.span.start, end, request.max_record_size):
+        if line is None:
+            yield offset, offset, None
+            continue
+        position = offset
+        for part in line.splitlines():
+            yield offset, position, part
+            position += len(part) + 1
+
+
+def _read_lines(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    for _, position, line in _lines(stream, request, request.span.end):
+        if line is None:
+            yield position, request.too_large()
+        elif line.strip():
+            yield _record(position, line, request)
+
+
+def _read_paragraphs(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    """A span owns the paragraphs that follow the blank lines that start in it."""
+    end = request.span.end or math.inf
+    owned = request.span.start == 0
+    paragraph, start = bytearray(), 0
+    for offset, position, line in _lines(stream, request, None):
+        is_blank = line is not None and not line.strip()
+        if is_blank and paragraph:
+            yield _record(start, bytes(paragraph[:-1]), request)
+            paragraph.clear()
+        if offset >= end and (is_blank or not owned):
+            return
+        if is_blank:
+            owned = True
+        elif owned:
+            start = start if paragraph else position
+            if line is None or len(paragraph) + len(line) > request.max_record_size:
+                yield start, request.too_large()
+                owned = False
+                paragraph.clear()
+            else:
+                paragraph += line + b"\n"
+    if paragraph:
+        yield _record(start, bytes(paragraph[:-1]), request)
+
+
+def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    readers = {"file": _read_file, "line": _read_lines, "paragraph": _read_paragraphs}
+    return readers[request.source.document](stream, request)
+
+
+FORMAT = Format("text", (".txt", ".text", ".md", ".rst"), read, splits=lambda source: source.document != "file")

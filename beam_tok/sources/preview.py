@@ -1,0 +1,95 @@
+"""A look into a few of a source's files at launch: are its fields there, and what do they hold?"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from beam_tok.blocks import File, Span
+from beam_tok.errors import ConfigError
+from beam_tok.sources.fields import ABSENT, field_names, lookup, missing_field, text_of, type_of
+from beam_tok.sources.formats.base import BadRecord, MissingField, Request
+from beam_tok.sources.formats.registry import FORMATS
+from beam_tok.sources.reader import Placed, Reader
+from beam_tok.sources.records import FileError, open_file
+
+_FILES = 3
+_PATIENCE = 16  # how many times further to read while a field has not shown up
+
+
+@dataclass
+class Preview:
+    records: list[Placed] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    text_size: int = 0
+    stored_size: float = 0  # that those records take in their files
+    types: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # of each field that was seen
+
+    @property
+    def expansion(self) -> float:
+        """Bytes of text for each stored byte."""
+        return self.text_size / self.stored_size if self.stored_size else 1.0
+
+
+def preview(files: list[File], reader: Reader, named: Mapping[str, str], text_size: int) -> Preview:
+    """Read about `text_size` bytes of text from the starts of files spread over the source.
+
+    `named` maps each field that must exist to the setting that names it.
+    """
+    typical = sorted(file.size for file in files)[len(files) // 2]
+    count = min(len(files), max(_FILES, min(text_size // (4 * typical + 1), 200)))
+    # With a limit, later files may never be read.
+    chosen = files[:1] if reader.source.limit else [files[n * len(files) // count] for n in range(count)]
+    seen = Preview()
+    for file in chosen:
+        request = replace(reader.request(Span(file), seen.warnings.append), required=named)
+        try:
+            _look_into(request, reader, seen, text_size // len(chosen))
+        except FileError as error:
+            if isinstance(error.__cause__, MissingField):
+                raise ConfigError(str(error)) from None
+            raise
+    _check_fields(seen, named)
+    return seen
+
+
+def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int) -> None:
+    file = request.span.file
+    format = FORMATS[file.format]
+    size = count = 0
+    share_read = 1.0
+    with open_file(file, reader.source, reader.storage) as (stream, stored):
+        for position, record in format.read(stream, request):
+            count += 1
+            seen.records.append((file, position, record))
+            size += 0 if isinstance(record, BadRecord) else _note(record, request, seen)
+            effort = 1 if all(name in seen.types for name in request.required) else _PATIENCE
+            if max(size, 1000 * count) >= wanted_size * effort or count == reader.source.limit:
+                is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and format.is_text
+                consumed = position * count / max(count - 1, 1) if is_plain and position else stored.tell()
+                share_read = count / format.count_rows(stream) if format.count_rows else consumed / max(file.size, 1)
+                break
+    seen.text_size += size
+    seen.stored_size += file.size * min(share_read, 1)
+
+
+def _note(record: Mapping[str, Any], request: Request, seen: Preview) -> int:
+    for name in request.required:
+        if (value := lookup(record, name)) is not ABSENT:
+            seen.types[name].update(() if value is None else (type_of(value),))
+    try:
+        return len((text_of(record, request.source) or "").encode(errors="replace"))
+    except BadRecord:
+        return 0
+
+
+def _objects(seen: Preview) -> Iterator[tuple[File, Mapping[str, Any]]]:
+    return ((file, record) for file, _, record in seen.records if not isinstance(record, BadRecord))
+
+
+def _check_fields(seen: Preview, named: Mapping[str, str]) -> None:
+    first = next(_objects(seen), None)
+    for name, setting in named.items():
+        if first and name not in seen.types:
+            found = dict.fromkeys(name for _, record in _objects(seen) for name in field_names(record))
+            raise ConfigError(f"{first[0].path} {missing_field(name, setting, found)}")

@@ -1,0 +1,148 @@
+"""Turning a unit's records into blocks."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import xxhash
+
+from beam_tok.blocks import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, File, Span, Unit, starts_of
+from beam_tok.config import SourceConfig
+from beam_tok.shards.folder import BAD_RECORDS
+from beam_tok.sources.fields import Column, column_value, id_of, lookup, text_of
+from beam_tok.sources.formats.base import BadRecord, Request
+from beam_tok.sources.formats.registry import FORMATS
+from beam_tok.sources.records import bad_record_error, check_unchanged, has_lines, open_file
+from beam_tok.storage import Storage
+
+MAX_RECORDS_IN_BLOCK = 500_000  # bounds the memory that very short records take
+FED = "fed"  # the format of records that come from a pipeline, not from a file
+_ONE_READ = 1 << 16
+
+# The file that a record came from, its position there, and the record.
+Placed = tuple[File, int, Mapping[str, Any] | BadRecord]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How one source is read."""
+
+    source: SourceConfig
+    storage: Storage
+    columns: tuple[Column, ...]
+    block_size: int
+    max_record_size: int
+    skips_bad_records: bool
+
+    def request(self, span: Span, warn: Callable[[str], None] = lambda message: None) -> Request:
+        text = self.source.text_field
+        others = [self.source.id_field or "id", *(column.field for column in self.columns if column.field)]
+        required = {text[0]: "text_field"} if len(text) == 1 else {}
+        return Request(span, self.source, self.max_record_size, (*text, *others), required, warn)
+
+    def records(self, spans: Iterable[Span]) -> Iterator[Placed]:
+        for span in spans:
+            check_unchanged(span.file, self.storage)
+            with open_file(span.file, self.source, self.storage) as (stream, _):
+                for position, record in FORMATS[span.file.format].read(stream, self.request(span)):
+                    yield span.file, position, record
+            if span.file.size > _ONE_READ:  # it may have been replaced between two reads
+                check_unchanged(span.file, self.storage)
+
+    def blocks(self, unit: Unit) -> Iterator[Block]:
+        with contextlib.closing(self.records(unit.spans)) as records:  # type: ignore[type-var]
+            yield from self.blocks_of(itertools.islice(records, self.source.limit), unit)
+
+    def blocks_of(self, records: Iterable[Placed], unit: Unit) -> Iterator[Block]:
+        """Cut records into blocks of at most `block_size` bytes of text. Even an empty unit gives one."""
+        draft = _Draft(self, BlockKey(unit.source, unit.number, 0))
+        file = None
+        document: _Document | BadRecord
+        for file, position, record in records:
+            try:
+                document = self._document(record)
+            except BadRecord as bad:
+                if not self.skips_bad_records:
+                    raise bad_record_error(bad, file, position, self.source, self.storage) from None
+                document = bad
+            size = 0 if isinstance(document, BadRecord) else len(document[0])
+            if draft.records and (draft.size + size > self.block_size or draft.records >= MAX_RECORDS_IN_BLOCK):
+                yield draft.finish(last=False)
+                draft = _Draft(self, draft.key._replace(part=draft.key.part + 1))
+            draft.add(file, position, document)
+        started = [span.file for span in unit.spans if span.start == 0]
+        reached = started.index(file) + 1 if self.source.limit and file in started else len(started)
+        yield draft.finish(last=True).counted(files=reached)
+
+    def _document(self, record: Mapping[str, Any] | BadRecord) -> "_Document":
+        if isinstance(record, BadRecord):
+            raise record
+        try:
+            text = (text_of(record, self.source) or "").encode()
+        except UnicodeEncodeError:
+            raise BadRecord("invalid_utf8", "holds a lone surrogate, which is no character. Remove it.") from None
+        values = [column_value(lookup(record, c.field), c) if c.field else None for c in self.columns]
+        return text, id_of(record, self.source) or xxhash.xxh3_128_hexdigest(text), values
+
+
+_Document = tuple[bytes, str, list[Any]]
+
+
+class _Draft:
+    """A block in the making."""
+
+    def __init__(self, reader: Reader, key: BlockKey) -> None:
+        self.key, self._columns = key, reader.columns
+        self.size = self.records = 0
+        self._documents: list[_Document] = []
+        self._places: list[int] = []
+        self._bad: list[dict[str, Any]] = []
+        self._file: File | None = None
+        self._file_place = 0
+
+    def add(self, file: File, position: int, document: _Document | BadRecord) -> None:
+        self.records += 1
+        if file is not self._file:
+            self._file, self._file_place = file, file_place(self.key.source, file)
+        if isinstance(document, BadRecord):
+            where = {"byte": position} if has_lines(file) else {"row": position + 1}
+            self._bad.append({"file": file.path, **where, "reason": document.reason, "problem": document.problem})
+        else:
+            self._documents.append(document)
+            self._places.append(self._file_place + position)
+            self.size += len(document[0])
+
+    def finish(self, *, last: bool) -> Block:
+        documents, self._documents = self._documents, []
+        columns = {
+            "id": pa.array([document[1] for document in documents], pa.large_string()),
+            "text": _text_array([document[0] for document in documents]),
+            "source": pa.repeat(pa.scalar(self.key.source, pa.large_string()), len(documents)),
+        }
+        for index, column in enumerate(self._columns):
+            columns[column.name] = pa.array([document[2][index] for document in documents], COLUMN_TYPES[column.type])
+        table = pa.table({**columns, ROW: np.arange(len(documents)), PLACE: np.array(self._places, np.uint64)})
+        drops = Counter(DROPPED + bad["reason"] for bad in self._bad)
+        block = Block(self.key, table, last=last).counted(
+            documents_read=self.records, bytes_read=self.size, bad_records=len(self._bad), **drops
+        )
+        if not self._bad:
+            return block
+        listing = b"".join(orjson.dumps(bad, option=orjson.OPT_APPEND_NEWLINE) for bad in self._bad)
+        return block.with_side_file(f"{BAD_RECORDS}/{self.key.name}.jsonl", listing)
+
+
+def file_place(source: str, file: File) -> int:
+    """A number for the file that is the same wherever the corpus lies. A record's place is this plus its position."""
+    return xxhash.xxh3_64_intdigest(f"{source} {file.name} {file.size}".encode()) >> 1
+
+
+def _text_array(texts: list[bytes]) -> pa.Array:
+    offsets = pa.py_buffer(starts_of([len(text) for text in texts]))
+    return pa.LargeStringArray.from_buffers(len(texts), offsets, pa.py_buffer(b"".join(texts)))

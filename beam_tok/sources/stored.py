@@ -1,0 +1,76 @@
+"""Reading a finished output's tokens as a source, to pack, mix or shuffle them again."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.blocks import COLUMN_TYPES, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, File, Unit, runs_of
+from beam_tok.config import SourceConfig
+from beam_tok.errors import ConfigError
+from beam_tok.shards.folder import Folder
+from beam_tok.shards.manifest import StoredFile
+from beam_tok.shards.parquet import ROW_COLUMNS, read_shard, unpack_documents
+from beam_tok.sources.fields import missing_field
+from beam_tok.sources.reader import Reader, file_place
+from beam_tok.storage import Storage
+
+STORED_FORMAT = "shard"
+
+
+def _read(file: File, storage: Storage) -> pa.Table:
+    folder = Folder(file.path.removesuffix(f"/{file.name}"), storage)
+    return read_shard(folder, StoredFile(path=file.name, bytes=file.size, digest=file.version))
+
+
+def stored_types(file: File, source: SourceConfig, storage: Storage) -> dict[str, set[str]]:
+    """The type of each column that the source keeps."""
+    if not source.keep_columns:
+        return {}
+    lists = {
+        field.name: field.type.value_type for field in _read(file, storage).schema if field.name not in ROW_COLUMNS
+    }
+    if absent := [name for name in source.keep_columns if name not in lists]:
+        raise ConfigError(f"{file.path} {missing_field(absent[0], 'keep_columns', lists)}")
+    names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
+    return {name: {names.get(lists[name], "string")} for name in source.keep_columns}
+
+
+def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
+    tokens, labels = unpack_documents(_read(file, reader.storage))
+    count = len(labels)
+    columns = {
+        "id": labels["id"].cast(pa.large_string()),
+        "input_ids": tokens.to_arrow(),
+        "source": pa.repeat(pa.scalar(reader.source.name, pa.large_string()), count),
+    }
+    for column in reader.columns:
+        values = labels[column.field] if column.field else pa.nulls(count)
+        columns[column.name] = values.cast(COLUMN_TYPES[column.type])
+    columns[PLACE] = np.arange(count, dtype=np.uint64) + np.uint64(file_place(reader.source.name, file))
+    columns[SIZE] = np.ceil(tokens.lengths * bytes_per_token).astype(np.int64)  # the text itself is not stored
+    columns[VALIDATION] = np.full(count, file.name.startswith("validation/"))
+    table = pa.table(columns)
+    return table.filter(pc.equal(labels["source"], reader.source.subset)) if reader.source.subset else table
+
+
+def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterator[Block]:
+    def block(table: pa.Table, part: int, *, last: bool) -> Block:
+        numbered = table.combine_chunks().append_column(ROW, pa.array(np.arange(len(table))))
+        made = Block(BlockKey(unit.source, unit.number, part), numbered, last=last)
+        return made.counted(documents_read=len(table), bytes_read=made.values(SIZE).sum())
+
+    wanted, part, files = reader.source.limit, 0, 0
+    pending: list[pa.Table] = []
+    for span in unit.spans:
+        documents = _documents(span.file, reader, bytes_per_token)[:wanted]
+        table = pa.concat_tables([*pending, documents])
+        *full, rest = runs_of(table[SIZE].to_numpy(), reader.block_size) or [slice(0)]
+        for rows in full:
+            yield block(table[rows], part, last=False)
+            part += 1
+        pending, files = [table[rest]], files + 1
+        if wanted is not None and (wanted := wanted - len(documents)) == 0:
+            break
+    yield block(pending[0], part, last=True).counted(files=files)

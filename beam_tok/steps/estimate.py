@@ -1,0 +1,143 @@
+"""Saying what a run would do, from a small sample. Nothing is written."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from beam_tok.blocks import Block, Unit
+from beam_tok.config import Config, ConfigSource, load_config
+from beam_tok.corpus.decision import plan_shares
+from beam_tok.errors import RunError
+from beam_tok.plan.continuing import choose_course
+from beam_tok.plan.drafting import draft_plan
+from beam_tok.plan.model import Draft
+from beam_tok.plan.units import text_size
+from beam_tok.shards.folder import Folder
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.sources.preview import preview
+from beam_tok.steps.documents import clean
+from beam_tok.steps.reading import unit_blocks
+from beam_tok.steps.tokens import encode, text_sizes
+from beam_tok.text.custom import UserFilter
+from beam_tok.text.filters import build_filters
+from beam_tok.tokenization.encoder import Encoder
+
+_SAMPLE_SIZE = 12_000_000  # bytes of text from each source
+_UNTRAINED_BYTES_PER_TOKEN = 4
+_SURVEY_BYTES = 49  # for each document
+_PART_BYTES = 100  # for each document that is regrouped, beside its ids
+
+
+@dataclass(frozen=True)
+class SourceEstimate:
+    name: str
+    files: list[str]
+    stored_size: int
+    skipped: list[tuple[str, str]]  # name and reason
+    units: int
+    documents: int  # that pass the filters
+    text_size: int
+    tokens: int
+    epochs: float | None = None  # in the mix
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Files and units are exact. The rest is scaled up from a sample, and can't foresee what dedup removes."""
+
+    config: Config
+    action: str  # start, resume or append
+    tokenizer: TokenizerInfo | None
+    sources: list[SourceEstimate]
+    tokens: int
+    shards: int
+    scratch_size: int
+    warnings: list[str]
+
+
+def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bool = False, **flags: Any) -> Estimate:
+    """What `run` would do with the same arguments."""
+    draft = draft_plan(load_config(config, **flags))
+    plan, checked = draft.plan, draft.plan.config
+    action = "start"
+    if checked.output:
+        action = choose_course(
+            draft, Folder(checked.output, draft.access.storage), overwrite=overwrite, append=append
+        ).action
+    encoder = (
+        Encoder(plan.tokenizer, draft.tokenizer_files.content) if plan.tokenizer and draft.tokenizer_files else None
+    )
+    found = [_estimate_source(draft, name, encoder) for name in plan.sources]
+    sources, warnings = _with_epochs(checked, found) if checked.mixes else (found, [])
+    tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
+    documents = sum(source.documents for source in sources)
+    scratch = documents * _SURVEY_BYTES if checked.corpus_decisions else 0
+    if checked.regroups:
+        id_size = 2 if plan.tokenizer is None or plan.tokenizer.vocab_size <= 2**16 else 4
+        scratch += tokens * id_size + documents * _PART_BYTES
+    return Estimate(checked, action, plan.tokenizer, sources, tokens, _shards(draft, sources), scratch, warnings)
+
+
+def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
+    """Some of a source's blocks as read, and how many times larger the whole source is."""
+    plan, found = draft.plan, draft.found[name]
+    reader = plan.reader(name, draft.access)
+    if plan.sources[name].bytes_per_token:
+        block = next(unit_blocks(plan, reader, next(unit for unit in draft.units if unit.source == name)))
+        whole = sum(text_size(file, found.expansion) for file in found.files)
+        return [block], whole / max(text_sizes(block).sum(), 1)
+    seen = preview(found.files, reader, {}, _SAMPLE_SIZE)
+    blocks = list(reader.blocks_of(seen.records, Unit(name, 0, (), 0)))
+    return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
+
+
+def _estimate_source(draft: Draft, name: str, encoder: Encoder | None) -> SourceEstimate:
+    config, found = draft.plan.config, draft.found[name]
+    source = config.source(name)
+    blocks, scale = _sample(draft, name)
+    if source.limit:
+        scale = min(scale, source.limit / max(sum(block.counts[name, "documents_read"] for block in blocks), 1))
+    settings = config.filter_for(source)
+    filters = build_filters(settings, [UserFilter(spec) for spec in settings.custom])
+    # The sample is thinned by arithmetic, since a small share of it might be no document at all.
+    unsampled = config.model_copy(update={"sources": (source.model_copy(update={"sample": None}),)})
+    blocks = [clean(block, unsampled, filters) for block in blocks]
+    scale *= source.sample or 1
+    size = sum(int(text_sizes(block).sum()) for block in blocks)
+    tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
+    if encoder:
+        tokens = sum(len(encode(block, encoder, config.tokenizer.max_tokens).tokens().ids) for block in blocks)
+    return SourceEstimate(
+        name=name,
+        files=[file.path for file in found.files],
+        stored_size=sum(file.size for file in found.files),
+        skipped=found.skipped,
+        units=draft.plan.sources[name].units,
+        documents=round(sum(map(len, blocks)) * scale),
+        text_size=round(size * scale),
+        tokens=round(tokens * scale),
+    )
+
+
+def _with_epochs(config: Config, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:
+    total = max(sum(source.tokens for source in sources), 1)
+    train_share = 1 - (config.validation.fraction or min((config.validation.tokens or 0) / total, 0.5))
+    available = {source.name: max(round(source.tokens * train_share), 1) for source in sources}
+    warnings = []
+    try:
+        shares = plan_shares(config, available)
+    except RunError as error:
+        warnings.append(f"By this estimate, the run would stop. {error}")
+        lenient = tuple(source.model_copy(update={"max_epochs": 1e15}) for source in config.sources)
+        shares = plan_shares(config.model_copy(update={"sources": lenient}), available)
+    epochs = {name: share.wanted / share.available for name, share in shares.items()}
+    return [replace(source, epochs=epochs.get(source.name)) for source in sources], warnings
+
+
+def _shards(draft: Draft, sources: list[SourceEstimate]) -> int:
+    config = draft.plan.config
+    blocks = [s.text_size * (s.epochs or 1) / draft.plan.sources[s.name].block_size for s in sources]
+    if config.regroups:
+        return math.ceil(sum(blocks)) if config.shuffle else sum(map(math.ceil, blocks))
+    per_block = 2 if config.validation.fraction or config.validation.tokens else 1
+    return per_block * sum(max(source.units, math.ceil(count)) for source, count in zip(sources, blocks, strict=True))

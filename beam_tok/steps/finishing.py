@@ -1,0 +1,147 @@
+"""The last step: check that nothing is missing, tidy up, and write the card and the manifest."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import orjson
+
+import beam_tok
+from beam_tok.blocks import SPLITS, BlockKey, Counts
+from beam_tok.errors import InputError, RunError, listed
+from beam_tok.plan.workspace import REGROUPED
+from beam_tok.shards.card import dataset_card
+from beam_tok.shards.folder import BAD_RECORDS, CARD, DATA_FOLDERS, MANIFEST, TEMPORARY, is_block_file
+from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceReport, SplitTotals, Totals
+from beam_tok.shards.receipts import Receipt, sum_counts, totals_of
+from beam_tok.steps.job import Worker
+from beam_tok.steps.regrouping import bucket_key
+from beam_tok.tokenization.encoder import read_tokenizer
+
+DEFAULT_BAD_SHARE = 0.1
+_FEW_BAD_RECORDS = 5  # the default share doesn't apply to so few
+
+
+def finish(worker: Worker, receipts: Iterable[Receipt | None]) -> Iterator[Manifest]:
+    manifest = _manifest(worker, _in_order(worker, filter(None, receipts)))
+    _check_totals(manifest)
+    worker.workspace.check_owned()
+    _settle_files(worker, manifest)
+    worker.folder.update(CARD, dataset_card(manifest).encode())
+    worker.folder.remove_folder(worker.workspace.path("scratch"))
+    worker.job.spill_folder.remove_folder("")
+    worker.folder.update(MANIFEST, orjson.dumps(manifest.model_dump(mode="json"), option=orjson.OPT_INDENT_2))
+    worker.folder.remove_folder(TEMPORARY)
+    yield manifest
+
+
+def _in_order(worker: Worker, receipts: Iterable[Receipt]) -> list[Receipt]:
+    """Every block's receipt, once. A gap is refused."""
+    by_key: dict[tuple[BlockKey, bool], Receipt] = {}
+    for receipt in receipts:
+        if by_key.setdefault((receipt.key, receipt.made_from == REGROUPED), receipt) != receipt:
+            raise RunError(f"Block {receipt.key.name} was written twice, differently. Give each block to one step.")
+
+    def needed(key: BlockKey, is_bucket: bool) -> Receipt:
+        if (key, is_bucket) not in by_key:
+            raise RunError(
+                f"Block {key.name} was never written, so there is no manifest. A step of your own must pass on "
+                "every block, even an empty one, and every source needs ReadDocuments or ToBlocks."
+            )
+        return by_key[key, is_bucket]
+
+    ordered = []
+    for name, source in worker.plan.sources.items():
+        for unit in range(source.units):
+            ordered.append(needed(BlockKey(name, unit, 0), False))
+            while not ordered[-1].last:
+                ordered.append(needed(BlockKey(name, unit, ordered[-1].key.part + 1), False))
+    return ordered + [needed(bucket_key(worker, bucket), True) for bucket in range(worker.decision.buckets)]
+
+
+def _split_totals(shards: list[Shard]) -> SplitTotals:
+    return SplitTotals(
+        documents_written=sum(shard.documents for shard in shards),
+        tokens=sum(shard.tokens for shard in shards),
+        padding=sum(shard.padding for shard in shards),
+        sequences=sum(shard.rows for shard in shards),
+    )
+
+
+def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
+    totals = totals_of(counts, name)
+    _check_bad_share(worker, counts, name)
+    if share := worker.decision.shares.get(name):
+        reached = counts[name, "train_tokens"]
+        totals |= {
+            "tokens_wanted": share.wanted,
+            "tokens_reached": reached,
+            "epochs": round(reached / share.available, 4),
+        }
+    return SourceReport(**totals)
+
+
+def _manifest(worker: Worker, receipts: list[Receipt]) -> Manifest:
+    counts = sum_counts(receipts)
+    shards = sorted((shard for receipt in receipts for shard in receipt.shards), key=lambda shard: shard.split)
+    by_split = {split: [shard for shard in shards if shard.split == split] for split in SPLITS}
+    everything = _split_totals(shards)
+    config = worker.config.model_dump(
+        mode="json", exclude={"storage_options": True, "sources": {"__all__": {"storage_options"}}}
+    )
+    for stored, source in zip(config["sources"], worker.config.sources, strict=True):
+        stored["filter"] = source.filter and worker.config.filter_for(source).model_dump(mode="json")
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        beam_tok_version=beam_tok.__version__,
+        config=config,
+        tokenizer=worker.tokenizer if worker.config.tokenizes else None,
+        totals=Totals(**totals_of(counts), padding=everything.padding, sequences=everything.sequences),
+        sources={name: _source_report(worker, counts, name) for name in worker.plan.sources},
+        splits={split: _split_totals(own) for split, own in by_split.items() if own},
+        inherits_cut_documents=worker.plan.inherits_cut_documents,
+        shards=shards,
+        files=[stored for receipt in receipts for stored in receipt.files],
+    )
+
+
+def _check_bad_share(worker: Worker, counts: Counts, name: str) -> None:
+    bad, read = counts[name, "bad_records"], counts[name, "documents_read"]
+    share = worker.config.max_bad_share
+    if bad > (max(DEFAULT_BAD_SHARE * read, _FEW_BAD_RECORDS) if share is None else share * read):
+        raise InputError(
+            f'{bad:,} of the {read:,} records of source "{name}" are bad, which is more than '
+            f"{DEFAULT_BAD_SHARE if share is None else share:.2%}. They are listed in "
+            f"{worker.folder.url_of(BAD_RECORDS)}. Mend them, or raise max_bad_share and run the same command again."
+        )
+
+
+def _check_totals(manifest: Manifest) -> None:
+    totals = manifest.totals
+    if not totals.documents_written:
+        reasons = listed(f"{number:,} {reason}" for reason, number in Counter(totals.dropped).most_common())
+        advice = "lower pack.seq_len or set pack.tail: pad" if "tail" in totals.dropped else "loosen the filters"
+        raise RunError(
+            f"No document is left to write: {totals.documents_read:,} were read; dropped: {reasons}. "
+            f"Check the input and text_field, or {advice}."
+        )
+    came, went = (
+        totals.documents_read + totals.documents_repeated,
+        totals.documents_written + sum(totals.dropped.values()),
+    )
+    if came != went or totals.tokens != sum(shard.tokens for shard in manifest.shards):
+        raise RunError(
+            f"The counts don't add up: {came:,} documents came in and {went:,} went out, or the shards hold other than "
+            f"{totals.tokens:,} tokens. Don't change rows after Pack; then start anew with --overwrite."
+        )
+
+
+def _settle_files(worker: Worker, manifest: Manifest) -> None:
+    """Every file is there at its size, and none of ours is left over from an earlier attempt."""
+    if manifest.tokenizer:
+        read_tokenizer(worker.folder, manifest.tokenizer)
+    present = {path: size for name in DATA_FOLDERS for path, size in worker.folder.sizes(name).items()}
+    for stored in (*manifest.shards, *manifest.files):
+        if present.pop(stored.path, None) != stored.bytes:
+            raise RunError(f"{worker.folder.url_of(stored.path)} was removed or replaced. Run the same command again.")
+    for path in filter(is_block_file, present):
+        worker.folder.remove(path)

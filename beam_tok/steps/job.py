@@ -1,0 +1,160 @@
+"""The handle that travels in the job graph, and what a worker process loads from it."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import beam_tok
+from beam_tok.config import Config
+from beam_tok.config.access import Access
+from beam_tok.corpus.decision import Decision
+from beam_tok.errors import RunError
+from beam_tok.plan.model import Plan
+from beam_tok.plan.workspace import Workspace, read_plan
+from beam_tok.shards.folder import Folder
+from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
+from beam_tok.sources.reader import Reader
+from beam_tok.storage import Storage, absolute, is_local
+from beam_tok.text.custom import UserFilter
+from beam_tok.text.filters import Filter, build_filters
+from beam_tok.tokenization.encoder import Encoder, check_versions, read_tokenizer
+from beam_tok.tokenization.engines import set_threads
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Local:
+    """How a run on this machine is carried out. None of it changes the bytes."""
+
+    workers: int
+    threads: int  # for each call to the tokenizer
+    stop_file: str  # appears when any worker fails, or the user interrupts
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A stored plan. It is small and holds no secret; `beam_tok.prepare` makes one."""
+
+    output: str
+    run: str
+    access: Access
+    versions: dict[str, str]  # of the tokenizer's libraries, on the launcher
+    beam_tok_version: str
+    resumes: bool = False
+    trains: bool = False
+    decides: bool = False
+    local: Local | None = None
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(Folder(self.output, self.access.storage), self.run)
+
+    def read_plan(self) -> Plan:
+        plan = read_plan(self.workspace.folder)
+        if plan is None:
+            raise RunError(
+                f"There is no plan under {self.output}. Every worker must see the output that the launcher wrote to: "
+                "use an object store or a shared mount."
+            )
+        self.workspace.check_owned()
+        return plan
+
+    def read_manifest(self) -> Manifest:
+        """The manifest, once the pipeline has finished."""
+        return read_manifest(self.workspace.folder)
+
+    @property
+    def spill_folder(self) -> Folder:
+        if is_local(self.output):
+            return Folder(self.workspace.folder.url_of(self.workspace.path("scratch")), Storage())
+        return Folder(absolute(os.path.join(tempfile.gettempdir(), f"beam-tok-{self.run}")), Storage())
+
+    def check_not_stopped(self) -> None:
+        if self.local and (
+            os.path.exists(self.local.stop_file) or not os.path.isdir(os.path.dirname(self.local.stop_file))
+        ):
+            raise Stopped
+
+    def report_failure(self, description: str) -> None:
+        """The local runner tells nobody of a failure until the other workers are done, which may take hours."""
+        if self.local:
+            with contextlib.suppress(OSError), open(self.local.stop_file, "x", encoding="utf-8") as stream:
+                stream.write(description)
+
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report_failure("".join(traceback.format_exception(error, chain=False)))
+            raise
+
+
+class Stopped(Exception):
+    """Another worker failed, or the user interrupted the run."""
+
+
+class Worker:
+    """One for each process, shared by its threads. Costly parts are loaded once, when first needed."""
+
+    def __init__(self, job: Job) -> None:
+        if beam_tok.__version__ != job.beam_tok_version:
+            raise RunError(
+                f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {job.beam_tok_version}. "
+                "Install the same version on both."
+            )
+        check_versions(job.versions)
+        self.job, self.workspace, self.folder = job, job.workspace, job.workspace.folder
+        self.plan = job.read_plan()
+        self.config: Config = self.plan.config
+        self._loaded: dict[Any, Any] = {}
+        self._lock = threading.RLock()
+
+    def once(self, key: Any, load: Callable[[], T]) -> T:
+        if key not in self._loaded:
+            with self._lock:
+                if key not in self._loaded:
+                    self._loaded[key] = load()
+        loaded: T = self._loaded[key]
+        return loaded
+
+    def reader(self, source: str) -> Reader:
+        return self.plan.reader(source, self.job.access)
+
+    def filters(self, source: str) -> list[Filter]:
+        config = self.config.filter_for(self.config.source(source))
+        # Sources that share a user's filter share its set-up too.
+        own = [self.once(spec.model_dump_json(), functools.partial(UserFilter, spec)) for spec in config.custom]
+        return self.once(("filters", source), lambda: build_filters(config, own))
+
+    @property
+    def tokenizer(self) -> TokenizerInfo:
+        return self.once("tokenizer", self._read_tokenizer)
+
+    def _read_tokenizer(self) -> TokenizerInfo:
+        info = self.plan.tokenizer or self.workspace.trained_tokenizer()
+        if info is None:
+            raise RunError(f"The trained tokenizer is gone from {self.job.output}. Run the same command again.")
+        return info
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.once("encoder", self._load_encoder)
+
+    def _load_encoder(self) -> Encoder:
+        set_threads(self.job.local.threads if self.job.local else 1)
+        return Encoder(self.tokenizer, read_tokenizer(self.folder, self.tokenizer))
+
+    @property
+    def decision(self) -> Decision:
+        if not self.config.corpus_decisions:
+            return Decision()
+        path = self.workspace.decision_path
+        return self.once("decision", lambda: Decision.model_validate_json(self.folder.read(path)))

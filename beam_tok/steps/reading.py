@@ -1,0 +1,85 @@
+"""Reading units into blocks, leaving out the work that is already done."""
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from beam_tok.blocks import Block, BlockKey, Unit
+from beam_tok.corpus.spill import has_spill
+from beam_tok.errors import RunError
+from beam_tok.plan.model import Plan
+from beam_tok.plan.units import fingerprint
+from beam_tok.shards.receipts import Receipt, read_receipt
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.records import FileError
+from beam_tok.sources.stored import stored_blocks
+from beam_tok.steps.job import Worker
+
+
+class Task(NamedTuple):
+    unit: Unit
+    context: Any  # the result of the pass before
+
+
+def list_tasks(worker: Worker, context: Any) -> Iterator[tuple[int, Task]]:
+    """Each unit, keyed for the local runner, whose split is static: a unit goes to the worker with the least work."""
+    loads = [(0, lane) for lane in range(worker.job.local.workers if worker.job.local else 1)]
+    for unit in worker.workspace.units(worker.plan.pages):
+        load, lane = loads[0]
+        heapq.heapreplace(loads, (load + unit.size + 1, lane))
+        yield lane, Task(unit, context)
+
+
+def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:
+    bytes_per_token = plan.sources[unit.source].bytes_per_token
+    return stored_blocks(unit, reader, bytes_per_token) if bytes_per_token else reader.blocks(unit)
+
+
+def read_blocks(worker: Worker, unit: Unit) -> Iterator[Block]:
+    made_from = fingerprint(unit)
+    try:
+        for block in unit_blocks(worker.plan, worker.reader(unit.source), unit):
+            worker.job.check_not_stopped()
+            yield replace(block, made_from=made_from)
+    except FileError as error:
+        with contextlib.suppress(RunError):  # so that the next launch lets the user replace this file
+            worker.folder.write(worker.workspace.failure_path(error.path), error.path.encode())
+        raise
+
+
+def finished_receipt(worker: Worker, key: BlockKey, made_from: str) -> Receipt | None:
+    if worker.plan.is_users_pipeline:
+        return None
+    receipt = read_receipt(worker.folder, worker.workspace.receipt_path(key, made_from))
+    if receipt is None or receipt.made_from != made_from:
+        return None
+    is_same_tokenizer = not worker.config.tokenizes or receipt.tokenizer == worker.tokenizer.sha256
+    return receipt if is_same_tokenizer and receipt.is_intact(worker.folder) else None
+
+
+def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
+    """Yield a receipt in place of each block that is done. The context says whether all buckets are."""
+    unit, buckets_are_done = task
+    if not unit.spans:  # it is fed by ToBlocks
+        return
+    made_from = fingerprint(unit)
+
+    def finished(part: int) -> Receipt | None:
+        key = BlockKey(unit.source, unit.number, part)
+        # Until all buckets are done, a sender's receipt is worth something only beside the tokens that it sent.
+        needs_tokens = worker.config.regroups and not buckets_are_done
+        if needs_tokens and not (worker.job.local and has_spill(worker.job.spill_folder, key.name)):
+            return None
+        return finished_receipt(worker, key, made_from)
+
+    for done in itertools.count():
+        if (receipt := finished(done)) is None:
+            break
+        yield receipt
+        if receipt.last:
+            return
+    for block in itertools.islice(read_blocks(worker, unit), done, None):
+        yield (block.key.part > done and finished(block.key.part)) or block

@@ -1,0 +1,61 @@
+"""The two ends of Regroup, the one step that moves tokens."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import pyarrow as pa
+
+from beam_tok.blocks import COPIES, Block, BlockKey
+from beam_tok.corpus.regroup import gather, scatter
+from beam_tok.corpus.spill import read_spills, write_spill
+from beam_tok.plan.workspace import REGROUPED
+from beam_tok.shards.receipts import Receipt
+from beam_tok.steps.job import Worker
+from beam_tok.steps.reading import finished_receipt
+from beam_tok.steps.writing import write_block
+
+_RECEIPTS = -1  # the key under which the senders' receipts travel on to the manifest
+
+
+def bucket_key(worker: Worker, bucket: int) -> BlockKey:
+    return BlockKey(
+        next(group.name for group in worker.decision.groups if bucket < group.first + group.buckets), bucket, 0
+    )
+
+
+def list_buckets(worker: Worker, _: object) -> Iterator[int]:
+    yield from range(max(worker.decision.buckets, 1))
+
+
+def is_bucket_done(worker: Worker, bucket: int) -> Iterator[bool]:
+    yield bucket < worker.decision.buckets and bool(finished_receipt(worker, bucket_key(worker, bucket), REGROUPED))
+
+
+def send(worker: Worker, item: Block | Receipt, on_written: Callable[[Receipt], None]) -> Iterator[tuple[int, bytes]]:
+    """Yield a block's parts by bucket. Locally they go into a file, and only the receipt travels."""
+    decision, origin = worker.decision, worker.plan.origin_of(item.key)
+    if isinstance(item, Block):
+        block = item.reconciled()
+        parts = scatter(block, origin, decision.groups, worker.config.seed, worker.tokenizer.vocab_size)
+        if worker.job.local:
+            write_spill(worker.job.spill_folder, block.key.name, parts, decision.buckets)
+        else:
+            yield from parts
+        sent = block.counted(documents_repeated=block.values(COPIES).sum() - len(block))
+        item = write_block(worker, sent.with_table(pa.table({})))
+        on_written(item)
+    yield _RECEIPTS, item.model_dump_json().encode()
+    if origin == 0:  # every bucket must leave a receipt, even one that gets nothing
+        yield from ((bucket, b"") for bucket in range(decision.buckets))
+
+
+def receive(worker: Worker, group: tuple[int, Iterable[bytes]]) -> Iterator[Block | Receipt]:
+    bucket, parts = group
+    if bucket == _RECEIPTS:
+        yield from map(Receipt.model_validate_json, parts)
+        return
+    key = bucket_key(worker, bucket)
+    if receipt := finished_receipt(worker, key, REGROUPED):
+        yield receipt
+        return
+    table = gather(read_spills(worker.job.spill_folder, bucket, worker.decision.buckets) if worker.job.local else parts)
+    yield Block(key, pa.table({}) if table is None else table, made_from=REGROUPED)

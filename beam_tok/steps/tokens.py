@@ -1,0 +1,101 @@
+"""From documents to ids, and from ids to rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Tokens, document_columns
+from beam_tok.corpus.draws import draw
+from beam_tok.packing.rows import build_rows, reorder_rows
+from beam_tok.packing.strategies import Pieces, lay_out
+from beam_tok.shards.receipts import LENGTH
+from beam_tok.steps.documents import has_text, save_documents, was_validation
+from beam_tok.steps.job import Worker
+from beam_tok.text.normalize import is_blank
+from beam_tok.tokenization.encoder import Encoder, truncate
+
+
+def text_sizes(block: Block) -> Ints:
+    return pc.binary_length(block.array("text")).to_numpy() if has_text(block) else block.values(SIZE)
+
+
+def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
+    """Put `input_ids` in the place of `text`. Stored tokens are only truncated."""
+    sizes = text_sizes(block)
+    whole = encoder.encode(block.array("text"), block.array("id")) if has_text(block) else block.tokens()
+    tokens = truncate(whole, max_tokens, encoder.info.eos_id)
+    if tokens is not whole:
+        sizes = sizes * tokens.lengths // np.maximum(whole.lengths, 1)
+        truncated = (tokens.lengths < whole.lengths).sum()
+        block = block.counted(tokens_dropped=len(whole.ids) - len(tokens.ids), documents_truncated=truncated)
+    block = block.with_table(block.table.drop_columns(["text"] if has_text(block) else []))
+    block = block.with_column("input_ids", tokens.to_arrow()).with_column(SIZE, sizes)
+    return block.drop(tokens.lengths == 0, "no_tokens")
+
+
+def _without_blanks(block: Block) -> Block:
+    """A user's step may have emptied texts, or stand in the place of Normalize."""
+    block = block.reconciled()
+    return block.drop(is_blank(block.array("text")), "empty_text") if has_text(block) else block
+
+
+def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
+    if worker.config.tokenizes:
+        yield encode(_without_blanks(block), worker.encoder, worker.config.tokenizer.max_tokens)
+    else:
+        yield block
+
+
+def pack(worker: Worker, block: Block) -> Iterator[Block]:
+    """Turn documents into rows, each split on its own, and count what is written."""
+    if not worker.config.tokenizes:
+        block = save_documents(_without_blanks(block))
+        yield block.counted(documents_written=len(block), bytes_written=text_sizes(block).sum()).with_table(
+            pa.table({})
+        )
+        return
+    block = block.reconciled()
+    tables = []
+    validation = was_validation(block) if len(block) else np.zeros(0, bool)
+    for is_validation in np.unique(validation).tolist():
+        side = validation == is_validation
+        rows, counts = _pack_split(worker, block if side.all() else block.with_table(block.table.filter(side)))
+        tables.append(rows.append_column(VALIDATION, pa.array(np.full(len(rows), is_validation))))
+        if not is_validation:
+            counts += Counter({(source, "train_tokens"): n for (source, name), n in counts.items() if name == "tokens"})
+        block = block.with_counts(counts)
+    yield block.with_table(pa.concat_tables(tables) if tables else pa.table({}))
+
+
+def _pack_split(worker: Worker, block: Block) -> tuple[pa.Table, Counts]:
+    config, tokens = worker.config, block.tokens()
+    pieces = lay_out(tokens.lengths, config.pack)
+    if config.shuffle and len(pieces.row):
+        rows = np.arange(pieces.row[-1] + 1) + xxhash.xxh32_intdigest(block.key.name.encode()) * 2**31
+        pieces = reorder_rows(pieces, draw(rows, config.seed, "rows"))
+    labels = document_columns(block.table).drop_columns(["input_ids"])
+    return build_rows(tokens, labels, pieces, config.pack, worker.tokenizer.pad_id), _count(block, tokens, pieces)
+
+
+def _count(block: Block, tokens: Tokens, pieces: Pieces) -> Counts:
+    written = np.bincount(pieces.document, pieces.length, len(block)).astype(np.int64)
+    by_document = {
+        "documents_written": written > 0,
+        DROPPED + "tail": written == 0,
+        "documents_cut": np.bincount(pieces.document, minlength=len(block)) > 1,
+        "tokens": written,
+        "tokens_dropped": tokens.lengths - written,
+        "bytes_written": block.values(SIZE) * written // tokens.lengths,
+    }
+    sources = block.array("source").dictionary_encode()
+    counts: Counts = Counter()
+    for index, source in enumerate(sources.dictionary.to_pylist()):
+        own = sources.indices.to_numpy() == index
+        counts.update({(source, name): int(values[own].sum()) for name, values in by_document.items()})
+        powers = np.bincount(np.frexp(written[own & (written > 0)])[1] - 1)
+        counts.update({(source, f"{LENGTH}{2**power}"): number for power, number in enumerate(powers.tolist())})
+    return counts

@@ -1,0 +1,104 @@
+"""Training the tokenizer, as a pass of its own before any shard is written."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from beam_tok.config import Config
+from beam_tok.corpus.decision import Decision, in_validation, validation_cutoff
+from beam_tok.corpus.draws import below, content_hashes, cutoff_for, draw
+from beam_tok.errors import RunError
+from beam_tok.plan.model import Plan
+from beam_tok.shards.folder import TOKENIZER
+from beam_tok.steps.documents import clean, was_validation
+from beam_tok.steps.job import Worker
+from beam_tok.steps.reading import Task, read_blocks
+from beam_tok.storage import Storage
+from beam_tok.tokenization.conversion import transformers_files
+from beam_tok.tokenization.files import MODEL_FILE, TokenizerFiles
+from beam_tok.tokenization.resolve import resolve_tokenizer
+from beam_tok.tokenization.sample import HELD_OUT_SIZE, Quota, Sample, draw_sample, merge_samples
+from beam_tok.tokenization.training import measure_fit, train_model
+
+_HELD_OUT_SHARE = 0.05
+
+Pool = tuple[str, bool]  # a source, and whether the text is held out
+Samples = dict[Pool, Sample]
+
+
+def quotas_for(plan: Plan) -> dict[Pool, Quota]:
+    """Sources share the sample by weight, or else by size."""
+    config = plan.config
+    assert config.tokenizer.train is not None
+    train = config.tokenizer.train
+    weights = {
+        source.name: source.weight or max(plan.sources[source.name].size, 1) * (source.sample or 1)
+        for source in config.sources
+        if source.to_split != "validation"
+    }
+    quotas = {(source.name, True): Quota(HELD_OUT_SIZE) for source in config.sources}
+    for name, weight in weights.items():
+        size = max(round(train.sample_size * weight / sum(weights.values())), 1)
+        quotas[name, False] = Quota(size, config.source(name).sample_limit or train.sample_limit)
+    return quotas
+
+
+def sample_unit(worker: Worker, task: Task, quotas: dict[Pool, Quota]) -> Iterator[Samples]:
+    config, name = worker.config, task.unit.source
+    for block in read_blocks(worker, task.unit):
+        block = clean(block, config, worker.filters(name))
+        hashes = content_hashes(block)
+        cutoff = validation_cutoff(config, Decision())
+        held_out = in_validation(hashes, was_validation(block), config.source(name), config.seed, cutoff)
+        held_out = held_out | below(draw(hashes[:, 0], config.seed, "held out"), cutoff_for(_HELD_OUT_SHARE))
+        ranks = draw(hashes[:, 0], config.seed, "training")
+        sides = {side: held_out == side for side in np.unique(held_out).tolist()}
+        yield {
+            (name, side): draw_sample(block.array("text").filter(rows), ranks[rows], quotas[name, side])
+            for side, rows in sides.items()
+        }
+
+
+def merge_pools(parts: Iterable[Samples], quotas: dict[Pool, Quota]) -> Samples:
+    merged: Samples = {}
+    for part in parts:
+        for pool, sample in part.items():
+            merged[pool] = merge_samples([merged.get(pool, {}), sample], quotas[pool])
+    return merged
+
+
+def train(worker: Worker, samples: Samples) -> Iterator[None]:
+    config = worker.config
+    assert config.tokenizer.train is not None
+    texts = {pool: [text.decode() for text in sample.values()] for pool, sample in samples.items()}
+    if not any(own for (_, is_held_out), own in texts.items() if not is_held_out):  # a corpus of a few documents
+        texts = {(name, False): own for (name, _), own in texts.items()}
+    trained_on = {name: own for (name, is_held_out), own in texts.items() if not is_held_out}
+    model, warnings = train_model((text for own in trained_on.values() for text in own), config.tokenizer.train)
+    fits = {
+        name: measure_fit(model, texts.get((name, True), []), sum(len(t.encode()) for t in trained_on.get(name, [])))
+        for name in worker.plan.sources
+    }
+    files = TokenizerFiles(_name(config), MODEL_FILE, {MODEL_FILE: model, **transformers_files(model)})
+    info = resolve_tokenizer(files, config.tokenizer, config.pack)
+    worker.workspace.check_owned()
+    for name, content in files.contents.items():
+        worker.folder.write(f"{TOKENIZER}/{name}", content)
+    trained = info.model_copy(update={"training": fits, "warnings": warnings})
+    worker.folder.write(worker.workspace.trained_path, trained.model_dump_json().encode())
+    save_model(model, config.tokenizer.path, worker.folder.storage)
+    yield None
+
+
+def _name(config: Config) -> str:
+    return config.tokenizer.path or "trained on this corpus"
+
+
+def save_model(model: bytes, path: str | None, storage: Storage) -> None:
+    try:
+        if path and not storage.stat(path):
+            storage.write(path, model, temporary_folder=path.rpartition("/")[0])
+    except OSError as error:
+        raise RunError(
+            f"Can't save the tokenizer at {path}: {error}. Give a tokenizer.path that can be written."
+        ) from error

@@ -1,0 +1,216 @@
+"""Reading, writing and listing files, wherever they lie."""
+
+import contextlib
+import glob
+import io
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple, TypeVar
+
+from beam_tok.errors import ConfigError, missing_extra
+from beam_tok.storage.remote import RangeReader, retrying
+from beam_tok.storage.secrets import reveal
+from beam_tok.storage.urls import is_local, join, protocol_of
+
+T = TypeVar("T")
+
+_LOCAL_BUFFER = 1 << 20
+_REMOTE_BUFFER = 4 << 20
+_EXTRAS = {"s3": "s3", "gs": "gcs"}
+_ATOMIC_UPLOADS = ("s3", "gs", "az", "abfs", "memory")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "last_modified")
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int | None  # None: a server that doesn't say
+    version: str
+
+
+@dataclass(frozen=True)
+class Storage:
+    """File access with the user's options. It holds references to secrets, never a secret itself.
+
+    Paths are absolute or URLs. Every failure is an OSError.
+    """
+
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by protocol
+    signed_urls: Mapping[str, str] = field(default_factory=dict)  # a URL without its secret -> the whole one
+
+    def _call(self, url: str, request: Callable[[Any, str], T]) -> T:
+        import fsspec
+
+        protocol = protocol_of(url)
+        # A cached listing would hide what other workers write.
+        options = {"use_listings_cache": False, **reveal(self.options.get(protocol, {}))}
+        if protocol == "hf":  # pinned to a commit, so its listings can't go stale
+            del options["use_listings_cache"]
+        try:
+            filesystem = fsspec.filesystem(protocol, **options)
+        except ImportError as error:
+            if protocol in _EXTRAS:
+                raise missing_extra(f"{protocol}://", _EXTRAS[protocol]) from error
+            raise ConfigError(f"{url} needs a library that is not installed: {error}") from error
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"Can't use {url}: {error}. Check its protocol and storage_options.") from None
+        path = reveal(self.signed_urls.get(url, url))
+        return request(filesystem, path) if protocol == "file" else retrying(lambda: request(filesystem, path))
+
+    def stat(self, url: str) -> Entry | None:
+        """Describe a file. None if the path is a folder, or nothing."""
+        if is_local(url):
+            return _local_entry(url) if os.path.isfile(url) else None
+        try:
+            info = self._call(url, lambda filesystem, path: filesystem.info(path))
+        except FileNotFoundError:
+            return None
+        return _remote_entry(url, info) if info["type"] == "file" else None
+
+    def find(self, folder: str) -> list[Entry]:
+        """All files below a folder, following links. A missing folder has none."""
+        if is_local(folder):
+            return list(_walk(folder, frozenset()))
+        try:
+            found = self._call(folder, lambda filesystem, path: filesystem.find(path, detail=True))
+        except FileNotFoundError:
+            return []
+        entries = [_remote_entry(self._url_of(folder, path), info) for path, info in found.items()]
+        return [entry for entry in entries if entry.path.startswith(join(folder, "")) and entry.path[-1] != "/"]
+
+    def glob(self, pattern: str, *, literal_part: int) -> list[Entry]:
+        """The files that match, and those below the folders that match. The first characters are no pattern."""
+        entries = []
+        if is_local(pattern):
+            for match in glob.glob(glob.escape(pattern[:literal_part]) + pattern[literal_part:], recursive=True):
+                path = match.replace(os.sep, "/").rstrip("/")
+                entries += self.find(path) if os.path.isdir(path) else [_local_entry(path)]
+        else:
+            for path, info in self._call(pattern, lambda filesystem, path: filesystem.glob(path, detail=True)).items():
+                url = self._url_of(pattern, path)
+                entries += self.find(url) if info["type"] == "directory" else [_remote_entry(url, info)]
+        return list(dict.fromkeys(entries))
+
+    @staticmethod
+    def _url_of(asked: str, path: str) -> str:
+        if "://" in path:
+            return path
+        protocol, _, rest = asked.partition("://")
+        return f"{protocol}://{path if rest.startswith('/') else path.lstrip('/')}"
+
+    def serves_ranges(self, url: str) -> bool:
+        """Whether a web server honours a request for part of a file."""
+
+        def probe(filesystem: Any, path: str) -> bool:
+            headers = {**filesystem.kwargs.get("headers", {}), "Range": "bytes=0-0"}
+            with filesystem.open(path, block_size=0, headers=headers) as reply:
+                return len(reply.read(2)) == 1
+
+        return self._call(url, probe)
+
+    def open(self, url: str, size: int, buffer: int = _REMOTE_BUFFER) -> IO[bytes]:
+        """Open a file of a known size for reading and seeking."""
+        if is_local(url):
+            return open(url, "rb", buffering=min(buffer, _LOCAL_BUFFER, max(size, 2)))
+        filesystem, path = self._call(url, lambda filesystem, path: (filesystem, path))
+        reader = RangeReader(lambda start, end: filesystem.cat_file(path, start=start, end=end), size)
+        return io.BufferedReader(reader, buffer)
+
+    @contextlib.contextmanager
+    def download(self, url: str) -> Iterator[IO[bytes]]:
+        """Open a temporary copy of all that the store sends, whatever size it lists."""
+        with tempfile.TemporaryDirectory(prefix="beam-tok-") as folder:
+            copy = os.path.join(folder, "download")
+            self._call(url, lambda filesystem, path: filesystem.get_file(path, copy))
+            with open(copy, "rb", buffering=_LOCAL_BUFFER) as stream:
+                yield stream
+
+    def read(self, url: str, start: int | None = None, end: int | None = None) -> bytes:
+        if not is_local(url):
+            return bytes(self._call(url, lambda filesystem, path: filesystem.cat_file(path, start=start, end=end)))
+        with open(url, "rb") as stream:
+            stream.seek(start or 0)
+            return stream.read(-1 if end is None else end - (start or 0))
+
+    def read_if_present(self, url: str) -> bytes | None:
+        try:
+            return self.read(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, url: str, content: bytes | memoryview, *, temporary_folder: str) -> None:
+        """Write a file that appears whole or not at all."""
+        if is_local(url):
+            write_local(url, [content], temporary_folder)
+        elif protocol_of(url) in _ATOMIC_UPLOADS:
+            self._call(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(content)))
+        else:
+            temporary = _unique_in(temporary_folder)
+            self._call(url, lambda filesystem, path: _upload_and_move(filesystem, path, content, temporary))
+
+    def remove(self, url: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if is_local(url):
+                os.remove(url)
+            else:
+                self._call(url, lambda filesystem, path: filesystem.rm_file(path))
+
+    def remove_folder(self, url: str) -> None:
+        if is_local(url):
+            shutil.rmtree(url, ignore_errors=True)
+        elif paths := [entry.path for entry in self.find(url)]:
+            with contextlib.suppress(FileNotFoundError):
+                self._call(url, lambda filesystem, _: filesystem.rm(paths))
+
+
+def _unique_in(folder: str) -> str:
+    return join(folder, f"{uuid.uuid4().hex}.tmp")
+
+
+def write_local(path: str, parts: Iterable[bytes | memoryview], temporary_folder: str) -> None:
+    os.makedirs(temporary_folder, exist_ok=True)
+    temporary = _unique_in(temporary_folder)
+    try:
+        with open(temporary, "wb") as stream:
+            stream.writelines(parts)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(temporary)
+
+
+def _upload_and_move(filesystem: Any, path: str, content: bytes | memoryview, temporary: str) -> None:
+    for target in (temporary, path):
+        filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+    filesystem.pipe_file(temporary, bytes(content))
+    filesystem.mv(temporary, path)
+
+
+def _local_entry(path: str) -> Entry:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:  # a broken link, or a file that another worker has just moved
+        return Entry(path, 0, "missing")
+    return Entry(path, status.st_size, str(status.st_mtime_ns))
+
+
+def _remote_entry(url: str, info: Mapping[str, Any]) -> Entry:
+    version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+    return Entry(url, info.get("size"), version)
+
+
+def _walk(folder: str, above: frozenset[str]) -> Iterator[Entry]:
+    real = os.path.realpath(folder)
+    if real in above or not os.path.isdir(folder):  # a link that leads back up would never end
+        return
+    with os.scandir(folder) as listing:
+        children = [(join(folder, child.name), child.is_dir()) for child in listing]
+    for path, is_folder in children:
+        if is_folder:
+            yield from _walk(path, above | {real})
+        else:
+            yield _local_entry(path)

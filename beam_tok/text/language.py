@@ -1,0 +1,43 @@
+"""The language filter, on Compact Language Detector 2."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.blocks import Mask
+from beam_tok.errors import ConfigError, import_extra, suggest
+
+CHARACTERS_LOOKED_AT = 10_000
+
+_ISO_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh"}  # where the detector has a code of its own
+_ALIASES = {"nb": "no", "zh-cn": "zh", "zh-tw": "zh", "fil": "tl"}
+# The detector refuses text with control characters or noncharacters.
+_PLANE_ENDS = "".join(rf"\x{{{plane:x}fffe}}\x{{{plane:x}ffff}}" for plane in range(17))
+_REFUSED = rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x{{9f}}\x{{fdd0}}-\x{{fdef}}{_PLANE_ENDS}]"
+
+
+class LanguageFilter:
+    def __init__(self, languages: Sequence[str], threshold: float) -> None:
+        self._detector = import_extra("pycld2", feature="filter.languages", extra="language")
+        by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in self._detector.LANGUAGES}
+        known = by_name | {code: code for code in by_name.values()} | _ALIASES
+        for language in languages:
+            if language.lower() not in known:
+                raise ConfigError(
+                    f'filter.languages has "{language}", which is no language that the detector knows. '
+                    f"Use a code such as en or de.{suggest(language, known)}"
+                )
+        self._wanted = {known[language.lower()] for language in languages}
+        self._percent = max(threshold * 100, 1)
+
+    def rejects(self, texts: pa.Array) -> Mask:
+        """Mark the texts of which the wanted languages make up less than the threshold."""
+        heads = pc.replace_substring_regex(pc.utf8_slice_codeunits(texts, 0, CHARACTERS_LOOKED_AT), _REFUSED, " ")
+        return np.array([self._wanted_percent(head) < self._percent for head in heads.to_pylist()], bool)
+
+    def _wanted_percent(self, text: str) -> int:
+        _, _, found = self._detector.detect(text, isPlainText=True)
+        percent = sum(percent for _, code, percent, _ in found if _ISO_CODES.get(code, code) in self._wanted)
+        return percent + 1 if percent >= 95 else percent  # it rounds down, so a text of one language gives 99

@@ -1,0 +1,1 @@
+"""Tokenizer files, engines and training."""

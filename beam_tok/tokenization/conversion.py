@@ -1,0 +1,77 @@
+"""The files that let `transformers` load a model that we trained."""
+
+from typing import Any
+
+import orjson
+
+from beam_tok.tokenization.engines import SentencePiece
+from beam_tok.tokenization.files import JSON_FILE, MODEL_FILE, PREFERRED_FILE, SETTINGS_FILE
+
+_SPACE = "\u2581"
+
+
+def transformers_files(model: bytes) -> dict[str, bytes]:
+    """Empty for a model that normalizes text, which these files would not reproduce."""
+    engine = SentencePiece(model)
+    processor = engine.processor
+    if processor.normalize("ﬁ  A\n") != f"{_SPACE}ﬁ{_SPACE}{_SPACE}A\n":
+        return {}
+    pieces = [engine.token(piece) for piece in range(engine.vocab_size)]
+    roles = {role: getattr(processor, f"{role}_id")() for role in ("unk", "bos", "eos", "pad")}
+    special = {f"{role}_token": pieces[piece] for role, piece in roles.items() if piece >= 0}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    spec = {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [{"id": pieces.index(token), "content": token, **flags} for token in special.values()],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": _SPACE}, _replace(" ", _SPACE)],
+        },
+        "pre_tokenizer": None,
+        "post_processor": None,
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [
+                _replace(_SPACE, " "),
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ],
+        },
+        "model": _unigram(engine, pieces) if engine.is_unigram else _bpe(engine, pieces),
+    }
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        PREFERRED_FILE: MODEL_FILE,
+        **special,
+    }
+    return {JSON_FILE: orjson.dumps(spec), SETTINGS_FILE: orjson.dumps(settings, option=orjson.OPT_INDENT_2)}
+
+
+def _replace(old: str, new: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _unigram(engine: SentencePiece, pieces: list[str]) -> dict[str, Any]:
+    processor = engine.processor
+    # `tokenizers` would match a byte piece's own spelling, such as <0x41>, unless its score rules that out.
+    vocab = [[piece, -1000.0 if processor.is_byte(n) else processor.get_score(n)] for n, piece in enumerate(pieces)]
+    return {"type": "Unigram", "unk_id": processor.unk_id(), "vocab": vocab, "byte_fallback": True}
+
+
+def _bpe(engine: SentencePiece, pieces: list[str]) -> dict[str, Any]:
+    """SentencePiece keeps no merges: it joins any two pieces whose sum is a piece, the best sum first."""
+    processor = engine.processor
+    vocab = {piece: n for n, piece in enumerate(pieces)}
+    merges = [
+        [piece[:cut], piece[cut:]]
+        for n, piece in enumerate(pieces)
+        if not (processor.is_control(n) or processor.is_unknown(n) or processor.is_byte(n))
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in vocab and piece[cut:] in vocab
+    ]
+    unknown = pieces[processor.unk_id()]
+    return {"type": "BPE", "unk_token": unknown, "byte_fallback": True, "vocab": vocab, "merges": merges}

@@ -1,0 +1,162 @@
+"""The reference libraries, behind one interface. They define the right ids."""
+
+import functools
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, Protocol
+
+import numpy as np
+
+from beam_tok.blocks import Ints
+from beam_tok.tokenization.seams import encode_in_pieces
+
+
+class Engine(Protocol):
+    name: str  # of its library
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        """The ids of each whole text, with no token added at either end."""
+
+
+class Reference(Engine, Protocol):
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+    def token(self, token_id: int) -> str: ...
+
+    def template(self) -> tuple[list[int], list[int]]:
+        """The ids that the library itself puts before and after a text."""
+
+
+def has_compiled_tokenizers() -> bool:
+    return not version("tokenizers").startswith("0.")
+
+
+def without_dropout(content: bytes) -> str:
+    """BPE dropout would make the ids random."""
+    return re.sub(rb'"dropout"\s*:\s*[0-9][0-9.eE+-]*(?=\s*,\s*")', b'"dropout": null', content, count=1).decode()
+
+
+class _Tokenizers:
+    name = "tokenizers"
+
+    def __init__(self, content: bytes, *, parse_special: bool) -> None:
+        from tokenizers import Tokenizer
+
+        self._as_text = not parse_special
+        self._tokenizer = self._ready(Tokenizer.from_str(without_dropout(content)))
+
+    def _ready(self, tokenizer: Any) -> Any:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        return int(max(self._tokenizer.get_vocab().values())) + 1
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=False))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    def token(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def template(self) -> tuple[list[int], list[int]]:
+        bare, dressed = (self._tokenizer.encode("a", add_special_tokens=adds).ids for adds in (False, True))
+        start = next(n for n in range(len(dressed) + 1) if dressed[n : n + len(bare)] == bare)
+        return dressed[:start], dressed[start + len(bare) :]
+
+
+class CompiledTokenizers(_Tokenizers):
+    """`tokenizers` 1.x."""
+
+    def _ready(self, tokenizer: Any) -> Any:
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=self._as_text)
+        ids: list[Any] = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        return ids
+
+
+class OldTokenizers(_Tokenizers):
+    """`tokenizers` 0.23. It takes over a hundred bytes for each byte of a text, so huge ones go in pieces."""
+
+    def _ready(self, tokenizer: Any) -> Any:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = self._as_text
+        return tokenizer
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        return encode_in_pieces(self._encode_whole, texts)
+
+    def _encode_whole(self, texts: list[str]) -> Sequence[Ints]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+
+class SentencePiece:
+    name = "sentencepiece"
+    threads = 1
+
+    def __init__(self, content: bytes) -> None:
+        import sentencepiece
+
+        self.processor = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.vocab_size = int(self.processor.get_piece_size())
+        try:
+            self.processor.nbest_encode("a", nbest_size=2)
+            self.is_unigram = True
+        except (RuntimeError, ValueError):  # only a Unigram model can rank its choices
+            self.is_unigram = False
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        # Unigram adds up scores from the text's start in 32-bit floats, so any cut changes how ties fall after it.
+        return self._encode_whole(texts) if self.is_unigram else encode_in_pieces(self._encode_whole, texts)
+
+    def _encode_whole(self, texts: list[str]) -> Sequence[Ints]:
+        return list(self.processor.encode(texts, return_type="numpy", num_threads=SentencePiece.threads))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.processor.decode(list(map(int, ids))))
+
+    def token_id(self, token: str) -> int | None:
+        found = int(self.processor.piece_to_id(token))
+        return found if self.token(found) == token else None
+
+    def token(self, token_id: int) -> str:
+        return str(self.processor.id_to_piece(token_id))
+
+    def template(self) -> tuple[list[int], list[int]]:
+        return [], []
+
+
+def is_sentencepiece(file_name: str) -> bool:
+    return file_name.endswith(".model")
+
+
+@functools.lru_cache(maxsize=2)  # workers that are threads of the launcher find it loaded
+def load_reference(file_name: str, content: bytes, special_tokens: str) -> Reference:
+    if is_sentencepiece(file_name):
+        return SentencePiece(content)
+    library = CompiledTokenizers if has_compiled_tokenizers() else OldTokenizers
+    return library(content, parse_special=special_tokens == "parse")
+
+
+def set_threads(threads: int) -> None:
+    """How many threads one call to `encode` may use, in this process."""
+    SentencePiece.threads = threads
+    if has_compiled_tokenizers():
+        import tokenizers
+
+        tokenizers.set_max_threads(threads)

@@ -1,0 +1,131 @@
+"""Fetching a tokenizer's files: from a folder, a file, a URL or the Hub."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from beam_tok.config import TokenizerConfig
+from beam_tok.errors import ConfigError, RunError
+from beam_tok.storage import Storage, absolute, is_local, join
+from beam_tok.storage.secrets import reveal
+from beam_tok.storage.urls import base_name
+
+JSON_FILE = "tokenizer.json"
+MODEL_FILE = "tokenizer.model"
+SETTINGS_FILE = "tokenizer_config.json"
+PREFERRED_FILE = "beam_tok_file"  # in the settings of a folder that holds both forms: the one that defines the ids
+
+_BESIDE = (SETTINGS_FILE, "special_tokens_map.json", "config.json")
+ALL_FILES = (JSON_FILE, MODEL_FILE, *_BESIDE)
+_MODEL_NAMES = (MODEL_FILE, "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "spm.model")
+_HUB_NAME = re.compile(r"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    name: str  # as the user gave it
+    main: str  # JSON_FILE or MODEL_FILE
+    contents: dict[str, bytes]
+
+    @property
+    def content(self) -> bytes:
+        return self.contents[self.main]
+
+    @property
+    def is_ours(self) -> bool:
+        return PREFERRED_FILE in self.settings(SETTINGS_FILE)
+
+    def settings(self, file: str) -> dict[str, Any]:
+        return _parse_settings(self.contents.get(file), f"{file} of {self.name}")
+
+
+def _parse_settings(content: bytes | None, shown: str) -> dict[str, Any]:
+    try:
+        # Python's own parser takes the Infinity that some published files hold.
+        settings = json.loads(content or b"{}")
+    except ValueError as error:
+        raise ConfigError(f"{shown} is not valid JSON ({error}). Mend or remove it.") from None
+    return settings if isinstance(settings, dict) else {}
+
+
+def fetch_tokenizer(config: TokenizerConfig, storage: Storage) -> TokenizerFiles | None:
+    """None if there is nothing at the path yet, and the config says how to train it."""
+    given = config.path
+    if given is None:
+        return None
+    url = absolute(given)
+    try:
+        if storage.stat(url):
+            return _from_file(given, url, storage)
+        if config.train:
+            return None
+        is_file_name = base_name(url).lower().endswith((".model", ".json"))
+        if not is_file_name and (not is_local(url) or os.path.isdir(url)):
+            return _from_folder(given, url, storage)
+    except OSError as error:
+        raise ConfigError(f"Can't read the tokenizer {given}: {error}. Check your access to it.") from error
+    if not is_file_name and (match := _HUB_NAME.fullmatch(given)):
+        token = reveal(storage.options.get("hf", {}).get("token"))
+        return _from_folder(given, _download(match["name"], config.revision or match["revision"], token), storage)
+    training = (
+        " To make one, add `train: {vocab_size: 32000}` under tokenizer, or run "
+        "`beam-tok train-tokenizer --input DATA --to FILE.model`."
+    )
+    raise ConfigError(
+        f"There is no tokenizer at {given}. Check the path.{training if given.endswith('.model') else ''}"
+    )
+
+
+def _read_all(folder: str, names: tuple[str, ...], storage: Storage) -> dict[str, bytes]:
+    return {name: content for name in names if (content := storage.read_if_present(join(folder, name))) is not None}
+
+
+def _from_file(given: str, url: str, storage: Storage) -> TokenizerFiles:
+    name = base_name(url)
+    main = JSON_FILE if name.lower().endswith(".json") else MODEL_FILE
+    # Settings beside a file of another name may belong to another tokenizer.
+    beside = _read_all(url.rpartition("/")[0], _BESIDE, storage) if name in (JSON_FILE, *_MODEL_NAMES) else {}
+    return TokenizerFiles(given, main, {**beside, main: storage.read(url)})
+
+
+def _from_folder(given: str, folder: str, storage: Storage) -> TokenizerFiles:
+    beside = _read_all(folder, _BESIDE, storage)
+    preferred = _parse_settings(beside.get(SETTINGS_FILE), join(folder, SETTINGS_FILE)).get(PREFERRED_FILE)
+    for name in (*_MODEL_NAMES, JSON_FILE) if preferred == MODEL_FILE else (JSON_FILE, *_MODEL_NAMES):
+        if (content := storage.read_if_present(join(folder, name))) is not None:
+            main = JSON_FILE if name == JSON_FILE else MODEL_FILE
+            return TokenizerFiles(given, main, {**beside, main: content})
+    models = [entry.path for entry in storage.glob(join(folder, "*.model"), literal_part=len(folder))]
+    if len(models) == 1:
+        return TokenizerFiles(given, MODEL_FILE, {**beside, MODEL_FILE: storage.read(models[0])})
+    raise ConfigError(f"{given} holds no {JSON_FILE}, and not just one .model file. Give the tokenizer's file itself.")
+
+
+def _download(name: str, revision: str | None, token: str | None) -> str:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    def fetch(*patterns: str) -> str:
+        with disable_progress_bars():
+            return str(snapshot_download(name, revision=revision, token=token, allow_patterns=[*patterns]))
+
+    try:
+        folder = fetch(JSON_FILE, *_BESIDE)
+        return absolute(folder if os.path.exists(os.path.join(folder, JSON_FILE)) else fetch("*.model"))
+    except errors.GatedRepoError:
+        raise ConfigError(f"The tokenizer {name} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f'The tokenizer {name} has no revision "{revision}". Check it on the Hub.') from None
+    except Exception as error:
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+            raise ConfigError(
+                f'The tokenizer "{name}" is no local path, and the Hub has no such model that you may read. '
+                "Check the name, such as openai-community/gpt2; for a private model, set HF_TOKEN."
+            ) from None
+        raise RunError(
+            f"Can't fetch the tokenizer {name} from the Hub ({type(error).__name__}). "
+            "Check the name and the network, or give a local folder."
+        ) from error

@@ -1,0 +1,5 @@
+"""Beam transforms. They hold no logic: each wires in a plain function from `beam_tok.steps`."""
+
+from beam_tok.transforms.public import MapDocuments, Normalize, Pack, ReadDocuments, ToBlocks, Tokenize, WriteShards
+
+__all__ = ["MapDocuments", "Normalize", "Pack", "ReadDocuments", "ToBlocks", "Tokenize", "WriteShards"]

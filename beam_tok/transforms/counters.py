@@ -1,0 +1,40 @@
+"""Beam counters, for the runner's own UI. Totals never come from them: they drift under retries."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+from apache_beam.metrics import Metrics
+
+from beam_tok.blocks import VALIDATION, Block
+from beam_tok.shards.receipts import LENGTH, Receipt
+from beam_tok.steps.job import Worker
+from beam_tok.steps.writing import write_block
+
+NAMESPACE = "beam_tok"
+
+
+def count_receipt(receipt: Receipt) -> None:
+    for _, name, number in receipt.counts:
+        if not name.startswith(LENGTH):
+            Metrics.counter(NAMESPACE, name).inc(number)
+    for shard in receipt.shards:
+        for name, number in (("shards", 1), ("sequences", shard.rows), ("padding", shard.padding)):
+            Metrics.counter(NAMESPACE, name).inc(number)
+
+
+def _count_lengths(block: Block) -> None:
+    distribution = Metrics.distribution(NAMESPACE, "document_tokens")
+    documents, lengths = (pc.list_flatten(block.array(name)).to_numpy() for name in ("doc_indices", "seq_lengths"))
+    in_validation = block.values(VALIDATION)[pc.list_parent_indices(block.array("seq_lengths")).to_numpy()]
+    totals = np.bincount(2 * documents.astype(np.int64) + in_validation, lengths).astype(np.int64)
+    for length in totals[totals > 0].tolist():
+        distribution.update(length)
+
+
+def write_and_count(worker: Worker, block: Block) -> Iterator[Receipt]:
+    receipt = write_block(worker, block)
+    count_receipt(receipt)
+    if len(block):
+        _count_lengths(block)
+    yield receipt

@@ -1,0 +1,32 @@
+"""The parts of the public transforms that the standard graph arranges on its own."""
+
+import apache_beam as beam
+
+from beam_tok.steps import finishing, reading, regrouping, tokens
+from beam_tok.steps.job import Job
+from beam_tok.transforms.counters import count_receipt, write_and_count
+from beam_tok.transforms.wiring import GatherAll, keyed_step, step
+
+
+def read_units(job: Job) -> beam.PTransform:
+    return step(job, reading.read_unit)
+
+
+def send_to_buckets(job: Job) -> beam.PTransform:
+    return keyed_step(job, regrouping.send, count_receipt)
+
+
+def receive_buckets(job: Job) -> beam.PTransform:
+    return "Regroup" >> (beam.GroupByKey() | step(job, regrouping.receive))
+
+
+def pack_rows(job: Job) -> beam.PTransform:
+    return step(job, tokens.pack, skips=True)
+
+
+def write_blocks(job: Job) -> beam.PTransform:
+    return step(job, write_and_count, skips=True)
+
+
+def write_manifest(job: Job) -> beam.PTransform:
+    return "WriteManifest" >> (GatherAll() | step(job, finishing.finish))

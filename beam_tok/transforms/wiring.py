@@ -1,0 +1,128 @@
+"""The few shapes that the graph is built from."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.utils.shared import Shared
+
+from beam_tok.shards.receipts import Receipt
+from beam_tok.steps.job import Job, Worker
+from beam_tok.steps.reading import list_tasks
+
+# Beam keeps one shared object alive for each process, so all steps of a job use one handle.
+_HANDLES: weakref.WeakKeyDictionary[Job, Shared] = weakref.WeakKeyDictionary()
+
+Function = Callable[..., Iterable[Any]]
+MemoryHints = Mapping[str, int]  # bytes, for the sources that need another amount than the pipeline's
+
+
+class _Step(beam.DoFn):
+    def __init__(
+        self, job: Job, function: Function, arguments: tuple[Any, ...], *, tokenizes: bool, skips: bool
+    ) -> None:
+        self._job, self._function, self._arguments = job, function, arguments
+        self._tokenizes, self._skips = tokenizes, skips
+        self._handle = _HANDLES.setdefault(job, Shared())
+
+    def setup(self) -> None:
+        with self._job.reporting_failure():
+            self._worker = self._handle.acquire(lambda: Worker(self._job))
+            if self._tokenizes and self._worker.config.tokenizes and not self._job.trains:
+                _ = self._worker.encoder
+
+    def process(self, element: Any) -> Iterator[Any]:
+        with self._job.reporting_failure():
+            self._job.check_not_stopped()
+            if self._skips and isinstance(element, Receipt):
+                yield element
+            else:
+                yield from self._function(self._worker, element, *self._arguments)
+
+    def infer_output_type(self, input_type: Any) -> Any:
+        return Any
+
+
+def step(job: Job, function: Function, *arguments: Any, tokenizes: bool = False, skips: bool = False) -> beam.ParDo:
+    """Call `function(worker, element, *arguments)`. With `skips`, the receipt of a finished block passes through."""
+    transform = beam.ParDo(_Step(job, function, arguments, tokenizes=tokenizes, skips=skips))
+    transform.label = "".join(word.title() for word in function.__name__.split("_"))
+    return transform
+
+
+def keyed_step(job: Job, function: Function, *arguments: Any) -> beam.ParDo:
+    return step(job, function, *arguments).with_output_types(tuple[int, bytes])
+
+
+class _Merge(beam.CombineFn):
+    def __init__(self, merge: Callable[[Iterable[Any]], Any]) -> None:
+        self._merge = merge
+
+    def create_accumulator(self) -> list[Any]:
+        return []
+
+    def add_input(self, accumulator: list[Any], element: Any) -> list[Any]:
+        return [self._merge([*accumulator, element])]
+
+    def merge_accumulators(self, accumulators: Iterable[list[Any]]) -> list[Any]:
+        return [self._merge(value for accumulator in accumulators for value in accumulator)]
+
+    def extract_output(self, accumulator: list[Any]) -> Any:
+        return self._merge(accumulator)
+
+
+def _under_one_key(value: Any) -> tuple[int, Any]:
+    return 0, value
+
+
+def _nothing(values: Iterable[Any]) -> None:
+    for _ in values:
+        pass
+
+
+class MergeAll(beam.PTransform):
+    """One value from all elements, once they are all there. Without `merge`, that is all it waits for."""
+
+    def __init__(self, merge: Callable[[Iterable[Any]], Any] = _nothing) -> None:
+        self._merge = merge
+
+    def expand(self, values: beam.PCollection) -> beam.PCollection:
+        keyed = values | "Key" >> beam.Map(_under_one_key).with_output_types(tuple[int, Any])
+        return keyed | "Merge" >> beam.CombinePerKey(_Merge(self._merge)) | beam.Values()
+
+
+class GatherAll(beam.PTransform):
+    def expand(self, values: beam.PCollection) -> beam.PCollection:
+        keyed = values | "Key" >> beam.Map(_under_one_key).with_output_types(tuple[int, Any])
+        return keyed | beam.GroupByKey() | beam.Values()
+
+
+class ListUnits(beam.PTransform):
+    """For one incoming element, the plan's units with that element as their context, spread over the workers."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def expand(self, start: beam.PCollection) -> beam.PCollection:
+        keyed = start | step(self._job, list_tasks).with_output_types(tuple[int, Any])
+        if self._job.local:
+            return keyed | beam.GroupByKey() | "Ungroup" >> beam.FlatMapTuple(lambda lane, tasks: tasks)
+        return keyed | beam.Values() | beam.Reshuffle()
+
+
+class ByMemory(beam.PTransform):
+    """Apply a chain of steps to tasks. Each hint gets a chain of its own, hinted whole so that it stays fused."""
+
+    def __init__(self, hints: MemoryHints, chain: Callable[[], beam.PTransform]) -> None:
+        self._hints, self._chain = dict(hints), chain
+
+    def expand(self, tasks: beam.PCollection) -> beam.PCollection:
+        if not self._hints:
+            return tasks | "Steps" >> self._chain()
+        hints, results = self._hints, []
+        for memory in (None, *sorted(set(hints.values()))):
+            own = beam.Filter(lambda task, wanted: hints.get(task.unit.source) == wanted, memory)
+            chain = self._chain().with_resource_hints(min_ram=memory) if memory else self._chain()
+            results.append(tasks | f"Tasks {memory or 'default'}" >> own | f"Steps {memory or 'default'}" >> chain)
+        return results | beam.Flatten()
