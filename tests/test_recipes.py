@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from huggingface_hub import snapshot_download
 
 import beam_tok
 from tests.services.hub import TOKEN, hub_server
+from tests.support import TOKENIZERS, tokenizer_folder
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -26,9 +26,7 @@ GERMAN = "Der Ausschuss hat gestern lange über die Zukunft der alten Bibliothek
 
 @pytest.fixture(scope="module")
 def tokenizers():
-    files = ["tokenizer*", "special_tokens_map.json", "config.json"]
-    names = ["openai-community/gpt2", "google-bert/bert-base-uncased"]
-    return {name: snapshot_download(name, allow_patterns=files) for name in names}
+    return {TOKENIZERS[name]: str(tokenizer_folder(name)) for name in ("gpt2", "bert")}
 
 
 @pytest.fixture

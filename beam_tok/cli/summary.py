@@ -11,7 +11,11 @@ from beam_tok.shards.manifest import Manifest, SourceTotals, TokenizerInfo
 if TYPE_CHECKING:
     from beam_tok.steps.estimate import Estimate
 
-_ACTIONS = {"start": "start a new run in", "resume": "do only what is missing in", "append": "add the new files to"}
+_ACTIONS = {
+    "start": "start from the beginning in",
+    "resume": "do only what is missing in",
+    "append": "add the new files to",
+}
 
 
 def print_summary(manifest: Manifest) -> None:

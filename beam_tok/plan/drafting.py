@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _SHORT_RECORD = 1000  # bytes
 _PREVIEW_SIZE = 1_500_000
-_COLUMNAR_MARGIN = 1.1  # a unit a little under its block size gives one shard; a little over, a tiny second one
+_MARGIN = 1.1  # a unit a little under its block size gives one shard; a little over, a tiny second one
 
 
 def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
@@ -128,7 +128,7 @@ def _look_at(
     seen = preview(files, reader, named, _PREVIEW_SIZE)
     for warning in seen.warnings[:3]:
         logger.warning(warning)
-    expansion = round(seen.expansion * _COLUMNAR_MARGIN, 2)
+    expansion = round(seen.expansion * _MARGIN, 2)
     return Found(files, skipped, expansion, seen.text_size / max(len(seen.records), 1)), seen.types
 
 

@@ -73,7 +73,7 @@ class Found:
 
     files: list[File]
     skipped: list[tuple[str, str]]  # name and reason
-    expansion: float  # bytes of text for each byte of a columnar file or a shard
+    expansion: float  # bytes of text for each stored byte
     record_size: float = math.inf  # mean bytes of text
 
 

@@ -27,7 +27,7 @@ def default_block_size(input_size: int) -> int:
 
 def text_size(file: File, expansion: float) -> int:
     if has_lines(file):
-        return file.size * (1 if file.compression == "none" else COMPRESSION_RATIO)
+        return int(file.size * (min(max(expansion, 0.05), 1) if file.compression == "none" else COMPRESSION_RATIO))
     return int(file.size * expansion)
 
 

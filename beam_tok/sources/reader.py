@@ -60,7 +60,7 @@ class Reader:
             yield from self.blocks_of(itertools.islice(records, self.source.limit), unit)
 
     def blocks_of(self, records: Iterable[Placed], unit: Unit) -> Iterator[Block]:
-        """Cut records into blocks of at most `block_size` bytes of text. Even an empty unit gives one."""
+        """A block ends with the record that fills `block_size`. Even an empty unit gives a block."""
         draft = _Draft(self, BlockKey(unit.source, unit.number, 0))
         file = None
         document: _Document | BadRecord
@@ -72,7 +72,7 @@ class Reader:
                     raise bad_record_error(bad, file, position, self.source, self.storage) from None
                 document = bad
             size = 0 if isinstance(document, BadRecord) else len(document[0])
-            if draft.records and (draft.size + size > self.block_size or draft.records >= MAX_RECORDS_IN_BLOCK):
+            if draft.records and (max(draft.size, size) >= self.block_size or draft.records >= MAX_RECORDS_IN_BLOCK):
                 yield draft.finish(last=False)
                 draft = _Draft(self, draft.key._replace(part=draft.key.part + 1))
             draft.add(file, position, document)

@@ -1,0 +1,36 @@
+"""Virtual environments for other projects' readers, whose dependencies clash with ours."""
+
+import hashlib
+import os
+import subprocess
+import sys
+
+from tests.support import CACHE
+
+UV = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
+
+
+def python_in(folder):
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def environment(*requirements, python=sys.executable):
+    """The interpreter of a cached environment that holds these packages. `python` is a path or a version."""
+    folder = CACHE / "environments" / hashlib.sha256(repr((requirements, str(python))).encode()).hexdigest()[:12]
+    if not (folder / "complete").exists():
+        subprocess.run([*UV, "venv", "--clear", "--python", interpreter(python), folder], check=True)
+        subprocess.run([*UV, "pip", "install", "--python", python_in(folder), *requirements], check=True)
+        (folder / "complete").touch()
+    return python_in(folder)
+
+
+def interpreter(python):
+    """A version such as "3.13" comes from conda-forge, since the machine may not have it."""
+    if os.path.exists(python):
+        return python
+    prefix = CACHE / f"python-{python}"
+    if not (prefix / "bin/python").exists():
+        subprocess.run(
+            ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={python}"], check=True
+        )
+    return prefix / "bin/python"
