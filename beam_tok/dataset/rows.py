@@ -1,0 +1,30 @@
+"""Reaching a row by its span, with the latest spans kept decoded."""
+
+import functools
+import operator
+from typing import Any, SupportsIndex
+
+from beam_tok.dataset.fields import Fields, Row
+from beam_tok.dataset.spans import Spans
+
+
+class RowReader:
+    def __init__(self, spans: Spans, fields: Fields, spans_kept: int) -> None:
+        self._fields = fields
+        self._arguments = (spans, fields, spans_kept)
+        self._span = functools.lru_cache(spans_kept)(functools.partial(spans.read, columns=fields.stored))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader's worker starts without the decoded spans."""
+        return RowReader, self._arguments
+
+    def row(self, span: int, number: int) -> Row:
+        return self._fields.row(*self._span(span).row(number))
+
+
+def checked_index(index: SupportsIndex, rows: int) -> int:
+    """The row's number from the start. A negative index counts from the end."""
+    number = operator.index(index)
+    if not -rows <= number < rows:
+        raise IndexError(f"There is no row {number:,}: there are {rows:,} rows.")
+    return number % rows

@@ -1,0 +1,143 @@
+"""Spans: the runs of rows that are decoded in one go. They follow from the manifest, so opening reads no footer."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from beam_tok.blocks import Ints, Mask, Tokens, starts_of
+from beam_tok.shards.folder import Folder
+from beam_tok.shards.manifest import Shard
+from beam_tok.shards.parquet import ROW_GROUP_TOKENS, damaged, open_parquet, reading
+from beam_tok.storage import protocol_of
+
+_READ_AHEAD = 1 << 16  # Arrow asks for whole column chunks; more would only fetch rows that nobody wants
+
+
+@dataclass(frozen=True)
+class Span:
+    tokens: Tokens  # row by row, padding included
+    first_pieces: Ints  # of each row, followed by the number of pieces
+    pieces: dict[str, NDArray[Any]]  # columns with a value for each piece
+
+    @classmethod
+    def from_arrow(cls, rows: pa.Table) -> "Span":
+        names = [name for name in rows.column_names if name != "input_ids"]
+        return cls(
+            Tokens.from_arrow(rows["input_ids"].combine_chunks()),
+            starts_of(pc.list_value_length(rows["seq_lengths"]).to_numpy()),
+            {name: pc.list_flatten(rows[name]).to_numpy() for name in names},
+        )
+
+    def row(self, number: int) -> tuple[Ints, dict[str, NDArray[Any]]]:
+        start, end = self.tokens.offsets[number : number + 2].tolist()
+        first, last = self.first_pieces[number : number + 2].tolist()
+        return self.tokens.ids[start:end], {name: values[first:last] for name, values in self.pieces.items()}
+
+    def keeping(self, wanted: Mask, pad_id: int | None) -> "Span":
+        """The rows that hold a wanted piece, without their other pieces. With a `pad_id` they keep their length."""
+        lengths, row_lengths = self.pieces["seq_lengths"], self.tokens.lengths
+        firsts = self.first_pieces[:-1]
+        pieces_kept = np.add.reduceat(wanted, firsts, dtype=np.int64)
+        tokens_kept = np.add.reduceat(lengths * wanted, firsts)[pieces_kept > 0]
+        is_token = _leading(np.add.reduceat(lengths, firsts), row_lengths)
+        ids = self.tokens.ids[is_token][wanted.repeat(lengths)]
+        if pad_id is None:
+            tokens = Tokens.from_lengths(ids, tokens_kept)
+        else:
+            row_lengths = row_lengths[pieces_kept > 0]
+            tokens = Tokens.from_lengths(np.full(row_lengths.sum(), pad_id, np.int32), row_lengths)
+            tokens.ids[_leading(tokens_kept, row_lengths)] = ids
+        pieces = {name: values[wanted] for name, values in self.pieces.items()}
+        return Span(tokens, starts_of(pieces_kept[pieces_kept > 0]), pieces)
+
+
+def _leading(counts: Ints, row_lengths: Ints) -> Mask:
+    """Mark the first `counts` places of each row."""
+    return np.tile([True, False], len(counts)).repeat(np.column_stack([counts, row_lengths - counts]).ravel())
+
+
+def _rows_in_span(shard: Shard) -> int:
+    """Where rows are equally long, this makes a span exactly a row group."""
+    return max(1, ROW_GROUP_TOKENS * shard.rows // (shard.tokens + shard.padding))
+
+
+class Spans:
+    """The spans of some shards, numbered in order. No file stays open, so it can be forked and pickled."""
+
+    def __init__(self, folder: Folder, shards: Sequence[Shard], source: str | None, pad_id: int | None) -> None:
+        """`pad_id` fills the room that other sources leave in a row; None leaves such a row short."""
+        self.folder, self.shards, self.source, self._pad_id = folder, shards, source, pad_id
+        self._check_presence()
+        sizes = [self._sizes_in(shard) for shard in shards]
+        self._first_spans = starts_of([len(each) for each in sizes])
+        self.sizes: Ints = np.concatenate([np.empty(0, np.int64), *sizes])  # rows in each span
+
+    def column_names(self) -> list[str]:
+        with self._opened(self.shards[0]) as file:
+            return list(file.schema_arrow.names)
+
+    def read(self, number: int, columns: Sequence[str]) -> Span:
+        """`columns` are wanted beside `input_ids` and `seq_lengths`."""
+        index = int(np.searchsorted(self._first_spans, number, side="right")) - 1
+        shard = self.shards[index]
+        step = _rows_in_span(shard)
+        start = (number - int(self._first_spans[index])) * step
+        names = ["input_ids", "seq_lengths", *columns, *(["sources"] if self._is_mixed(shard) else [])]
+        span = Span.from_arrow(self._read(shard, start, min(start + step, shard.rows), list(dict.fromkeys(names))))
+        return span.keeping(span.pieces["sources"] == self.source, self._pad_id) if self._is_mixed(shard) else span
+
+    def _is_mixed(self, shard: Shard) -> bool:
+        return self.source is not None and len(shard.sources) > 1
+
+    def _sizes_in(self, shard: Shard) -> Ints:
+        step = _rows_in_span(shard)
+        if not self._is_mixed(shard):
+            return np.minimum(step, shard.rows - np.arange(0, shard.rows, step))
+        sources = self._read(shard, 0, shard.rows, ["sources"])["sources"].combine_chunks()
+        rows = pc.list_parent_indices(sources).filter(pc.equal(sources.flatten(), self.source))
+        return np.bincount(pc.unique(rows).to_numpy() // step, minlength=-(-shard.rows // step))
+
+    def _read(self, shard: Shard, start: int, end: int, columns: list[str]) -> pa.Table:
+        with self._opened(shard) as file:
+            bounds = starts_of([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
+            if bounds[-1] != shard.rows:
+                raise damaged(self.folder, shard, f"it has {bounds[-1]:,} rows and the manifest lists {shard.rows:,}")
+            first, last = (np.searchsorted(bounds, [start, end - 1], side="right") - 1).tolist()
+            rows = file.read_row_groups(range(first, last + 1), columns, use_threads=False)
+        # Checksums cover the pages' content, but not their headers or the footer.
+        if rows.column_names != columns or len(rows) != bounds[last + 1] - bounds[first]:
+            raise damaged(self.folder, shard, "a column or some rows are missing")
+        return rows.slice(start - bounds[first], end - start)
+
+    @contextlib.contextmanager
+    def _opened(self, shard: Shard) -> Iterator[pq.ParquetFile]:
+        url = self.folder.url_of(shard.path)
+        with reading(self.folder, shard), self.folder.storage.open(url, shard.bytes, _READ_AHEAD) as stream:
+            self._check_size(shard, stream.seek(0, os.SEEK_END))
+            try:
+                yield open_parquet(stream)
+            except UnicodeDecodeError:
+                raise damaged(self.folder, shard, "its footer can't be read") from None
+
+    def _check_presence(self) -> None:
+        """One listing now spares a training run from meeting a lost shard after hours."""
+        if not self.shards or protocol_of(self.folder.url) == "https":  # a web server gives no listing
+            return
+        sizes = self.folder.sizes(self.shards[0].split)
+        for shard in self.shards:
+            with reading(self.folder, shard):
+                if shard.path not in sizes:
+                    raise FileNotFoundError(shard.path)
+            self._check_size(shard, sizes[shard.path])
+
+    def _check_size(self, shard: Shard, size: int) -> None:
+        if size != shard.bytes:
+            raise damaged(self.folder, shard, f"it has {size:,} bytes and the manifest lists {shard.bytes:,}")

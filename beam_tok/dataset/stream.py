@@ -1,0 +1,122 @@
+"""One rank's rows in training order, and the state that resumes them."""
+
+import numbers
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, SupportsIndex
+
+from beam_tok.dataset.fields import Fields, Row
+from beam_tok.dataset.order import Order
+from beam_tok.dataset.rows import RowReader, checked_index
+from beam_tok.dataset.spans import Spans
+from beam_tok.errors import ConfigError, listed
+from beam_tok.shards.folder import digest_of
+
+MAX_WINDOW = 4096  # spans, which take 8 GB
+_MAX_EPOCHS = 10**6
+
+
+def _whole(name: str, value: object, least: int, most: int = sys.maxsize) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of {least} or more" if most == sys.maxsize else f"from {least} to {most:,}"
+        raise ConfigError(f"{name} is {value!r}; set it to a whole number {bounds}.")
+    return int(value)
+
+
+def _loader_worker() -> tuple[int, int]:
+    """This process's number among a DataLoader's workers, and their count. Where there is one, torch is loaded."""
+    torch_data = sys.modules.get("torch.utils.data")
+    info = torch_data.get_worker_info() if torch_data else None
+    return (info.id, info.num_workers) if info else (0, 1)
+
+
+class Stream:
+    """The rows that one rank has yet to train on. `Dataset.stream` makes one.
+
+    Iterating uses rows up, as with any iterator. `len(stream)` and `stream[n]` look at the rows that are left and use
+    none up. A DataLoader reads those, so it gives the same order with any number of workers and any batch size.
+    """
+
+    def __init__(
+        self,
+        spans: Spans,
+        fields: Fields,
+        *,
+        seed: int | None,
+        epoch: int,
+        epochs: int,
+        rank: int,
+        world_size: int,
+        window: int,
+    ) -> None:
+        self._seed = None if seed is None else _whole("seed", seed, 0, 2**64 - 1)
+        self._first_epoch, self._epochs = _whole("epoch", epoch, 0), _whole("epochs", epochs, 1, _MAX_EPOCHS)
+        world_size = _whole("world_size", world_size, 1)
+        self._rank = _whole(f"rank, with world_size {world_size},", rank, 0, world_size - 1)
+        window = _whole("window", window, 1, MAX_WINDOW)
+        self._window = 1 if seed is None else window
+        self._reader = RowReader(spans, fields, self._window)
+        self._sizes, self._rows = spans.sizes, int(spans.sizes.sum())
+        self.rows_per_epoch = -(-self._rows // world_size)
+        self.rows_repeated = self.rows_per_epoch * world_size - self._rows  # in each epoch, over all ranks
+        self._order = Order(self._sizes, self._seed, self._first_epoch, self._window)
+        self._position = 0
+        # The rank is left out: ranks go in step, so one rank's state serves all.
+        self._settings = {
+            "split": spans.shards[0].split if spans.shards else None,
+            "source": spans.source,
+            "output": digest_of(" ".join(shard.digest for shard in spans.shards).encode())[:16],
+            "seed": self._seed,
+            "epoch": self._first_epoch,
+            "world_size": world_size,
+            "window": window,
+        }
+
+    def __len__(self) -> int:
+        return self._epochs * self.rows_per_epoch - self._position
+
+    def __getitem__(self, index: SupportsIndex) -> Row:
+        return self._row_at(self._position + checked_index(index, len(self)))
+
+    def __next__(self) -> Row:
+        return next(iter(self))
+
+    def __iter__(self) -> Iterator[Row]:
+        """Inside a DataLoader's worker, as when an `IterableDataset` wraps the stream, only that worker's share."""
+        worker, workers = _loader_worker()
+        while (skipped := (worker - self._position) % workers) < len(self):
+            row = self._row_at(self._position + skipped)
+            self._position += skipped + 1
+            yield row
+
+    def _row_at(self, position: int) -> Row:
+        passes, place = divmod(position, self.rows_per_epoch)
+        order = self._order
+        if order.epoch != self._first_epoch + passes:
+            order = self._order = Order(self._sizes, self._seed, self._first_epoch + passes, self._window)
+        return self._reader.row(*order[(self._rank * self.rows_per_epoch + place) % self._rows])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where iterating has got to. A plain DataLoader doesn't move the stream: there, use `state_after`."""
+        return self.state_after(0)
+
+    def state_after(self, rows: int) -> dict[str, Any]:
+        """The state once this many more rows are used: those that this rank has taken from its DataLoader."""
+        return {**self._settings, "position": self._position + _whole("rows", rows, 0, len(self))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the row after the saved one. A state of another output or other settings is refused."""
+        keys = [*self._settings, "position"]
+        if absent := [key for key in keys if not isinstance(state, Mapping) or key not in state]:
+            raise ConfigError(f"The state lacks {listed(absent)}. Give what state_dict() or state_after() returned.")
+        if changes := [
+            f"{key} was {state[key]!r} and is now {now!r}" for key, now in self._settings.items() if state[key] != now
+        ]:
+            raise ConfigError(
+                f"The state is of another stream: {'; '.join(changes)}. "
+                "Use the output and settings that it was saved with, or start without it."
+            )
+        position, rows = _whole("The state's position", state["position"], 0), self._epochs * self.rows_per_epoch
+        if position > rows:
+            raise ConfigError(f"The state is at row {position:,}, but the stream ends at {rows:,}. Raise epochs.")
+        self._position = position
