@@ -117,4 +117,6 @@ def _choose_fields(spans: Spans, wanted: Sequence[str], shift: bool) -> Fields:
 
 def _check_choice(folder: Folder, kind: str, name: str, choices: list[str]) -> None:
     if name not in choices:
-        raise ConfigError(f'{folder.url} has no {kind} "{name}".{suggest(str(name), choices)} It has {listed(choices)}.')
+        raise ConfigError(
+            f'{folder.url} has no {kind} "{name}".{suggest(str(name), choices)} It has {listed(choices)}.'
+        )

@@ -19,7 +19,7 @@ class RowReader:
         return RowReader, self._arguments
 
     def row(self, span: int, number: int) -> Row:
-        return self._fields.row(*self._span(span).row(number))
+        return self._fields.row(self._span(span), number)
 
 
 def checked_index(index: SupportsIndex, rows: int) -> int:

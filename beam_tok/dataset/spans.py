@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from beam_tok.blocks import Ints, Mask, Tokens, starts_of
-from beam_tok.shards.folder import Folder
-from beam_tok.shards.manifest import Shard
+from beam_tok.shards.folder import Folder, digest_of
+from beam_tok.shards.manifest import Shard, StoredFile
 from beam_tok.shards.parquet import ROW_GROUP_TOKENS, damaged, open_parquet, reading
 from beam_tok.storage import protocol_of
 
@@ -29,17 +29,20 @@ class Span:
 
     @classmethod
     def from_arrow(cls, rows: pa.Table) -> "Span":
+        (batch,) = rows.combine_chunks().to_batches()
         names = [name for name in rows.column_names if name != "input_ids"]
         return cls(
-            Tokens.from_arrow(rows["input_ids"].combine_chunks()),
-            starts_of(pc.list_value_length(rows["seq_lengths"]).to_numpy()),
-            {name: pc.list_flatten(rows[name]).to_numpy() for name in names},
+            Tokens.from_arrow(batch["input_ids"]),
+            Tokens.from_arrow(batch["seq_lengths"]).offsets,
+            {name: np.asarray(batch[name].flatten()) for name in names},
         )
 
-    def row(self, number: int) -> tuple[Ints, dict[str, NDArray[Any]]]:
-        start, end = self.tokens.offsets[number : number + 2].tolist()
-        first, last = self.first_pieces[number : number + 2].tolist()
-        return self.tokens.ids[start:end], {name: values[first:last] for name, values in self.pieces.items()}
+    def ids(self, row: int) -> Ints:
+        ids, offsets = self.tokens
+        return ids[offsets.item(row) : offsets.item(row + 1)]
+
+    def of_pieces(self, column: str, row: int) -> NDArray[Any]:
+        return self.pieces[column][self.first_pieces.item(row) : self.first_pieces.item(row + 1)]
 
     def keeping(self, wanted: Mask, pad_id: int | None) -> "Span":
         """The rows that hold a wanted piece, without their other pieces. With a `pad_id` they keep their length."""
@@ -62,6 +65,10 @@ class Span:
 def _leading(counts: Ints, row_lengths: Ints) -> Mask:
     """Mark the first `counts` places of each row."""
     return np.tile([True, False], len(counts)).repeat(np.column_stack([counts, row_lengths - counts]).ravel())
+
+
+def digest_of_files(files: Sequence[StoredFile]) -> str:
+    return digest_of(" ".join(stored.digest for stored in files).encode())
 
 
 def _rows_in_span(shard: Shard) -> int:

@@ -8,9 +8,8 @@ from typing import Any, SupportsIndex
 from beam_tok.dataset.fields import Fields, Row
 from beam_tok.dataset.order import Order
 from beam_tok.dataset.rows import RowReader, checked_index
-from beam_tok.dataset.spans import Spans
+from beam_tok.dataset.spans import Spans, digest_of_files
 from beam_tok.errors import ConfigError, listed
-from beam_tok.shards.folder import digest_of
 
 MAX_WINDOW = 4096  # spans, which take 8 GB
 _MAX_EPOCHS = 10**6
@@ -65,7 +64,7 @@ class Stream:
         self._settings = {
             "split": spans.shards[0].split if spans.shards else None,
             "source": spans.source,
-            "output": digest_of(" ".join(shard.digest for shard in spans.shards).encode())[:16],
+            "output": digest_of_files(spans.shards)[:16],
             "seed": self._seed,
             "epoch": self._first_epoch,
             "world_size": world_size,

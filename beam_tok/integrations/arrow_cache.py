@@ -1,0 +1,29 @@
+"""An output's Parquet files as a `datasets.Dataset`, which maps an Arrow file from the disk."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import datasets
+
+from beam_tok.dataset.spans import digest_of_files
+from beam_tok.shards.folder import Folder
+from beam_tok.shards.manifest import StoredFile
+from beam_tok.shards.parquet import read_shard
+from beam_tok.storage.files import write_local
+
+
+def load_files(folder: Folder, files: Sequence[StoredFile]) -> datasets.Dataset:
+    """Unlike `datasets.load_dataset`, this checks each file's digest, and knows its cached copy by content."""
+    cache = os.path.join(datasets.config.HF_DATASETS_CACHE, "beam_tok")
+    path = os.path.join(cache, f"{digest_of_files(files)}.arrow")
+    if not os.path.exists(path):
+        write_local(path, _arrow_stream(folder, files), temporary_folder=cache)
+    return datasets.Dataset.from_file(path)
+
+
+def _arrow_stream(folder: Folder, files: Sequence[StoredFile]) -> Iterator[memoryview]:
+    for number, stored in enumerate(files):
+        table = read_shard(folder, stored)
+        if number == 0:
+            yield memoryview(table.schema.serialize())
+        yield from (memoryview(batch.serialize()) for batch in table.to_batches())
