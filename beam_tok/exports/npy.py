@@ -1,0 +1,146 @@
+"""NumPy files of int32, each with the same number of rows but for a folder's last."""
+
+import io
+import math
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from beam_tok.blocks import Ids, Tokens
+from beam_tok.config.values import format_size
+from beam_tok.errors import ConfigError
+from beam_tok.exports.destination import Destination
+from beam_tok.exports.origin import Origin, folders_of, in_threads
+from beam_tok.exports.record import Tally
+from beam_tok.shards.manifest import Shard
+
+SEQUENCES_PER_SHARD = 1024
+MAX_FILE_SIZE = 2 << 30  # a file is put together in memory
+MAX_FILES = 100_000  # in a folder; with a sixth digit, the names would no longer sort
+_UPLOADING = 256 << 20  # bytes of files that may wait to be written
+
+_File = tuple[str, list[Ids]]  # a path, and the ids that fill its rows
+
+
+def _path(folder: str, number: int) -> str:
+    return posixpath.join(folder, f"shard_{number:05}.npy")
+
+
+class _Cutter:
+    """Cuts a folder's ids into files as they arrive."""
+
+    def __init__(self, folder: str, file_ids: int) -> None:
+        self._folder, self._file_ids = folder, file_ids
+        self._pieces: list[Ids] = []
+        self.received = 0
+
+    def add(self, ids: Ids) -> Iterator[_File]:
+        while len(ids) >= (room := self._file_ids - self.received % self._file_ids):
+            yield _path(self._folder, self.received // self._file_ids), [*self._pieces, ids[:room]]
+            self._pieces, self.received, ids = [], self.received + room, ids[room:]
+        self._pieces.append(ids.copy())  # a view would keep its whole shard in memory
+        self.received += len(ids)
+
+    def finish(self, dropped: int) -> Iterator[_File]:
+        rest = np.concatenate(self._pieces)
+        if len(rest) > dropped:
+            yield _path(self._folder, self.received // self._file_ids), [rest[: len(rest) - dropped]]
+
+
+class Npy:
+    def __init__(
+        self,
+        origin: Origin,
+        destination: Destination,
+        sequences_per_shard: int = SEQUENCES_PER_SHARD,
+        flat: bool = False,
+    ) -> None:
+        self._origin, self._destination, self._flat = origin, destination, flat
+        pack = origin.manifest.config["pack"]
+        self._seq_len, self._pad_id = int(pack["seq_len"]), origin.tokenizer.pad_id
+        self._file_ids = sequences_per_shard * self._seq_len
+        # Where there are no rows to keep, or no id to fill the short ones with, documents go end to end.
+        self._repacks = pack["strategy"] == "none" or (pack["tail"] == "keep" and self._pad_id is None)
+        self._mixed = {shard.split for shard in origin.shards if len(shard.sources) > 1 and not self._repacks}
+        self._most_ids: Counter[str] = Counter()
+        for shard in origin.shards:
+            ids = shard.tokens if self._repacks else shard.rows * self._seq_len
+            self._most_ids.update(dict.fromkeys(self._folders(shard), ids))
+        self.settings: dict[str, Any] = {
+            "dtype": "int32",
+            "seq_len": self._seq_len,
+            "sequences_per_shard": sequences_per_shard,
+            "pad_id": self._pad_id,
+            "flat": flat,
+        }
+        self._check(sequences_per_shard)
+
+    def _check(self, sequences_per_shard: int) -> None:
+        if self._flat and len({folder for shard in self._origin.shards for folder in folders_of(shard)}) > 1:
+            raise ConfigError(f"flat needs one source and one split, and {self._origin.folder.url} has more.")
+        most = max(self._most_ids.values(), default=0)
+        if (size := 4 * min(self._file_ids, most)) > MAX_FILE_SIZE:
+            raise ConfigError(
+                f"{sequences_per_shard:,} rows make a file of {format_size(size)}, and the limit is 2 GiB. "
+                f"Set --sequences-per-shard to {MAX_FILE_SIZE // 4 // self._seq_len} or less."
+            )
+        if most > MAX_FILES * self._file_ids:
+            raise ConfigError(
+                f"{sequences_per_shard:,} rows a file make more than {MAX_FILES:,} files in a folder. "
+                f"Set --sequences-per-shard to {math.ceil(most / self._seq_len / MAX_FILES)} or more."
+            )
+
+    def _folders(self, shard: Shard) -> list[str]:
+        return [""] if self._flat else [shard.split] if shard.split in self._mixed else folders_of(shard)
+
+    def paths(self) -> list[str]:
+        files = {folder: -(-ids // self._file_ids) for folder, ids in self._most_ids.items()}
+        return [_path(folder, number) for folder, count in files.items() for number in range(count)]
+
+    def write(self) -> Tally:
+        tally: Tally = defaultdict(Counter)
+        writers = max(1, min(self._origin.workers, _UPLOADING // (4 * self._file_ids)))
+        list(in_threads(self._write_file, self._files(tally), writers))
+        return tally
+
+    def _files(self, tally: Tally) -> Iterator[_File]:
+        shards = self._origin.shards
+        last_shards = {folder: shard for shard in shards for folder in self._folders(shard)}
+        cutters = {folder: _Cutter(folder, self._file_ids) for folder in last_shards}
+        for shard, read in zip(shards, in_threads(self._read, shards, self._origin.workers), strict=True):
+            for folder, (ids, tokens) in zip(self._folders(shard), read, strict=True):
+                tally[folder].update(tokens=tokens, padding=len(ids) - tokens)
+                yield from cutters[folder].add(ids)
+                if last_shards[folder] is shard:
+                    yield from self._last_file(cutters.pop(folder), tally[folder])
+
+    def _last_file(self, cutter: _Cutter, counts: Counter[str]) -> Iterator[_File]:
+        if self._pad_id is not None:
+            padding = np.full(-cutter.received % self._seq_len, self._pad_id, np.int32)
+            counts.update(padding=len(padding))
+            yield from cutter.add(padding)
+        rows, dropped = divmod(cutter.received, self._seq_len)
+        counts.update(sequences=rows, tokens=-dropped, tokens_dropped=dropped)
+        yield from cutter.finish(dropped)
+
+    def _read(self, shard: Shard) -> list[tuple[Ids, int]]:
+        """For each of the shard's folders: its ids, and how many of them are no padding."""
+        if self._repacks:
+            return [(tokens.ids, len(tokens.ids)) for tokens in self._origin.documents(shard).values()]
+        rows = Tokens.from_arrow(self._origin.rows(shard, ["input_ids"])["input_ids"].combine_chunks())
+        if (rows.lengths == self._seq_len).all():
+            return [(rows.ids, shard.tokens)]
+        padded = np.full((len(rows.lengths), self._seq_len), self._pad_id, np.int32)
+        padded[np.arange(self._seq_len) < rows.lengths[:, None]] = rows.ids
+        return [(padded.ravel(), shard.tokens)]
+
+    def _write_file(self, file: _File) -> None:
+        path, pieces = file
+        content = io.BytesIO()
+        shape = (sum(map(len, pieces)) // self._seq_len, self._seq_len)
+        np.lib.format.write_array_header_1_0(content, {"descr": "<i4", "fortran_order": False, "shape": shape})
+        content.writelines(piece.astype("<i4", copy=False).data for piece in pieces)
+        self._destination.write(path, content.getbuffer())
