@@ -1,48 +1,129 @@
 """Running on a cluster, whose workers share neither our disk nor our environment."""
 
-from collections.abc import Callable
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import apache_beam as beam
-import orjson
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.runner import PipelineResult
+from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.runners.portability.flink_runner import FlinkJarJobServer, FlinkRunner
+from apache_beam.runners.portability.job_server import StopOnExitJobServer
+from apache_beam.runners.runner import PipelineResult, PipelineState
+from apache_beam.transforms.resources import resource_hints_from_options
 
-from beam_tok.errors import BeamTokError, ConfigError
-from beam_tok.plan.model import Draft
-from beam_tok.runners.failures import error_from
-from beam_tok.storage import is_local
+from beam_tok.config import Config
+from beam_tok.config.access import separate_access
+from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
+from beam_tok.runners import dataflow, flink
+from beam_tok.runners.failures import error_from, tidied
+from beam_tok.runners.options import runner_kind
+from beam_tok.runners.shipping import has_own_image
+from beam_tok.storage import absolute, is_local
 from beam_tok.storage.secrets import STASH_PREFIX
 
+logger = logging.getLogger(__name__)
 
-def local_paths(draft: Draft) -> list[str]:
-    """The paths on this machine that workers would have to reach."""
-    config = draft.plan.config
-    paths = [str(config.output), *(found.files[0].path for found in draft.found.values())]
-    paths += [file.path for found in draft.found.values() for file in found.files[1:] if file.path[0] == "/"][:1]
-    paths += [config.tokenizer.path] if config.tokenizer.path and draft.plan.tokenizer is None else []
+_VARIABLE = re.compile(r"'env:([^']+)'")
+
+
+def check_reach(config: Config, options: PipelineOptions) -> None:
+    """Refuse the paths and secrets that workers could not get at. Nothing is read for this."""
+    _check_secrets(config, options)
+    paths = listed(local := _local_paths(config), 3)
+    is_dataflow = runner_kind(options) == "dataflow"
+    if not local or (not is_dataflow and flink.workers_share_our_disk(options)):
+        return
+    if is_dataflow and not dataflow.is_on_this_machine(options):
+        raise ConfigError(
+            f"{paths}: Dataflow's workers can't see local paths, and what they wrote would stay on them. "
+            "Use gs:// URLs for the input and the output."
+        )
+    if not is_dataflow and options.view_as(PortableOptions).environment_type in (None, "DOCKER"):
+        raise ConfigError(
+            f"{paths}: workers in Beam's containers can't see local paths, and what they wrote would "
+            "stay on them. Use an object store such as s3://, or a shared mount with --environment_type=EXTERNAL."
+        )
+    logger.warning(f"{paths}: a local path must be a mount that every worker has at the same place.")
+
+
+def _local_paths(config: Config) -> list[str]:
+    """A tokenizer that exists is not among them: the launch copies it to the output."""
+    paths = [str(config.output), *(path for source in config.sources for path in source.path)]
+    if config.tokenizer.train and (model := config.tokenizer.path) and not os.path.exists(absolute(model)):
+        paths.append(model)
     return list(dict.fromkeys(filter(is_local, paths)))
 
 
-def check_no_spelled_out_secret(draft: Draft) -> None:
-    if STASH_PREFIX in repr(draft.access) or STASH_PREFIX.encode() in orjson.dumps(draft.plan.settings):
+def _check_secrets(config: Config, options: PipelineOptions) -> None:
+    stored, access = separate_access(config)
+    variables = _VARIABLE.findall(repr((access, stored.model_dump(exclude_unset=True))))
+    is_dataflow = runner_kind(options) == "dataflow"
+    if not is_dataflow and flink.workers_are_our_threads(options):
+        return
+    if any(name.startswith(STASH_PREFIX) for name in variables):
         raise ConfigError(
             "The config spells out a secret, which a job graph must not hold. Write env:NAME in its place and set "
             "NAME on the workers, or write secret:projects/PROJECT/secrets/NAME for Google's Secret Manager."
         )
+    if variables and is_dataflow and not has_own_image(options):
+        raise ConfigError(
+            f"The config refers to env:{variables[0]}, but Dataflow's workers have only the variables of their image. "
+            "Write secret:projects/PROJECT/secrets/NAME in its place, for Google's Secret Manager."
+        )
 
 
-def submit(build: Callable[[beam.Pipeline], None], options: PipelineOptions, *, wait: bool) -> PipelineResult:
+class _OwnJobServer(FlinkRunner):
+    """Beam stops its job server at an orderly exit only, and can start it from the main thread only."""
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._cleanup = cleanup
+
+    def default_job_server(self, options: PipelineOptions) -> Any:
+        server = super().default_job_server(options)
+        if isinstance(server, StopOnExitJobServer):
+            server = FlinkJarJobServer(options)
+            self._cleanup.callback(_stop, server)
+        return server
+
+
+def _stop(server: FlinkJarJobServer) -> None:
+    with contextlib.suppress(AttributeError):  # it never started, as when its jar could not be fetched
+        server.stop()
+
+
+@contextlib.contextmanager
+def new_pipeline(options: PipelineOptions) -> Iterator[beam.Pipeline]:
+    """An empty pipeline, whose options Beam has accepted."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            resource_hints_from_options(options)
+            pipeline = beam.Pipeline(_OwnJobServer(cleanup) if runner_kind(options) == "flink" else None, options)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        yield pipeline
+
+
+def submit(pipeline: beam.Pipeline) -> PipelineResult:
     try:
-        pipeline = beam.Pipeline(options=options)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-    build(pipeline)
-    try:
-        result = pipeline.run()
-        if wait:
-            result.wait_until_finish()
+        return pipeline.run()
     except BeamTokError:
         raise
     except Exception as error:
-        raise error_from(f"{type(error).__name__}: {error}") from error
-    return result
+        raise RunError(
+            f"The job could not be submitted: {tidied(str(error))}\nMend that, then run the same command again."
+        ) from error
+
+
+def wait_for(result: PipelineResult) -> None:
+    try:
+        state = result.wait_until_finish()
+    except Exception as error:
+        state = PipelineState.CANCELLED if re.search(r"(State:|in state) CANCELLED", str(error)) else None
+        if state is None:
+            raise error_from(f"{type(error).__name__}: {error}") from error
+    if state != PipelineState.DONE:
+        raise RunError(f"The job was {state.lower()}. Finished shards are kept: the same command goes on from there.")

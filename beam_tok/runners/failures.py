@@ -5,17 +5,27 @@ import re
 from beam_tok.errors import BeamTokError, ConfigError, InputError, RunError
 from beam_tok.storage.secrets import redact_urls
 
+MEMORY_ADVICE = "Use fewer --workers or a smaller block_size, or free some memory; then run the same command again."
+
 _CLASSES = {"ConfigError": ConfigError, "InputError": InputError, "FileError": InputError, "RunError": RunError}
-_OURS = re.compile(rf"^beam_tok\.[\w.]*?({'|'.join(_CLASSES)}): (.*?)(?: \[while running |\s*\Z|\n\n)", re.M | re.S)
+_OURS = re.compile(
+    rf"^ *beam_tok\.[\w.]*?({'|'.join(_CLASSES)}): (.*?)(?: \[while running |\s*\Z|\n\n|\n\tat )", re.M | re.S
+)
+_JAVA_FRAME = re.compile(r"\n\s+(?:at [\w$./<>]+\(.*\)|\.\.\. \d+ more)")
+_OUT_OF_MEMORY = re.compile(r"(?<!OutOf)MemoryError|[Oo]ut of memory")
 
 
 def error_from(text: str) -> BeamTokError:
     if found := _OURS.findall(text):
         name, message = found[-1]
         return _CLASSES[name](message)
-    if "MemoryError" in text:
+    if _OUT_OF_MEMORY.search(text):
         return RunError(f"A worker ran out of memory. {MEMORY_ADVICE}")
-    return RunError(f"A worker failed. Running the same command again goes on from here.\n{redact_urls(text).strip()}")
+    if "No module named 'beam_tok'" in text:
+        return RunError("A worker lacks beam-tok. Install it there, in the version that launches the run.")
+    return RunError(f"A worker failed. Running the same command again goes on from here.\n{tidied(text)}")
 
 
-MEMORY_ADVICE = "Use fewer --workers or a smaller block_size, or free some memory; then run the same command again."
+def tidied(text: str) -> str:
+    """A runner's own words, without secrets or Java's stack."""
+    return _JAVA_FRAME.sub("", redact_urls(text)).strip()

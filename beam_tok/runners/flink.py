@@ -61,8 +61,15 @@ def workers_share_our_disk(options: PipelineOptions) -> bool:
     portable = options.view_as(PortableOptions)
     master = _master_url(options)
     if portable.environment_type in ("EXTERNAL", "PROCESS"):
-        return master is None or _is_loopback(master)
-    return portable.environment_type == "LOOPBACK" or (master is None and not portable.environment_type)
+        return _is_loopback(master) if master else not (portable.job_endpoint or portable.output_executable_path)
+    return workers_are_our_threads(options)
+
+
+def workers_are_our_threads(options: PipelineOptions) -> bool:
+    portable = options.view_as(PortableOptions)
+    if portable.environment_type:
+        return bool(portable.environment_type == "LOOPBACK")
+    return _master_url(options) is None and not (portable.job_endpoint or portable.output_executable_path)
 
 
 def _embedded_defaults(options: PipelineOptions, parallelism: int | None) -> _Defaults:

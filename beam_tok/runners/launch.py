@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
 from apache_beam.runners.runner import PipelineResult
 
 from beam_tok import pipeline
 from beam_tok.config import Config, ConfigSource, load_config
-from beam_tok.errors import ConfigError, listed
+from beam_tok.errors import ConfigError
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
-from beam_tok.runners import cluster, flink
+from beam_tok.runners import cluster, dataflow
 from beam_tok.runners.local import run_locally
-from beam_tok.runners.options import parse_options, runner_kind
+from beam_tok.runners.memory import hint_memory
+from beam_tok.runners.options import parse_options, pipeline_options, runner_kind
 from beam_tok.runners.progress import Progress, reporting_progress
+from beam_tok.runners.shipping import pinning_libraries
 from beam_tok.shards.manifest import Manifest, TokenizerInfo
 from beam_tok.steps.job import Job
 from beam_tok.steps.prepare import claim_output
@@ -64,50 +67,67 @@ def launch(
     overwrite: bool = False,
     append: bool = False,
     report: Report | None = None,
+    announce: Callable[[str], None] | None = None,
     wait: bool = True,
 ) -> Launched:
-    """Every check comes before the first write."""
+    """Every check comes before the first write.
+
+    On Dataflow, `announce` is given the address of the job's page, and without `wait` the call returns right then.
+    """
     _check_workers(workers)
     config.check_output()
-    options = parse_options(beam_args)
-    kind = runner_kind(options)
-    if kind == "flink":
-        options = PipelineOptions([*beam_args, *flink.flink_flags(options, workers)])
-    draft = draft_plan(config)
-    if kind != "local":
-        _check_reach(draft, options)
-    job = claim_output(draft, overwrite=overwrite, append=append)
-    skipped = {name: found.skipped for name, found in draft.found.items()}
+    kind = runner_kind(options := parse_options(beam_args))
     if kind == "local":
+        draft = draft_plan(config)
+        job = claim_output(draft, overwrite=overwrite, append=append)
         with reporting_progress(job, report):
             result = run_locally(lambda graph, job: pipeline.build(graph, job, {}), job, options, workers)
-    else:
-        wait = wait and not options.view_as(PortableOptions).output_executable_path
-        with reporting_progress(job, report if wait else None):
-            result = cluster.submit(lambda graph: pipeline.build(graph, job, {}), options, wait=wait)
-        if not wait:
-            return Launched(job, result, None, skipped)
-    manifest = job.read_manifest()
-    if job.trains and manifest.tokenizer:
+        return _launched(draft, job, result, is_finished=True)
+
+    if dataflow.is_dry_run(options) and (overwrite or append):
+        raise ConfigError("--dry_run stores the plan, so it would change the output. Use `beam-tok plan` instead.")
+    options = pipeline_options(beam_args, workers=workers)
+    cluster.check_reach(config, options)
+    with cluster.new_pipeline(options) as graph:
+        draft = draft_plan(config)
+        job = claim_output(draft, overwrite=overwrite, append=append)
+        if kind == "dataflow":
+            result = _submit_to_dataflow(graph, draft, job)
+            if announce and dataflow.starts_a_job(options):
+                announce(dataflow.job_page(result, options))
+            if not (wait and dataflow.starts_a_job(options)):
+                return _launched(draft, job, result, is_finished=False)
+        else:
+            pipeline.build(graph, job, {})
+            result = cluster.submit(graph)
+        # With this option, what we wait for is a jar that holds the job.
+        runs = not options.view_as(PortableOptions).output_executable_path
+        with reporting_progress(job, report if runs else None):
+            cluster.wait_for(result)
+        if runs:
+            result.metrics()  # Beam keeps them, and later the job server is gone
+    return _launched(draft, job, result, is_finished=runs)
+
+
+def _submit_to_dataflow(graph: beam.Pipeline, draft: Draft, job: Job) -> PipelineResult:
+    options = graph.options  # Beam's own copy of ours
+    if dataflow.is_dry_run(options):
+        logger.warning("--dry_run: the plan is stored, but no job is submitted.")
+    pipeline.build(graph, job, hint_memory(job.read_plan(), options))
+    with pinning_libraries(draft, job, options):
+        return cluster.submit(graph)
+
+
+def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bool) -> Launched:
+    manifest = job.read_manifest() if is_finished else None
+    if job.trains and manifest and manifest.tokenizer:
         _warn(manifest.tokenizer.warnings)
-    return Launched(job, result, manifest, skipped)
+    return Launched(job, result, manifest, {name: found.skipped for name, found in draft.found.items()})
 
 
 def _check_workers(workers: int | None) -> None:
     if workers is not None and workers < 1:
         raise ConfigError(f"--workers is {workers}; set it to 1 or more.")
-
-
-def _check_reach(draft: Draft, options: PipelineOptions) -> None:
-    if options.view_as(PortableOptions).environment_type != "LOOPBACK":
-        cluster.check_no_spelled_out_secret(draft)
-    if (paths := cluster.local_paths(draft)) and not flink.workers_share_our_disk(options):
-        if options.view_as(PortableOptions).environment_type in (None, "DOCKER"):
-            raise ConfigError(
-                f"{listed(paths, 3)}: workers in Beam's containers can't see local paths, and what they wrote would "
-                "stay on them. Use an object store such as s3://, or a shared mount with --environment_type=EXTERNAL."
-            )
-        logger.warning(f"{listed(paths, 3)}: a local path must be a mount that every worker has at the same place.")
 
 
 def _warn(warnings: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 
 from beam_tok.errors import ConfigError, suggest
 from beam_tok.runners.cores import usable_cores
+from beam_tok.runners.dataflow import complete_options
 from beam_tok.runners.flink import flink_flags
 
 Kind = Literal["local", "flink", "dataflow", "other"]
@@ -61,6 +62,10 @@ def _beam_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def is_beam_flag(argument: str) -> bool:
+    return argument.partition("=")[0] in _beam_parser()._option_string_actions
+
+
 def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> PipelineOptions:
     """Beam drops an unknown flag silently; here it is an error that names the nearest one."""
     if not arguments:
@@ -92,6 +97,12 @@ def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = Non
     kind = runner_kind(options)
     if kind == "flink":
         return PipelineOptions([*arguments, *flink_flags(options, workers)])
+    if kind == "dataflow":
+        complete_options(options, workers)
+    if kind == "other" and workers:
+        raise ConfigError(
+            "--workers has no meaning for this runner. Use the runner's own option, such as --parallelism."
+        )
     if kind == "local":
         options.view_as(StandardOptions).runner = "FnApiRunner"
         direct, given = options.view_as(DirectOptions), options.get_all_options(drop_default=True)

@@ -123,6 +123,7 @@ class ByMemory(beam.PTransform):
         hints, results = self._hints, []
         for memory in (None, *sorted(set(hints.values()))):
             own = beam.Filter(lambda task, wanted: hints.get(task.unit.source) == wanted, memory)
-            chain = self._chain().with_resource_hints(min_ram=memory) if memory else self._chain()
+            # Hinted steps run on machines of their own, over which the tasks must be spread anew.
+            chain = (beam.Reshuffle() | self._chain()).with_resource_hints(min_ram=memory) if memory else self._chain()
             results.append(tasks | f"Tasks {memory or 'default'}" >> own | f"Steps {memory or 'default'}" >> chain)
         return results | beam.Flatten()

@@ -66,6 +66,7 @@ class FlinkCluster:
     options: list[str]
     rest_url: str
     pool_pid: int
+    work_dir: Path  # the workers' working folder
 
     def worker_pids(self) -> list[int]:
         """Return the live Python workers, oldest first. There are none until a job asks for them."""
@@ -75,6 +76,10 @@ class FlinkCluster:
                 if child.status() != psutil.STATUS_ZOMBIE:
                     workers.append((child.create_time(), child.pid))
         return [pid for _, pid in sorted(workers)]
+
+    def job_server_pids(self) -> list[int]:
+        """Return the job servers that submit to this cluster. None should outlive its launch."""
+        return [each.pid for each in psutil.process_iter(["cmdline"]) if self.rest_url in (each.info["cmdline"] or ())]
 
 
 @contextlib.contextmanager
@@ -93,7 +98,8 @@ def flink_cluster(work_dir: Path) -> Iterator[FlinkCluster]:
     with contextlib.ExitStack() as stack:
         services = {name: stack.enter_context(_service(name, command, work_dir)) for name, command in commands.items()}
         _wait_until(lambda: _has_all_slots(rest_url) and _is_listening(pool_port), services, work_dir)
-        yield FlinkCluster(_beam_flags(rest_port, pool_port, job_server_jar), rest_url, services["worker-pool"].pid)
+        options = _beam_flags(rest_port, pool_port, job_server_jar)
+        yield FlinkCluster(options, rest_url, services["worker-pool"].pid, work_dir)
 
 
 def install() -> tuple[Path, Path]:

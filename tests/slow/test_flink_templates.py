@@ -89,8 +89,9 @@ def refusing_unknown_fields(schema):
     return {"additionalProperties": False, **strict} if "properties" in schema else strict
 
 
-def test_the_dockerfile_passes_a_linter(lint_dockerfile, tmp_path):
-    assert lint_dockerfile(TEMPLATES / "Dockerfile") == []
+@pytest.mark.parametrize("runner", ["flink", "dataflow"])
+def test_the_dockerfile_passes_a_linter(lint_dockerfile, tmp_path, runner):
+    assert lint_dockerfile(ROOT / "templates" / runner / "Dockerfile") == []
     (tmp_path / "Dockerfile").write_text("FROM scratch\nCOPPY . .\n")
     assert lint_dockerfile(tmp_path / "Dockerfile") != []
 

@@ -1,0 +1,6 @@
+# Builds the image and pushes it as _IMAGE.
+steps:
+  - name: gcr.io/cloud-builders/docker
+    args: [build, --file, templates/dataflow/Dockerfile, --build-arg, "IMAGE=${_IMAGE}", --tag, "${_IMAGE}", .]
+images: ["${_IMAGE}"]
+timeout: 1800s

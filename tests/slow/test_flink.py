@@ -1,0 +1,150 @@
+"""Our job on a real Flink cluster, compared with the same job on this machine."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+import yaml
+
+from beam_tok import load_config
+from beam_tok.runners.launch import launch
+from tests.services.flink import flink_cluster
+from tests.support import COMMAND, Output, make_texts, run_job, write_jsonl
+
+TIMEOUT_SECONDS = 900
+STAGES = ("Training the tokenizer", "Surveying", "Tokenizing", "Writing shards")
+
+# Holds the first worker that meets the marked document, so that the test can kill it in the middle of its unit.
+HOLD = """
+import os, pathlib, threading
+
+def keep(document, marker):
+    if document["text"] == "Hold here." and not os.path.exists(marker):
+        pathlib.Path(marker).write_text(str(os.getpid()))
+        threading.Event().wait()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with flink_cluster(tmp_path_factory.mktemp("flink")) as running:
+        yield running
+
+
+@pytest.fixture
+def config(tmp_path, gpt2):
+    for number in range(4):
+        write_jsonl(tmp_path / f"web/part{number}.jsonl", [*make_texts(300, seed=number), ""])
+    return {
+        "sources": [{"name": "web", "path": str(tmp_path / "web")}],
+        "output": str(tmp_path / "flink"),
+        "tokenizer": {"path": str(gpt2)},
+        "block_size": "40kB",
+        "pack": {"seq_len": 128},
+    }
+
+
+@pytest.fixture
+def command(cluster, config, tmp_path):
+    def with_config_as_it_is_now():
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        return [*COMMAND, "run", tmp_path / "config.yaml", *cluster.options]
+
+    return with_config_as_it_is_now
+
+
+def finish(command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
+
+
+def noise(stderr):
+    return [line for line in stderr.splitlines() if not line.startswith(STAGES)]
+
+
+def assert_equals_a_local_run(config, tmp_path):
+    on_flink, local = Output(tmp_path / "flink"), run_job(**{**config, "output": tmp_path / "local"})
+    assert len(local.digests()) > 4
+    assert on_flink.digests() == local.digests()
+    for part in ("totals", "sources", "splits", "shards"):
+        assert on_flink.manifest[part] == local.manifest[part]
+    return on_flink
+
+
+def test_shards_equal_the_local_runs_and_nothing_else_is_printed(cluster, command, config, tmp_path):
+    done = finish(command())
+    assert (done.returncode, noise(done.stderr)) == (0, [])
+    assert done.stdout.startswith("Source")
+    assert cluster.job_server_pids() == []
+    assert_equals_a_local_run(config, tmp_path)
+
+
+def test_counters_come_back_equal_to_the_manifest(cluster, config):
+    launched = launch(load_config(config), cluster.options)
+    counters = {}
+    for counter in launched.result.metrics().query()["counters"]:
+        if counter.key.metric.namespace == "beam_tok":
+            counters[counter.key.metric.name] = counters.get(counter.key.metric.name, 0) + counter.result
+    totals = launched.manifest.totals
+    names = ("documents_read", "documents_written", "tokens", "sequences", "padding")
+    assert {name: counters[name] for name in names} == {name: getattr(totals, name) for name in names}
+    assert counters["shards"] == len(launched.manifest.shards)
+    assert counters["documents_read"] == 1204
+    assert cluster.job_server_pids() == []
+
+
+def test_a_killed_worker_changes_no_byte(cluster, command, config, tmp_path, monkeypatch):
+    marker = tmp_path / "held"
+    (cluster.work_dir / "hold.py").write_text(HOLD)
+    monkeypatch.chdir(cluster.work_dir)
+    config["filter"] = {"custom": {"path": "hold.keep", "args": {"marker": str(marker)}}}
+    # The limit makes this one unit of several blocks.
+    write_jsonl(tmp_path / "long.jsonl", [*make_texts(400, seed=9), "Hold here.", *make_texts(200, seed=10)])
+    config["sources"].append({"name": "long", "path": str(tmp_path / "long.jsonl"), "limit": 1000})
+    with subprocess.Popen(command(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not (marker.exists() and marker.read_text()):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.1)
+            assert list((tmp_path / "flink/train").glob("long-*.parquet"))
+            worker = int(marker.read_text())
+            assert worker in cluster.worker_pids()
+            os.kill(worker, signal.SIGKILL)
+            _, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
+        finally:
+            process.kill()
+    assert (process.returncode, noise(stderr)) == (0, [])
+    assert_equals_a_local_run(config, tmp_path)
+
+
+def test_training_dedup_mix_validation_and_shuffle_equal_the_local_run(command, config, tmp_path):
+    write_jsonl(tmp_path / "books.jsonl", [*make_texts(200, seed=20), *make_texts(50, seed=0)])
+    config["sources"][0]["weight"] = 0.6
+    config["sources"].append({"name": "books", "path": str(tmp_path / "books.jsonl"), "weight": 0.4, "max_epochs": 3})
+    config |= {
+        "tokenizer": {"train": {"vocab_size": 400, "model_type": "bpe"}},
+        "dedup": "exact",
+        "mix": {"tokens": 80_000},
+        "validation": {"fraction": 0.05},
+        "shuffle": True,
+    }
+    done = finish(command())
+    assert (done.returncode, noise(done.stderr)) == (0, [])
+    output = assert_equals_a_local_run(config, tmp_path)
+    assert output.manifest["sources"]["books"]["dropped"]["duplicate"] == 50
+    assert output.totals["documents_repeated"] > 0
+    assert output.shards("validation")
+
+
+def test_a_workers_error_arrives_as_our_own_line(command, tmp_path):
+    # Far enough into the last file for the launch's own look at the input to miss it.
+    bad = write_jsonl(tmp_path / "web/part9.jsonl", make_texts(8000, seed=9))
+    bad.write_bytes(bad.read_bytes() + b'{"text": "cut off\n')
+    done = finish([*command(), "--set", "block_size=4MB"])
+    (line,) = noise(done.stderr)
+    assert done.returncode == 1
+    assert line.startswith(f"Error: {bad} line 8")
+    assert "on_bad_record" in line
+    assert "while running" not in line
+    assert not (tmp_path / "flink/manifest.json").exists()
