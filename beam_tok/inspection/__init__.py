@@ -1,0 +1,1 @@
+"""Looking into a finished output: its rows, its documents and their text."""

@@ -1,0 +1,76 @@
+"""Finding documents by their id."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.inspection.output import Output
+from beam_tok.inspection.rows import OpenShard, shards_of
+from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.shards.manifest import Shard, StoredFile
+from beam_tok.shards.parquet import open_parquet, read_shard, reading
+
+_THREADS = 8  # mostly waiting, where the output is remote
+_READ_AHEAD = 1 << 14  # ids are a small part of each row group
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    source: str
+    text: str
+    file: str
+    columns: dict[str, Any]  # those of `keep_columns`
+    split: str | None = None  # None for saved text, which has no rows or ids either
+    rows: list[int] = field(default_factory=list)
+    input_ids: list[int] = field(default_factory=list)
+    dropped: str | None = None  # the reason
+
+
+def find_documents(output: Output, id: str, split: str | None = None) -> Iterator[Document]:
+    """Every document with this id: in the shards, or in saved documents if there are none; then the dropped ones."""
+    files: list[StoredFile] = [*(shards_of(output, split) if split else output.manifest.shards)]
+    if not split:
+        files = (files or output.files_in(DOCUMENTS)) + output.files_in(DROPPED_DOCUMENTS)
+    wanted = pa.scalar(id.encode(errors="replace").decode())  # a command line may hold bytes that are no text
+    with ThreadPoolExecutor(_THREADS) as pool:
+        holds = list(pool.map(lambda stored: _holds(output, stored, wanted), files))
+    for stored in (stored for stored, is_there in zip(files, holds, strict=True) if is_there):
+        yield from _in_shard(output, stored, wanted) if isinstance(stored, Shard) else _in_saved(output, stored, wanted)
+
+
+def _holds(output: Output, stored: StoredFile, id: pa.Scalar) -> bool:
+    """Reads only the column of ids."""
+    folder = output.folder
+    with reading(folder, stored), folder.storage.open(folder.url_of(stored.path), stored.bytes, _READ_AHEAD) as stream:
+        table = open_parquet(stream).read(["doc_ids" if isinstance(stored, Shard) else "id"], use_threads=False)
+    ids = pc.list_flatten(table[0]) if isinstance(stored, Shard) else table[0]
+    return bool(pc.any(pc.equal(ids, id)).as_py())
+
+
+def _in_shard(output: Output, shard: Shard, id: pa.Scalar) -> Iterator[Document]:
+    opened = OpenShard(output, shard)
+    for index in np.flatnonzero(pc.equal(opened.labels["id"], id)).tolist():
+        (labels,), ids = opened.labels.slice(index, 1).to_pylist(), opened.document(index)
+        yield Document(
+            id=labels.pop("id"),
+            source=labels.pop("source"),
+            text=output.decoder.text(ids),
+            file=shard.path,
+            columns=labels,
+            split=shard.split,
+            rows=list(opened.rows_of(index).values()),
+            input_ids=ids.tolist(),
+        )
+
+
+def _in_saved(output: Output, stored: StoredFile, id: pa.Scalar) -> Iterator[Document]:
+    table = read_shard(output.folder, stored)
+    for saved in table.filter(pc.equal(table["id"], id)).to_pylist():
+        reason = saved.pop("reason") if stored.path.startswith(f"{DROPPED_DOCUMENTS}/") else None
+        yield Document(saved.pop("id"), saved.pop("source"), saved.pop("text"), stored.path, saved, dropped=reason)

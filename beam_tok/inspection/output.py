@@ -1,0 +1,78 @@
+"""A finished output, opened for checking or looking at."""
+
+import os
+from functools import cached_property
+from typing import Literal
+
+from pydantic import PositiveInt, ValidationError
+
+from beam_tok.config.settings import StorageOptions
+from beam_tok.errors import ConfigError, RunError
+from beam_tok.inspection.decoding import Decoder
+from beam_tok.shards.folder import DATA_FOLDERS, MANIFEST, Folder
+from beam_tok.shards.manifest import Stored, StoredFile, read_manifest
+from beam_tok.shards.parquet import damaged, read_shard
+from beam_tok.tokenization.encoder import stored_reference
+
+_BYTES_GLANCED_AT = 32 * 10**6
+
+
+class Packing(Stored):
+    strategy: str
+    seq_len: PositiveInt
+    tail: str
+
+    def __str__(self) -> str:
+        rows = "one document a row" if self.strategy == "none" else f"{self.seq_len:,} ids a row, tail {self.tail}"
+        return f"{self.strategy}, {rows}"
+
+
+class _Truncation(Stored):
+    max_tokens: PositiveInt | None = None
+
+
+class Settings(Stored):
+    """The settings that shape the files. Unlike `Config`, this passes over keys that a later version added."""
+
+    pack: Packing
+    tokenizer: _Truncation = _Truncation()
+    save_documents: bool | Literal["only"] = False
+
+
+class Output:
+    def __init__(self, path: str | os.PathLike[str], storage_options: StorageOptions | None = None) -> None:
+        self.folder = Folder.at(path, storage_options)
+        self.manifest = read_manifest(self.folder)
+        try:
+            self.settings = Settings.model_validate(self.manifest.config)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise RunError(
+                f"{self.folder.url_of(MANIFEST)} is damaged (config.{'.'.join(map(str, first['loc']))}: "
+                f"{first['msg']}). Run the job again to write it anew."
+            ) from None
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        info = self.manifest.tokenizer
+        if info is None:
+            raise ConfigError(f"{self.folder.url} holds documents but no rows: it was made with save_documents: only.")
+        return Decoder(stored_reference(self.folder, info), info)
+
+    def files_in(self, folder: str) -> list[StoredFile]:
+        return [stored for stored in self.manifest.files if stored.path.startswith(f"{folder}/")]
+
+    def sizes(self) -> dict[str, int]:
+        """The files that really lie in the data folders."""
+        return {path: size for name in DATA_FOLDERS for path, size in self.folder.sizes(name).items()}
+
+    def check_quickly(self) -> None:
+        """Every file is there at its size, and the first few match their digests. Reading them all is for `verify`."""
+        sizes, left = self.sizes(), _BYTES_GLANCED_AT
+        for stored in (*self.manifest.shards, *self.manifest.files):
+            if stored.path not in sizes:
+                raise RunError(f"{self.folder.url_of(stored.path)} is missing. Run the job again to mend it.")
+            if sizes[stored.path] != stored.bytes:
+                raise damaged(self.folder, stored, f"it has {sizes[stored.path]:,} bytes, not {stored.bytes:,}")
+            if (left := left - stored.bytes) >= 0 and stored.path.endswith(".parquet"):
+                read_shard(self.folder, stored, columns=[])

@@ -1,0 +1,93 @@
+"""Checking a finished output against its manifest, and against its source."""
+
+import contextlib
+import os
+import sys
+from collections import Counter
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Literal
+
+from beam_tok.blocks import Counts
+from beam_tok.config.settings import StorageOptions
+from beam_tok.errors import ConfigError
+from beam_tok.inspection.output import Output
+from beam_tok.plan.workspace import read_plan
+from beam_tok.shards.folder import DOCUMENTS, MANIFEST
+from beam_tok.shards.manifest import Shard, StoredFile
+from beam_tok.verify.files import check_file, check_listing, check_tokenizer
+from beam_tok.verify.findings import Problem, Verification
+from beam_tok.verify.matching import Pick, pick_documents
+from beam_tok.verify.source import Comparison
+from beam_tok.verify.sums import content_faults, manifest_faults
+
+__all__ = ["Problem", "Verification", "verify_output"]
+
+_MOST_THREADS_BY_DEFAULT = 8
+
+
+def verify_output(
+    path: str | os.PathLike[str],
+    *,
+    against_source: int | Literal["all"] | None = None,
+    workers: int | None = None,
+    storage_options: StorageOptions | None = None,
+) -> Verification:
+    """Check every file and count of an output. What is wrong is returned in `problems`, not raised.
+
+    `against_source` also encodes that many documents again, with the reference library. `storage_options` serve for
+    both the output and the source. An output that has no readable manifest raises `RunError`.
+    """
+    count = sys.maxsize if against_source == "all" else against_source
+    for name, number in (("against_source", count), ("workers", workers)):
+        if number is not None and (type(number) is not int or number < 1):
+            raise ConfigError(f"{name} is {number!r}; give a whole number of 1 or more.")
+    output = Output(path, storage_options)
+    manifest, comparison = output.manifest, Comparison(output, count) if count else None
+    pool = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MOST_THREADS_BY_DEFAULT))
+    try:
+        tokenizer_check = pool.submit(check_tokenizer, output)
+        problems, documents = _check_files(output, pool)
+        compared = 0
+        if comparison and count and not tokenizer_check.result():
+            compared, differing = comparison.run(pick_documents(documents, count), pool)
+            problems += differing
+        problems += tokenizer_check.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # so that an interrupt doesn't wait for every shard
+    return Verification(
+        problems=list(dict.fromkeys(problems)),
+        shards=len(manifest.shards),
+        other_files=len(manifest.files),
+        documents=manifest.totals.documents_written,
+        tokens=manifest.totals.tokens,
+        documents_compared=compared,
+    )
+
+
+def _check_files(output: Output, pool: Executor) -> tuple[list[Problem], list[Pick]]:
+    """Return the problems, and all documents of each sound file that can be compared with the source."""
+    manifest = output.manifest
+    files: list[StoredFile] = [*manifest.shards, *manifest.files]
+    problems: list[Problem] = []
+    documents: list[Pick] = []
+    counts: Counts = Counter()
+    for stored, contents in zip(files, pool.map(lambda stored: check_file(output, stored), files), strict=True):
+        counts.update(contents.counts)
+        if contents.faults:
+            problems += [Problem(stored.path, fault) for fault in contents.faults]
+        elif isinstance(stored, Shard):
+            documents.append(Pick(stored, stored.documents, stored.documents))
+        elif not manifest.tokenizer and stored.path.startswith(f"{DOCUMENTS}/") and contents.counts:
+            documents.append(Pick(stored, contents.counts.total(), contents.counts.total()))
+    faults = list(manifest_faults(manifest))
+    if not problems:  # a damaged file would make every sum look wrong
+        faults += content_faults(output, counts, has_own_steps=_may_have_own_steps(output))
+    return [*problems, *(Problem(MANIFEST, fault) for fault in faults), *check_listing(output)], documents
+
+
+def _may_have_own_steps(output: Output) -> bool:
+    """Only the plan tells, and an output is whole without it."""
+    with contextlib.suppress(ConfigError):
+        if plan := read_plan(output.folder):
+            return plan.is_users_pipeline
+    return True

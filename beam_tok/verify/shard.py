@@ -1,0 +1,206 @@
+"""The checks on one shard. Ids are decoded a row group at a time; only facts about pieces are kept."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from beam_tok.blocks import Counts, Ints, Mask, Tokens, starts_of
+from beam_tok.inspection.output import Output, Packing
+from beam_tok.shards.manifest import Shard, TokenizerInfo
+from beam_tok.shards.receipts import LENGTH
+from beam_tok.verify.findings import Contents, differences
+
+_ITEM_TYPES = {
+    "input_ids": pa.int32(),
+    "seq_lengths": pa.int32(),
+    "doc_ids": pa.string(),
+    "sources": pa.string(),
+    "doc_indices": pa.int32(),
+    "doc_offsets": pa.int64(),
+}
+
+
+class _Fault(Exception):
+    """A fault after which the other checks would mean nothing."""
+
+
+class _Documents(NamedTuple):
+    ids: pa.ChunkedArray
+    sources: pa.ChunkedArray
+    lengths: Ints
+    pieces: Ints
+    first_ids: Ints
+    last_ids: Ints
+
+
+def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
+    info, pack = output.manifest.tokenizer, output.settings.pack
+    if info is None:
+        return Contents(["is listed as a shard, but the manifest has no tokenizer"])
+    try:
+        pieces, used, padding = _read_pieces(file, info, pack)
+        documents = _documents(pieces)
+    except _Fault as fault:
+        return Contents([str(fault)])
+    counts = _counts(documents, shard.split)
+    found: dict[str, object] = {
+        "split": shard.path.partition("/")[0],
+        "rows": file.metadata.num_rows,
+        "tokens": int(documents.lengths.sum()),
+        "padding": padding,
+        "documents": len(documents.lengths),
+        "sources": sorted({source for source, _ in counts}),
+    }
+    faults = [*_document_faults(documents, info, output), *differences(found, dict(shard))]
+    if pack.strategy == "concat" and (short := int((used < pack.seq_len).sum())) > 1:
+        faults.append(f"{short:,} rows are not full, though concat fills all but one")
+    return Contents(faults, counts)
+
+
+def _check_schema(schema: pa.Schema) -> None:
+    for name, item in _ITEM_TYPES.items():
+        kind = schema.field(name).type if schema.names.count(name) == 1 else pa.null()
+        if not pa.types.is_list(kind) or kind.value_type != item:
+            raise _Fault(f"has no column {name} that is a list of {item}")
+
+
+def _read_pieces(file: pq.ParquetFile, info: TokenizerInfo, pack: Packing) -> tuple[pa.Table, Ints, int]:
+    """A line for each piece, the tokens in each row, and the padding in all."""
+    _check_schema(file.schema_arrow)
+    tables, used, first_row, padding = [], [], 0, 0
+    for number in range(file.num_row_groups):
+        table = file.read_row_group(number, list(_ITEM_TYPES), use_threads=False).combine_chunks()
+        if len(table):
+            rows = _Rows(table, first_row)
+            rows.check(info, pack)
+            tables.append(rows.pieces())
+            used.append(rows.used)
+            first_row += len(table)
+            padding += rows.padding
+    if not tables:
+        raise _Fault("has no rows")
+    return pa.concat_tables(tables), np.concatenate(used), padding
+
+
+class _Rows:
+    """One row group."""
+
+    def __init__(self, table: pa.Table, first_row: int) -> None:
+        self._first_row = first_row
+        lists = {name: table[name].chunk(0) for name in _ITEM_TYPES}
+        self._flat = {name: column.flatten() for name, column in lists.items()}
+        for name in _ITEM_TYPES:
+            if lists[name].null_count or self._flat[name].null_count:
+                raise _Fault(f"has nulls in {name}")
+        self._tokens = Tokens.from_arrow(lists.pop("input_ids"))
+        self._counts = lists["seq_lengths"].value_lengths().to_numpy()
+        for name, column in lists.items():
+            self._refuse(column.value_lengths().to_numpy() != self._counts, f"has not one of {name} for each piece")
+        self._lengths = self._flat["seq_lengths"].to_numpy()
+        self._row_of_piece = np.repeat(np.arange(len(table)), self._counts)
+        self._packed_starts = starts_of(self._lengths)
+        self._packed_rows = self._packed_starts[starts_of(self._counts)]
+        self.used = np.diff(self._packed_rows)
+        self.padding = len(self._tokens.ids) - int(self.used.sum())
+
+    def _refuse(self, wrong: Mask, text: str) -> None:
+        if wrong.any():
+            raise _Fault(f"its row {self._first_row + int(wrong.argmax())} {text}")
+
+    def check(self, info: TokenizerInfo, pack: Packing) -> None:
+        self._check_lengths(pack)
+        ids, starts = self._tokens
+        if ids.view(np.uint32).max() >= info.vocab_size:  # seen as unsigned, a negative id is a large one
+            at = int((ids.view(np.uint32) >= info.vocab_size).argmax())
+            text = f"has the id {ids[at]}, and the tokenizer's go from 0 to {info.vocab_size - 1}"
+            self._refuse(starts[1:] > at, text)
+        wrongly_padded = np.zeros(len(self.used), bool)
+        for row in np.flatnonzero(self.used < self._tokens.lengths).tolist():
+            wrongly_padded[row] = (ids[starts[row] + self.used[row] : starts[row + 1]] != info.pad_id).any()
+        self._refuse(wrongly_padded, f"has other ids than the pad id, {info.pad_id}, after its last piece")
+
+    def _check_lengths(self, pack: Packing) -> None:
+        stored = self._tokens.lengths
+        self._refuse(self._counts == 0, "has no piece")
+        self._refuse(np.bincount(self._row_of_piece, self._lengths < 1) > 0, "has a piece without ids")
+        self._refuse(self.used > stored, "has seq_lengths that add up to more than its ids")
+        if pack.strategy == "none":
+            self._refuse(self._counts > 1, "has several pieces, though the strategy is none")
+        elif pack.tail == "keep":
+            self._refuse(stored > pack.seq_len, f"has more than {pack.seq_len:,} ids")
+        else:
+            self._refuse(stored != pack.seq_len, f"doesn't have {pack.seq_len:,} ids")
+        if pack.strategy == "none" or pack.tail != "pad":
+            self._refuse(self.used < stored, "has ids that belong to no piece, though rows are not padded")
+
+    def pieces(self) -> pa.Table:
+        ids, row_starts = self._tokens
+        starts = self._packed_starts[:-1] + (row_starts - self._packed_rows)[self._row_of_piece]
+        labels = {name: values for name, values in self._flat.items() if name != "input_ids"}
+        return pa.table({**labels, "first_id": ids[starts], "last_id": ids[starts + self._lengths - 1]})
+
+
+def _documents(pieces: pa.Table) -> _Documents:
+    """Put the pieces in order, and see that each document's follow one another without a gap."""
+    pieces = pieces.sort_by([("doc_indices", "ascending"), ("doc_offsets", "ascending")])
+    indices, starts = pieces["doc_indices"].to_numpy(), starts_of(pieces["seq_lengths"].to_numpy())
+    numbers, firsts = np.unique(indices, return_index=True)
+    if numbers[0] != 0 or numbers[-1] != len(numbers) - 1:
+        raise _Fault("its doc_indices don't number the documents from 0 without a gap")
+    ends = np.append(firsts[1:], len(pieces))
+    ids, sources = pieces["doc_ids"], pieces["sources"]
+    misplaced = pieces["doc_offsets"].to_numpy() != starts[:-1] - starts[firsts][indices]
+    relabelled = pc.or_(*(pc.not_equal(labels, labels.take(firsts[indices])) for labels in (ids, sources)))
+    for wrong, text in (
+        (misplaced, "has doc_offsets that leave a gap or overlap"),
+        (relabelled.to_numpy(), "has pieces that differ in id or source"),
+    ):
+        if wrong.any():
+            raise _Fault(f'document "{ids[int(wrong.argmax())]!s:.200}" {text}')
+    return _Documents(
+        ids=ids.take(firsts),
+        sources=sources.take(firsts),
+        lengths=starts[ends] - starts[firsts],
+        pieces=ends - firsts,
+        first_ids=pieces["first_id"].to_numpy()[firsts],
+        last_ids=pieces["last_id"].to_numpy()[ends - 1],
+    )
+
+
+def _document_faults(documents: _Documents, info: TokenizerInfo, output: Output) -> Iterator[str]:
+    pack, max_tokens = output.settings.pack, output.settings.tokenizer.max_tokens
+    rules: dict[str, Mask] = {}
+    if info.bos_id is not None:
+        rules[f"doesn't start with BOS ({info.bos_id})"] = documents.first_ids != info.bos_id
+    if info.eos_id is not None and not output.manifest.inherits_cut_documents:
+        without_end = documents.last_ids != info.eos_id
+        without_end[-1] &= not output.manifest.may_hold_cut_documents  # `tail: drop` can cut only a shard's last
+        rules[f"doesn't end with EOS ({info.eos_id})"] = without_end
+    if max_tokens:
+        rules[f"is longer than max_tokens ({max_tokens:,})"] = documents.lengths > max_tokens
+    if pack.strategy != "concat":
+        fits = (documents.lengths <= pack.seq_len) | (pack.strategy == "none")
+        rules[f"is cut, though it fits a row and the strategy is {pack.strategy}"] = fits & (documents.pieces > 1)
+    for text, wrong in rules.items():
+        if count := int(wrong.sum()):
+            others = f", like {count - 1:,} more" if count > 1 else ""
+            yield f'document "{documents.ids[int(wrong.argmax())]!s:.200}" {text}{others}'
+
+
+def _counts(documents: _Documents, split: str) -> Counts:
+    """Under the names that receipts use, but counted from the file."""
+    counts: Counts = Counter()
+    for source in documents.sources.unique().to_pylist():
+        own = pc.equal(documents.sources, source).to_numpy()
+        lengths = documents.lengths[own]
+        counts[source, "documents_written"] = len(lengths)
+        counts[source, "documents_cut"] = int((documents.pieces[own] > 1).sum())
+        counts[source, "tokens"] = counts[source, f"{split}_tokens"] = int(lengths.sum())
+        for power, number in enumerate(np.bincount(np.log2(lengths).astype(int)).tolist()):
+            counts[source, f"{LENGTH}{2**power}"] = number
+    return counts

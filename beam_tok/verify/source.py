@@ -1,0 +1,129 @@
+"""Reading the source again, and encoding it with the reference library."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Executor
+
+import numpy as np
+import pyarrow.compute as pc
+
+from beam_tok.blocks import Block, Ints, Unit, runs_of
+from beam_tok.config.access import Access
+from beam_tok.errors import BeamTokError, ConfigError
+from beam_tok.inspection.output import Output
+from beam_tok.plan.workspace import Workspace, read_plan
+from beam_tok.shards.folder import PLAN
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.steps.documents import clean, has_text
+from beam_tok.steps.reading import unit_blocks
+from beam_tok.verify.files import unit_of
+from beam_tok.verify.findings import Problem
+from beam_tok.verify.matching import Checklist, Pick, labels_of, text_content
+
+MOST_REGROUPED_DOCUMENTS = 50_000_000  # their hashes are all held at once
+_BATCH_BYTES = 1 << 20
+_WITHOUT = "Verify without --against-source."
+_IF_IT_STAYS = "Run the job again. If a difference stays, run it with --overwrite and tokenizer.engine: reference."
+
+
+class Comparison:
+    """Refuses at once an output that can't be compared with its source."""
+
+    def __init__(self, output: Output, count: int) -> None:
+        url, plan = output.folder.url, read_plan(output.folder)
+        if plan is None:
+            raise ConfigError(f"{url} has no {PLAN}, which says where its source is. Copy that folder too. {_WITHOUT}")
+        if plan.is_users_pipeline:
+            raise ConfigError(f"{url} was made by a pipeline of your own, whose steps can't be repeated. {_WITHOUT}")
+        if plan.config.regroups and min(count, output.manifest.totals.documents_written) > MOST_REGROUPED_DOCUMENTS:
+            raise ConfigError(
+                f"Of a mixed or shuffled output, at most {MOST_REGROUPED_DOCUMENTS:,} documents can be compared. "
+                "Give --against-source a smaller number."
+            )
+        self._output, self._plan, self._config = output, plan, plan.config
+        self._access = Access(output.folder.storage, {})
+
+    def run(self, picks: list[Pick], pool: Executor) -> tuple[int, list[Problem]]:
+        """Return how many documents were compared, and the problems."""
+        units = Workspace(self._output.folder, self._plan.run).units(self._plan.pages)
+        if self._config.regroups:
+            return self._search_all(picks, list(units), pool) if picks else (0, [])
+        by_unit = defaultdict(list)
+        for pick in picks:
+            source, number = unit_of(pick.file)
+            by_unit[source, int(number)].append(pick)
+        planned = {(unit.source, unit.number): unit for unit in units if (unit.source, unit.number) in by_unit}
+        results = list(pool.map(lambda key: self._search_unit(by_unit[key], planned.get(key)), sorted(by_unit)))
+        return sum(count for count, _ in results), [problem for _, problems in results for problem in problems]
+
+    def _search_unit(self, picks: list[Pick], unit: Unit | None) -> tuple[int, list[Problem]]:
+        checklist = Checklist(self._output, picks, repeats=False)
+        return _result(picks, checklist, [self._search(unit, checklist)] if unit else [])
+
+    def _search_all(self, picks: list[Pick], units: list[Unit], pool: Executor) -> tuple[int, list[Problem]]:
+        """A regrouped document may come from any unit, so they are read until every one is found."""
+        checklist = Checklist(self._output, picks, repeats=self._config.mixes)
+        return _result(picks, checklist, list(pool.map(lambda unit: self._search(unit, checklist), units)))
+
+    def _search(self, unit: Unit, checklist: Checklist) -> Problem | None:
+        blocks = unit_blocks(self._plan, self._plan.reader(unit.source, self._access), unit)
+        try:
+            while not checklist.is_done and (block := next(blocks, None)) is not None:
+                self._tick_off(block, checklist)
+        except BeamTokError as error:
+            return Problem(
+                f'source "{unit.source}"',
+                f"can't be read as it was: {error}",
+                "The source must be where and as it was for the run, and readable from here.",
+            )
+        return None
+
+    def _tick_off(self, block: Block, checklist: Checklist) -> None:
+        source = itertools.repeat(block.key.source)
+        block = block.with_table(block.table.filter(checklist.awaits(labels_of(block.array("id"), source))))
+        if len(block):
+            # Filters only take documents away, and a user's own would run code that the output names.
+            block = clean(block, self._config, filters=[])
+            for label, content in zip(
+                labels_of(block.array("id"), source).tolist(), self._contents(block), strict=True
+            ):
+                checklist.tick(label, content)
+
+    def _contents(self, block: Block) -> Iterator[np.ndarray]:
+        info, max_tokens = self._output.manifest.tokenizer, self._config.tokenizer.max_tokens
+        if info is None:
+            return map(text_content, block.array("text").to_pylist())
+        whole = self._encoded(block, info) if has_text(block) else block.tokens().split()
+        return (_shortened(ids, max_tokens, info.eos_id) for ids in whole)
+
+    def _encoded(self, block: Block, info: TokenizerInfo) -> Iterator[Ints]:
+        texts, reference = block.array("text"), self._output.decoder.reference
+        for rows in runs_of(pc.binary_length(texts).to_numpy(), _BATCH_BYTES):
+            yield from (_with_marks(ids, info) for ids in reference.encode(texts[rows].to_pylist()))
+
+
+def _result(picks: list[Pick], checklist: Checklist, obstacles: list[Problem | None]) -> tuple[int, list[Problem]]:
+    """Where the source can't be read, a document without a match says nothing about its shard."""
+    if unread := [problem for problem in obstacles if problem]:
+        return 0, unread
+    problems = []
+    for file, count, id in checklist.unmatched():
+        others = f", like {count - 1:,} more" if count > 1 else ""
+        problems.append(Problem(file.path, f'document "{id:.200}" differs from the source{others}', _IF_IT_STAYS))
+    return sum(pick.taken for pick in picks), problems
+
+
+# These two say again what `Encoder` and `truncate` do, on purpose: a check that shared their code couldn't fault it.
+def _with_marks(ids: Ints, info: TokenizerInfo) -> Ints:
+    start, end = ([] if mark is None else [mark] for mark in (info.bos_id, info.eos_id))
+    if info.special_tokens == "parse":
+        ids = ids[len(start) :] if ids[:1].tolist() == start else ids
+        ids = ids[: len(ids) - len(end)] if ids[-1:].tolist() == end else ids
+    return np.concatenate([start, ids, end], dtype=np.int32, casting="unsafe")
+
+
+def _shortened(ids: Ints, max_tokens: int | None, eos_id: int | None) -> Ints:
+    if max_tokens is None or len(ids) <= max_tokens:
+        return ids
+    return ids[:max_tokens] if eos_id is None else np.append(ids[: max_tokens - 1], np.int32(eos_id))
