@@ -1,5 +1,6 @@
 """Splitting a config into what may be stored and shown, and the means to reach its files."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from beam_tok.config.settings import Config, StorageOptions
 from beam_tok.errors import ConfigError
 from beam_tok.storage import Storage
+from beam_tok.storage.filesystems import check_protocol
 from beam_tok.storage.secrets import SECRET_ARGUMENT, SECRET_OPTION, redact_urls, stash, stash_secrets
-from beam_tok.storage.urls import canonical_protocol
+from beam_tok.storage.urls import canonical_protocol, protocol_of
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,16 @@ def separate_access(config: Config) -> tuple[Config, Access]:
     label = str(config.output)
     settings = config.model_dump(exclude_unset=True)
     signed: dict[str, str] = {}
+    links: dict[str, dict[str, int]] = defaultdict(dict)
 
     def unsigned(url: str) -> str:
-        if (plain := redact_urls(url)) != url:
-            signed[plain] = stash(url, f"{label} {plain}")
-        return plain
+        if (plain := redact_urls(url)) == url:
+            return url
+        # Links may differ in their query alone, as in download?file=a&token=t.
+        number = links[plain].setdefault(url, len(links[plain]))
+        name = f"{plain}?link={number + 1}" if number and protocol_of(url) == "https" else plain
+        signed[name] = stash(url, f"{label} {name}")
+        return name
 
     shared = settings.pop("storage_options", {})
     own = {}
@@ -59,6 +66,8 @@ def storage_with(options: StorageOptions | None) -> Storage:
 
 
 def _stashed(options: StorageOptions, label: str) -> dict[str, dict[str, Any]]:
+    for protocol in options:
+        check_protocol(protocol)
     return {
         canonical_protocol(protocol): stash_secrets(given, f"{label} {protocol}", SECRET_OPTION)
         for protocol, given in options.items()

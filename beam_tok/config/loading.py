@@ -70,7 +70,7 @@ def _as_dict(config: ConfigSource) -> dict[str, Any]:
         if entry is None:
             raise ConfigError(f"There is no config file at {shown}. Check the path; data goes after --input.")
         if (entry.size or 0) > MAX_CHARACTERS:
-            raise ConfigError(f"{shown} is over 16 MB. Is it data? Pass data with --input.")
+            raise ConfigError(f"{shown} is over 4 MB. Is it data? Pass data with --input.")
         settings = parse_yaml(storage.read(url).decode("utf-8-sig"), shown)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{shown} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
@@ -137,8 +137,6 @@ def _explain(problem: Any) -> tuple[str, str]:
         if "storage_options" in keys:
             return dotted, f"{dotted}: group storage options by protocol, as in {{s3: {{endpoint_url: ...}}}}."
         fix += f", from {listed(section.model_fields, 6)}" if problem["type"] == "model_type" else ""
-    elif problem["type"] == "string_pattern_mismatch":
-        fix = 'it must be one character, such as ";" or "\\t"'
     if isinstance(given, Mapping | list | tuple) or {"storage_options", "args"} & set(keys):
         return dotted, f"{dotted or 'Config'}: {fix}."
     return dotted, f"{dotted} is {redact_urls(repr(given))[:100]}; {fix}."

@@ -1,5 +1,6 @@
 """Every setting, with its type, default and limits. docs/config.md says what each one does."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +12,7 @@ from beam_tok.config.values import (
     Condition,
     Conditions,
     Count,
+    Delimiter,
     Encoding,
     Length,
     OneOrMany,
@@ -98,7 +100,7 @@ class SourceConfig(Section):
     compression: Annotated[Literal["auto", "none", "gzip", "zstd", "bz2", "xz"], AnyCase] = "auto"
     encoding: Encoding = "utf-8"
     document: Annotated[Literal["file", "line", "paragraph"], AnyCase] = "file"
-    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    delimiter: Delimiter | None = None
     quotes: bool = True
     text_field: Annotated[Texts, Field(min_length=1)] = ("text",)
     text_separator: str = "\n\n"
@@ -114,13 +116,13 @@ class SourceConfig(Section):
     filter: FilterConfig | None = None
     block_size: BlockSize | None = None
     memory: Size | None = None
-    storage_options: StorageOptions = Field(default_factory=dict)
+    storage_options: StorageOptions = Field(default_factory=dict, repr=False)
 
     @field_validator("name")
     @classmethod
     def _fits_a_file_name(cls, name: str) -> str:
         if not _SOURCE_NAME.fullmatch(name):
-            raise ValueError("shards are named after it, so use at most 80 letters, digits and . _ + -, a letter first")
+            raise ValueError("shards are named after it, so use no spaces: up to 80 letters, digits and inner . _ + -")
         return name
 
     @field_validator("extensions")
@@ -164,7 +166,7 @@ class TokenizerConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, given: Any) -> Any:
-        return {"path": given} if isinstance(given, str) else given
+        return {"path": given} if isinstance(given, str | os.PathLike) else given
 
     @field_validator("train", mode="before")
     @classmethod
@@ -235,13 +237,13 @@ class Config(Section):
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
     shuffle: bool = False
     pack: PackConfig = Field(default_factory=PackConfig)
-    storage_options: StorageOptions = Field(default_factory=dict)
+    storage_options: StorageOptions = Field(default_factory=dict, repr=False)
 
     @field_validator("sources", mode="before")
     @classmethod
     def _with_names(cls, given: Any) -> Any:
         items = given if isinstance(given, list | tuple) else [given]
-        sources = [{"path": item} if isinstance(item, str) else item for item in items]
+        sources = [{"path": item} if isinstance(item, str | os.PathLike) else item for item in items]
         return [
             {**source, "name": default_name(index, len(sources))}
             if isinstance(source, Mapping) and source.get("name") is None

@@ -16,7 +16,7 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
-_CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(<=|>=|==|!=|<|>|=| not in | in )\s*(\S.*?)\s*", re.S)
+_OPERATOR = re.compile(r"(<=|>=|==|!=|<|>|=| not in | in )")
 
 
 def _whole_number(units: dict[str, int], examples: str) -> BeforeValidator:
@@ -55,11 +55,19 @@ def _as_list(value: Any) -> Any:
 
 
 def _comma_list(value: Any) -> Any:
-    return [part.strip() for item in _as_list(value) for part in str(_text(item)).split(",")]
+    items = _as_list(value)
+    return [word for item in items for word in (map(str.strip, item.split(",")) if isinstance(item, str) else [item])]
 
 
 def _choice(value: Any) -> Any:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def _delimiter(given: str) -> str:
+    character = "\t" if given.lower() in ("\\t", "tab") else given
+    if len(character) != 1 or character in '"\r\n':
+        raise ValueError('it must be one character, such as ";", or the word tab')
+    return character
 
 
 def _encoding(name: str) -> str:
@@ -79,15 +87,15 @@ class Condition(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
-        match = _CONDITION.fullmatch(text) if len(text) <= 10_000 else None
-        if not match:
+        parts = [part.strip() for part in _OPERATOR.split(text, maxsplit=1)]
+        if len(parts) < 3 or not all(parts) or "!" in parts[0]:
             raise ValueError('write a column, a comparison and a value, such as "score >= 3" or "lang in [en, de]"')
-        operator = "==" if match[2] == "=" else match[2].strip()
-        words = match[3].strip("[]()").split(",") if operator.endswith("in") else [match[3]]
+        column, operator, value = parts
+        words = value.strip("[]()").split(",") if operator.endswith("in") else [value]
         values = tuple(_literal(word.strip()) for word in words)
         if len({type(value) for value in values}) > 1:
             raise ValueError("give values of one kind; put them in quotes to compare them as text")
-        return cls(match[1], operator, values)
+        return cls(column, "==" if operator == "=" else operator, values)
 
     @property
     def column_type(self) -> str:
@@ -120,6 +128,7 @@ Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 Words = Annotated[tuple[Text, ...], BeforeValidator(_comma_list)]
+Delimiter = Annotated[Text, AfterValidator(_delimiter)]
 Encoding = Annotated[Text, AfterValidator(_encoding)]
 Conditions = Annotated[tuple[Annotated[Text, AfterValidator(_condition)], ...], BeforeValidator(_as_list)]
 AnyCase = BeforeValidator(_choice)

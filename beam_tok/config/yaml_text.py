@@ -7,9 +7,9 @@ import yaml
 
 from beam_tok.errors import ConfigError
 
-MAX_CHARACTERS = 16_000_000
+MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
-MAX_VALUES = 1_000_000
+MAX_VALUES = 200_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -46,7 +46,7 @@ for _tag, _pattern in {
 
 def parse_yaml(text: str, origin: str) -> Any:
     if len(text) > MAX_CHARACTERS:
-        raise ConfigError(f"{origin} is over 16 MB. Is it data? Pass data with --input; name many files by a glob.")
+        raise ConfigError(f"{origin} is over 4 MB. Is it data? Pass data with --input; name many files by a glob.")
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -58,6 +58,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
         hint = hint or (" Put a value that starts with * in quotes." if "alias" in str(error) else "")
+        hint = hint or (" Replace its no-break spaces with plain ones." if ":\xa0" in text else "")
         raise ConfigError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except RecursionError:
         raise ConfigError(f"{origin} nests more than {MAX_DEPTH} levels deep. Flatten it.") from None

@@ -18,7 +18,8 @@ def _kept_name(field: str) -> str:
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Each field that the source's records must have, and the setting that names it."""
     others = {condition.column: "filter.where" for condition in config.filter_for(source).conditions}
-    others |= dict.fromkeys(source.keep_columns, "keep_columns")
+    # A column whose type is given may be too rare for the launch to see.
+    others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
     if source.id_field and source.id_field != "id":  # records without the usual id get a hash
         others[source.id_field] = "id_field"
     text = dict.fromkeys(source.text_field, "text_field")

@@ -84,10 +84,15 @@ def text_of(record: Mapping[str, Any], source: SourceConfig) -> str | None:
     return source.text_separator.join(filter(None, parts))
 
 
+def _is_nan(value: Any) -> bool:
+    """That is how pandas writes a missing value."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _as_text(value: Any, field: str, source: SourceConfig) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing value
+    if _is_nan(value):
         return ""
     if isinstance(value, bytes):
         try:
@@ -95,7 +100,7 @@ def _as_text(value: Any, field: str, source: SourceConfig) -> str:
         except UnicodeDecodeError as error:
             raise invalid_text(error) from None
     inner = f" (found: {listed(f'{field}.{key}' for key in value)})" if isinstance(value, dict) else ""
-    problem = f'holds a {type(value).__name__} in "{field}", not text{inner}. Set text_field to a field of text.'
+    problem = f'holds {type(value).__name__} in "{field}", not text{inner}. Set text_field to a field of text.'
     raise BadRecord("wrong_type", problem)
 
 
@@ -114,7 +119,7 @@ def common_type(types: set[str]) -> str:
 
 def column_value(value: Any, column: Column) -> Any:
     """Fit a value to its column's type. What isn't a number or a truth value is kept as text or JSON."""
-    if value is None or value is ABSENT:
+    if value is None or value is ABSENT or (column.type != "float" and _is_nan(value)):
         return None
     try:
         if column.type == "string":
@@ -125,7 +130,7 @@ def column_value(value: Any, column: Column) -> Any:
             value = orjson.loads(value.strip().lower()) if column.type == "bool" else _number(value)
         if column.type == "float":
             return float(value)
-        if isinstance(value, float) and math.isnan(value):
+        if _is_nan(value):
             return None
         fitted = bool(value) if column.type == "bool" else int(value)
         if fitted == value and -(2**63) <= fitted < 2**63:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import orjson
 
@@ -17,13 +18,13 @@ from beam_tok.storage.urls import base_name
 
 logger = logging.getLogger(__name__)
 
+_REQUESTS_AT_ONCE = 16
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Selection:
     """The source's data files in sorted order, each once, and the files that were passed over."""
-    selections = [_from_hub(source, storage)] if source.dataset else []
-    selections += [_from_path(path, source, storage, output) for path in source.path]
+    selections = [_from_hub(source, storage)] if source.dataset else _from_paths(source, storage, output)
     files = sorted({file.path: file for selection in selections for file in selection.files}.values())
     skipped = sorted(pair for selection in selections for pair in selection.skipped)
     for warning in selection_warnings(files, skipped, source):
@@ -52,6 +53,13 @@ def _from_hub(source: SourceConfig, storage: Storage) -> Selection:
     return select_files(candidates, source, str(source.dataset))
 
 
+def _from_paths(source: SourceConfig, storage: Storage, output: str | None) -> list[Selection]:
+    """A list of thousands of URLs takes a request for each."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        each = pool.map if len(source.path) > _REQUESTS_AT_ONCE and not is_local(source.path[0]) else map
+        return list(each(lambda path: _from_path(path, source, storage, output), source.path))
+
+
 def _from_path(given: str, source: SourceConfig, storage: Storage, output: str | None) -> Selection:
     url = hub.pin_hub_path(given, _hub_token(storage)) if protocol_of(given) == "hf" else absolute(given)
     try:
@@ -68,7 +76,7 @@ def _from_path(given: str, source: SourceConfig, storage: Storage, output: str |
 def _candidates(given: str, url: str, source: SourceConfig, storage: Storage) -> list[Listed]:
     is_web = protocol_of(url) == "https"
     wildcard = None if is_web or (is_local(url) and os.path.exists(url)) else _first_wildcard(given, url)
-    if wildcard is None and (entry := storage.stat(url)):
+    if (wildcard is None or "*" not in given) and (entry := storage.stat(url)):
         return [Listed(entry, base_name(url), given, True)]
     if is_web:
         return []
@@ -117,6 +125,8 @@ def _hint(given: str, url: str) -> str:
         return " A web address must name a file; list several in path."
     if not is_local(url):
         return " Check the path."
+    if os.path.exists(url) and not os.path.isdir(url):
+        return " A pipe or a device can't be read; save its data to a file."
     parent, _, name = url.rpartition("/")
     if os.path.isdir(parent) and not os.path.exists(url) and (nearest := suggest(name, os.listdir(parent))):
         return nearest
@@ -126,11 +136,15 @@ def _hint(given: str, url: str) -> str:
 
 def _marking_downloads(files: list[File], storage: Storage) -> list[File]:
     """Files of a web server that ignores ranges are fetched whole. One file of each server tells."""
-    on_web = {file.path.split("/")[2]: file for file in files if protocol_of(file.path) == "https" and file.size > 1}
+    on_web = {_host(file): file for file in files if file.size > 1 and protocol_of(file.path) == "https"}
     try:
         whole_only = {host for host, file in on_web.items() if not storage.serves_ranges(file.path)}
     except OSError as error:
         raise InputError(f"Can't read from {listed(on_web)}: {error}. Check your access to it.") from error
     if not whole_only:
         return files
-    return [file._replace(download=True) if file.path.split("/")[2] in whole_only else file for file in files]
+    return [file._replace(download=True) if _host(file) in whole_only else file for file in files]
+
+
+def _host(file: File) -> str:
+    return file.path.partition("://")[2].partition("/")[0]

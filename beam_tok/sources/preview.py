@@ -64,7 +64,10 @@ def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int
             seen.records.append((file, position, record))
             size += 0 if isinstance(record, BadRecord) else _note(record, request, seen)
             effort = 1 if all(name in seen.types for name in request.required) else _PATIENCE
-            if max(size, 1000 * count) >= wanted_size * effort or count == reader.source.limit:
+            # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
+            is_far = format.is_text and position > wanted_size * _PATIENCE
+            is_huge = isinstance(record, BadRecord) and record.reason == "too_large"
+            if max(size, 1000 * count) >= wanted_size * effort or is_far or is_huge or count == reader.source.limit:
                 is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and format.is_text
                 consumed = position * count / max(count - 1, 1) if is_plain and position else stored.tell()
                 share_read = count / format.count_rows(stream) if format.count_rows else consumed / max(file.size, 1)

@@ -50,8 +50,12 @@ def _explain(error: Exception, file: File, source: SourceConfig) -> str | None:
     if isinstance(error, FileNotFoundError):
         return "is gone, or is a broken link. Put it back, or leave it out."
     if isinstance(error, StoreError | PermissionError) or (isinstance(error, OSError) and error.errno):
-        return f"can't be read: {error}. Check your access to it, then run the same command again."
+        may_be_unpacked = isinstance(error, StoreError) and file.compression == "gzip"
+        hint = " If the store unpacks it on the way, set compression: none." if may_be_unpacked else ""
+        return f"can't be read: {error}. Check your access to it, then run the same command again.{hint}"
     if not FORMATS[file.format].is_text:
+        if isinstance(error, MemoryError):
+            return "is damaged, or has a batch too large for the memory. Fetch it again, or write smaller batches."
         if isinstance(error, OSError | pa.ArrowException | UnicodeError):
             return f"is cut short, damaged or not {file.format} ({str(error).strip()}). Fetch it again, or set format."
         return None

@@ -23,6 +23,7 @@ _USUALLY_BESIDE_DATA = re.compile(
     r"|(meta|metadata|stats|statistics|info|index|config|schema|croissant)\.json|(md5|sha\d+|check)sums?(\.txt)?"
     r"|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini"
 )
+_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|zip|7z|rar)")
 _WORK_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__MACOSX"}
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
@@ -124,8 +125,12 @@ def _main_kind(by_kind: dict[str, list[Listed]], where: str) -> str:
 def _as_file(candidate: Listed, source: SourceConfig) -> File:
     entry = candidate.entry
     extension, known, packing = describe_name(candidate.name.rpartition("/")[2])
-    is_bare_archive = packing != "none" and extension.count(".") == 1  # part-0.gz could hold anything
-    format = source.format or known or ("text" if source.extensions and not is_bare_archive else None)
+    if known is None and not source.format and _ARCHIVE.fullmatch(extension):
+        raise ConfigError(f"{entry.path} is an archive, which can't be read in place. Unpack it.")
+    if not entry.path.isascii() and re.search("[\ud800-\udfff]", entry.path):
+        raise ConfigError(f"The name of {entry.path} is not valid UTF-8. Rename it, or set exclude.")
+    is_bare = packing != "none" and extension.count(".") == 1  # part-0.gz could hold anything
+    format = source.format or known or ("text" if source.extensions and not is_bare else None)
     if format is None:
         raise ConfigError(f"The name of {entry.path} doesn't tell its format. Set format to one of {listed(FORMATS)}.")
     compression = packing if source.compression == "auto" else source.compression
@@ -135,8 +140,7 @@ def _as_file(candidate: Listed, source: SourceConfig) -> File:
         compression = "none"
     # A store that unpacks a file as it serves it still lists the packed size.
     download = entry.size is None or (packing != compression == "none" and not is_local(entry.path))
-    name = candidate.name.encode(errors="backslashreplace").decode()
-    return File(entry.path, name, entry.size or 0, entry.version, format, compression, download)
+    return File(entry.path, candidate.name, entry.size or 0, entry.version, format, compression, download)
 
 
 def selection_warnings(files: list[File], skipped: list[tuple[str, str]], source: SourceConfig) -> list[str]:
@@ -150,6 +154,10 @@ def selection_warnings(files: list[File], skipped: list[tuple[str, str]], source
     stems = Counter(file.path.rpartition(".")[0] if file.compression != "none" else file.path for file in files)
     if twice := [stem for stem, count in stems.items() if count > 1 and source.compression == "auto"]:
         warnings.append(f"{twice[0]} is there in two compressions, and both are read. To read one, set extensions.")
+    if empty := [file.path for file in files if not file.size and not file.download and file.format != "text"]:
+        warnings.append(f"{len(empty):,} file(s) such as {empty[0]} are empty. If an export failed, repeat it.")
+    if files[0].format == "text" and source.text_field != ("text",):
+        warnings.append(f"{files[0].path} is read as plain text, which has no fields. If it holds records, set format.")
     formats = {file.format for file in files} - {"text"}
     alike = [n for n, reason in skipped if reason == "other extension" and describe_name(n)[1] in formats]
     if alike:

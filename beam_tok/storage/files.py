@@ -4,14 +4,16 @@ import contextlib
 import glob
 import io
 import os
+import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import IO, Any, NamedTuple, TypeVar
 
-from beam_tok.errors import ConfigError, missing_extra
+from beam_tok.storage.filesystems import filesystem_for
 from beam_tok.storage.remote import RangeReader, retrying
 from beam_tok.storage.secrets import reveal
 from beam_tok.storage.urls import is_local, join, protocol_of
@@ -20,7 +22,6 @@ T = TypeVar("T")
 
 _LOCAL_BUFFER = 1 << 20
 _REMOTE_BUFFER = 4 << 20
-_EXTRAS = {"s3": "s3", "gs": "gcs"}
 _ATOMIC_UPLOADS = ("s3", "gs", "az", "abfs", "memory")
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "last_modified")
 
@@ -42,21 +43,8 @@ class Storage:
     signed_urls: Mapping[str, str] = field(default_factory=dict)  # a URL without its secret -> the whole one
 
     def _call(self, url: str, request: Callable[[Any, str], T]) -> T:
-        import fsspec
-
         protocol = protocol_of(url)
-        # A cached listing would hide what other workers write.
-        options = {"use_listings_cache": False, **reveal(self.options.get(protocol, {}))}
-        if protocol == "hf":  # pinned to a commit, so its listings can't go stale
-            del options["use_listings_cache"]
-        try:
-            filesystem = fsspec.filesystem(protocol, **options)
-        except ImportError as error:
-            if protocol in _EXTRAS:
-                raise missing_extra(f"{protocol}://", _EXTRAS[protocol]) from error
-            raise ConfigError(f"{url} needs a library that is not installed: {error}") from error
-        except (ValueError, TypeError) as error:
-            raise ConfigError(f"Can't use {url}: {error}. Check its protocol and storage_options.") from None
+        filesystem = filesystem_for(url, reveal(self.options.get(protocol, {})))
         path = reveal(self.signed_urls.get(url, url))
         return request(filesystem, path) if protocol == "file" else retrying(lambda: request(filesystem, path))
 
@@ -83,9 +71,13 @@ class Storage:
 
     def glob(self, pattern: str, *, literal_part: int) -> list[Entry]:
         """The files that match, and those below the folders that match. The first characters are no pattern."""
+        if "**" in pattern:  # one listing, however many folders match, and no endless walk along links
+            matches = _matcher(pattern[literal_part:].lstrip("/"))
+            below = self.find(pattern[:literal_part] or "/")
+            return [entry for entry in below if matches(entry.path[literal_part:].lstrip("/"))]
         entries = []
         if is_local(pattern):
-            for match in glob.glob(glob.escape(pattern[:literal_part]) + pattern[literal_part:], recursive=True):
+            for match in glob.glob(glob.escape(pattern[:literal_part]) + pattern[literal_part:]):
                 path = match.replace(os.sep, "/").rstrip("/")
                 entries += self.find(path) if os.path.isdir(path) else [_local_entry(path)]
         else:
@@ -106,8 +98,8 @@ class Storage:
 
         def probe(filesystem: Any, path: str) -> bool:
             headers = {**filesystem.kwargs.get("headers", {}), "Range": "bytes=0-0"}
-            with filesystem.open(path, block_size=0, headers=headers) as reply:
-                return len(reply.read(2)) == 1
+            with filesystem.open(path, block_size=0, size=1, headers=headers) as reply:
+                return bool(reply.r.status == HTTPStatus.PARTIAL_CONTENT)
 
         return self._call(url, probe)
 
@@ -116,7 +108,9 @@ class Storage:
         if is_local(url):
             return open(url, "rb", buffering=min(buffer, _LOCAL_BUFFER, max(size, 2)))
         filesystem, path = self._call(url, lambda filesystem, path: (filesystem, path))
-        reader = RangeReader(lambda start, end: filesystem.cat_file(path, start=start, end=end), size)
+        # The Hub's client would ask for the size again, and fetch 5 MB beyond each range.
+        exact = {"size": size, "cache_type": "none"} if protocol_of(url) == "hf" else {}
+        reader = RangeReader(lambda start, end: filesystem.cat_file(path, start=start, end=end, **exact), size)
         return io.BufferedReader(reader, buffer)
 
     @contextlib.contextmanager
@@ -166,6 +160,15 @@ class Storage:
                 self._call(url, lambda filesystem, _: filesystem.rm(paths))
 
 
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """Matches the paths that a glob names, and all below them. `**.txt` means `**/*.txt`."""
+    from fsspec.utils import glob_translate
+
+    parts = [re.sub(r"^\*\*+(?=[^*])", "**/*", re.sub(r"(?<=[^*])\*\*+", "*", part)) for part in pattern.split("/")]
+    whole = re.sub(r"\*{3,}", "**", "/".join(parts))
+    return re.compile(f"{glob_translate(whole)}|{glob_translate(whole + '/**')}").match
+
+
 def _unique_in(folder: str) -> str:
     return join(folder, f"{uuid.uuid4().hex}.tmp")
 
@@ -208,7 +211,9 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[Entry]:
     if real in above or not os.path.isdir(folder):  # a link that leads back up would never end
         return
     with os.scandir(folder) as listing:
-        children = [(join(folder, child.name), child.is_dir()) for child in listing]
+        # Opening a pipe or a socket could wait for ever.
+        usable = (child for child in listing if child.is_file() or child.is_dir() or child.is_symlink())
+        children = [(join(folder, child.name), child.is_dir()) for child in usable]
     for path, is_folder in children:
         if is_folder:
             yield from _walk(path, above | {real})

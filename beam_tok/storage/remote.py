@@ -1,6 +1,7 @@
 """Talking to a store over a network: retries, and reading in ranges."""
 
 import io
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,6 +29,8 @@ def _is_passing(error: BaseException) -> bool:
     status = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
     if isinstance(status, int):
         return status in (408, 429) or status >= 500
+    if isinstance(error, ValueError):  # a wrong request, unless an answer was cut short
+        return isinstance(error, json.JSONDecodeError)
     return not isinstance(error, _FINAL) and "Credentials" not in type(error).__name__
 
 
@@ -76,6 +79,9 @@ class RangeReader(io.RawIOBase):
         buffer[:wanted] = retrying(lambda: self._exactly(wanted))
         self._position += wanted
         return wanted
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0))  # the inherited one would ask for 8 kB at a time
 
     def _exactly(self, wanted: int) -> bytes:
         data = self._fetch(self._position, self._position + wanted)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from beam_tok.sources.fields import match_top_level, missing_field
-from beam_tok.sources.formats.base import BadRecord, MissingField, Record, Request
+from beam_tok.sources.formats.base import BadFile, BadRecord, MissingField, Record, Request
 
 _ROWS_AT_ONCE = 1024
 
@@ -15,7 +15,12 @@ def wanted_columns(schema: pa.Schema, request: Request) -> list[str]:
     for field, setting in request.required.items():
         if found[field] is None:
             raise MissingField(missing_field(field, setting, schema.names))
-    return list(dict.fromkeys(filter(None, found.values())))
+    if not any(found[field] for field in request.source.text_field):
+        raise MissingField(missing_field(request.source.text_field[0], "text_field", schema.names))
+    columns = list(dict.fromkeys(filter(None, found.values())))
+    if twice := [name for name in columns if schema.names.count(name) > 1]:
+        raise BadFile(f'has two columns named "{twice[0]}". Rename one.')
+    return columns
 
 
 def records_of(batch: pa.RecordBatch, first_row: int, request: Request) -> Iterator[Record]:

@@ -57,33 +57,55 @@ class _Lines:
             return line.decode(errors="replace")  # only to find the row's end; the row is a bad record
 
 
-def _rows(lines: Iterator[str] | list[str], delimiter: str, request: Request, *, strict: bool) -> Iterator[list[str]]:
-    quoting: Any = csv.QUOTE_MINIMAL if request.source.quotes else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict)
+def _dialect(line: str, delimiter: str, request: Request) -> dict[str, Any]:
+    """If the header has a space after each delimiter, such a space is no part of a cell."""
+    return {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_MINIMAL if request.source.quotes else csv.QUOTE_NONE,
+        "skipinitialspace": delimiter in ",;|" and line.count(f"{delimiter} ") == line.count(delimiter) > 0,
+    }
 
 
-def _find_header(lines: _Lines, request: Request) -> tuple[list[str], str] | None:
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _check_above(above: list[str], header: list[str], dialect: dict[str, Any], request: Request) -> None:
+    """A full row above is the real header, and the row that was taken for it merely holds the field's name."""
+    for line in above:
+        cells = next(csv.reader([line], **dialect))
+        if _filled(cells) == _filled(header) > 1 and _dialect(line, dialect["delimiter"], request) == dialect:
+            problem = missing_field(request.source.text_field[0], "text_field", cells)
+            raise MissingField(f"{problem} If that line is a title and not the header, remove it.")
+    request.warn(f"{request.span.file.path}: passed over {len(above)} line(s) above the header.")
+
+
+def _find_header(lines: _Lines, request: Request) -> tuple[list[str], dict[str, Any]] | None:
     """The header is the first row that names the text field; the delimiter is the one that shows it."""
     usual = "\t" if request.span.file.format == "tsv" else ","
     delimiters = request.source.delimiter or usual + _DELIMITERS
-    above: list[list[str]] = []
-    for line in itertools.islice(lines, HEADER_WITHIN):
-        readings = [(next(_rows([line[:_LONGEST_HEADER]], d, request, strict=False), []), d) for d in delimiters]
+    above: list[tuple[str, list[str]]] = []
+    for whole_line in itertools.islice(lines, HEADER_WITHIN):
+        line = whole_line[:_LONGEST_HEADER]
+        dialects = [_dialect(line, delimiter, request) for delimiter in delimiters]
+        readings = [(next(csv.reader([line], **dialect), []), dialect) for dialect in dialects]
         readings.sort(key=lambda reading: -len(reading[0]))
-        for cells, delimiter in readings:
+        for cells, dialect in readings:
             if any(match_key(field, tuple(cells)) for field in request.source.text_field):
                 if lines.undecodable:
                     raise BadFile(invalid_text(lines.undecodable).problem)
                 if above:
-                    request.warn(f"{request.span.file.path}: passed over {len(above)} line(s) above the header.")
-                return cells, delimiter
-        if any(cell.strip() for cell in readings[0][0]):
-            above.append(readings[0][0])
+                    _check_above([line for line, _ in above], cells, dialect, request)
+                return cells, dialect
+        if _filled(readings[0][0]):
+            above.append((line, readings[0][0]))
     if lines.undecodable:
         raise BadFile(invalid_text(lines.undecodable).problem)
     if above:
-        likeliest = max(above[:5], key=lambda cells: sum(map(bool, cells)))
+        likeliest = max((cells for _, cells in above[:5]), key=_filled)
         raise MissingField(missing_field(request.source.text_field[0], "text_field", likeliest))
+    if next(lines, None) is not None:
+        raise BadFile(f"has no header in its first {HEADER_WITHIN} lines. Remove the empty lines at its start.")
     return None
 
 
@@ -113,18 +135,21 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     lines = _Lines(stream, request)
     if (found := _find_header(lines, request)) is None:
         return
-    header, delimiter = found
+    header, dialect = found
     _check_header(header, request)
     width = max(index for index, name in enumerate(header) if name) + 1
-    rows = _rows(lines, delimiter, request, strict=True)
+    rows = csv.reader(lines, strict=True, **dialect)
     while True:
         lines.begin_row()
+        lines_before = rows.line_num
         try:
             cells = next(rows, None)
         except csv.Error as error:
             problem = f"has a stray or unclosed quote ({error}). If quotes are plain text here, set quotes: false."
             if "end of data" in str(error):  # it swallowed all later rows, so skipping would lose them uncounted
                 raise BadFile(f"at byte {lines.start:,} {problem} If the file is cut, fetch it again.") from None
+            if (taken := rows.line_num - lines_before) > 1:
+                problem += f" The quote takes in {taken:,} lines."
             yield lines.start, BadRecord("invalid_quotes", problem)
             continue
         if cells is None:

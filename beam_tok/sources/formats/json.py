@@ -4,15 +4,17 @@ import io
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from beam_tok.sources.formats import jsonl
-from beam_tok.sources.formats.base import BadFile, Format, Record, Request
+from beam_tok.sources.formats.base import BadFile, BadRecord, Format, Record, Request
 from beam_tok.sources.streams import with_head
 
 _CHUNK = 1 << 20
-_UP_TO_A_BRACKET = re.compile(rb'(?:[^"{}\[\]]++|"(?:[^"\\]++|\\.)*+")*+', re.S)
-_REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.S)
+# No group here is possessive: before Python 3.11.5, such a group can end in the wrong place.
+_UP_TO_A_BRACKET = re.compile(rb'(?:[^"{}\[\]]++|"(?:[^"\\]++|\\.)*")*', re.S)
+_REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*', re.S)
+_LITERAL = re.compile(rb"[\w.+-]*+")
 _SEPARATORS = re.compile(rb"[\s,]*+")
 
 
@@ -52,10 +54,16 @@ class _Scanner:
     def step(self) -> None:
         self._at += 1
 
-    def pass_object(self) -> Iterator[bytes | None]:
-        """Yield the object's bytes, or None as soon as it proves too large; then move past it."""
+    def pass_literal(self) -> None:
+        while not self._skip(_LITERAL) and self._refill():
+            pass
+
+    def pass_value(self) -> Iterator[bytes | None]:
+        """Yield the bytes of an object, array or string, or None as soon as it proves too large; then move past it."""
         start = self._keep_from = self.position
-        depth, in_string = 0, False
+        in_string = self._buffer[self._at] == ord('"')
+        depth = 0 if in_string else 1
+        self.step()
         while True:
             byte = self._skip(_REST_OF_STRING if in_string else _UP_TO_A_BRACKET)
             if self._keep_from is not None and self.position - start >= self._limit:
@@ -68,8 +76,8 @@ class _Scanner:
             self._at += 1
             if byte == b'"':
                 in_string = not in_string
-                continue
-            depth += 1 if byte in b"{[" else -1
+            else:
+                depth += 1 if byte in b"{[" else -1
             if depth > jsonl.MAX_DEPTH:
                 raise BadFile(f"at byte {start:,} {jsonl.TOO_DEEP}")
             if depth == 0:
@@ -79,20 +87,29 @@ class _Scanner:
             yield bytes(self._buffer[start - self._offset : self._at])
 
 
+def _parse(content: bytes | None, request: Request) -> dict[str, Any] | BadRecord:
+    if content is None:
+        return request.too_large()
+    return jsonl.parse_object(content, request) if content.startswith(b"{") else jsonl.not_an_object(None)
+
+
 def _read_objects(stream: IO[bytes], request: Request) -> Iterator[Record]:
     scanner = _Scanner(stream, request.max_record_size)
     in_array = False
     while byte := scanner.peek():
         position = scanner.position
-        if byte == b"{":
-            for content in scanner.pass_object():
-                yield position, request.too_large() if content is None else jsonl.parse_object(content, request)
+        if byte == b"{" or (in_array and byte in b'["'):
+            for content in scanner.pass_value():
+                yield position, _parse(content, request)
+        elif in_array and (byte.isalnum() or byte == b"-"):
+            scanner.pass_literal()
+            yield position, jsonl.not_an_object(None)
         elif byte == (b"]" if in_array else b"["):
             in_array = not in_array
             scanner.step()
         else:
             raise BadFile(
-                f'has {byte!r} at byte {position:,}, where a record such as {{"text": ...}} should start. '
+                f'has {repr(byte)[1:]} at byte {position:,}, where a record such as {{"text": ...}} should start. '
                 "Mend it, or set format, encoding or compression to what the file is."
             )
     if in_array:
@@ -102,7 +119,7 @@ def _read_objects(stream: IO[bytes], request: Request) -> Iterator[Record]:
 def _holds_lines(head: bytes) -> bool:
     first, newline, _ = head.removeprefix(BOM_UTF8).lstrip().partition(b"\n")
     is_cut = not newline and len(head) == _CHUNK
-    return first.startswith(b"{") and (is_cut or first.rstrip().endswith(b"}"))
+    return first.startswith(b"{") and b"\r" not in first.rstrip() and (is_cut or first.rstrip().endswith(b"}"))
 
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:

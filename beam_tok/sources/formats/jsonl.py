@@ -7,6 +7,7 @@ from typing import IO, Any
 import orjson
 import pydantic_core
 
+from beam_tok.sources.fields import lookup
 from beam_tok.sources.formats.base import BadRecord, Format, Record, Request, invalid_text
 from beam_tok.sources.formats.lines import read_lines
 
@@ -20,8 +21,9 @@ def parse_object(content: bytes, request: Request) -> dict[str, Any] | BadRecord
     except orjson.JSONDecodeError as error:
         return _parse_exactly(content, error.msg)
     if type(record) is not dict:
-        return _not_an_object(record)
-    if type(record.get(request.source.id_field or "id")) is float:  # orjson rounds whole numbers past 64 bits
+        return not_an_object(record)
+    field = request.source.id_field or "id"
+    if type(lookup(record, field) if "." in field else record.get(field)) is float:  # orjson rounds past 64 bits
         exact = _parse_exactly(content, "")
         return record if isinstance(exact, BadRecord) else exact
     return record
@@ -33,7 +35,7 @@ def _parse_exactly(content: bytes, complaint: str) -> dict[str, Any] | BadRecord
         record = pydantic_core.from_json(content.removeprefix(BOM_UTF8), cache_strings=False)
     except ValueError:
         return _diagnose(content, complaint)
-    return record if type(record) is dict else _not_an_object(record)
+    return record if type(record) is dict else not_an_object(record)
 
 
 def _diagnose(content: bytes, complaint: str) -> BadRecord:
@@ -47,10 +49,12 @@ def _diagnose(content: bytes, complaint: str) -> BadRecord:
         return BadRecord("too_deep", TOO_DEEP)
     if content.strip() in (b"[", b"{"):
         return BadRecord("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
+    if b"}\r{" in content:
+        return BadRecord("invalid_json", "has records that end in a carriage return alone. Set format: json.")
     return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Mend it, or fetch the file again if it is cut.")
 
 
-def _not_an_object(value: Any) -> BadRecord:
+def not_an_object(value: Any) -> BadRecord:
     fix = "For an array of records, set format: json." if isinstance(value, list) else 'Write {"text": ...}.'
     return BadRecord("not_an_object", f"is not a JSON object. {fix}")
 

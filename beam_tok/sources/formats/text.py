@@ -1,30 +1,37 @@
 """Plain text: a document is a file, a line or a paragraph. Every kind of line end is read as a newline."""
 
 import math
-from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import IO
 
 from beam_tok.sources.formats.base import Format, Record, Request, invalid_text
 from beam_tok.sources.formats.lines import read_lines
 
+_PIECE = 1 << 16
 
-def _record(position: int, content: bytes, request: Request, **fields: str) -> Record:
+
+def _record(position: int, content: bytes, request: Request) -> Record:
     try:
-        return position, {request.source.text_field[0]: content.decode(), **fields}
+        return position, {request.source.text_field[0]: content.decode()}
     except UnicodeDecodeError as error:
         return position + error.start, invalid_text(error)
 
 
 def _read_file(stream: IO[bytes], request: Request) -> Iterator[Record]:
-    content = stream.read(request.max_record_size + 1)
+    content = bytearray()
+    while len(content) <= request.max_record_size and (piece := stream.read(_PIECE)):
+        content += piece
     if len(content) > request.max_record_size:
         problem = request.too_large()
         problem.problem += " For many documents in a file, set document to line or paragraph."
         yield 0, problem
         return
-    content = content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    yield _record(0, content, request, id=request.span.file.name)
+    try:
+        text = content.decode().removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        yield error.start, invalid_text(error)
+    else:
+        yield 0, {"id": request.span.file.name, request.source.text_field[0]: text}
 
 
 def _lines(stream: IO[bytes], request: Request, end: int | None) -> Iterator[tuple[int, int, bytes | None]]:

@@ -1,0 +1,55 @@
+"""fsspec's file systems, set up for long runs of many workers."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from beam_tok.errors import ConfigError, missing_extra, suggest
+from beam_tok.storage.urls import protocol_of
+
+_EXTRAS = {"s3": "s3", "gs": "gcs"}
+_SILENCE_SECONDS = 120
+
+
+def filesystem_for(url: str, options: Mapping[str, Any]) -> Any:
+    import fsspec
+
+    protocol = protocol_of(url)
+    if protocol == "gs":  # gcsfs would report on its caller, and probe the metadata address to do so
+        os.environ.setdefault("GCSFS_NO_TELEMETRY", "true")
+    try:
+        return fsspec.filesystem(protocol, **_with_defaults(protocol, options))
+    except ImportError as error:
+        if protocol in _EXTRAS:
+            raise missing_extra(f"{protocol}://", _EXTRAS[protocol]) from error
+        raise ConfigError(f"{url} needs a library that is not installed: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"Can't use {url}: {error}. Check its protocol and storage_options.") from None
+
+
+def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    if protocol == "hf":  # pinned to a commit, so its listings can't go stale
+        return dict(options)
+    # A cached listing would hide what other workers write.
+    settings = {"use_listings_cache": False, **options}
+    if protocol == "https":
+        import aiohttp
+
+        # A server that compresses on the fly would count ranges in compressed bytes.
+        settings["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
+        # By default aiohttp ends any download after five minutes.
+        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+        settings["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
+    return settings
+
+
+def check_protocol(name: str) -> None:
+    """Options under a misspelt protocol would be ignored, and requests would go to the default endpoint."""
+    import fsspec
+
+    known = {*fsspec.available_protocols(), *fsspec.registry}
+    if name.lower() not in known:
+        raise ConfigError(
+            f'storage_options has "{name}", which is no protocol. '
+            f"Group the options by protocol, as in {{s3: {{endpoint_url: ...}}}}.{suggest(name, known)}"
+        )

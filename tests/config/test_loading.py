@@ -1,0 +1,149 @@
+"""Configs as people type them."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+from beam_tok.config import load_config
+from beam_tok.errors import ConfigError
+from tests.sources.reading import put
+from tests.support import cli
+
+
+def value_of(override):
+    key = override.partition("=")[0]
+    config = load_config({"sources": ["data"]}, overrides=[override])
+    return functools.reduce(
+        lambda at, part: at[int(part)] if part == "0" else getattr(at, part), key.split("."), config
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("mix.tokens=1e9", 10**9),
+        ("mix.tokens=10B", 10**10),
+        ("mix.tokens=1.5 t", 15 * 10**11),
+        ("mix.tokens=1_000_000", 10**6),
+        ("mix.tokens=1,000,000", 10**6),
+        ("block_size=64MB", 64 * 10**6),
+        ("block_size=1.5 GiB", 3 * 2**29),
+        ("seed=010", 10),
+        ("validation.fraction=0.1%", 0.001),
+        ("validation.fraction=1e-3", 0.001),
+        ("filter.languages=[en, no]", ("en", "no")),
+        ("filter.languages=en, de", ("en", "de")),
+        ("shuffle=yes", True),
+        ("save_documents=Off", False),
+        ("pack.strategy=Best-Fit", "best_fit"),
+        ("pack.seq_len=", 2048),
+        ("tokenizer.eos=[SEP]", "[SEP]"),
+        ("tokenizer.eos=<|endoftext|>", "<|endoftext|>"),
+        ("tokenizer.eos=2", 2),
+        ("tokenizer.bos=None", "none"),
+        ("sources.0.name=2024", "2024"),
+        ("sources.0.path=2024-01-02", ("2024-01-02",)),
+        ("sources.0.extensions=['*.JSONL', gz]", (".gz", ".jsonl")),
+        ("sources.0.encoding=UTF-8-SIG", "utf-8"),
+        ("sources.0.delimiter=\\t", "\t"),
+        ("sources.0.delimiter=tab", "\t"),
+    ],
+)
+def test_values_as_typed(override, expected):
+    assert value_of(override) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("score>=3", ("score", ">=", (3.0,))),
+        (" meta.lang not in [en, no] ", ("meta.lang", "not in", ("en", "no"))),
+        ("code = '007'", ("code", "==", ("007",))),
+        ("is ok != True", ("is ok", "!=", (True,))),
+    ],
+)
+def test_conditions(text, expected):
+    assert load_config({"filter": {"where": text}}).filter.conditions == [expected]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("pack.seq_length=8", 'Unknown setting "pack.seq_length". Did you mean "seq_len"?'),
+        ("seq_len=8", 'Did you mean "pack.seq_len"?'),
+        ("sources.0.txt_field=a", 'Did you mean "text_field"?'),
+        ("sources.web.limit=1", 'sources has no item "web"'),
+        ("pack.seq_len=2k", "write a whole number, such as 2048"),
+        ("pack.seq_len=true", "write a whole number"),
+        ("mix.tokens=1,5B", "write a whole number"),
+        ("sources.0.sample=10", "sources.0.sample is 10; set it to 1 or less"),
+        ("sources.0.revision=12e4", "put it in quotes"),
+        ("sources.0.name=../up", "shards are named after it"),
+        ("sources.0.encoding=rot13", "name an encoding"),
+        ("sources.0.delimiter=ab", "one character"),
+        ("sources.0.extensions=[{a: b}]", "sources.0.extensions"),
+        ("sources.0.path=*.jsonl", "Put a value that starts with * in quotes"),
+        ("sources.0.dataset=a/b", "both path and dataset"),
+        ("sources=[{name: a, path: x}, {name: A, path: y}]", 'two sources are named "a"'),
+        ("pack=2048", "it must hold keys and values"),
+        ("pack.strategy=fit", "'concat', 'best_fit', 'tight' or 'none'"),
+        ("filter.where=a > 1 and b < 2", "one comparison in each item"),
+        pytest.param("filter.where='" + " " * 9000 + "'", "write a column", id="a blank condition"),
+        ("shuffle", "--set takes KEY=VALUE"),
+    ],
+)
+def test_a_wrong_value_is_named_with_its_fix(override, message):
+    with pytest.raises(ConfigError) as caught:
+        value_of(override)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "key",
+    "block_size max_record_size pack.seq_len mix.tokens tokenizer.max_tokens tokenizer.train.vocab_size "
+    "sources.0.limit sources.0.block_size filter.max_chars validation.tokens".split(),
+)
+def test_a_size_below_one_is_refused(key):
+    for value in (0, -1):
+        with pytest.raises(ConfigError, match=f"{key} is {value}; set it to 1 or more"):
+            value_of(f"{key}={value}")
+
+
+def test_a_file_from_windows_and_flags_over_it(tmp_path):
+    text = (
+        "\ufeffoutput: café\r\ntokenizer: a\r\nsources:\r\n- {name: web, path: x, limit: 5}\r\npack: {seq_len: 8}\r\n"
+    )
+    file = put(tmp_path / "a.yaml", text)
+    assert load_config(file).output == "café"
+    config = load_config(file, input=["y", "z"], seq_len="16", overrides=["tokenizer.eos=e", "sources.web.sample=5%"])
+    (source,) = config.sources
+    assert (source.name, source.path, source.limit, source.sample) == ("web", ("y", "z"), 5, 0.05)
+    assert (config.pack.seq_len, config.tokenizer.path, config.tokenizer.eos) == (16, "a", "e")
+
+
+def test_path_objects_stand_wherever_a_path_does():
+    config = load_config({"sources": [Path("a")], "tokenizer": Path("b"), "output": Path("c")})
+    assert (config.sources[0].path, config.tokenizer.path, config.output) == (("a",), "b", "c")
+
+
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))
+BROKEN_FILES = {
+    'line 3 is not valid YAML: the key "seed" is repeated from line 1': "seed: 1\noutput: a\nseed: 2\n",
+    "Indent with spaces": "pack:\n\tseq_len: 8\n",
+    "no-break spaces": "seed:\xa01\noutput: a\n",
+    "Save it as UTF-8": "seed: 1".encode("utf-16"),
+    "Data goes after --input": "just some text",
+    "is over 4 MB": "a: b\n" * 10**6,
+    "nests more than 32 levels": "[" * 10**5,
+    "nests more than 32 levels deep. Flatten": "- " * 10**4,
+    "Use fewer aliases": ALIAS_BOMB,
+    "nests more than 32 levels deep, or": "a: &a [*a]",
+    "could not determine a constructor": "seed: !!python/object/apply:os.getpid []",
+}
+
+
+@pytest.mark.parametrize("message", BROKEN_FILES)
+def test_a_broken_file_is_named_and_exits_with_status_2(tmp_path, message):
+    result = cli("plan", put(tmp_path / "a.yaml", BROKEN_FILES[message]))
+    assert (result.status, "a.yaml" in result.err, message in result.err) == (2, True, True), result.err

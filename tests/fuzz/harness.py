@@ -1,0 +1,99 @@
+"""Mutated files for the readers and the config loader. Only our own errors may come out.
+
+For a longer run than the tests': python -m tests.fuzz.harness TARGET EXECUTIONS [SEED]
+"""
+
+import bz2
+import contextlib
+import datetime
+import gzip
+import json
+import logging
+import lzma
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import pyarrow as pa
+
+from beam_tok.config import load_config
+from beam_tok.config.access import separate_access
+from beam_tok.errors import BeamTokError
+from tests.sources.reading import arrow, jsonl, parquet, put, read
+
+RECORDS = [{"id": n, "text": f'é "{n}"\n\\', "meta": {"body": "b", "list": [n]}, "n": n / 2} for n in range(3)]
+TABLE = pa.Table.from_pylist(RECORDS).append_column("when", [[datetime.datetime(2020, 1, 1)] * 3])
+LINES = jsonl(RECORDS)
+CONFIG = b"""output: out
+block_size: 64MB
+sources:
+  - &a {name: a, path: [x, "https://u:p@h/y?sig=1"], extensions: .jsonl, limit: 1e3, weight: 70%, encoding: utf-16}
+  - {<<: *a, name: b, delimiter: ";", keep_columns: n, column_types: {n: int}, filter: {where: ["n in [1, 2]"]}}
+filter: {languages: [en, no], min_chars: 1, custom: [{path: m.f, args: {api_key: k}}]}
+tokenizer: {path: t.model, eos: [SEP], train: true}
+mix: {tokens: 10B}
+storage_options:
+  s3: {secret: s, client_kwargs: {a: 1}}
+"""
+# By the name that the file gets.
+SEEDS = {
+    "a.jsonl": [LINES],
+    "a.json": [LINES, json.dumps(RECORDS).encode(), json.dumps([*RECORDS, None, "s"], indent=1).encode()],
+    "a.csv": [b'Title\n\nid,text,n\r\n1,"a,""b""\nc",2\n2,d,\n', b"text; n\na; 1.5\n", b"n\ttext\n1\ta\n"],
+    "a.txt": ["é one\r\ntwo\n\n \nthree".encode(), "one\n\ntwo".encode("utf-16")],
+    "a.parquet": [parquet(TABLE, row_group_size=2, compression=how, store_schema=False) for how in ("none", "zstd")],
+    "a.arrow": [arrow(TABLE), arrow(TABLE, pa.ipc.new_stream)],
+    "a.jsonl.gz": [gzip.compress(LINES, mtime=0) * 2],
+    "a.jsonl.zst": [pa.compress(LINES, "zstd", asbytes=True) * 2],
+    "a.jsonl.bz2": [bz2.compress(LINES)],
+    "a.jsonl.xz": [lzma.compress(LINES, preset=0)],
+    "config.yaml": [CONFIG],
+}
+SETTINGS = [
+    {},
+    {"on_bad_record": "skip", "keep_columns": ["n", "meta", "when"], "column_types": {"meta": "string", "when": "int"}},
+    {"on_bad_record": "skip", "max_record_size": 40, "document": "paragraph", "filter": {"where": "n > 0"}},
+    {"text_field": ["text", "meta.body"], "id_field": "meta.list.0", "document": "line"},
+    {"on_bad_record": "skip", "document": "line", "quotes": False, "keep_columns": "text"},
+    {"encoding": "utf-16"},
+]
+WORDS = [
+    *(bytes([byte]) for byte in b"\"'\\{}[],:;\t\r\n \0\xff*&!|#-"),
+    *rb"null true NaN 1e999 -1 99999999999999999999999 \ud800 \0 \U00110000 {} [] !!binary !!set text env:".split(),
+    b"\xef\xbb\xbf",
+    b"\xff\xff\xff\x7f",
+]
+
+
+def mutated(content, rng):
+    """Half of the changes keep the length, and with it the offsets of a binary format."""
+    data = bytearray(content)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at, other = rng.randint(0, len(data)), rng.randint(0, len(data))
+        new = rng.choice([rng.choice(WORDS), rng.randbytes(1), data[other : other + 12], rng.choice(WORDS) * 300, b""])
+        data[at : at + rng.choice([len(new), len(new), 0, rng.randint(1, 12)])] = new
+    return bytes(data)
+
+
+def attempt(file, settings):
+    with contextlib.suppress(BeamTokError):
+        if file.suffix == ".yaml":
+            separate_access(load_config(file))[0].model_dump_json()
+        else:
+            found = read(file, **settings)
+            assert found.counts["documents_read"] == len(found.rows) + len(found.bad_records)
+
+
+def fuzz(file, executions, seed=0):
+    """After a failure or a crash, `file` holds the input."""
+    rng = random.Random(seed)
+    for _ in range(executions):
+        attempt(put(file, mutated(rng.choice(SEEDS[file.name]), rng)), rng.choice(SETTINGS))
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    target = Path(tempfile.mkdtemp(prefix="fuzz-"), sys.argv[1])
+    print(f"The latest input is at {target}", flush=True)
+    fuzz(target, *map(int, sys.argv[2:]))
