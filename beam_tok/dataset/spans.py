@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from beam_tok.blocks import Ints, Mask, Tokens, starts_of
 from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, StoredFile
-from beam_tok.shards.parquet import ROW_GROUP_TOKENS, damaged, open_parquet, reading
+from beam_tok.shards.parquet import ROW_COLUMNS, ROW_GROUP_TOKENS, damaged, open_parquet, reading
 from beam_tok.storage import protocol_of
 
 _READ_AHEAD = 1 << 16  # Arrow asks for whole column chunks; more would only fetch rows that nobody wants
+_ITEM_TYPES = dict(zip(ROW_COLUMNS, ("int32", "int32", "string", "string", "int32", "int64"), strict=True))
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ def _leading(counts: Ints, row_lengths: Ints) -> Mask:
 
 def digest_of_files(files: Sequence[StoredFile]) -> str:
     return digest_of(" ".join(stored.digest for stored in files).encode())
+
+
+def _has_its_type(column: pa.Field) -> bool:
+    return pa.types.is_list(column.type) and _ITEM_TYPES.get(column.name) in (None, str(column.type.value_type))
 
 
 def _rows_in_span(shard: Shard) -> int:
@@ -122,6 +127,8 @@ class Spans:
         # Checksums cover the pages' content, but not their headers or the footer.
         if rows.column_names != columns or len(rows) != bounds[last + 1] - bounds[first]:
             raise damaged(self.folder, shard, "a column or some rows are missing")
+        if not all(map(_has_its_type, rows.schema)):
+            raise damaged(self.folder, shard, "a column has another type")
         return rows.slice(start - bounds[first], end - start)
 
     @contextlib.contextmanager

@@ -8,6 +8,14 @@ from beam_tok.tokenization.engines import SentencePiece
 from beam_tok.tokenization.files import JSON_FILE, MODEL_FILE, PREFERRED_FILE, SETTINGS_FILE
 
 _SPACE = "\u2581"
+# The Unigram of `tokenizers` would match a text such as <0x41> or </s> with the piece of that name. So such a text is
+# cut before its first letter, where no trained piece can span: SentencePiece never joins two scripts.
+_CUT_NAMES = {
+    "type": "Split",
+    "pattern": {"Regex": "<0(?=x[0-9A-F]{2}>)|</?(?=(?:s|unk|pad)>)"},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
 
 
 def transformers_files(model: bytes) -> dict[str, bytes]:
@@ -29,7 +37,7 @@ def transformers_files(model: bytes) -> dict[str, bytes]:
             "type": "Sequence",
             "normalizers": [{"type": "Prepend", "prepend": _SPACE}, _replace(" ", _SPACE)],
         },
-        "pre_tokenizer": None,
+        "pre_tokenizer": _CUT_NAMES if engine.is_unigram else None,
         "post_processor": None,
         "decoder": {
             "type": "Sequence",
@@ -57,8 +65,7 @@ def _replace(old: str, new: str) -> dict[str, Any]:
 
 def _unigram(engine: SentencePiece, pieces: list[str]) -> dict[str, Any]:
     processor = engine.processor
-    # `tokenizers` would match a byte piece's own spelling, such as <0x41>, unless its score rules that out.
-    vocab = [[piece, -1000.0 if processor.is_byte(n) else processor.get_score(n)] for n, piece in enumerate(pieces)]
+    vocab = [[piece, processor.get_score(n)] for n, piece in enumerate(pieces)]
     return {"type": "Unigram", "unk_id": processor.unk_id(), "vocab": vocab, "byte_fallback": True}
 
 
