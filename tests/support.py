@@ -190,3 +190,8 @@ def cli(*arguments):
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = execute([str(argument) for argument in arguments])
     return Result(status, out.getvalue(), err.getvalue())
+
+
+if __name__ == "__main__":  # downloads each tokenizer once, before the test processes would race for it
+    for name in TOKENIZERS:
+        tokenizer_folder(name)

@@ -6,7 +6,20 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import COPIES, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, Ints, from_ipc, starts_of, to_ipc
+from beam_tok.blocks import (
+    COPIES,
+    PLACE,
+    ROW,
+    SIZE,
+    VALIDATION,
+    Block,
+    BlockKey,
+    Ints,
+    document_columns,
+    from_ipc,
+    starts_of,
+    to_ipc,
+)
 from beam_tok.corpus.decision import Group
 from beam_tok.corpus.dedup import grouped
 from beam_tok.corpus.draws import RANKS, draw
@@ -41,7 +54,9 @@ def plan_groups(
 def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> Iterator[tuple[int, bytes]]:
     """Yield each bucket's part of the block, in the order of the buckets. Repeats are made here."""
     table = _with_id_type(block.table, pa.uint16() if vocab_size <= 2**16 else pa.int32())
-    table = table.drop_columns([COPIES, PLACE]).append_column(_ORIGIN, pa.array(np.full(len(block), origin, np.uint64)))
+    labels = [name for name in document_columns(table).column_names if name != "input_ids"]
+    table = table.select([*labels, "input_ids", ROW, SIZE, VALIDATION])  # the same order for every kind of source
+    table = table.append_column(_ORIGIN, pa.array(np.full(len(block), origin, np.uint64)))
     for group in groups:
         keeps_order = bool(group.starts)
         if keeps_order and group.name != block.key.source:

@@ -16,6 +16,14 @@ def reorder_rows(pieces: Pieces, ranks: Ints) -> Pieces:
 
 def build_rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
     """`labels` has each document's `id`, `source` and kept columns."""
+    # With `concat`, all rows but the last are then a view of the ids as they are.
+    last = int(np.searchsorted(pieces.row, pieces.row[-1])) if len(pieces.row) else 0
+    parts = [pieces.take(slice(last)), pieces.take(slice(last, None))] if last else [pieces]
+    return pa.concat_tables(_rows(tokens, labels, part, config, pad_id) for part in parts)
+
+
+def _rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
+    pieces = pieces._replace(row=pieces.row - pieces.row[:1])
     first_pieces = starts_of(np.bincount(pieces.row))
     packed_starts = starts_of(pieces.length)
     row_starts = np.arange(len(first_pieces)) * config.seq_len if config.pads else packed_starts[first_pieces]

@@ -12,11 +12,12 @@ from beam_tok.plan.model import Found
 from beam_tok.shards.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
 from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
 from beam_tok.sources.stored import STORED_FORMAT
-from beam_tok.storage import Storage, absolute, is_local, join, protocol_of
+from beam_tok.storage import Storage, absolute, is_local, protocol_of
 
 logger = logging.getLogger(__name__)
 
 Outputs = list[tuple[Folder, Manifest]]
+_MOST_OUTPUTS = 100  # in one source; a longer list of paths is a list of files, and asking about each is slow
 
 
 def _output_at(path: str, storage: Storage) -> tuple[Folder, Manifest] | None:
@@ -36,32 +37,48 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
     sources: list[SourceConfig] = []
     stored: dict[str, Outputs] = {}
     for index, source in enumerate(config.sources):
-        # A long list of paths is a list of files.
-        found = [_output_at(path, access.source(source.name)) for path in source.path] if len(source.path) < 100 else []
-        outputs = list({output[0].url: output for output in found if output}.values())
-        if any(folder.url == config.output for folder, _ in outputs):
-            raise ConfigError(f"{config.output} is both a source and the output. Give another output.")
-        if not outputs or not all(manifest.tokenizer for _, manifest in outputs) or not config.tokenizes:
-            if source.subset and not source.dataset:
-                raise ConfigError(f'Source "{source.name}": subset needs a Hub dataset, or an output that has tokens.')
-            paths = [join(p, DOCUMENTS) if o else p for p, o in zip(source.path, found, strict=False)]
-            sources.append(source.model_copy(update={"path": tuple(paths)}) if outputs else source)
+        outputs = _outputs_of(source, config, access)
+        if not outputs:
+            sources.append(source)
             continue
-        if not all(found):
-            raise ConfigError(f'Source "{source.name}" has both stored tokens and text. Make it two sources.')
+        wants_text = not config.tokenizes or any(map(_is_documents_folder, source.path))
+        has_tokens = not wants_text and all(manifest.tokenizer for _, manifest in outputs)
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
         for each in _spelled_out(source, outputs, keeps_names and not (source.weight or source.limit)):
-            if each.name in stored or (each.name != source.name and any(s.name == each.name for s in config.sources)):
-                raise ConfigError(f'Two sources would be named "{each.name}". Give each source a name of its own.')
-            sources.append(each)
-            stored[each.name] = outputs
+            if has_tokens:
+                stored[each.name] = outputs
+            sources += [each] if has_tokens else _saved_documents(each, outputs)
+        if not sources:
+            raise ConfigError(f"{source.path[0]} holds no saved documents. Make it with save_documents, or give text.")
+    names = [source.name for source in sources]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ConfigError(f'Two sources would be named "{repeated}". Give each source a name of its own.')
     config = config.model_copy(update={"sources": tuple(sources)})
     _check_settings(config, stored)
     return config, stored
 
 
+def _is_documents_folder(path: str) -> bool:
+    return absolute(path).endswith(f"/{DOCUMENTS}")
+
+
+def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs:
+    folders = [absolute(path).removesuffix(f"/{DOCUMENTS}") for path in source.path[:_MOST_OUTPUTS]]
+    found = [_output_at(folder, access.source(source.name)) for folder in dict.fromkeys(folders)]
+    outputs = [output for output in found if output]
+    if any(folder.url == config.output for folder, _ in outputs):
+        raise ConfigError(f"{config.output} is both a source and the output. Give another output.")
+    if outputs and (len(outputs) < len(found) or len(source.path) > _MOST_OUTPUTS):
+        raise ConfigError(
+            f'Source "{source.name}" has both outputs and other input, or over {_MOST_OUTPUTS} outputs. Split it up.'
+        )
+    if source.subset and not (outputs or source.dataset):
+        raise ConfigError(f'Source "{source.name}": subset needs a Hub dataset, or a finished output as its path.')
+    return outputs
+
+
 def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
-    names = list(dict.fromkeys(name for _, manifest in outputs for name in manifest.sources))
+    names = list(dict.fromkeys(name for _, m in outputs for name, part in m.sources.items() if part.documents_written))
     if source.subset and source.subset not in names:
         raise ConfigError(f'{source.path[0]} has no source "{source.subset}". Set subset to one of: {listed(names)}.')
     if not source.subset and len(names) > 1 and source.name in names:
@@ -69,6 +86,26 @@ def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> l
     if not keeps_names:
         return [source]
     return [source.model_copy(update={"name": n, "subset": n}) for n in ([source.subset] if source.subset else names)]
+
+
+def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfig]:
+    """The source as one that reads the outputs' Parquet files of text; nothing if there are none."""
+    prefix = f"{source.subset}-" if source.subset else ""
+    paths = tuple(
+        folder.url_of(f"{DOCUMENTS}/{prefix}[0-9]*.parquet" if prefix else DOCUMENTS)
+        for folder, manifest in outputs
+        if any(file.path.startswith(f"{DOCUMENTS}/{prefix}") for file in manifest.files)
+    )
+    # The pattern for a source "web" also fits the files of a source "web-2".
+    alike = [
+        f"{name}-[0-9][0-9][0-9][0-9][0-9]*"
+        for _, m in outputs
+        for name in m.sources
+        if prefix and name.startswith(prefix)
+    ]
+    return [source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike)})] * bool(
+        paths
+    )
 
 
 def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:

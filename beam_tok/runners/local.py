@@ -87,7 +87,7 @@ def _watching_processes(job: Job) -> Iterator[None]:
                 f"{RunError.__module__}.RunError: A worker process was killed (status {code}), "
                 f"most likely for lack of memory. {MEMORY_ADVICE}"
             )
-        elif not (job.local and os.path.exists(job.local.stop_file)):  # after a stop, broken connections are no news
+        elif not type(failure.exc_value).__module__.startswith("grpc"):  # a dead worker's broken connections
             previous(failure)
 
     threading.excepthook = hook

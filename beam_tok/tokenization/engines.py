@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any, Protocol
 
 import numpy as np
+import orjson
 
 from beam_tok.blocks import Ints
 from beam_tok.tokenization.seams import encode_in_pieces
@@ -40,7 +41,11 @@ def has_compiled_tokenizers() -> bool:
 
 def without_dropout(content: bytes) -> str:
     """BPE dropout would make the ids random."""
-    return re.sub(rb'"dropout"\s*:\s*[0-9][0-9.eE+-]*(?=\s*,\s*")', b'"dropout": null', content, count=1).decode()
+    if not re.search(rb'"dropout"\s*:\s*[01]\b', content):
+        return content.decode()
+    spec = orjson.loads(content)
+    spec["model"]["dropout"] = None
+    return orjson.dumps(spec).decode()
 
 
 class _Tokenizers:
@@ -112,7 +117,8 @@ class SentencePiece:
     def __init__(self, content: bytes) -> None:
         import sentencepiece
 
-        self.processor = sentencepiece.SentencePieceProcessor(model_proto=content)
+        self.processor = sentencepiece.SentencePieceProcessor()
+        self.processor.LoadFromSerializedProto(content)  # the constructor would take an empty file for no file
         self.vocab_size = int(self.processor.get_piece_size())
         try:
             self.processor.nbest_encode("a", nbest_size=2)

@@ -1,6 +1,7 @@
 """Faster engines, from the `fast` extra. None is trusted: each is held to the reference at launch and in each block."""
 
 import importlib.util
+import re
 import threading
 from collections.abc import Callable, Sequence
 
@@ -82,7 +83,7 @@ def faster_engine_for(content: bytes) -> str | None:
     """The engine that was measured to beat the installed reference on this kind of model."""
     if b'"max_input_chars_per_word"' in content:
         return "nanotoken"
-    return "fastokens" if b'"merges"' in content and not has_compiled_tokenizers() else None
+    return "fastokens" if re.search(rb'"merges"\s*:\s*\[', content) and not has_compiled_tokenizers() else None
 
 
 def is_installed(engine: str) -> bool:

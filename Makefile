@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: sample test test-slow test-flink bench
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# tokenizers 0.23 gets a folder of its own, which the tests put first on the path.
+.venv/dev-installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/tokenizers-0.23 "tokenizers==0.23.*"
+	touch $@
+
+sample: .venv/installed
+	$(BIN)/python pipelines/sample_corpus.py out/stdlib
+	$(BIN)/beam-tok run configs/sample.yaml --overwrite
+	$(BIN)/beam-tok inspect out/sample --row 0
+
+test: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m tests.support
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/slow
+	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokenization/test_engines.py tests/tokenization/test_fast.py
+
+test-slow: .venv/dev-installed
+	$(BIN)/pytest -q tests/slow --ignore-glob '*/test_flink*'
+
+test-flink: .venv/dev-installed
+	$(BIN)/pytest -q tests/slow/test_flink*.py
+
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks

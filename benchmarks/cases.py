@@ -1,0 +1,213 @@
+"""The cases. Each times whole commands side by side, and checks their ids."""
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks import agreement
+from benchmarks.bench import BIN, Bench, Result, printed_by
+from benchmarks.corpus import read_records
+from benchmarks.timing import Command, compare, measure
+from tests.support import reference_ids, tokenizer_folder
+
+CASES: dict[str, Callable[[Bench], Result]] = {}
+CLEANING = (
+    "filter.min_chars=200",
+    "normalize={unicode: nfc, line_ends: true, control_characters: true, strip: true, max_whitespace: 128}",
+)
+DECISIONS = ("dedup=exact", "shuffle=true")
+
+
+def case(function: Callable[[Bench], Result]) -> Callable[[Bench], Result]:
+    CASES[function.__name__] = function
+    return function
+
+
+@case
+def main(bench: Bench) -> Result:
+    """GPT-2 on the corpus, beside the bare loop and `datasets`."""
+    source = bench.corpus.jsonl()
+    commands = {"ours": bench.ours("ours", source), **{peer: bench.peer(peer, source) for peer in ("bare", "datasets")}}
+    result = compare(commands, bench.rounds)
+    for peer in ("bare", "datasets"):
+        agreement.check_rows(bench.out("ours"), bench.out(peer))
+    return {**result, "tokens": bench.manifest("ours")["totals"]["tokens"]}
+
+
+@case
+def old_library(bench: Bench) -> Result:
+    """The peers that run on tokenizers 0.23, beside us on 1.x and, with the fast extra, on 0.23. Ten minutes."""
+    source = bench.corpus.jsonl()
+    ours = {"ours": bench.ours("ours", source), "ours on 0.23": bench.ours("old", source, old=True)}
+    peers = {"datasets on 0.23": bench.peer("datasets", source, old=True), "datatrove": bench.peer("datatrove", source)}
+    result = compare(ours, bench.rounds) | compare(peers, 1)
+    agreement.check_rows(bench.out("old"), bench.out("datasets"))
+    agreement.check_datatrove(bench.out("ours"), bench.out("datatrove"))
+    return {**result, "engine": bench.manifest("old")["tokenizer"]["engine"]}
+
+
+@case
+def bert(bench: Bench) -> Result:
+    """BERT with the fast extra, beside `datasets`."""
+    source, file = bench.corpus.jsonl(), tokenizer_folder("bert") / "tokenizer.json"
+    ours = bench.ours("ours", source, "tokenizer.special_tokens=parse", tokenizer=file)  # as the peer does
+    result = compare({"ours": ours, "datasets": bench.peer("datasets", source, file)}, bench.rounds)
+    agreement.check_rows(bench.out("ours"), bench.out("datasets"))
+    return {**result, "engine": bench.manifest("ours")["tokenizer"]["engine"]}
+
+
+@case
+def tenfold(bench: Bench) -> Result:
+    """Ten times the corpus, in 160 files and in one, beside the bare loop and the small run."""
+    corpus = bench.corpus
+    commands = {
+        "small": bench.ours("small", corpus.jsonl()),
+        "ours": bench.ours("ours", corpus.tenfold()),
+        "bare": bench.peer("bare", corpus.tenfold()),
+        "one file": bench.ours("one", corpus.one_file()),
+    }
+    result = compare(commands, 1)
+    agreement.check_rows(bench.out("ours"), bench.out("bare"))
+    agreement.check_same_documents(bench.out("ours"), bench.out("one"))
+    return result
+
+
+@case
+def formats(bench: Bench) -> Result:
+    """zstd JSONL and Parquet beside plain JSONL; and plain JSONL with a length filter and normalizing."""
+    forms = {"jsonl": bench.corpus.jsonl(), "zstd": bench.corpus.zstd(), "parquet": bench.corpus.parquet()}
+    commands = {name: bench.ours(name, source) for name, source in forms.items()}
+    result = compare({**commands, "cleaned": bench.ours("cleaned", forms["jsonl"], *CLEANING)}, bench.rounds)
+    for name in ("zstd", "parquet"):
+        agreement.check_same_documents(bench.out("jsonl"), bench.out(name))
+    return result
+
+
+@case
+def packing(bench: Bench) -> Result:
+    """Each strategy's time, padding and cut documents, at 2048."""
+    strategies = ("concat", "best_fit", "tight")
+    result: Result = compare({s: bench.ours(s, bench.corpus.jsonl(), f"pack.strategy={s}") for s in strategies}, 1)
+    for strategy in strategies:
+        agreement.check_same_documents(bench.out("concat"), bench.out(strategy))
+        totals = bench.manifest(strategy)["totals"]
+        result[f"{strategy} padding %"] = round(100 * totals["padding"] / (totals["padding"] + totals["tokens"]), 3)
+        result[f"{strategy} documents cut"] = totals["documents_cut"]
+    return result
+
+
+@case
+def sentencepiece(bench: Bench) -> Result:
+    """T5's .model beside `sentencepiece` alone, and with a length filter and normalizing."""
+    source, model = bench.corpus.jsonl(), tokenizer_folder("t5") / "spiece.model"
+    commands = {
+        "ours": bench.ours("ours", source, tokenizer=model),
+        "alone": bench.peer("sentencepiece", source, model),
+        "cleaned": bench.ours("cleaned", source, *CLEANING, tokenizer=model),
+    }
+    result = compare(commands, 1)
+    totals = bench.manifest("ours")["totals"]
+    counted = sum(int(path.read_text()) for path in bench.out("sentencepiece").iterdir())
+    assert counted == totals["tokens"] - totals["documents_written"]
+    check = [BIN / "beam-tok", "verify", bench.out("ours"), "--against-source", "1000"]
+    measure(Command(check))
+    return result
+
+
+@case
+def training(bench: Bench) -> Result:
+    """Training a tokenizer on a 16 MB sample of the corpus, and of ten times the corpus."""
+    commands = {}
+    for name, source in (("corpus", bench.corpus.jsonl()), ("tenfold", bench.corpus.tenfold())):
+        words = [BIN / "beam-tok", "train-tokenizer", "--input", source, "--to", bench.out(name) / "trained.model"]
+        commands[name] = Command([*words, "--set=tokenizer.train.sample_size=16MB"], bench.out(name))
+    return compare(commands, 1)
+
+
+@case
+def decisions(bench: Bench) -> Result:
+    """Dedup, a mix of nine tenths of the tokens, and a shuffle, beside the plain run; and on ten times the corpus."""
+    source = bench.corpus.jsonl()
+    commands = {"plain": bench.ours("plain", source), "all": bench.ours("all", source, *DECISIONS, "mix.tokens=196M")}
+    large = bench.ours("large", bench.corpus.tenfold(), *DECISIONS, "mix.tokens=1960M")
+    return compare(commands, bench.rounds) | compare({"all, tenfold": large}, 1)
+
+
+@case
+def huge_document(bench: Bench) -> Result:
+    """One document of 64 MB on each engine, with the ids of one whole call."""
+    source = bench.corpus.huge_document()
+    (record,) = read_records(source / "part.jsonl")
+    files = {name: tokenizer_folder(name) / "tokenizer.json" for name in ("gpt2", "bert", "t5")}
+    files["t5 .model"] = tokenizer_folder("t5") / "spiece.model"
+    bare = ("tokenizer.bos=none", "tokenizer.eos=none")
+    commands = {name: (bench.ours("huge", source, *bare, tokenizer=file), file) for name, file in files.items()}
+    for engine in ("auto", "reference"):
+        command = bench.ours("huge", source, *bare, f"tokenizer.engine={engine}", old=True)
+        commands[f"gpt2 on 0.23, {engine}"] = command, files["gpt2"]
+    result: Result = {}
+    for name, (command, file) in commands.items():
+        result |= compare({name: command}, 1)
+        (ids,) = agreement.our_documents(bench.out("huge"))
+        assert np.array_equal(ids, reference_ids(record["text"], file)), name
+    return result
+
+
+@case
+def start_up(bench: Bench) -> Result:
+    """--help and a wrong config, beside a run on a tiny file; and planning 100,000 small files."""
+    plan = [BIN / "beam-tok", "plan", "--input", bench.corpus.small_files(), "--tokenizer", tokenizer_folder("gpt2")]
+    commands = {
+        "tiny run": bench.ours("tiny", bench.corpus.tiny()),
+        "--help": Command([BIN / "beam-tok", "--help"]),
+        "wrong config": Command([BIN / "beam-tok", "run", "--set", "pack.seq_length=8"], status=2),
+        "plan 100,000 files": Command(plan),
+    }
+    return compare(commands, bench.rounds)
+
+
+@case
+def gil(bench: Bench) -> Result:
+    """The share of one worker's time that holds the GIL, by py-spy; and threads beside processes."""
+    result: Result = {}
+    for name, source in (("corpus", bench.corpus.jsonl()), ("short records", bench.corpus.short_records())):
+        run = bench.ours("gil", source, flags=("--workers=1",))
+        samples = []
+        for only in (["--gil"], ["--idle"]):
+            profile = bench.folder / "profile.txt"
+            spy = [BIN / "py-spy", "record", "--nonblocking", "--format=raw", f"--output={profile}", *only, "--"]
+            compare({name: Command([*spy, sys.executable, "-m", "beam_tok", *run.words[1:]], run.out)}, 1)
+            stacks = [line.rpartition(" ") for line in profile.read_text().splitlines()]
+            samples.append(sum(int(count) for stack, _, count in stacks if "process (beam_tok" in stack))
+        result[f"{name}: share with the GIL"] = round(samples[0] / samples[1], 2)
+    modes = {mode: (f"--direct_running_mode=multi_{mode}",) for mode in ("threading", "processing")}
+    return result | compare(
+        {mode: bench.ours(mode, bench.corpus.jsonl(), flags=f) for mode, f in modes.items()}, bench.rounds
+    )
+
+
+@case
+def tools(bench: Bench) -> Result:
+    """verify and each export beside the run that made the output; and the training iterator."""
+    out, target = bench.out("ours"), bench.out("export")
+    commands = {"run": bench.ours("ours", bench.corpus.jsonl()), "verify": Command([BIN / "beam-tok", "verify", out])}
+    for format in ("megatron", "npy", "levanter"):
+        commands[format] = Command([BIN / "beam-tok", "export", out, "--format", format, "--to", target], target)
+    result = compare(commands, bench.rounds)
+    iterated = printed_by("benchmarks.iterate", out)
+    return {**result, "iterator, M tokens/s": round(iterated["tokens"] / iterated["seconds"] / 1e6)}
+
+
+@case
+def scale(bench: Bench) -> Result:
+    """Launching on a simulated listing of 100 TB in 500,000 files."""
+    return printed_by(
+        "benchmarks.scale", bench.out("scale"), tokenizer_folder("gpt2"), bench.corpus.jsonl() / "part-00.jsonl"
+    )
+
+
+@case
+def flink(bench: Bench) -> Result:
+    """The corpus on a Flink cluster with two slots, beside the local run."""
+    return printed_by("benchmarks.flink", bench.corpus.jsonl(), tokenizer_folder("gpt2"))

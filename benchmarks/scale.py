@@ -1,0 +1,51 @@
+"""Launch a job on a simulated listing of 100 TB in 500,000 files, and print what that costs.
+
+python -m benchmarks.scale OUT TOKENIZER SAMPLE.jsonl
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import IO, Any
+from unittest import mock
+
+import apache_beam as beam
+
+from beam_tok import load_config, pipeline, pipeline_options
+from beam_tok.plan.drafting import draft_plan
+from beam_tok.steps.prepare import claim_output
+from beam_tok.storage import Entry, Storage
+
+FILES, FILE_SIZE = 500_000, 200_000_000
+ROOT = "/simulated/corpus"
+
+
+def main(out: str, tokenizer: str, sample: str) -> None:
+    listing = [Entry(f"{ROOT}/crawl={n // 5000:03}/part-{n:06}.jsonl", FILE_SIZE, f"{n:032x}") for n in range(FILES)]
+    find = Storage.find
+
+    def simulated_find(storage: Storage, folder: str, *arguments: Any, **options: Any) -> list[Entry]:
+        return listing if folder == ROOT else find(storage, folder, *arguments, **options)
+
+    def simulated_open(*_: Any, **__: Any) -> IO[bytes]:
+        return open(sample, "rb")
+
+    started = time.perf_counter()
+    with mock.patch.object(Storage, "find", simulated_find), mock.patch.object(Storage, "open", simulated_open):
+        settings = {"dedup": "exact", "shuffle": True, "mix": {"tokens": "15T"}}
+        draft = draft_plan(load_config(settings, input=ROOT, output=out, tokenizer=tokenizer))
+        job = claim_output(draft, overwrite=True, append=False)
+    graph = beam.Pipeline(options=pipeline_options(workers=1))
+    pipeline.build(graph, job, {})
+    result = {
+        "seconds": round(time.perf_counter() - started, 1),
+        "units": draft.plan.units,
+        "graph_kb": round(graph.to_runner_api().ByteSize() / 1e3),
+        "plan_kb_for_each_worker": round((Path(out) / ".beam_tok/plan.json").stat().st_size / 1e3, 1),
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

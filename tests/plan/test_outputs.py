@@ -1,0 +1,118 @@
+"""Stored stages: saved documents, and a finished output as a source."""
+
+import pyarrow.parquet as pq
+import pytest
+
+import beam_tok
+from beam_tok import ConfigError, RunError
+from tests.support import make_texts, run_job, tokenizer_folder, write_jsonl
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    records = [{"id": n, "text": text, "url": f"u{n}", "source": "crawl"} for n, text in enumerate(make_texts(200))]
+    sources = [
+        {"name": "web", "path": write_jsonl(folder / "web.jsonl", records), "keep_columns": ["url", "source"]},
+        {"name": "wiki", "path": write_jsonl(folder / "wiki.jsonl", make_texts(100, seed=1))},
+    ]
+    settings = {"shuffle": True, "validation": {"fraction": 0.1}, "pack": {"strategy": "tight", "seq_len": 100}}
+    return run_job(sources, folder / "out", save_documents=True, block_size="30kB", **settings)
+
+
+def contents(output, split="train"):
+    return sorted((d.source, d.id, d.ids) for d in output.documents(split))
+
+
+def test_saved_documents_have_the_common_schema(first):
+    rows = pq.read_table(first.path / "documents").to_pylist()
+    assert len(rows) == 300
+    assert rows[0] == {"id": "0", "text": make_texts(1)[0], "source": "web", "url": "u0", "original_source": "crawl"}
+    assert (rows[-1]["source"], rows[-1]["url"]) == ("wiki", None)
+
+
+def test_kept_columns_reach_the_shards_piece_by_piece(first):
+    for row in first.rows():
+        pieces = zip(row["doc_ids"], row["sources"], strict=True)
+        assert row["url"] == [f"u{id}" if source == "web" else None for id, source in pieces]
+
+
+def test_repacking_keeps_tokens_sources_and_splits_without_a_tokenizer_call(first, tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_tok.tokenization.encoder.Encoder.encode", None)
+    beam_tok.run(input=first.path, output=tmp_path / "again", seq_len=37, overrides=["block_size=10kB"])
+    again = type(first)(tmp_path / "again")
+    assert {len(row["input_ids"]) for row in again.rows()} == {37}
+    assert [contents(again, split) for split in ("train", "validation")] == [
+        contents(first),
+        contents(first, "validation"),
+    ]
+    assert again.manifest["tokenizer"] == first.manifest["tokenizer"]
+
+
+def test_remixing_by_stored_source(first, run):
+    sources = [
+        {"name": "web", "path": first.path, "subset": "web", "weight": 1, "keep_columns": ["url"]},
+        {"name": "wiki", "path": first.path, "subset": "wiki", "weight": 3},
+    ]
+    output = run(sources, shuffle=True, dedup="exact")
+    reports = output.manifest["sources"]
+    assert reports["wiki"]["epochs"] == 1
+    assert abs(reports["web"]["tokens_reached"] * 3 - reports["wiki"]["tokens_reached"]) < 300
+    assert all(document in contents(first) for document in contents(output))
+    assert any(url for row in output.rows() for url in row["url"])
+
+
+def test_stored_tokens_and_text_go_into_one_shuffle(first, run, tmp_path):
+    sources = [
+        {"name": "old", "path": first.path, "limit": 50},
+        write_jsonl(tmp_path / "new.jsonl", make_texts(20, seed=7)),
+    ]
+    output = run(sources, shuffle=True)
+    assert [report["documents_written"] for report in output.manifest["sources"].values()] == [50, 20]
+
+
+def test_another_tokenizer_is_refused_and_the_saved_text_serves_instead(first, run):
+    with pytest.raises(ConfigError, match="was made with a different tokenizer"):
+        run(first.path, tokenizer=tokenizer_folder("bert"))
+    bert = run(first.path / "documents", tokenizer=tokenizer_folder("bert"))
+    assert bert.totals["documents_written"] == 300
+    with pytest.raises(ConfigError, match="was made with a different tokenizer"):
+        beam_tok.run(
+            {"sources": [{"name": "a", "path": first.path}, {"name": "b", "path": bert.path}]},
+            output=bert.path.with_name("x"),
+        )
+
+
+def test_documents_only_needs_no_tokenizer_and_is_a_source(run, tmp_path):
+    texts = make_texts(40)
+    sources = [{"name": name, "path": write_jsonl(tmp_path / f"{name}.jsonl", texts)} for name in ("a", "a-1")]
+    sources[1]["path"] = write_jsonl(tmp_path / "b.jsonl", [*texts, "one more", " "])
+    manifest = beam_tok.run({"sources": sources, "save_documents": "only", "dedup": "exact"}, output=tmp_path / "docs")
+    assert (manifest.tokenizer, manifest.shards, manifest.totals.documents_written) == (None, [], 41)
+    assert manifest.totals.dropped == {"duplicate": 40, "empty_text": 1}
+    assert not (tmp_path / "docs" / "train").exists()
+    output = run(tmp_path / "docs")
+    assert output.texts() == [*texts, "one more"]
+    assert {name: report["documents_written"] for name, report in output.manifest["sources"].items()} == {
+        "a": 40,
+        "a-1": 1,
+    }
+
+
+def test_what_needs_text_is_refused(first, run):
+    with pytest.raises(ConfigError, match="holds tokens, but filter needs text"):
+        run(first.path, filter={"min_chars": 5})
+    with pytest.raises(ConfigError, match="both a source and the output"):
+        run(first.path, output=first.path)
+    with pytest.raises(ConfigError, match='no source "books".*web, wiki'):
+        run({"path": first.path, "subset": "books"})
+
+
+def test_an_unfinished_or_damaged_output_is_no_source(run, tmp_path):
+    output = run(write_jsonl(tmp_path / "a.jsonl", make_texts(5)))
+    output.shards()[0].write_bytes(b"damaged")
+    with pytest.raises(RunError, match=r"data-00000-000\.parquet is damaged"):
+        run(output.path)
+    (output.path / "manifest.json").unlink()
+    with pytest.raises(RunError, match="its run is not finished"):
+        run(output.path)

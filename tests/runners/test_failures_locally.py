@@ -1,0 +1,226 @@
+"""Each failure ends, after the same command again, with the bytes of a clean run."""
+
+import errno
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import yaml
+
+import beam_tok
+from beam_tok import InputError, RunError
+from beam_tok.plan.drafting import draft_plan
+from beam_tok.runners.local import prefers_processes
+from beam_tok.steps import documents, reading, tokens
+from beam_tok.steps.job import Worker
+from beam_tok.steps.prepare import claim_output
+from beam_tok.steps.writing import write_block
+from beam_tok.storage import files
+from tests.support import COMMAND, GPT2_EOS, Output, make_texts, tokenizer_folder, write_jsonl
+
+# While the file `hold` exists, the run stands still at the document that the file names.
+GATE = """
+import pathlib, time
+
+def wait(document):
+    hold = pathlib.Path("hold")
+    while hold.exists() and hold.read_text() == document["id"]:
+        pathlib.Path("held").touch()
+        time.sleep(0.02)
+"""
+PROCESSES = "--direct_running_mode=multi_processing"
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "gate.py").write_text(GATE)
+    write_jsonl(tmp_path / "a.jsonl", [f"{text} <|endoftext|> end" for text in make_texts(400)])
+
+    def configure(**settings):
+        config = {
+            "sources": "a.jsonl",
+            "output": "out",
+            "tokenizer": str(tokenizer_folder("gpt2")),
+            "block_size": "10kB",
+        }
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump({**config, "filter": {"custom": "gate.wait"}, **settings}))
+        beam_tok.run("job.yaml", output="clean", workers=1)
+        return Output(tmp_path / "clean").digests()
+
+    return configure
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the real command in a process group of its own, and waits until a path appears."""
+    started = []
+
+    def start_and_wait(*arguments, until, hold="a-200"):
+        (tmp_path / "hold").write_text(hold)
+        command = [*COMMAND, "run", "job.yaml", "--workers", "2", *arguments]
+        started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True))
+        deadline = time.monotonic() + 120
+        while not list(tmp_path.glob(until)):
+            assert started[-1].poll() is None and time.monotonic() < deadline
+            time.sleep(0.002)
+        return started[-1]
+
+    yield start_and_wait
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def assert_goes_on_to(clean, tmp_path):
+    output = Output(tmp_path / "out")
+    assert not (output.path / "manifest.json").exists()
+    assert output.digests().items() <= clean.items()
+    assert all(path.suffix == ".parquet" for path in output.path.glob("train/*"))
+    (tmp_path / "hold").unlink(missing_ok=True)
+    beam_tok.run("job.yaml", workers=2)
+    assert output.digests() == clean
+    assert not list(output.path.rglob("*.tmp"))
+
+
+@pytest.mark.parametrize("moment", ["out/.beam_tok/owner", "out/.beam_tok/plan.json", "out/train/*", "held"])
+def test_sigkill_of_the_whole_run(job, start, tmp_path, moment):
+    clean = job()
+    process = start(until=moment)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    receipts = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/.beam_tok/*/receipts/*/*")}
+    assert_goes_on_to(clean, tmp_path)
+    assert {path: path.stat().st_mtime_ns for path in receipts} == receipts
+
+
+def test_sigkill_in_the_survey_of_a_shuffle(job, start, tmp_path):
+    clean = job(shuffle=True, dedup="exact", mix={"tokens": 20_000})
+    process = start(until="held")
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert_goes_on_to(clean, tmp_path)
+
+
+def test_ctrl_c_prints_the_command_to_go_on(job, start, tmp_path):
+    clean = job()
+    process = start("--overwrite", "--set", "seed= 0", until="held")
+    os.killpg(process.pid, signal.SIGINT)
+    errors = process.communicate(timeout=30)[1]  # the held worker never returns
+    assert process.returncode == 130
+    assert "Traceback" not in errors
+    assert shlex.split(errors.splitlines()[-1]) == ["beam-tok", "run", "job.yaml", "--workers", "2", "--set", "seed= 0"]
+    assert_goes_on_to(clean, tmp_path)
+
+
+def test_a_killed_worker_process_is_an_error_and_no_process_stays(job, start, tmp_path):
+    clean = job()
+    process = start(PROCESSES, until="held")
+    workers = psutil.Process(process.pid).children(recursive=True)
+    workers[0].kill()
+    errors = process.communicate(timeout=30)[1]
+    assert process.returncode == 1
+    assert "A worker process was killed" in errors and "memory" in errors and "Traceback" not in errors
+    assert len(workers) == 2
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=3)[1])
+    assert_goes_on_to(clean, tmp_path)
+
+
+def test_worker_processes_write_the_same_bytes_quietly(job, tmp_path):
+    clean = job(shuffle=True)
+    result = subprocess.run([*COMMAND, "run", "job.yaml", "--workers", "2", PROCESSES], capture_output=True, text=True)
+    output = Output(tmp_path / "out")
+    assert output.digests() == clean
+    assert sum(document.ids.count(GPT2_EOS) for document in output.documents()) == 400
+    assert all(line.startswith(("Surveying", "Tokenizing", "Writing")) for line in result.stderr.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("settings", "fails_at"),
+    [({}, "train/"), ({}, "receipts/"), ({}, "manifest"), ({"shuffle": True}, "parts/"), ({"shuffle": True}, "train/")],
+)
+def test_a_full_disk(job, tmp_path, monkeypatch, settings, fails_at):
+    clean = job(**settings)
+    replace, allowed = os.replace, [None] * (0 if fails_at == "manifest" else 3)
+
+    def until_full(source, target):
+        if fails_at in target and not (allowed and allowed.pop() is None):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=f"Can't write .*{fails_at}.*No space left"):
+        patch.setattr(files.os, "replace", until_full)
+        beam_tok.run("job.yaml", workers=2)
+    if settings and fails_at == "train/":  # the tokens are in the scratch files
+        monkeypatch.setattr("beam_tok.tokenization.encoder.Encoder.encode", None)
+    assert_goes_on_to(clean, tmp_path)
+
+
+def worker_for(**flags):
+    return Worker(claim_output(draft_plan(beam_tok.load_config("job.yaml", **flags)), overwrite=True, append=False))
+
+
+def packed_blocks(worker):
+    for unit in worker.workspace.units(worker.plan.pages):
+        for block in reading.read_blocks(worker, unit):
+            for step in (documents.normalize, tokens.tokenize, tokens.pack):
+                (block,) = step(worker, block)
+            yield block
+
+
+def test_a_bundle_that_runs_twice_in_turn_or_at_once(job, tmp_path):
+    clean = job()
+    beam_tok.run("job.yaml", output="twice", beam_args=["--direct_runner_bundle_repeat=1"])
+    assert Output(tmp_path / "twice").digests() == clean
+    assert Output(tmp_path / "twice").totals == Output(tmp_path / "clean").totals
+
+    worker, together = worker_for(), threading.Barrier(2)
+
+    def attempt(_):
+        return [write_block(worker, block) for block in packed_blocks(worker) if together.wait(60) >= 0]
+
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(attempt, range(2))
+    assert first == second
+    assert_goes_on_to(clean, tmp_path)
+
+
+def test_a_run_that_was_taken_over_cannot_add_its_shards(job, tmp_path):
+    clean = job()
+    other = worker_for(seq_len=64)
+    blocks = list(packed_blocks(other))
+    write_block(other, blocks[0])
+    with pytest.raises(beam_tok.ConfigError, match=r"pack\.seq_len was 64"):
+        beam_tok.run("job.yaml")
+    beam_tok.run("job.yaml", overwrite=True)
+    with pytest.raises(RunError, match="Another run has taken over"):
+        write_block(other, blocks[1])
+    assert Output(tmp_path / "out").digests() == clean
+
+
+def test_a_file_that_changed_since_the_plan_is_noticed_by_the_worker(job, tmp_path):
+    job()
+    worker = worker_for()
+    write_jsonl(tmp_path / "a.jsonl", make_texts(400, seed=1))
+    with pytest.raises(InputError, match=r"a\.jsonl changed after the run was planned"):
+        list(packed_blocks(worker))
+
+
+def test_threads_serve_a_small_job_and_processes_a_large_one_on_many_cores(gpt2, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", make_texts(9, words=(2000, 3000)))
+    plan = draft_plan(beam_tok.load_config(input=path, tokenizer=gpt2)).plan
+    large = plan.model_copy(update={"sources": {"data": plan.sources["data"].model_copy(update={"size": 10**11})}})
+    assert [prefers_processes(each, cores) for each in (plan, large) for cores in (1, 64)] == [
+        False,
+        False,
+        False,
+        True,
+    ]
