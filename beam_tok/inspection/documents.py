@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 
 from beam_tok.inspection.output import Output
 from beam_tok.inspection.rows import OpenShard, shards_of
-from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS, Folder
 from beam_tok.shards.manifest import Shard, StoredFile
 from beam_tok.shards.parquet import open_parquet, read_shard, reading
+from beam_tok.storage import protocol_of
 
 _THREADS = 8  # mostly waiting, where the output is remote
 _READ_AHEAD = 1 << 14  # ids are a small part of each row group
@@ -45,12 +46,20 @@ def find_documents(output: Output, id: str, split: str | None = None) -> Iterato
 
 
 def _holds(output: Output, stored: StoredFile, id: pa.Scalar) -> bool:
-    """Reads only the column of ids."""
-    folder = output.folder
-    with reading(folder, stored), folder.storage.open(folder.url_of(stored.path), stored.bytes, _READ_AHEAD) as stream:
-        table = open_parquet(stream).read(["doc_ids" if isinstance(stored, Shard) else "id"], use_threads=False)
-    ids = pc.list_flatten(table[0]) if isinstance(stored, Shard) else table[0]
+    if isinstance(stored, Shard):
+        ids = pc.list_flatten(_read_column(output.folder, stored, "doc_ids"))
+    else:
+        ids = _read_column(output.folder, stored, "id")
     return bool(pc.any(pc.equal(ids, id)).as_py())
+
+
+def _read_column(folder: Folder, stored: StoredFile, name: str) -> pa.ChunkedArray:
+    url = folder.url_of(stored.path)
+    with reading(folder, stored):
+        if protocol_of(url) == "https" and not folder.storage.serves_ranges(url):
+            return read_shard(folder, stored, [name])[name]
+        with folder.storage.open(url, stored.bytes, _READ_AHEAD) as stream:
+            return open_parquet(stream).read([name], use_threads=False)[name]
 
 
 def _in_shard(output: Output, shard: Shard, id: pa.Scalar) -> Iterator[Document]:

@@ -11,7 +11,7 @@ from beam_tok.errors import ConfigError, RunError
 from beam_tok.inspection.decoding import Decoder
 from beam_tok.shards.folder import DATA_FOLDERS, MANIFEST, Folder
 from beam_tok.shards.manifest import Stored, StoredFile, read_manifest
-from beam_tok.shards.parquet import damaged, read_shard
+from beam_tok.shards.parquet import damaged, read_shard, reading
 from beam_tok.tokenization.encoder import stored_reference
 
 _BYTES_GLANCED_AT = 32 * 10**6
@@ -70,9 +70,15 @@ class Output:
         """Every file is there at its size, and the first few match their digests. Reading them all is for `verify`."""
         sizes, left = self.sizes(), _BYTES_GLANCED_AT
         for stored in (*self.manifest.shards, *self.manifest.files):
-            if stored.path not in sizes:
-                raise RunError(f"{self.folder.url_of(stored.path)} is missing. Run the job again to mend it.")
-            if sizes[stored.path] != stored.bytes:
-                raise damaged(self.folder, stored, f"it has {sizes[stored.path]:,} bytes, not {stored.bytes:,}")
+            if sizes.get(stored.path) != stored.bytes:  # a web server's listing gives no sizes
+                self._check_size(stored)
             if (left := left - stored.bytes) >= 0 and stored.path.endswith(".parquet"):
                 read_shard(self.folder, stored, columns=[])
+
+    def _check_size(self, stored: StoredFile) -> None:
+        with reading(self.folder, stored):
+            entry = self.folder.storage.stat(self.folder.url_of(stored.path))
+            if entry is None:
+                raise FileNotFoundError
+        if entry.size not in (None, stored.bytes):
+            raise damaged(self.folder, stored, f"it has {entry.size:,} bytes, not {stored.bytes:,}")

@@ -57,7 +57,8 @@ def _turns(output: Output, rng: random.Random) -> Iterator[tuple[str, int]]:
 
 
 def _samples_of(output: Output, shard: Shard, sources: list[str], rng: random.Random) -> Iterator[Sample]:
-    opened, shown = OpenShard(output, shard), set()
+    opened = OpenShard(output, shard)
+    shown: set[int] = set()
     for source in sources:
         if candidates := _best_rows(opened.table, source, shown):
             number = rng.choice(candidates)

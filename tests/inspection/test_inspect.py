@@ -1,4 +1,7 @@
+import functools
+import http.server
 import json
+import threading
 import unicodedata
 
 import fsspec
@@ -98,6 +101,16 @@ def test_a_remote_output(output):
     fsspec.filesystem("memory").put(str(output.path), "/inspected", recursive=True)
     for arguments in ([], ["--row", 3], ["--document", "twin"]):
         assert as_json("memory:///inspected", *arguments) == as_json(output.path, *arguments)
+
+
+def test_an_output_on_a_web_server_that_lists_no_sizes_and_serves_no_ranges(output):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=output.path.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/out"
+        for arguments in ([], ["--document", "twin"]):
+            assert as_json(url, *arguments) == as_json(output.path, *arguments)
+        server.shutdown()
 
 
 def test_an_output_of_documents_only(run, sources):

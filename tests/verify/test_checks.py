@@ -272,6 +272,7 @@ def test_running_again_mends_just_what_verify_named(sources, tmp_path):
         (lambda output: edit_manifest(output, lambda m: m.update(format_version=99)), "format_version 99"),
         (lambda output: edit_manifest(output, lambda m: m["config"].pop("pack")), "is damaged (config.pack"),
         (lambda output: flip_a_byte(output.shards()[0]), "-000.parquet"),
+        (lambda output: output.shards()[0].write_bytes(b"PAR1"), "-000.parquet"),
         (lambda output: output.shards()[0].unlink(), "is missing"),
     ],
 )
