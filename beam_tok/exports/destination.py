@@ -99,7 +99,7 @@ class Destination:
     def _files_beside(self, paths: set[str]) -> set[str]:
         """The files that are there, among these paths and in their folders."""
         on_top = {path for path in paths if "/" not in path}
-        if any(path.endswith(".npy") for path in on_top):
+        if any(path.endswith(".npy") for path in on_top):  # a flat export: one listing, not a request for each file
             return set(self.folder.sizes(""))
         below = {path for top in {path.partition("/")[0] for path in paths - on_top} for path in self.folder.sizes(top)}
         return below | set(filter(self.folder.exists, on_top))

@@ -1,0 +1,115 @@
+"""Exports, read by Megatron's and Levanter's own code."""
+
+import itertools
+import json
+import os
+import subprocess
+
+import fsspec
+import pytest
+
+import beam_tok
+from tests.exports.readers import documents_by_folder, files_in
+from tests.services.environments import environment
+from tests.services.stores import s3_server
+from tests.support import make_texts, run_job, tokenizer_folder, write_jsonl
+
+MEGATRON = """
+import argparse, json, sys
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.training.utils import get_blend_and_blend_per_split
+
+def blends(**given):
+    names = "data_path data_args_path train_data_path valid_data_path test_data_path per_split_data_args_path"
+    return get_blend_and_blend_per_split(argparse.Namespace(**dict.fromkeys(names.split()) | given))
+
+def read(prefix, weight):
+    data = IndexedDataset(prefix)
+    assert data.document_indices.tolist() == list(range(len(data) + 1))
+    assert data.sequence_lengths.sum() == weight
+    return prefix, data.index.dtype.__name__, [data[n].tolist() for n in range(len(data))]
+
+train, valid, test = blends(per_split_data_args_path=sys.argv[1] + "/blend.json")[1]
+assert blends(data_args_path=sys.argv[1] + "/blend.txt")[0] == train and test is None
+print(json.dumps([read(*pair) for blend in (train, valid) for pair in zip(*blend)]))
+"""
+
+LEVANTER = """
+import asyncio, json, sys
+import numpy as np
+from levanter.data.text.datasets import TokenSeqDataset
+from levanter.store.cache import TreeCache
+
+async def samples(cache):
+    dataset = TokenSeqDataset(cache, 100)
+    return [sample["input_ids"].tolist() for sample in await dataset.get_batch(range(await dataset.async_len()))]
+
+def read(path):
+    cache = TreeCache.load(path, {"input_ids": np.zeros(0, np.int32)})
+    return {"documents": [row["input_ids"].tolist() for row in cache], "samples": asyncio.run(samples(cache))}
+
+print(json.dumps({folder: read(f"{sys.argv[1]}/{folder}") for folder in sys.argv[2:]}))
+"""
+
+
+def consume(package, code, *arguments):
+    python = environment(package, python="3.12")
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled"}
+    done = subprocess.run([python, "-c", code, *arguments], capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def mixed(tmp_path, monkeypatch):
+    """`mixed(tokenizer)` is a shuffled output whose rows hold two sources, and which exports in several parts."""
+    monkeypatch.setattr("beam_tok.exports.origin.PART_TOKENS", 5000)
+    sources = [
+        {"name": name, "path": write_jsonl(tmp_path / f"{name}.jsonl", make_texts(200, seed))}
+        for seed, name in enumerate(["web", "code"])
+    ]
+    settings = {"shuffle": True, "validation": {"fraction": 0.1}, "pack": {"strategy": "tight", "seq_len": 64}}
+    return lambda name: run_job(
+        sources, tmp_path / "out", tokenizer=tokenizer_folder(name), block_size=9000, **settings
+    )
+
+
+@pytest.mark.parametrize(("tokenizer", "id_type"), [("gpt2", "uint16"), ("xlmr", "int32")])
+def test_megatron_reads_every_document_through_the_blends(mixed, tmp_path, tokenizer, id_type):
+    output, to = mixed(tokenizer), tmp_path / "to"
+    beam_tok.export(output.path, format="megatron", to=to)
+    parts, found = consume("megatron-core", MEGATRON, to), {}
+    for prefix, dtype, documents in parts:
+        assert dtype == id_type
+        found.setdefault(os.path.relpath(os.path.dirname(prefix), to), []).extend(documents)
+    assert found == documents_by_folder(output)
+    assert len(parts) > len(found)
+
+
+def test_levanter_reads_each_source_and_each_split(mixed, tmp_path):
+    output = mixed("gpt2")
+    beam_tok.export(output.path, format="levanter", to=tmp_path / "to", write_batch_size=3)
+    expected = documents_by_folder(output)
+    found = consume("marin-levanter", LEVANTER, tmp_path / "to", *expected, "train", "validation")
+    assert {folder: found[folder]["documents"] for folder in expected} == expected
+    for split in ("train", "validation"):
+        assert sorted(found[split]["documents"]) == sorted(expected[f"{split}/web"] + expected[f"{split}/code"])
+    for cache in found.values():
+        ids = list(itertools.chain.from_iterable(cache["documents"]))
+        assert cache["samples"] == [ids[start : start + 100] for start in range(0, len(ids) - 99, 100)]
+
+
+def test_an_object_store_gets_the_same_files_and_keeps_no_stale_one(mixed, tmp_path):
+    """On S3 only: the GCS emulator cuts a closing carriage return off an upload, and binary files may end in one."""
+    output = mixed("gpt2")
+    with s3_server() as store:
+        filesystem, bucket = fsspec.url_to_fs(store.url, use_listings_cache=False, **store.storage_options)
+        filesystem.put(str(output.path), f"{bucket}/out", recursive=True)
+        for format in ("levanter", "megatron", "npy"):
+            beam_tok.export(output.path, format=format, to=tmp_path / "to", overwrite=True)
+            beam_tok.export(f"{store.url}/out", format=format, to=f"{store.url}/to", overwrite=True)
+            paths = filesystem.find(f"{bucket}/to")
+            stored = {path.removeprefix(f"{bucket}/to/"): filesystem.cat_file(path) for path in paths}
+            here = (tmp_path / "to").as_posix().encode()
+            local = {p: c.replace(here, f"{store.url}/to".encode()) for p, c in files_in(tmp_path / "to").items()}
+            assert stored == local
