@@ -121,7 +121,7 @@ def train_if_missing(
 ) -> None:
     if Folder.at(path).exists(""):
         return
-    print_line(f"Training the tokenizer {redact_urls(path)}", err=True)
+    print_line(f"{redact_urls(path)} is missing, so it is trained first.", err=True)
     # The first records, not a sample of all: that would read the whole of a dataset like FineWeb.
     limits = [max(entry.sample_limit or 0, 0) or None for entry in entries]
     limited = [{**source, "limit": limit} for source, limit in zip(sources, limits, strict=True)]
@@ -184,6 +184,14 @@ def write_log(path: str, log: dict[str, Any]) -> None:
         raise RunError(f"Can't write {redact_urls(path)}: {error}. Give a --log-file that can be written.") from None
 
 
+def check_options(others: Sequence[str]) -> None:
+    """A misspelled option must stop the command before the tokenizer is trained, not after."""
+    if others:
+        from beam_tok.runners.options import parse_options
+
+        parse_options(others, [flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"])
+
+
 @click.command(context_settings={"ignore_unknown_options": True, "show_default": True, "max_content_width": 110})
 @click.argument("manifest")
 @click.argument("beam_args", nargs=-1, type=click.UNPROCESSED, metavar="[BEAM OPTIONS]")
@@ -205,6 +213,7 @@ def command(
     **recipe: Any,
 ) -> None:
     """Shard the datasets of a nested_learning mixture file. The tokenizer is trained first if it is missing."""
+    check_options([manifest, *beam_args] if manifest.startswith("-") else beam_args)
     mixture = read_mixture(manifest)
     entries = mixture.datasets
     sources = [source_of(entry, number) for number, entry in enumerate(entries)]

@@ -173,3 +173,9 @@ def test_a_misspelled_key_is_pointed_out(caplog):
     Path("mix.yaml").write_text("- {name: a, dataset: b/c, max_record: 5}")
     mixture.read_mixture("mix.yaml")
     assert 'Did you mean "max_records"?' in caplog.text
+
+
+@pytest.mark.parametrize("arguments", [["mix.yaml", "--tokenizer-pth", "a"], ["--tokenizer-pth", "a", "mix.yaml"]])
+def test_a_misspelled_option_stops_the_command_before_any_work(capsys, arguments):
+    assert mixture.main(arguments) == 2
+    assert "--tokenizer-path" in capsys.readouterr().err
