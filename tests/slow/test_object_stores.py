@@ -119,7 +119,7 @@ def test_a_job_writes_the_local_bytes_resumes_and_is_overwritten(bucket, output,
 
 
 def test_a_store_that_fails_some_requests_still_gets_the_bytes_of_a_clean_run(bucket, output, on_disk):
-    proxy = FlakyProxy(bucket.options["endpoint_url"], every=13)
+    proxy = FlakyProxy(bucket.options["endpoint_url"], every=10)
     with serving(proxy.answer) as endpoint:
         assert bucket.finish(output, options={"endpoint_url": endpoint}) == on_disk["plain"]
     methods = {method for method, _ in proxy.faults}

@@ -67,15 +67,16 @@ class Site:
 
 
 class FlakyProxy:
-    """Passes requests on to a loopback server. Every so many are refused, or carried out and answered badly."""
+    """Passes requests on to a loopback server. Every so many of each method are refused or answered badly."""
 
     def __init__(self, target, every):
-        self._target, self._every, self._numbers = urlsplit(target).netloc, every, itertools.count(1)
+        self._target, self._every = urlsplit(target).netloc, every
+        self._numbers = {method: itertools.count(1) for method in ("GET", "HEAD", "PUT", "POST", "DELETE")}
         self.faults = []
         self.refuses = lambda request, body: False
 
     def answer(self, request, body):
-        turn, rest = divmod(next(self._numbers), self._every)
+        turn, rest = divmod(next(self._numbers[request.command]), self._every)
         fault = None if rest else ("refused", "lost reply", "cut reply")[turn % 3]
         if self.refuses(request, body):
             return 403, {}, b""
