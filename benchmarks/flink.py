@@ -2,8 +2,8 @@
 
     python -m benchmarks.flink CORPUS_JSONL_DIR TOKENIZER_DIR
 
-A run's fixed cost (starting, and for Flink its stages) is the time of the same command on a few documents. What the
-corpus takes beyond that is its work.
+Start-up is the time of the same command on a few documents. The rate once started comes from the times at which the
+shards were written: Flink's start-up varies by more than a subtraction could bear.
 """
 
 import argparse
@@ -56,8 +56,7 @@ def summary(tiny: Sequence[Run], whole: Sequence[Run], megabytes: float) -> dict
     return {
         "total_seconds": round(total, 2),
         "start_up_seconds": round(start_up, 2),
-        "mb_per_second_after_start_up": round(megabytes / (total - start_up), 1),
-        "mb_per_second_between_shards": round(statistics.median(steady_rate(run, megabytes) for run in whole), 1),
+        "mb_per_second_once_started": round(statistics.median(steady_rate(run, megabytes) for run in whole), 1),
     }
 
 
@@ -95,14 +94,13 @@ def main() -> None:
     if any(digests != first for digests in others):
         sys.exit("The runs wrote different shards.")
     results = {name: summary(*each, megabytes) for name, each in runs.items()}
-    shares = {
-        f"flink_share_{span}": round(
-            results["flink"][f"mb_per_second_{span}"] / results["local"][f"mb_per_second_{span}"], 2
-        )
-        for span in ("after_start_up", "between_shards")
-    }
+    share = results["flink"]["mb_per_second_once_started"] / results["local"]["mb_per_second_once_started"]
     about = {"corpus_mb": round(megabytes, 1), "shards": len(first), "flink_release": FLINK_RELEASE, "slots": SLOTS}
-    print(json.dumps({**about, "digests_equal": True, **results, **shares, "target_share": TARGET_SHARE}))
+    print(
+        json.dumps(
+            {**about, "digests_equal": True, **results, "flink_share": round(share, 2), "target_share": TARGET_SHARE}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -5,12 +5,9 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
-from apache_beam.runners.portability.flink_runner import FlinkJarJobServer, FlinkRunner
-from apache_beam.runners.portability.job_server import StopOnExitJobServer
 from apache_beam.runners.runner import PipelineResult, PipelineState
 from apache_beam.transforms.resources import resource_hints_from_options
 
@@ -27,6 +24,7 @@ from beam_tok.storage.secrets import STASH_PREFIX
 logger = logging.getLogger(__name__)
 
 _VARIABLE = re.compile(r"'env:([^']+)'")
+_CANCELLED = re.compile("(State:|in state) CANCELLED")
 
 
 def check_reach(config: Config, options: PipelineOptions) -> None:
@@ -75,33 +73,15 @@ def _check_secrets(config: Config, options: PipelineOptions) -> None:
         )
 
 
-class _OwnJobServer(FlinkRunner):
-    """Beam stops its job server at an orderly exit only, and can start it from the main thread only."""
-
-    def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        super().__init__()
-        self._cleanup = cleanup
-
-    def default_job_server(self, options: PipelineOptions) -> Any:
-        server = super().default_job_server(options)
-        if isinstance(server, StopOnExitJobServer):
-            server = FlinkJarJobServer(options)
-            self._cleanup.callback(_stop, server)
-        return server
-
-
-def _stop(server: FlinkJarJobServer) -> None:
-    with contextlib.suppress(AttributeError):  # it never started, as when its jar could not be fetched
-        server.stop()
-
-
 @contextlib.contextmanager
 def new_pipeline(options: PipelineOptions) -> Iterator[beam.Pipeline]:
     """An empty pipeline, whose options Beam has accepted."""
+    from beam_tok.runners.job_server import TidyFlinkRunner  # slow to import, and a local run has no use for it
+
     with contextlib.ExitStack() as cleanup:
         try:
             resource_hints_from_options(options)
-            pipeline = beam.Pipeline(_OwnJobServer(cleanup) if runner_kind(options) == "flink" else None, options)
+            pipeline = beam.Pipeline(TidyFlinkRunner(cleanup) if runner_kind(options) == "flink" else None, options)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         yield pipeline
@@ -119,11 +99,12 @@ def submit(pipeline: beam.Pipeline) -> PipelineResult:
 
 
 def wait_for(result: PipelineResult) -> None:
+    cancelled = RunError("The job was cancelled. Finished shards are kept: the same command goes on from there.")
     try:
         state = result.wait_until_finish()
     except Exception as error:
-        state = PipelineState.CANCELLED if re.search(r"(State:|in state) CANCELLED", str(error)) else None
-        if state is None:
-            raise error_from(f"{type(error).__name__}: {error}") from error
+        raise (
+            cancelled if _CANCELLED.search(str(error)) else error_from(f"{type(error).__name__}: {error}")
+        ) from error
     if state != PipelineState.DONE:
-        raise RunError(f"The job was {state.lower()}. Finished shards are kept: the same command goes on from there.")
+        raise cancelled

@@ -8,6 +8,7 @@ import os
 import shutil
 import urllib.parse
 import urllib.request
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,9 +138,10 @@ def _as_flag(name: str, value: str | int | bool) -> str:
 
 def _check_jar(options: PipelineOptions) -> None:
     jar = options.view_as(FlinkRunnerOptions).flink_job_server_jar
-    if jar and "://" not in jar and not Path(jar).is_file():
+    if jar and "://" not in jar and not zipfile.is_zipfile(jar):
+        problem = "that is no jar" if Path(jar).exists() else "there is no such file"
         raise ConfigError(
-            f"--flink_job_server_jar is {jar}, but there is no such file. "
+            f"--flink_job_server_jar is {jar}, but {problem}. "
             "Give the jar's path or URL, or leave the flag out and Beam downloads it."
         )
 

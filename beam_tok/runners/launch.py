@@ -30,6 +30,7 @@ from beam_tok.storage import absolute
 logger = logging.getLogger(__name__)
 
 Report = Callable[[Progress], None]
+Announce = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def launch(
     overwrite: bool = False,
     append: bool = False,
     report: Report | None = None,
-    announce: Callable[[str], None] | None = None,
+    announce: Announce | None = None,
     wait: bool = True,
 ) -> Launched:
     """Every check comes before the first write.
@@ -76,8 +77,8 @@ def launch(
     """
     _check_workers(workers)
     config.check_output()
-    kind = runner_kind(options := parse_options(beam_args))
-    if kind == "local":
+    options = parse_options(beam_args)
+    if runner_kind(options) == "local":
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
         with reporting_progress(job, report):
@@ -91,31 +92,39 @@ def launch(
     with cluster.new_pipeline(options) as graph:
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
-        if kind == "dataflow":
-            result = _submit_to_dataflow(graph, draft, job)
-            if announce and dataflow.starts_a_job(options):
-                announce(dataflow.job_page(result, options))
-            if not (wait and dataflow.starts_a_job(options)):
-                return _launched(draft, job, result, is_finished=False)
-        else:
-            pipeline.build(graph, job, {})
-            result = cluster.submit(graph)
-        # With this option, what we wait for is a jar that holds the job.
-        runs = not options.view_as(PortableOptions).output_executable_path
-        with reporting_progress(job, report if runs else None):
-            cluster.wait_for(result)
-        if runs:
-            result.metrics()  # Beam keeps them, and later the job server is gone
-    return _launched(draft, job, result, is_finished=runs)
+        if runner_kind(options) == "dataflow":
+            return _on_dataflow(graph, draft, job, report, announce, wait=wait)
+        return _through_job_server(graph, draft, job, report)
 
 
-def _submit_to_dataflow(graph: beam.Pipeline, draft: Draft, job: Job) -> PipelineResult:
+def _on_dataflow(
+    graph: beam.Pipeline, draft: Draft, job: Job, report: Report | None, announce: Announce | None, *, wait: bool
+) -> Launched:
     options = graph.options  # Beam's own copy of ours
     if dataflow.is_dry_run(options):
         logger.warning("--dry_run: the plan is stored, but no job is submitted.")
     pipeline.build(graph, job, hint_memory(job.read_plan(), options))
     with pinning_libraries(draft, job, options):
-        return cluster.submit(graph)
+        result = cluster.submit(graph)
+    is_running = dataflow.starts_a_job(options)
+    if is_running and announce:
+        announce(dataflow.job_page(result, options))
+    if is_running and wait:
+        with reporting_progress(job, report):
+            cluster.wait_for(result)
+    return _launched(draft, job, result, is_finished=is_running and wait)
+
+
+def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Report | None) -> Launched:
+    # With this option, what we wait for is a jar that holds the job.
+    is_running = not graph.options.view_as(PortableOptions).output_executable_path
+    pipeline.build(graph, job, {})
+    result = cluster.submit(graph)
+    with reporting_progress(job, report if is_running else None):
+        cluster.wait_for(result)
+    if is_running:
+        result.metrics()  # Beam keeps them, and later the job server is gone
+    return _launched(draft, job, result, is_finished=is_running)
 
 
 def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bool) -> Launched:

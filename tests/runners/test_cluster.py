@@ -1,7 +1,6 @@
 """What holds for every cluster: the checks of paths and secrets, workers' versions, and errors that come back."""
 
 import dataclasses
-import sys
 
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -57,23 +56,6 @@ def test_a_missing_jar_leaves_no_output(flags):
     assert done.status == 2
     assert "nowhere.jar" in done.err
     assert not flags["output"].exists()
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs the program `false`")
-def test_a_job_server_that_does_not_start_is_a_failed_run(flags):
-    words = [f"--{name}={value}" for name, value in flags.items()]
-    jar = f"--flink_job_server_jar={flags['input']}"
-    done = cli(
-        "run",
-        *words,
-        "--runner=FlinkRunner",
-        jar,
-        "--job_server_java_launcher=false",
-        "--environment_type=PROCESS",
-        "--environment_options=process_command=false",
-    )
-    assert done.status == 1
-    assert "could not be submitted" in done.err
 
 
 def test_a_worker_refuses_other_versions_than_the_launchers(flags):

@@ -3,6 +3,7 @@ import os
 import socket
 import sys
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -142,7 +143,10 @@ def test_the_jar_must_exist_unless_it_is_a_url(master, tmp_path):
     jar = tmp_path / "job-server.jar"
     with pytest.raises(ConfigError, match="no such file"):
         master.flags(f"--flink_job_server_jar={jar}")
-    jar.touch()
+    jar.write_text("<html>Not found</html>")
+    with pytest.raises(ConfigError, match="no jar"):
+        master.flags(f"--flink_job_server_jar={jar}")
+    zipfile.ZipFile(jar, "w").close()
     assert master.flags(f"--flink_job_server_jar={jar}")
     assert master.flags(f"--flink_job_server_jar=http://127.0.0.1:{master.server_port}/job-server.jar")
 

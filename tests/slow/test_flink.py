@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+import zipfile
 
 import pytest
 import yaml
@@ -148,3 +149,13 @@ def test_a_workers_error_arrives_as_our_own_line(command, tmp_path):
     assert "on_bad_record" in line
     assert "while running" not in line
     assert not (tmp_path / "flink/manifest.json").exists()
+
+
+def test_a_job_server_that_does_not_start_says_why(command, tmp_path):
+    with zipfile.ZipFile(tmp_path / "other.jar", "w") as jar:
+        jar.writestr("META-INF/MANIFEST.MF", "Main-Class: org.example.Absent\n")
+    done = finish([*command(), f"--flink_job_server_jar={tmp_path / 'other.jar'}"])
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: Beam's Flink job server did not start")
+    assert "org.example.Absent" in done.stderr
+    assert "Traceback" not in done.stderr
