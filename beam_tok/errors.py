@@ -18,6 +18,10 @@ class ConfigError(BeamTokError):
     exit_status = 2
 
 
+class OutputMismatchError(ConfigError):
+    """The output was made with other settings or input. Overwriting it is one way on."""
+
+
 class InputError(BeamTokError):
     """An input file or record can't be read."""
 

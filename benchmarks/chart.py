@@ -13,7 +13,7 @@ _LEFT, _WIDTH, _ROW = 250, 420, 34
 def chart(seconds: dict[str, float]) -> str:
     height, longest = 60 + _ROW * len(seconds), max(seconds.values())
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" font-family="sans-serif" font-size="14">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" style="font: 14px sans-serif">',
         f'<rect width="760" height="{height}" rx="6" fill="#fff"/>',
         '<text x="16" y="28" font-weight="bold">Seconds to tokenize 488 MB with GPT-2 on two cores</text>',
     ]

@@ -6,9 +6,7 @@ docs/exports.md lists the keys, and where the result differs from that project's
 """
 
 import logging
-import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
@@ -17,14 +15,13 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 import beam_tok
-from beam_tok import BeamTokError, ConfigError, RunError
-from beam_tok.cli import INTERRUPTED
+from beam_tok import ConfigError, RunError
+from beam_tok.cli import main
 from beam_tok.cli.progress import showing_progress
-from beam_tok.cli.terminal import WarningHandler, print_error, print_line
+from beam_tok.cli.terminal import print_line
 from beam_tok.config.values import Length, Text, Texts, Whole
 from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
 from beam_tok.errors import listed, suggest
-from beam_tok.runners.startup import silence_beam
 from beam_tok.shards.folder import Folder
 from beam_tok.sources.hub import resolve_dataset
 from beam_tok.storage import Storage, absolute, join
@@ -192,7 +189,9 @@ def check_options(others: Sequence[str]) -> None:
         parse_options(others, [flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"])
 
 
-@click.command(context_settings={"ignore_unknown_options": True, "show_default": True, "max_content_width": 110})
+@click.command(
+    "mixture.py", context_settings={"ignore_unknown_options": True, "show_default": True, "max_content_width": 110}
+)
 @click.argument("manifest")
 @click.argument("beam_args", nargs=-1, type=click.UNPROCESSED, metavar="[BEAM OPTIONS]")
 @click.option("--tokenizer-path", metavar="FILE.model", help="Default: spm_VOCAB_TYPE.model in tokenizer_output_dir.")
@@ -231,22 +230,5 @@ def command(
     print_line(f"Statistics: {redact_urls(log_file)}")
 
 
-def main(arguments: Sequence[str]) -> int:
-    try:
-        command.main(list(arguments), standalone_mode=False)
-    except click.ClickException as error:
-        error.show()
-        return error.exit_code
-    except BeamTokError as error:
-        print_error(str(error))
-        return error.exit_status
-    except click.Abort:
-        print_line("Interrupted. The same command goes on where this one stopped.", err=True)
-        return INTERRUPTED
-    return 0
-
-
 if __name__ == "__main__":
-    silence_beam()
-    logging.getLogger("beam_tok").addHandler(WarningHandler())
-    os._exit(main(sys.argv[1:]))  # after a failure, Beam's threads may never end; every line is flushed by now
+    main(command)

@@ -10,6 +10,7 @@ import pytest
 import sentencepiece
 import yaml
 
+from beam_tok.cli import execute
 from pipelines import mixture
 from tests.services.hub import hub_server
 from tests.support import ROOT, make_texts, write_jsonl
@@ -90,7 +91,7 @@ def check_shards(folder, texts, model, seq_len, sequences_per_shard=1024, eos=No
 def shard(model, *flags, **entry):
     lines = {"name": "a", "dataset": "text", "data_files": "data/filtered/lines.txt", "seq_len": 16}
     Path("mix.yaml").write_text(yaml.safe_dump({"datasets": [lines | entry]}))
-    return mixture.main(["mix.yaml", "--tokenizer-path", model, "--workers", "1", *flags])
+    return execute(["mix.yaml", "--tokenizer-path", model, "--workers", "1", *flags], mixture.command)
 
 
 def test_a_mixture_file_gives_the_tokenizer_shards_and_statistics(hub):
@@ -165,7 +166,7 @@ def test_shards_of_another_program_are_never_replaced(model, capsys):
 def test_a_wrong_mixture_is_explained(hub, capsys, text, message):
     if text:
         Path("mix.yaml").write_text(text)
-    assert mixture.main(["mix.yaml"]) == 2
+    assert execute(["mix.yaml"], mixture.command) == 2
     assert message in capsys.readouterr().err
 
 
@@ -177,5 +178,5 @@ def test_a_misspelled_key_is_pointed_out(caplog):
 
 @pytest.mark.parametrize("arguments", [["mix.yaml", "--tokenizer-pth", "a"], ["--tokenizer-pth", "a", "mix.yaml"]])
 def test_a_misspelled_option_stops_the_command_before_any_work(capsys, arguments):
-    assert mixture.main(arguments) == 2
+    assert execute(arguments, mixture.command) == 2
     assert "--tokenizer-path" in capsys.readouterr().err

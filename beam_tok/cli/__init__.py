@@ -1,5 +1,7 @@
 """The `beam-tok` command. Heavy libraries are imported only once the command and its config are seen to be right."""
 
+import atexit
+import io
 import logging
 import os
 import sys
@@ -7,7 +9,7 @@ import sys
 import click
 
 import beam_tok
-from beam_tok.cli import jobs
+from beam_tok.cli import export, inspect, jobs, report, verify
 from beam_tok.cli.terminal import WarningHandler, print_error
 from beam_tok.errors import BeamTokError
 from beam_tok.runners.startup import silence_beam
@@ -15,7 +17,7 @@ from beam_tok.runners.startup import silence_beam
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group("beam-tok", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(beam_tok.__version__, prog_name="beam-tok")
 def commands() -> None:
     """Turn raw text into training-ready token shards.
@@ -25,16 +27,24 @@ def commands() -> None:
     """
 
 
-for _command in (jobs.run, jobs.plan, jobs.train_tokenizer):
+for _command in (
+    jobs.run,
+    jobs.plan,
+    jobs.train_tokenizer,
+    verify.verify,
+    inspect.inspect,
+    report.report,
+    export.export,
+):
     commands.add_command(_command)
 
 
-def execute(arguments: list[str]) -> int:
+def execute(arguments: list[str], command: click.Command = commands) -> int:
     """Carry out a command, and return its exit status."""
     logger, handler = logging.getLogger("beam_tok"), WarningHandler()
     logger.addHandler(handler)
     try:
-        return int(commands.main(arguments, "beam-tok", standalone_mode=False) or 0)
+        return int(command.main(arguments, command.name, standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -48,11 +58,14 @@ def execute(arguments: list[str]) -> int:
         logger.removeHandler(handler)
 
 
-def main() -> None:
+def main(command: click.Command = commands) -> None:
     silence_beam()
     # The tokenizers and Arrow bring their own threads; NumPy's would only slow the start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    status = execute(sys.argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows can't take every character of a document
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = execute(sys.argv[1:], command)
+    atexit._run_exitfuncs()  # Beam stops its job server in one
     sys.stdout.flush()
     sys.stderr.flush()
     # Everything is written. An orderly exit would wait for Beam's threads, which after a failure may never end.

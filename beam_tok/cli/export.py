@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from beam_tok.cli.terminal import print_line, print_table
-from beam_tok.runners.cores import usable_cores
 
 _STEPS = 1000
 
@@ -18,7 +17,7 @@ _STEPS = 1000
 @click.option("--to", required=True, metavar="DIR", help="A folder or URL for the export.")
 @click.option("--sequences-per-shard", type=int, metavar="N", help="npy: rows in a file. Default: 1024.")
 @click.option("--write-batch-size", type=int, metavar="N", help="levanter: documents in a write. Default: 4096.")
-@click.option("--workers", type=int, default=usable_cores, metavar="N", help="Threads. Default: one for each core.")
+@click.option("--workers", type=int, metavar="N", help="Threads. Default: one for each core.")
 @click.option("--overwrite", is_flag=True, help="Replace a different export that is there.")
 def export(output: str, **arguments: Any) -> None:
     """Write a finished output in another trainer's format, as <split>/<source> folders."""

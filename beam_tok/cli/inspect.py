@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from beam_tok.cli.terminal import print_line, printable
+from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError, listed
-from beam_tok.inspection.wording import counted
+from beam_tok.wording import counted, printable
 
 if TYPE_CHECKING:
     from beam_tok.inspection.decoding import Decoder, Span
@@ -59,7 +59,7 @@ def _show_summary(output: "Output", as_json: bool) -> None:
         return
     print_summary(output.manifest)
     if output.manifest.tokenizer:
-        print_line(f"Packing: {output.settings.pack}")
+        print_line(f"Packing: {output.manifest.pack}")
 
 
 def _show_row(output: "Output", split: str, number: int, as_json: bool) -> None:

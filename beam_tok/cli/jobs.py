@@ -93,11 +93,12 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
     from beam_tok.runners.launch import launch
 
     with showing_progress() as report:
-        launched = launch(config, beam_args, workers=workers, overwrite=overwrite, append=append, report=report)
+        choices: dict[str, Any] = {"workers": workers, "overwrite": overwrite, "append": append}
+        launched = launch(config, beam_args, report=report, announce=_print_page, **choices)
     for source, skipped in launched.skipped.items():
         print_skipped(source, skipped, 3)
     if launched.manifest is None:
-        print_line(f"The job is handed over. It is finished when {launched.job.output}/manifest.json appears.")
+        print_line(f"Nothing is waited for. The run is finished when {launched.job.output}/manifest.json appears.")
         return
     print_summary(launched.manifest)
     print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")
@@ -139,6 +140,10 @@ def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequenc
     print_tokenizer(info)
 
 
+def _print_page(address: str) -> None:
+    print_line(f"The job's page: {address}", err=True)
+
+
 def _is_local(arguments: Sequence[str]) -> bool:
     spelled = " ".join(arguments).lower()
     return "--runner" not in spelled or any(f"--runner{gap}direct" in spelled for gap in "= ")
@@ -146,7 +151,7 @@ def _is_local(arguments: Sequence[str]) -> bool:
 
 def print_how_to_go_on(arguments: Sequence[str]) -> None:
     print_line("Interrupted.", err=True)
-    if arguments[0] != "run":
+    if list(arguments[:1]) != ["run"]:
         return
     if not _is_local(arguments):
         print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)

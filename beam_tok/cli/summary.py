@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from beam_tok.cli.terminal import print_line, print_table
 from beam_tok.config.values import format_size
 from beam_tok.errors import listed
-from beam_tok.shards.manifest import Manifest, SourceTotals, TokenizerInfo
+from beam_tok.shards.manifest import Manifest, Packing, SourceTotals, TokenizerInfo
+from beam_tok.wording import counted
 
 if TYPE_CHECKING:
     from beam_tok.steps.estimate import Estimate
@@ -102,12 +103,10 @@ def print_estimate(estimate: "Estimate") -> None:
     elif config.tokenizes and (train := config.tokenizer.train):
         print_line(f"Tokenizer: to be trained ({train.model_type}, {train.vocab_size:,} ids; 4 bytes a token assumed)")
     if config.tokenizes:
-        pack = config.pack
-        rows = "one document a row" if pack.strategy == "none" else f"{pack.seq_len:,} ids a row, tail {pack.tail}"
-        print_line(f"Packing: {pack.strategy}, {rows}")
+        print_line(f"Packing: {Packing(**config.pack.model_dump())}")
     before_dedup = ", before dedup" if config.dedup != "none" else ""
     print_line(
-        f"Estimated from a sample{before_dedup}: {estimate.tokens:,} tokens, {estimate.shards:,} shards, "
+        f"Estimated from a sample{before_dedup}: {estimate.tokens:,} tokens, {counted(estimate.shards, 'shard')}, "
         f"{format_size(estimate.scratch_size)} of scratch space."
     )
     if config.output:

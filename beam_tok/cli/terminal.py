@@ -1,18 +1,12 @@
 """Printing. A user's text stays text: no control character and no markup in it reaches the terminal."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterable, Sequence
 
 import click
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    """Spell out control characters, apart from newline and tab."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from beam_tok.wording import printable
 
 
 def print_line(text: object = "", *, err: bool = False) -> None:

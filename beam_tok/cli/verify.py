@@ -7,8 +7,7 @@ import click
 
 from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError, RunError
-from beam_tok.inspection.wording import counted
-from beam_tok.runners.cores import usable_cores
+from beam_tok.wording import counted
 
 
 @click.command()
@@ -20,7 +19,7 @@ def verify(directory: str, against_source: str | None, workers: int | None) -> N
     count = None if against_source is None else _how_many(against_source)
     from beam_tok.verify import verify_output
 
-    result = verify_output(directory, against_source=count, workers=workers or usable_cores())
+    result = verify_output(directory, against_source=count, workers=workers)
     for problem in result.problems:
         print_line(f"{problem.path}: {problem.text}".replace("\n", "\\n"), err=True)
     if not result.ok:

@@ -101,8 +101,8 @@ def open_dataset(
     if source is not None:
         _check_choice(folder, "source", source, list(manifest.sources))
     shards = [shard for shard in manifest.shards if shard.split == split and source in (None, *shard.sources)]
-    pack = manifest.config["pack"]
-    has_even_rows = pack["strategy"] != "none" and pack["tail"] != "keep"
+    pack = manifest.pack
+    has_even_rows = pack.strategy != "none" and pack.tail != "keep"
     spans = Spans(folder, shards, source, (manifest.tokenizer.pad_id or 0) if has_even_rows else None)
     return Dataset(manifest, spans, _choose_fields(spans, [fields] if isinstance(fields, str) else fields, shift))
 

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 import beam_tok
 from beam_tok.config.settings import StorageOptions
+from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError, RunError, listed, suggest
 from beam_tok.exports.destination import Destination
 from beam_tok.exports.levanter import Levanter
@@ -51,7 +52,7 @@ def export(
     """
     options = {"sequences_per_shard": sequences_per_shard, "write_batch_size": write_batch_size, "flat": flat or None}
     given = {name: value for name, value in options.items() if value is not None}
-    workers = os.cpu_count() or 1 if workers is None else workers
+    workers = usable_cores() if workers is None else workers
     _check(format, os.fspath(to), given | {"workers": workers})
     origin = Origin(Folder.at(output, storage_options), workers, on_progress)
     destination = Destination(Folder.at(to, storage_options), workers)

@@ -59,11 +59,11 @@ class Npy:
         flat: bool = False,
     ) -> None:
         self._origin, self._destination, self._flat = origin, destination, flat
-        pack = origin.manifest.config["pack"]
-        self._seq_len, self._pad_id = int(pack["seq_len"]), origin.tokenizer.pad_id
+        pack = origin.manifest.pack
+        self._seq_len, self._pad_id = int(pack.seq_len), origin.tokenizer.pad_id
         self._file_ids = sequences_per_shard * self._seq_len
         # Where there are no rows to keep, or no id to fill the short ones with, documents go end to end.
-        self._repacks = pack["strategy"] == "none" or (pack["tail"] == "keep" and self._pad_id is None)
+        self._repacks = pack.strategy == "none" or (pack.tail == "keep" and self._pad_id is None)
         self._mixed = {shard.split for shard in origin.shards if len(shard.sources) > 1 and not self._repacks}
         self._most_ids: Counter[str] = Counter()
         for shard in origin.shards:

@@ -17,24 +17,13 @@ from beam_tok.tokenization.encoder import stored_reference
 _BYTES_GLANCED_AT = 32 * 10**6
 
 
-class Packing(Stored):
-    strategy: str
-    seq_len: PositiveInt
-    tail: str
-
-    def __str__(self) -> str:
-        rows = "one document a row" if self.strategy == "none" else f"{self.seq_len:,} ids a row, tail {self.tail}"
-        return f"{self.strategy}, {rows}"
-
-
 class _Truncation(Stored):
     max_tokens: PositiveInt | None = None
 
 
 class Settings(Stored):
-    """The settings that shape the files. Unlike `Config`, this passes over keys that a later version added."""
+    """The settings that shape the files, beside the packing. Unlike `Config`, this passes over keys that a later version added."""
 
-    pack: Packing
     tokenizer: _Truncation = _Truncation()
     save_documents: bool | Literal["only"] = False
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.dataset.spans import digest_of_files
-from beam_tok.errors import BeamTokError, ConfigError, RunError, import_extra, listed
+from beam_tok.errors import BeamTokError, ConfigError, OutputMismatchError, RunError, import_extra, listed
 from beam_tok.integrations.stages import document_files, documents_config, tokens_config
 from beam_tok.shards.folder import MANIFEST, Folder
 from beam_tok.shards.manifest import Manifest, StoredFile, read_manifest
@@ -94,9 +94,7 @@ def _make(config: Config, workers: int | None, beam_args: Sequence[str]) -> Mani
 
     try:
         manifest = run(config, workers=workers, beam_args=beam_args)
-    except ConfigError as error:
-        if "anew with --overwrite" not in str(error):
-            raise
+    except OutputMismatchError as error:
         dg.get_dagster_logger().info(f"Starting anew, since a plain rerun was refused: {error}")
         manifest = run(config, workers=workers, beam_args=beam_args, overwrite=True)
     if manifest is None:

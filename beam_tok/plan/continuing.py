@@ -8,7 +8,7 @@ import orjson
 import xxhash
 
 from beam_tok.blocks import SPLITS, File, Unit
-from beam_tok.errors import ConfigError, listed
+from beam_tok.errors import ConfigError, OutputMismatchError, listed
 from beam_tok.plan.changes import InputChanges, changed_input, changed_settings, settings_that_matter, tokenizer_facts
 from beam_tok.plan.model import Draft, Plan, SourcePlan
 from beam_tok.plan.units import cut_units, encode_unit
@@ -41,7 +41,7 @@ def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool
         return _start(draft)
     try:
         return _go_on(draft, old, workspace, append=append)
-    except ConfigError:
+    except OutputMismatchError:
         if is_finished or _block_files(folder) or folder.sizes(workspace.path("receipts")):
             raise
         return _start(draft)  # the old run wrote nothing, so nothing is lost
@@ -71,7 +71,7 @@ def _check_unclaimed(folder: Folder, draft: Draft, *, overwrite: bool) -> None:
     if b'"beam_tok_version"' in (folder.read_if_present(MANIFEST) or b""):
         if overwrite:
             return
-        raise ConfigError(f"{folder.url} holds a finished run without its plan. Start anew with --overwrite.")
+        raise OutputMismatchError(f"{folder.url} holds a finished run without its plan. Start anew with --overwrite.")
     ours = draft.tokenizer_files.contents if draft.tokenizer_files else {}
     foreign = [name for name in (MANIFEST, CARD) if folder.exists(name)]
     foreign += [path for name in DATA_FOLDERS for path in folder.sizes(name) if path.endswith(".parquet")]
@@ -90,7 +90,7 @@ def _check_unclaimed(folder: Folder, draft: Draft, *, overwrite: bool) -> None:
 def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Course:
     url = workspace.folder.url
     if changes := changed_settings(old, draft.plan, old.tokenizer or workspace.trained_tokenizer(), appending=append):
-        raise ConfigError(
+        raise OutputMismatchError(
             f"{url} was made with other settings: {'; '.join(changes[:5])}. "
             "Use the old settings, give another output, or start anew with --overwrite."
         )
@@ -104,14 +104,14 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
     for each in inputs.values():
         for files, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
             if files:
-                raise ConfigError(
+                raise OutputMismatchError(
                     f"The input of {url} is not what it was: {listed((file.path for file in files), 3)} {what}. "
                     "Restore it, give another output, or start anew with --overwrite."
                 )
     plan = plan.model_copy(update={"sources": old.sources, "pages": old.pages})
     added = {name: each.added for name, each in inputs.items() if each.added}
     if added and not append:
-        raise ConfigError(
+        raise OutputMismatchError(
             f"The input of {url} has new files: {listed((f.path for files in added.values() for f in files), 3)}. "
             "Take them in with --append, or start anew with --overwrite."
         )
@@ -145,7 +145,7 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
         if [(c.name, c.type) for c in draft.plan.sources[name].columns if not c.name.startswith("_")] != kept[0]:
             obstacles.append(f'source "{name}" keeps other columns')
     if obstacles:
-        raise ConfigError(
+        raise OutputMismatchError(
             f"--append is refused: {obstacles[0]}, so new files would change the old shards. "
             "Start anew with --overwrite, or give another output."
         )

@@ -91,4 +91,9 @@ class Workspace:
 
     def units(self, pages: int) -> Iterator[Unit]:
         for page in range(pages):
-            yield from map(decode_unit, self.folder.read(self.path(f"units/{page:05}.jsonl")).split(b"\n"))
+            path = self.path(f"units/{page:05}.jsonl")
+            try:
+                units = list(map(decode_unit, self.folder.read(path).split(b"\n")))
+            except (ValueError, TypeError):
+                raise RunError(f"{self.folder.url_of(path)} is damaged. Start anew with --overwrite.") from None
+            yield from units

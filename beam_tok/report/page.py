@@ -1,7 +1,6 @@
 """Filling the page's template. Every value is escaped, so a document's text stays text."""
 
 import os
-import re
 from typing import Any
 
 import jinja2
@@ -9,10 +8,10 @@ from markupsafe import Markup
 
 from beam_tok.config.values import format_size
 from beam_tok.inspection.output import Output
-from beam_tok.inspection.wording import counted
 from beam_tok.report.samples import Sample
 from beam_tok.shards.manifest import Manifest
 from beam_tok.storage.urls import base_name
+from beam_tok.wording import counted, printable
 
 _COLOURS = 8  # as many as style.css has
 _DROP_REASONS = {
@@ -27,7 +26,6 @@ _DROP_REASONS = {
     "too_short": "under min_chars",
     "user_step": "by your own step",
 }
-_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def render(output: Output, samples: list[Sample]) -> str:
@@ -51,7 +49,7 @@ def render(output: Output, samples: list[Sample]) -> str:
         totals=manifest.totals,
         tokenizer=manifest.tokenizer,
         tokenizer_name=manifest.tokenizer and _without_folders(manifest.tokenizer.name),
-        pack=output.settings.pack,
+        pack=output.manifest.pack,
         sources=sources,
         measure=measure,
         colours={name: f"c{number % _COLOURS}" for number, name in enumerate(sources)},
@@ -62,10 +60,7 @@ def render(output: Output, samples: list[Sample]) -> str:
 
 
 def _visible(value: Any) -> Any:
-    """Spell out what a browser would hide, or would let turn the text around."""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], value)
-    return value
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _without_folders(name: str) -> str:

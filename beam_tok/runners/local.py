@@ -1,6 +1,7 @@
 """Running on this machine, with Beam's FnApiRunner. The DirectRunner proper would download Prism first."""
 
 import contextlib
+import logging
 import os
 import shlex
 import subprocess
@@ -19,9 +20,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineResult
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
+from beam_tok.cores import usable_cores
 from beam_tok.errors import RunError
 from beam_tok.plan.model import Plan
-from beam_tok.runners.cores import usable_cores
 from beam_tok.runners.failures import MEMORY_ADVICE, error_from
 from beam_tok.steps.job import Job, Local
 from beam_tok.tokenization.engines import has_compiled_tokenizers
@@ -32,6 +33,9 @@ _GIL_SHARE_OF_PYTHON_WORK = 0.8
 _BYTES_A_SECOND = 30e6  # of one worker
 _PROCESS_START_SECONDS = 3
 _POLL_SECONDS = 0.1
+
+# Beam warns that its in-memory mode has no use for several workers. It has: they run as threads.
+logging.getLogger(FnApiRunner.__module__).addFilter(lambda record: "direct_num_workers" not in str(record.msg))
 
 Build = Callable[[beam.Pipeline, Job], None]
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, _BeamArgumentParser
 
+from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError, suggest
-from beam_tok.runners.cores import usable_cores
 from beam_tok.runners.dataflow import complete_options
 from beam_tok.runners.flink import flink_flags
 
@@ -82,9 +82,10 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
         if flag in java_flags or (before in java_flags and not flag.startswith("--")):
             continue
         if not flag.startswith("-"):
-            raise ConfigError(f'Unexpected argument "{argument}". Put --input before each path, and quote a glob.')
+            raise ConfigError(f'Unexpected argument "{argument}". Write each of Beam\'s options as --NAME=VALUE.')
         known = [*own_flags, *parser._option_string_actions, *java_flags]
-        raise ConfigError(f"Unknown option {flag}.{suggest(flag, known)} Settings without a flag take --set KEY=VALUE.")
+        otherwise = " Settings without a flag take --set KEY=VALUE." if "--set" in known else ""
+        raise ConfigError(f"Unknown option {flag}.{suggest(flag, known)}{otherwise}")
     return options
 
 

@@ -19,7 +19,7 @@ _ROWS = """\
 
 def _plain(text: object) -> str:
     """Keep a user's text from being read as Markdown or HTML."""
-    return re.sub(r"[^A-Za-z0-9 ./,-]", lambda match: f"&#{ord(match[0])};", str(text))
+    return re.sub(r"[^\w ./,-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", str(text))
 
 
 def _table(header: list[str], rows: list[list[object]]) -> str:
@@ -50,17 +50,15 @@ def dataset_card(manifest: Manifest) -> str:
         _table(["Source", "Documents read", "Dropped", "Written", "Tokens"], sources),
     ]
     if tokenizer := manifest.tokenizer:
-        pack = manifest.config["pack"]
         splits: list[list[object]] = [
             [name, split.documents_written, split.sequences, split.tokens, split.padding]
             for name, split in manifest.splits.items()
         ]
-        rows = "one document each" if pack["strategy"] == "none" else f"{pack['seq_len']} ids, tail `{pack['tail']}`"
         parts += [
             _table(["Split", "Documents", "Rows", "Tokens", "Padding"], splits),
             f"The tokenizer is {_plain(tokenizer.name)}, copied to `tokenizer/`: {tokenizer.vocab_size:,} ids, "
             f"BOS {tokenizer.bos_id}, EOS {tokenizer.eos_id}, pad {tokenizer.pad_id}.",
-            f"Rows are packed by `{pack['strategy']}`: {rows}.",
+            f"Packing: {_plain(manifest.pack)}.",
             _ROWS,
         ]
     return "\n\n".join(parts) + "\n"

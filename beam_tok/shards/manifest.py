@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any
 
 import orjson
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from beam_tok.errors import RunError
 from beam_tok.shards.folder import MANIFEST, PLAN, Folder
@@ -98,12 +98,23 @@ class Totals(SourceTotals, SplitTotals):
     pass
 
 
+class Packing(Stored):
+    strategy: str
+    seq_len: PositiveInt
+    tail: str
+
+    def __str__(self) -> str:
+        rows = "one document a row" if self.strategy == "none" else f"{self.seq_len:,} ids a row, tail {self.tail}"
+        return f"{self.strategy}, {rows}"
+
+
 class Manifest(Stored):
     """The record of a finished run."""
 
     format_version: int
     beam_tok_version: str
     config: dict[str, Any]
+    pack: Packing = Field(validation_alias=AliasPath("config", "pack"), exclude=True)
     tokenizer: TokenizerInfo | None  # None with `save_documents: only`
     totals: Totals
     sources: dict[str, SourceReport]
@@ -115,7 +126,7 @@ class Manifest(Stored):
     @property
     def may_hold_cut_documents(self) -> bool:
         """Whether `tail: drop` may have taken a document's end, and so its EOS."""
-        return self.inherits_cut_documents or self.config["pack"]["tail"] == "drop"
+        return self.inherits_cut_documents or self.pack.tail == "drop"
 
 
 def read_manifest(folder: Folder) -> Manifest:

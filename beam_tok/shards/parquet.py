@@ -13,6 +13,7 @@ from beam_tok.blocks import Tokens, runs_of, starts_of
 from beam_tok.errors import RunError
 from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, StoredFile
+from beam_tok.storage.remote import StoreError
 
 ROW_COLUMNS = ("input_ids", "seq_lengths", "doc_ids", "sources", "doc_indices", "doc_offsets")
 ROW_GROUP_TOKENS = 1 << 19  # what a reader decodes to reach one row
@@ -75,6 +76,8 @@ def reading(folder: Folder, stored: StoredFile) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise RunError(f"{folder.url_of(stored.path)} is missing. Run the job again to mend it.") from None
+    except (StoreError, PermissionError) as error:
+        raise RunError(f"Can't read {folder.url_of(stored.path)}: {error}. Check your access to it.") from None
     except (OSError, pa.ArrowException) as error:
         raise damaged(folder, stored, error) from None
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from beam_tok.blocks import Counts
 from beam_tok.config.settings import StorageOptions
+from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError
 from beam_tok.inspection.output import Output
 from beam_tok.plan.workspace import read_plan
@@ -21,8 +22,6 @@ from beam_tok.verify.source import Comparison
 from beam_tok.verify.sums import content_faults, manifest_faults
 
 __all__ = ["Problem", "Verification", "verify_output"]
-
-_MOST_THREADS_BY_DEFAULT = 8
 
 
 def verify_output(
@@ -43,7 +42,7 @@ def verify_output(
             raise ConfigError(f"{name} is {number!r}; give a whole number of 1 or more.")
     output = Output(path, storage_options)
     manifest, comparison = output.manifest, Comparison(output, count) if count else None
-    pool = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MOST_THREADS_BY_DEFAULT))
+    pool = ThreadPoolExecutor(workers or usable_cores())
     try:
         tokenizer_check = pool.submit(check_tokenizer, output)
         problems, documents = _check_files(output, pool)

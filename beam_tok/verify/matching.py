@@ -94,7 +94,7 @@ class Checklist:
     def _hashes(self, pick: Pick) -> tuple[Ints, Ints]:
         table, contents = _stored(self._output, pick)
         labels = labels_of(table["id"], table["source"].to_pylist())
-        if self._output.settings.pack.tail == "drop" and pick.indices[-1] == pick.documents - 1:
+        if self._output.manifest.pack.tail == "drop" and pick.indices[-1] == pick.documents - 1:
             self._cut_lengths[int(labels[-1])].add(len(contents[-1]))
         return labels, np.array(list(map(_fingerprint, labels.tolist(), contents)), np.uint64)
 

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from beam_tok.blocks import Counts, Ints, Mask, Tokens, starts_of
-from beam_tok.inspection.output import Output, Packing
-from beam_tok.shards.manifest import Shard, TokenizerInfo
+from beam_tok.inspection.output import Output
+from beam_tok.shards.manifest import Packing, Shard, TokenizerInfo
 from beam_tok.shards.receipts import LENGTH
 from beam_tok.verify.findings import Contents, differences
 
@@ -39,7 +39,7 @@ class _Documents(NamedTuple):
 
 
 def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
-    info, pack = output.manifest.tokenizer, output.settings.pack
+    info, pack = output.manifest.tokenizer, output.manifest.pack
     if info is None:
         return Contents(["is listed as a shard, but the manifest has no tokenizer"])
     try:
@@ -173,7 +173,7 @@ def _documents(pieces: pa.Table) -> _Documents:
 
 
 def _document_faults(documents: _Documents, info: TokenizerInfo, output: Output) -> Iterator[str]:
-    pack, max_tokens = output.settings.pack, output.settings.tokenizer.max_tokens
+    pack, max_tokens = output.manifest.pack, output.settings.tokenizer.max_tokens
     rules: dict[str, Mask] = {}
     if info.bos_id is not None:
         rules[f"doesn't start with BOS ({info.bos_id})"] = documents.first_ids != info.bos_id

@@ -104,7 +104,7 @@ def test_what_needs_text_is_refused(first, run):
         run(first.path, filter={"min_chars": 5})
     with pytest.raises(ConfigError, match="both a source and the output"):
         run(first.path, output=first.path)
-    with pytest.raises(ConfigError, match='no source "books".*web, wiki'):
+    with pytest.raises(ConfigError, match=r'no source "books".*web, wiki'):
         run({"path": first.path, "subset": "books"})
 
 

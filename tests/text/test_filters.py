@@ -69,7 +69,7 @@ def test_language(run, tmp_path, settings, kept):
 
 def test_an_unknown_language_or_a_missing_extra_stops_the_launch(run, tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", [ENGLISH])
-    with pytest.raises(ConfigError, match='"englsh".*Did you mean "english"'):
+    with pytest.raises(ConfigError, match=r'"englsh".*Did you mean "english"'):
         run(path, filter={"languages": ["englsh"]})
     monkeypatch.setitem(sys.modules, "pycld2", None)
     with pytest.raises(ConfigError, match='needs the "language" extra'):

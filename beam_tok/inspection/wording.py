@@ -1,5 +1,0 @@
-"""Numbers in sentences."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
