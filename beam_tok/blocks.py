@@ -164,6 +164,11 @@ class Tokens(NamedTuple):
         return [self.ids[start:end] for start, end in pairwise(self.offsets.tolist())]
 
 
+def pooled(count: int, dtype: type) -> NDArray[Any]:
+    """Like `np.empty`. Arrow's pool keeps what the last block freed, while fresh pages cost a tenth of a run."""
+    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+
+
 def starts_of(lengths: Ints | Sequence[int]) -> NDArray[np.int64]:
     """Where items of these lengths start when laid end to end, followed by where the last one ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)

@@ -22,7 +22,7 @@ class _Truncation(Stored):
 
 
 class Settings(Stored):
-    """The settings that shape the files, beside the packing. Unlike `Config`, this passes over keys that a later version added."""
+    """Settings that shape the files. Unlike `Config`, this passes over keys that a later version added."""
 
     tokenizer: _Truncation = _Truncation()
     save_documents: bool | Literal["only"] = False

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import Ids, Ints, Tokens, starts_of
+from beam_tok.blocks import Ids, Ints, Tokens, pooled, starts_of
 from beam_tok.config import PackConfig
 from beam_tok.packing.strategies import Pieces
 
@@ -57,7 +57,7 @@ def _gather(ids: Ids, origins: Ints, targets: Ints, lengths: Ints, size: int, pa
     if len(firsts) == 1 and origins[0] == 0 and lengths.sum() == size:
         return ids[:size]
     run_lengths = np.diff(starts_of(lengths)[np.append(firsts, len(lengths))])
-    rows = np.empty(size, np.int32)
+    rows = pooled(size, np.int32)
     filled = 0
     for origin, target, length in np.column_stack([origins[firsts], targets[firsts], run_lengths]).tolist():
         rows[filled:target] = pad_id

@@ -65,7 +65,7 @@ def run_locally(build: Build, job: Job, options: PipelineOptions, workers: int |
     direct.direct_num_workers, direct.direct_running_mode = lanes, "in_memory"
     options.view_as(StandardOptions).runner = None
     with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as folder:
-        local = Local(lanes, max(1, cores // min(lanes, plan.units)), os.path.join(folder, "stop"))
+        local = Local(lanes, max(1, cores // min(lanes, plan.units)), folder)
         job = replace(job, local=local)
         pipeline = beam.Pipeline(FnApiRunner(_processes(local) if in_processes else None), options)
         build(pipeline, job)

@@ -1,10 +1,11 @@
 """manifest.json: what a finished output holds. Readers pass over keys that they don't know."""
 
 import re
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Annotated, Any, Self
 
 import orjson
-from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from beam_tok.errors import RunError
 from beam_tok.shards.folder import MANIFEST, PLAN, Folder
@@ -114,7 +115,6 @@ class Manifest(Stored):
     format_version: int
     beam_tok_version: str
     config: dict[str, Any]
-    pack: Packing = Field(validation_alias=AliasPath("config", "pack"), exclude=True)
     tokenizer: TokenizerInfo | None  # None with `save_documents: only`
     totals: Totals
     sources: dict[str, SourceReport]
@@ -122,6 +122,15 @@ class Manifest(Stored):
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     shards: list[Shard]
     files: list[StoredFile] = Field(default_factory=list)  # saved documents, dropped ones and bad records
+
+    @cached_property
+    def pack(self) -> Packing:
+        return Packing.model_validate(self.config.get("pack"))
+
+    @model_validator(mode="after")
+    def _has_a_packing(self) -> Self:
+        _ = self.pack
+        return self
 
     @property
     def may_hold_cut_documents(self) -> bool:

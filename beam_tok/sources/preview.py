@@ -56,21 +56,27 @@ def preview(files: list[File], reader: Reader, named: Mapping[str, str], text_si
 def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int) -> None:
     file = request.span.file
     format = FORMATS[file.format]
-    size = count = 0
-    share_read = 1.0
+    is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and format.is_text
+    size = count = fetched = 0
+    share_read, pace = 1.0, 0.0
     with open_file(file, reader.source, reader.storage) as (stream, stored):
         for position, record in format.read(stream, request):
             count += 1
             seen.records.append((file, position, record))
             size += 0 if isinstance(record, BadRecord) else _note(record, request, seen)
+            if stored.tell() != fetched:  # a decompressor reads far ahead, but only once it has used up what it had
+                pace, fetched = fetched / max(size, 1), stored.tell()
             effort = 1 if all(name in seen.types for name in request.required) else _PATIENCE
             # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
             is_far = format.is_text and position > wanted_size * _PATIENCE
             is_huge = isinstance(record, BadRecord) and record.reason == "too_large"
             if max(size, 1000 * count) >= wanted_size * effort or is_far or is_huge or count == reader.source.limit:
-                is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and format.is_text
-                consumed = position * count / max(count - 1, 1) if is_plain and position else stored.tell()
-                share_read = count / format.count_rows(stream) if format.count_rows else consumed / max(file.size, 1)
+                if format.count_rows:
+                    share_read = count / format.count_rows(stream)
+                elif is_plain and position:
+                    share_read = position * count / max(count - 1, 1) / file.size
+                else:
+                    share_read = (pace * size or fetched) / max(file.size, 1)
                 break
     seen.text_size += size
     seen.stored_size += file.size * min(share_read, 1)

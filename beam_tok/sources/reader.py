@@ -12,7 +12,7 @@ import orjson
 import pyarrow as pa
 import xxhash
 
-from beam_tok.blocks import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, File, Span, Unit, starts_of
+from beam_tok.blocks import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, File, Span, Unit, pooled
 from beam_tok.config import SourceConfig
 from beam_tok.shards.folder import BAD_RECORDS
 from beam_tok.sources.fields import Column, column_value, id_of, lookup, text_of
@@ -23,6 +23,7 @@ from beam_tok.storage import Storage
 
 MAX_RECORDS_IN_BLOCK = 500_000  # bounds the memory that very short records take
 FED = "fed"  # the format of records that come from a pipeline, not from a file
+_SLACK = 1 << 20  # for the record that ends a block
 _ONE_READ = 1 << 16
 
 # The file that a record came from, its position there, and the record.
@@ -61,7 +62,8 @@ class Reader:
 
     def blocks_of(self, records: Iterable[Placed], unit: Unit) -> Iterator[Block]:
         """A block ends with the record that fills `block_size`. Even an empty unit gives a block."""
-        draft = _Draft(self, BlockKey(unit.source, unit.number, 0))
+        room = min(self.block_size, unit.size) + _SLACK
+        draft = _Draft(self, BlockKey(unit.source, unit.number, 0), room)
         file = None
         document: _Document | BadRecord
         for file, position, record in records:
@@ -74,7 +76,7 @@ class Reader:
             size = 0 if isinstance(document, BadRecord) else len(document[0])
             if draft.records and (max(draft.size, size) >= self.block_size or draft.records >= MAX_RECORDS_IN_BLOCK):
                 yield draft.finish(last=False)
-                draft = _Draft(self, draft.key._replace(part=draft.key.part + 1))
+                draft = _Draft(self, draft.key._replace(part=draft.key.part + 1), room)
             draft.add(file, position, document)
         started = [span.file for span in unit.spans if span.start == 0]
         reached = started.index(file) + 1 if self.source.limit and file in started else len(started)
@@ -97,10 +99,13 @@ _Document = tuple[bytes, str, list[Any]]
 class _Draft:
     """A block in the making."""
 
-    def __init__(self, reader: Reader, key: BlockKey) -> None:
+    def __init__(self, reader: Reader, key: BlockKey, room: int) -> None:
         self.key, self._columns = key, reader.columns
         self.size = self.records = 0
-        self._documents: list[_Document] = []
+        self._text = pooled(room, np.uint8).data
+        self._ends = [0]
+        self._ids: list[str] = []
+        self._values: list[list[Any]] = []
         self._places: list[int] = []
         self._bad: list[dict[str, Any]] = []
         self._file: File | None = None
@@ -113,21 +118,29 @@ class _Draft:
         if isinstance(document, BadRecord):
             where = {"byte": position} if has_lines(file) else {"row": position + 1}
             self._bad.append({"file": file.path, **where, "reason": document.reason, "problem": document.problem})
-        else:
-            self._documents.append(document)
-            self._places.append(self._file_place + position)
-            self.size += len(document[0])
+            return
+        text, id, values = document
+        end = self.size + len(text)
+        if end > len(self._text):
+            self._text, filled = pooled(end + self.size, np.uint8).data, self._text[: self.size]
+            self._text[: self.size] = filled
+        self._text[self.size : end] = text
+        self.size = end
+        self._ends.append(end)
+        self._ids.append(id)
+        self._values.append(values)
+        self._places.append(self._file_place + position)
 
     def finish(self, *, last: bool) -> Block:
-        documents, self._documents = self._documents, []
+        count, offsets = len(self._ids), pa.py_buffer(np.array(self._ends, np.int64))
         columns = {
-            "id": pa.array([document[1] for document in documents], pa.large_string()),
-            "text": _text_array([document[0] for document in documents]),
-            "source": pa.repeat(pa.scalar(self.key.source, pa.large_string()), len(documents)),
+            "id": pa.array(self._ids, pa.large_string()),
+            "text": pa.LargeStringArray.from_buffers(count, offsets, pa.py_buffer(self._text[: self.size])),
+            "source": pa.repeat(pa.scalar(self.key.source, pa.large_string()), count),
         }
         for index, column in enumerate(self._columns):
-            columns[column.name] = pa.array([document[2][index] for document in documents], COLUMN_TYPES[column.type])
-        table = pa.table({**columns, ROW: np.arange(len(documents)), PLACE: np.array(self._places, np.uint64)})
+            columns[column.name] = pa.array([values[index] for values in self._values], COLUMN_TYPES[column.type])
+        table = pa.table({**columns, ROW: np.arange(count), PLACE: np.array(self._places, np.uint64)})
         drops = Counter(DROPPED + bad["reason"] for bad in self._bad)
         block = Block(self.key, table, last=last).counted(
             documents_read=self.records, bytes_read=self.size, bad_records=len(self._bad), **drops
@@ -141,8 +154,3 @@ class _Draft:
 def file_place(source: str, file: File) -> int:
     """A number for the file that is the same wherever the corpus lies. A record's place is this plus its position."""
     return xxhash.xxh3_64_intdigest(f"{source} {file.name} {file.size}".encode()) >> 1
-
-
-def _text_array(texts: list[bytes]) -> pa.Array:
-    offsets = pa.py_buffer(starts_of([len(text) for text in texts]))
-    return pa.LargeStringArray.from_buffers(len(texts), offsets, pa.py_buffer(b"".join(texts)))

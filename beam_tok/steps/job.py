@@ -35,7 +35,12 @@ class Local:
 
     workers: int
     threads: int  # for each call to the tokenizer
-    stop_file: str  # appears when any worker fails, or the user interrupts
+    folder: str  # where workers leave word for each other; it lasts as long as the run
+
+    @property
+    def stop_file(self) -> str:
+        """It appears when any worker fails, or the user interrupts."""
+        return os.path.join(self.folder, "stop")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +82,7 @@ class Job:
         return Folder(absolute(os.path.join(tempfile.gettempdir(), f"beam-tok-{self.run}")), Storage())
 
     def check_not_stopped(self) -> None:
-        if self.local and (
-            os.path.exists(self.local.stop_file) or not os.path.isdir(os.path.dirname(self.local.stop_file))
-        ):
+        if self.local and (os.path.exists(self.local.stop_file) or not os.path.isdir(self.local.folder)):
             raise Stopped
 
     def report_failure(self, description: str) -> None:

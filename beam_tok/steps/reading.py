@@ -1,9 +1,10 @@
 """Reading units into blocks, leaving out the work that is already done."""
 
 import contextlib
-import heapq
 import itertools
-from collections.abc import Iterator
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from beam_tok.shards.receipts import Receipt, read_receipt
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.sources.stored import stored_blocks
-from beam_tok.steps.job import Worker
+from beam_tok.steps.job import Local, Worker
 
 
 class Task(NamedTuple):
@@ -24,13 +25,26 @@ class Task(NamedTuple):
     context: Any  # the result of the pass before
 
 
-def list_tasks(worker: Worker, context: Any) -> Iterator[tuple[int, Task]]:
-    """Each unit, keyed for the local runner, whose split is static: a unit goes to the worker with the least work."""
-    loads = [(0, lane) for lane in range(worker.job.local.workers if worker.job.local else 1)]
-    for unit in worker.workspace.units(worker.plan.pages):
-        load, lane = loads[0]
-        heapq.heapreplace(loads, (load + unit.size + 1, lane))
-        yield lane, Task(unit, context)
+def list_tasks(worker: Worker, context: Any) -> Iterator[Task]:
+    return (Task(unit, context) for unit in worker.workspace.units(worker.plan.pages))
+
+
+def list_lanes(worker: Worker, context: Any, local: Local) -> Iterator[tuple[int, tuple[str, Any]]]:
+    """The local runner splits work once, and never again. So each worker gets one element, and then helps itself."""
+    claims = tempfile.mkdtemp(dir=local.folder)
+    return ((lane, (claims, context)) for lane in range(local.workers))
+
+
+def claim_tasks(worker: Worker, group: tuple[int, Iterable[tuple[str, Any]]]) -> Iterator[Task]:
+    """Yield the next unit that no other lane has taken. A lane that runs again gets its own units again."""
+    lane, ((claims, context),) = group
+    for number, task in enumerate(list_tasks(worker, context)):
+        mine = os.path.join(claims, f"{number}.{lane}")
+        with contextlib.suppress(FileExistsError):
+            open(os.path.join(claims, str(number)), "x").close()
+            open(mine, "x").close()
+        if os.path.exists(mine):
+            yield task
 
 
 def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:

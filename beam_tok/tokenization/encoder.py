@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import Ints, Tokens, runs_of
+from beam_tok.blocks import Ints, Tokens, pooled, runs_of
 from beam_tok.errors import RunError
 from beam_tok.shards.folder import TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import TokenizerInfo
@@ -57,7 +57,7 @@ class Encoder:
         """`names` serve to name a document on which a fast engine is caught out."""
         sizes = pc.binary_length(texts).to_numpy()
         # Untouched pages cost nothing, so the buffer starts at about the most that the text can give.
-        ids = np.empty(int(sizes.sum()) + 4 * len(texts), np.int32)
+        ids = pooled(int(sizes.sum()) + 4 * len(texts), np.int32)
         lengths: list[int] = []
         used = 0
         for rows in runs_of(sizes, _BATCH_BYTES):

@@ -10,7 +10,7 @@ from beam_tok.steps import documents, records, tokens
 from beam_tok.steps.job import Job
 from beam_tok.transforms import stages
 from beam_tok.transforms.passes import PlanTasks
-from beam_tok.transforms.wiring import keyed_step, step
+from beam_tok.transforms.wiring import block_step, keyed_step
 
 
 class _OfJob(beam.PTransform):
@@ -50,14 +50,14 @@ class ToBlocks(_OfJob):
         # A group that gets no record must still leave a receipt.
         every_group = loose.pipeline | beam.Create([(group, b"") for group in range(self._groups)], reshuffle=False)
         groups = (keyed, every_group) | beam.Flatten() | beam.GroupByKey()
-        return groups | step(self._job, records.group_blocks, self._source)
+        return groups | block_step(self._job, records.group_blocks, self._source)
 
 
 class Normalize(_OfJob):
     """Sample, normalize and filter documents, drop copies, and choose each one's split."""
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | step(self._job, documents.normalize, skips=True)
+        return blocks | block_step(self._job, documents.normalize)
 
 
 class MapDocuments(_OfJob):
@@ -71,14 +71,14 @@ class MapDocuments(_OfJob):
         return f"MapDocuments({getattr(self._function, '__name__', self._reason)})"
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | step(self._job, documents.map_documents, self._function, self._reason, skips=True)
+        return blocks | block_step(self._job, documents.map_documents, self._function, self._reason)
 
 
 class Tokenize(_OfJob):
     """Put `input_ids`, with BOS and EOS, in the place of `text`. Each worker process loads the tokenizer once."""
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | step(self._job, tokens.tokenize, tokenizes=True, skips=True)
+        return blocks | block_step(self._job, tokens.tokenize, tokenizes=True)
 
 
 class Pack(_OfJob):

@@ -5,11 +5,11 @@ import apache_beam as beam
 from beam_tok.steps import finishing, reading, regrouping, tokens
 from beam_tok.steps.job import Job
 from beam_tok.transforms.counters import count_receipt, write_and_count
-from beam_tok.transforms.wiring import GatherAll, keyed_step, step
+from beam_tok.transforms.wiring import GatherAll, block_step, keyed_step, step
 
 
 def read_units(job: Job) -> beam.PTransform:
-    return step(job, reading.read_unit)
+    return block_step(job, reading.read_unit)
 
 
 def send_to_buckets(job: Job) -> beam.PTransform:
@@ -17,11 +17,11 @@ def send_to_buckets(job: Job) -> beam.PTransform:
 
 
 def receive_buckets(job: Job) -> beam.PTransform:
-    return "Regroup" >> (beam.GroupByKey() | step(job, regrouping.receive))
+    return "Regroup" >> (beam.GroupByKey() | block_step(job, regrouping.receive))
 
 
 def pack_rows(job: Job) -> beam.PTransform:
-    return step(job, tokens.pack, skips=True)
+    return block_step(job, tokens.pack)
 
 
 def write_blocks(job: Job) -> beam.PTransform:

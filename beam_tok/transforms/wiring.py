@@ -7,9 +7,13 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.utils.shared import Shared
 
+from beam_tok.blocks import Block
 from beam_tok.shards.receipts import Receipt
 from beam_tok.steps.job import Job, Worker
-from beam_tok.steps.reading import list_tasks
+from beam_tok.steps.reading import claim_tasks, list_lanes, list_tasks
+from beam_tok.transforms.coder import BlockCoder
+
+beam.coders.registry.register_coder(Block, BlockCoder)
 
 # Beam keeps one shared object alive for each process, so all steps of a job use one handle.
 _HANDLES: weakref.WeakKeyDictionary[Job, Shared] = weakref.WeakKeyDictionary()
@@ -49,6 +53,11 @@ def step(job: Job, function: Function, *arguments: Any, tokenizes: bool = False,
     transform = beam.ParDo(_Step(job, function, arguments, tokenizes=tokenizes, skips=skips))
     transform.label = "".join(word.title() for word in function.__name__.split("_"))
     return transform
+
+
+def block_step(job: Job, function: Function, *arguments: Any, tokenizes: bool = False) -> beam.ParDo:
+    """A step that emits blocks."""
+    return step(job, function, *arguments, tokenizes=tokenizes, skips=True).with_output_types(Block)
 
 
 def keyed_step(job: Job, function: Function, *arguments: Any) -> beam.ParDo:
@@ -105,10 +114,11 @@ class ListUnits(beam.PTransform):
         self._job = job
 
     def expand(self, start: beam.PCollection) -> beam.PCollection:
-        keyed = start | step(self._job, list_tasks).with_output_types(tuple[int, Any])
-        if self._job.local:
-            return keyed | beam.GroupByKey() | "Ungroup" >> beam.FlatMapTuple(lambda lane, tasks: tasks)
-        return keyed | beam.Values() | beam.Reshuffle()
+        job = self._job
+        if job.local:
+            lanes = start | step(job, list_lanes, job.local).with_output_types(tuple[int, Any])
+            return lanes | beam.GroupByKey() | step(job, claim_tasks)
+        return start | step(job, list_tasks) | beam.Reshuffle()
 
 
 class ByMemory(beam.PTransform):

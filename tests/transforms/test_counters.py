@@ -35,3 +35,10 @@ def test_counters_equal_the_manifest_and_the_tokenizer_is_loaded_once(gpt2, tmp_
     assert (distribution.count, distribution.sum, distribution.max) == (len(lengths), sum(lengths), max(lengths))
     assert totals.lengths == Counter(1 << (length.bit_length() - 1) for length in lengths)
     assert len(loads) == 1
+
+
+def test_beam_never_copies_a_block_to_learn_its_size(run, tmp_path, monkeypatch):
+    copies = []
+    monkeypatch.setattr(beam_tok.Block, "__reduce__", lambda block: (copies.append(block), (int, ()))[1], raising=False)
+    output = run(write_jsonl(tmp_path / "a.jsonl", make_texts(100)), block_size="9kB", shuffle=True)
+    assert (output.totals["documents_written"], copies) == (100, [])

@@ -104,3 +104,10 @@ def test_a_loose_record_that_is_no_document_is_an_error(gpt2, tmp_path, record, 
 def test_loose_records_cannot_be_read_ahead(gpt2, tmp_path):
     with pytest.raises(ConfigError, match="dedup needs to read the corpus ahead"):
         beam_tok.prepare({"dedup": "exact"}, output=tmp_path / "out", tokenizer=gpt2)
+
+
+def test_blocks_survive_a_shuffle_between_steps(config, run, tmp_path):
+    job = beam_tok.prepare(config(make_texts(100), block_size="9kB"))
+    with pipeline() as graph:
+        finish(graph | beam_tok.ReadDocuments(job) | beam.Reshuffle(), job)
+    assert Output(tmp_path / "own").digests() == run(tmp_path / "a.jsonl", block_size="9kB").digests()
