@@ -143,9 +143,10 @@ class Tokens(NamedTuple):
         return cls(ids, starts_of(lengths))
 
     @classmethod
-    def join(cls, documents: Sequence[Ints]) -> "Tokens":
-        ids = np.concatenate(documents, dtype=np.int32, casting="unsafe") if len(documents) else np.empty(0, np.int32)
-        return cls.from_lengths(ids, [len(document) for document in documents])
+    def join(cls, documents: Sequence[Ints], id_type: type = np.int32) -> "Tokens":
+        offsets = starts_of([len(document) for document in documents])
+        ids = pooled(int(offsets[-1]), id_type)
+        return cls(np.concatenate([ids[:0], *documents], out=ids, casting="unsafe"), offsets)
 
     @classmethod
     def from_arrow(cls, lists: pa.Array) -> "Tokens":

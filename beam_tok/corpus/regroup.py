@@ -14,7 +14,9 @@ from beam_tok.blocks import (
     VALIDATION,
     Block,
     BlockKey,
+    Ids,
     Ints,
+    Tokens,
     document_columns,
     from_ipc,
     starts_of,
@@ -53,9 +55,10 @@ def plan_groups(
 
 def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> Iterator[tuple[int, bytes]]:
     """Yield each bucket's part of the block, in the order of the buckets. Repeats are made here."""
-    table = _with_id_type(block.table, pa.uint16() if vocab_size <= 2**16 else pa.int32())
-    labels = [name for name in document_columns(table).column_names if name != "input_ids"]
-    table = table.select([*labels, "input_ids", ROW, SIZE, VALIDATION])  # the same order for every kind of source
+    tokens, id_type = block.tokens(), np.uint16 if vocab_size <= 2**16 else np.int32
+    documents = tokens.split()
+    labels = [name for name in document_columns(block.table).column_names if name != "input_ids"]
+    table = block.table.select([*labels, ROW, SIZE, VALIDATION])  # the same order for every kind of source
     table = table.append_column(_ORIGIN, pa.array(np.full(len(block), origin, np.uint64)))
     for group in groups:
         keeps_order = bool(group.starts)
@@ -69,17 +72,15 @@ def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_siz
         else:
             order = draw(draw(block.values(PLACE)[rows], seed, "copy") + order, seed, "shuffle")
             turn = int(draw(np.array([origin]), seed, "turn")[0]) / RANKS
-            along = _dealt(block.tokens().lengths[rows], draw(order, seed, "deal"), turn)
+            along = _dealt(tokens.lengths[rows], draw(order, seed, "deal"), turn)
         for bucket, members in grouped(np.minimum((along * group.buckets).astype(np.int64), group.buckets - 1)):
-            yield (
-                group.first + bucket,
-                to_ipc(table.take(rows[members]).append_column(_ORDER, pa.array(order[members]))),
-            )
+            part = table.take(rows[members]).append_column(_ORDER, pa.array(order[members]))
+            yield group.first + bucket, to_ipc(_with_ids(part, documents, rows[members], id_type))
 
 
-def _with_id_type(table: pa.Table, id_type: pa.DataType) -> pa.Table:
-    index = table.column_names.index("input_ids")
-    return table.set_column(index, "input_ids", table["input_ids"].cast(pa.large_list(id_type)))
+def _with_ids(table: pa.Table, documents: list[Ids], rows: Ints, id_type: type) -> pa.Table:
+    """Arrow's `take` would handle these lists id by id."""
+    return table.append_column("input_ids", Tokens.join([documents[row] for row in rows.tolist()], id_type).to_arrow())
 
 
 def _along_source(block: Block, rows: Ints, group: Group) -> np.ndarray:
@@ -101,5 +102,7 @@ def gather(parts: Iterable[bytes]) -> pa.Table | None:
     tables = [from_ipc(part) for part in parts if part]
     if not tables:
         return None
-    table = pa.concat_tables(tables).sort_by([(column, "ascending") for column in (_ORDER, _ORIGIN, ROW)])
-    return _with_id_type(table, pa.int32()).drop_columns([_ORDER, _ORIGIN])
+    table = pa.concat_tables(tables)
+    documents = [ids for chunk in table["input_ids"].chunks for ids in Tokens.from_arrow(chunk).split()]
+    rows = np.lexsort([table[column].to_numpy() for column in (ROW, _ORIGIN, _ORDER)])
+    return _with_ids(table.drop_columns(["input_ids", _ORDER, _ORIGIN]).take(rows), documents, rows, np.int32)

@@ -28,10 +28,10 @@ from beam_tok.steps.job import Job, Local
 from beam_tok.tokenization.engines import has_compiled_tokenizers
 
 # The share of a worker's time that holds the GIL; docs/performance.md has the measurements.
-_GIL_SHARE = 0.25
-_GIL_SHARE_OF_PYTHON_WORK = 0.8
-_BYTES_A_SECOND = 30e6  # of one worker
-_PROCESS_START_SECONDS = 3
+_GIL_SHARE = 0.15
+_GIL_SHARE_OF_PYTHON_WORK = 0.5
+_BYTES_A_SECOND = 40e6  # of one worker
+_PROCESS_START_SECONDS = 2
 _POLL_SECONDS = 0.1
 
 # Beam warns that its in-memory mode has no use for several workers. It has: they run as threads.

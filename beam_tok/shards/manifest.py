@@ -2,10 +2,10 @@
 
 import re
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import orjson
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from beam_tok.errors import RunError
 from beam_tok.shards.folder import MANIFEST, PLAN, Folder
@@ -127,15 +127,16 @@ class Manifest(Stored):
     def pack(self) -> Packing:
         return Packing.model_validate(self.config.get("pack"))
 
-    @model_validator(mode="after")
-    def _has_a_packing(self) -> Self:
-        _ = self.pack
-        return self
-
     @property
     def may_hold_cut_documents(self) -> bool:
         """Whether `tail: drop` may have taken a document's end, and so its EOS."""
         return self.inherits_cut_documents or self.pack.tail == "drop"
+
+
+class _Settings(Stored):
+    """What every reader needs of the stored config."""
+
+    pack: Packing = Field(validation_alias=AliasPath("config", "pack"))
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -152,7 +153,9 @@ def read_manifest(folder: Folder) -> Manifest:
                 f"{folder.url} has format_version {version}, and this beam-tok reads up to {FORMAT_VERSION}. "
                 "Upgrade beam-tok."
             )
-        return Manifest.model_validate(stored)
+        manifest = Manifest.model_validate(stored)
+        _Settings.model_validate(stored)
+        return manifest
     except (orjson.JSONDecodeError, ValidationError) as error:
         first = error.errors()[0] if isinstance(error, ValidationError) else None
         problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else error

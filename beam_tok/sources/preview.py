@@ -14,7 +14,7 @@ from beam_tok.sources.reader import Placed, Reader
 from beam_tok.sources.records import FileError, open_file
 
 _FILES = 3
-_PATIENCE = 16  # how many times further to read while a field has not shown up
+_PATIENCE = 16  # how many times further to read while a field, or the compression ratio, has not shown up
 
 
 @dataclass
@@ -31,10 +31,13 @@ class Preview:
         return self.text_size / self.stored_size if self.stored_size else 1.0
 
 
-def preview(files: list[File], reader: Reader, named: Mapping[str, str], text_size: int) -> Preview:
+def preview(
+    files: list[File], reader: Reader, named: Mapping[str, str], text_size: int, *, weighs: bool = False
+) -> Preview:
     """Read about `text_size` bytes of text from the starts of files spread over the source.
 
-    `named` maps each field that must exist to the setting that names it.
+    `named` maps each field that must exist to the setting that names it. With `weighs`, a compressed file is read
+    until its ratio is known.
     """
     typical = sorted(file.size for file in files)[len(files) // 2]
     count = min(len(files), max(_FILES, min(text_size // (4 * typical + 1), 200)))
@@ -44,7 +47,7 @@ def preview(files: list[File], reader: Reader, named: Mapping[str, str], text_si
     for file in chosen:
         request = replace(reader.request(Span(file), seen.warnings.append), required=named)
         try:
-            _look_into(request, reader, seen, text_size // len(chosen))
+            _look_into(request, reader, seen, text_size // len(chosen), weighs)
         except FileError as error:
             if isinstance(error.__cause__, MissingField):
                 raise ConfigError(str(error)) from None
@@ -53,7 +56,7 @@ def preview(files: list[File], reader: Reader, named: Mapping[str, str], text_si
     return seen
 
 
-def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int) -> None:
+def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int, weighs: bool) -> None:
     file = request.span.file
     format = FORMATS[file.format]
     is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and format.is_text
@@ -66,7 +69,8 @@ def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int
             size += 0 if isinstance(record, BadRecord) else _note(record, request, seen)
             if stored.tell() != fetched:  # a decompressor reads far ahead, but only once it has used up what it had
                 pace, fetched = fetched / max(size, 1), stored.tell()
-            effort = 1 if all(name in seen.types for name in request.required) else _PATIENCE
+            is_weighed = pace or not weighs or file.compression == "none"
+            effort = 1 if is_weighed and all(name in seen.types for name in request.required) else _PATIENCE
             # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
             is_far = format.is_text and position > wanted_size * _PATIENCE
             is_huge = isinstance(record, BadRecord) and record.reason == "too_large"

@@ -86,7 +86,7 @@ def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
         block = next(unit_blocks(plan, reader, next(unit for unit in draft.units if unit.source == name)))
         whole = sum(text_size(file, found.expansion) for file in found.files)
         return [block], whole / max(text_sizes(block).sum(), 1)
-    seen = preview(found.files, reader, {}, _SAMPLE_SIZE)
+    seen = preview(found.files, reader, {}, _SAMPLE_SIZE, weighs=True)
     blocks = list(reader.blocks_of(seen.records, Unit(name, 0, (), 0)))
     return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
 

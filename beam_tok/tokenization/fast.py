@@ -45,6 +45,7 @@ class NanoToken:
     def __init__(self, content: bytes, *, parse_special: bool) -> None:
         import nanotoken
 
+        nanotoken.set_cache_entries(1 << 16)  # its default is no faster, and takes 130 MB for each thread
         spec = orjson.loads(content) | {"truncation": None, "padding": None}
         if not parse_special:
             spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
