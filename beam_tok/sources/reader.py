@@ -78,6 +78,7 @@ class Reader:
                 yield draft.finish(last=False)
                 draft = _Draft(self, draft.key._replace(part=draft.key.part + 1), room)
             draft.add(file, position, document)
+            del record, document  # a huge one must not stay in memory while its block is tokenized
         started = [span.file for span in unit.spans if span.start == 0]
         reached = started.index(file) + 1 if self.source.limit and file in started else len(started)
         yield draft.finish(last=True).counted(files=reached)

@@ -12,7 +12,7 @@ from beam_tok.errors import RunError
 from beam_tok.shards.folder import TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.tokenization import fast
-from beam_tok.tokenization.engines import Engine, Reference, load_reference
+from beam_tok.tokenization.engines import Engine, Reference, SentencePiece, load_reference
 
 _BATCH_BYTES = 1 << 20  # small enough that a batch's ids are still in the processor's cache when they are copied
 _CHECKED_DOCUMENTS = 8  # of each block, against the reference
@@ -56,6 +56,8 @@ class Encoder:
     def encode(self, texts: pa.Array, names: pa.Array) -> Tokens:
         """`names` serve to name a document on which a fast engine is caught out."""
         sizes = pc.binary_length(texts).to_numpy()
+        if isinstance(self._engine, SentencePiece) and self._engine.is_unigram:
+            texts = texts.cast(pa.large_binary())  # it takes UTF-8 as it is, and a huge str is up to five times that
         # Untouched pages cost nothing, so the buffer starts at about the most that the text can give.
         ids = pooled(int(sizes.sum()) + 4 * len(texts), np.int32)
         lengths: list[int] = []
