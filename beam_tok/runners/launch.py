@@ -131,6 +131,9 @@ def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bo
     manifest = job.read_manifest() if is_finished else None
     if job.trains and manifest and manifest.tokenizer:
         _warn(manifest.tokenizer.warnings)
+    held_out = draft.plan.config.validation.fraction
+    if manifest and manifest.tokenizer and held_out and "validation" not in manifest.splits:
+        logger.warning(f"No document fell into the validation split. Raise validation.fraction above {held_out:g}.")
     return Launched(job, result, manifest, {name: found.skipped for name, found in draft.found.items()})
 
 

@@ -1,5 +1,6 @@
 """Faster engines, from the `fast` extra. None is trusted: each is held to the reference at launch and in each block."""
 
+import functools
 import importlib.util
 import re
 import threading
@@ -92,7 +93,12 @@ def is_installed(engine: str) -> bool:
 
 
 def load_fast(engine: str, content: bytes, special_tokens: str) -> Engine:
-    return ENGINES[engine](content, parse_special=special_tokens == "parse")
+    return _load(ENGINES[engine], content, special_tokens == "parse")
+
+
+@functools.lru_cache(maxsize=1)  # workers that are threads of the launcher find it loaded
+def _load(engine: Callable[..., Engine], content: bytes, parse_special: bool) -> Engine:
+    return engine(content, parse_special=parse_special)
 
 
 def disagreements(engine: Engine, reference: Engine, texts: list[str]) -> list[int]:

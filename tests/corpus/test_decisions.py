@@ -129,6 +129,11 @@ def test_a_text_keeps_its_side_across_copies_and_as_the_corpus_grows(run, source
     assert_accounted_for(large)
 
 
+def test_a_validation_split_that_stays_empty_is_warned_of(run, source, caplog):
+    assert list(run(source("a", 5), validation={"fraction": 1e-6}).manifest["splits"]) == ["train"]
+    assert "No document fell into the validation split" in caplog.text
+
+
 def test_validation_by_tokens_comes_before_mixing_and_repeats(run, source):
     sources = [source("a", 300, weight=1), source("b", 60, weight=1)]
     output = run(sources, validation={"tokens": 3000}, mix={"tokens": 30_000, "max_epochs": 5}, block_size="20kB")

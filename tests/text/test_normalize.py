@@ -23,6 +23,10 @@ BY_PYTHON = [
     ({"strip": True}, str.strip),
     ({"collapse_whitespace": True}, lambda text: re.sub(r"\s+", " ", text)),
     ({"max_whitespace": 2}, lambda text: re.sub(r"(\s{2})\s+", r"\1", text)),
+    (
+        {"line_ends": True, "unicode": "nfkc", "max_whitespace": 1, "strip": True},
+        lambda text: re.sub(r"(\s)\s+", r"\1", unicodedata.normalize("NFKC", re.sub("\r\n?", "\n", text))).strip(),
+    ),
 ]
 
 

@@ -1,6 +1,8 @@
 """`make test` runs this file on tokenizers 1.x and on 0.23."""
 
 import json
+import multiprocessing
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from beam_tok import ConfigError
 from beam_tok.config import PackConfig, TokenizerConfig
 from beam_tok.storage import Storage
 from beam_tok.tokenization.encoder import Encoder
+from beam_tok.tokenization.engines import set_threads
 from beam_tok.tokenization.files import fetch_tokenizer
 from beam_tok.tokenization.resolve import resolve_tokenizer
 from beam_tok.tokenization.seams import encode_in_pieces
@@ -169,6 +172,17 @@ def test_threads_share_one_tokenizer(gpt2):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: encode(encoder, texts), range(8)))
     assert results == [[[*reference_ids(text), GPT2_EOS] for text in texts]] * 8
+
+
+def test_a_process_that_was_forked_after_an_encode_gives_the_same_ids(gpt2):
+    set_threads(2)
+    encoder, texts = load(gpt2), make_texts(200)
+    expected = encode(encoder, texts)
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(encode(encoder, texts) != expected))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def seam_texts():
