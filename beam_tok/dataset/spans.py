@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from beam_tok.blocks import Ints, Mask, Tokens, starts_of
 from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, StoredFile
-from beam_tok.shards.parquet import ROW_COLUMNS, ROW_GROUP_TOKENS, damaged, open_parquet, reading
+from beam_tok.shards.parquet import ITEM_TYPES, ROW_GROUP_TOKENS, damaged, open_parquet, reading
 from beam_tok.storage import protocol_of
 
 _READ_AHEAD = 1 << 16  # Arrow asks for whole column chunks; more would only fetch rows that nobody wants
-_ITEM_TYPES = dict(zip(ROW_COLUMNS, ("int32", "int32", "string", "string", "int32", "int64"), strict=True))
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def digest_of_files(files: Sequence[StoredFile]) -> str:
 
 
 def _has_its_type(column: pa.Field) -> bool:
-    return pa.types.is_list(column.type) and _ITEM_TYPES.get(column.name) in (None, str(column.type.value_type))
+    return pa.types.is_list(column.type) and ITEM_TYPES.get(column.name) in (None, column.type.value_type)
 
 
 def _rows_in_span(shard: Shard) -> int:

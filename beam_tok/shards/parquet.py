@@ -15,7 +15,16 @@ from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, StoredFile
 from beam_tok.storage.remote import StoreError
 
-ROW_COLUMNS = ("input_ids", "seq_lengths", "doc_ids", "sources", "doc_indices", "doc_offsets")
+# Each column of a row is a list of these.
+ITEM_TYPES = {
+    "input_ids": pa.int32(),
+    "seq_lengths": pa.int32(),
+    "doc_ids": pa.string(),
+    "sources": pa.string(),
+    "doc_indices": pa.int32(),
+    "doc_offsets": pa.int64(),
+}
+ROW_COLUMNS = tuple(ITEM_TYPES)
 ROW_GROUP_TOKENS = 1 << 19  # what a reader decodes to reach one row
 ROW_GROUP_TEXT = 8 << 20
 

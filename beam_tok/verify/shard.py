@@ -12,17 +12,9 @@ import pyarrow.parquet as pq
 from beam_tok.blocks import Counts, Ints, Mask, Tokens, starts_of
 from beam_tok.inspection.output import Output
 from beam_tok.shards.manifest import Packing, Shard, TokenizerInfo
+from beam_tok.shards.parquet import ITEM_TYPES
 from beam_tok.shards.receipts import LENGTH
 from beam_tok.verify.findings import Contents, differences
-
-_ITEM_TYPES = {
-    "input_ids": pa.int32(),
-    "seq_lengths": pa.int32(),
-    "doc_ids": pa.string(),
-    "sources": pa.string(),
-    "doc_indices": pa.int32(),
-    "doc_offsets": pa.int64(),
-}
 
 
 class _Fault(Exception):
@@ -63,7 +55,7 @@ def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
 
 
 def _check_schema(schema: pa.Schema) -> None:
-    for name, item in _ITEM_TYPES.items():
+    for name, item in ITEM_TYPES.items():
         kind = schema.field(name).type if schema.names.count(name) == 1 else pa.null()
         if not pa.types.is_list(kind) or kind.value_type != item:
             raise _Fault(f"has no column {name} that is a list of {item}")
@@ -74,7 +66,7 @@ def _read_pieces(file: pq.ParquetFile, info: TokenizerInfo, pack: Packing) -> tu
     _check_schema(file.schema_arrow)
     tables, used, first_row, padding = [], [], 0, 0
     for number in range(file.num_row_groups):
-        table = file.read_row_group(number, list(_ITEM_TYPES), use_threads=False).combine_chunks()
+        table = file.read_row_group(number, list(ITEM_TYPES), use_threads=False).combine_chunks()
         if len(table):
             rows = _Rows(table, first_row)
             rows.check(info, pack)
@@ -92,9 +84,9 @@ class _Rows:
 
     def __init__(self, table: pa.Table, first_row: int) -> None:
         self._first_row = first_row
-        lists = {name: table[name].chunk(0) for name in _ITEM_TYPES}
+        lists = {name: table[name].chunk(0) for name in ITEM_TYPES}
         self._flat = {name: column.flatten() for name, column in lists.items()}
-        for name in _ITEM_TYPES:
+        for name in ITEM_TYPES:
             if lists[name].null_count or self._flat[name].null_count:
                 raise _Fault(f"has nulls in {name}")
         self._tokens = Tokens.from_arrow(lists.pop("input_ids"))
