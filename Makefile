@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# uv takes seconds where pip, trying versions of the S3 libraries one by one, takes many minutes.
+INSTALL := $(BIN)/python -m uv --quiet --system-certs pip install --python $(BIN)/python --compile-bytecode
 
 .PHONY: sample test test-slow test-flink bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --editable .
 	touch $@
 
 # tokenizers 0.23 gets a folder of its own, which the tests put first on the path.
 .venv/dev-installed: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/tokenizers-0.23 "tokenizers==0.23.*"
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps --target .venv/tokenizers-0.23 "tokenizers==0.23.*"
 	touch $@
 
 sample: .venv/installed
