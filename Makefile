@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# uv takes seconds where pip, trying versions of the S3 libraries one by one, takes many minutes.
+# uv takes seconds. pip searches for many minutes among the versions of the test dependencies.
 INSTALL := $(BIN)/python -m uv --quiet --system-certs pip install --python $(BIN)/python --compile-bytecode
 
 .PHONY: sample test test-slow test-flink bench
