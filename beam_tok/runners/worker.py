@@ -1,5 +1,6 @@
 """A local worker process: Beam's own, but one that never outlives its run."""
 
+import io
 import os
 import signal
 import sys
@@ -13,10 +14,25 @@ from beam_tok.runners.startup import import_beam_quickly, silence_beam
 _POLL_SECONDS = 0.2
 
 
+def _is_stopped(stop_file: str) -> bool:
+    return os.path.exists(stop_file) or not os.path.isdir(os.path.dirname(stop_file))
+
+
+class _QuietOnceStopped(io.TextIOWrapper):
+    """Beam prints a failed bundle's traceback. By then the launcher has been told, and says it better."""
+
+    def __init__(self, stop_file: str) -> None:
+        super().__init__(sys.stderr.buffer, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+        self._stop_file = stop_file
+
+    def write(self, text: str) -> int:
+        return len(text) if _is_stopped(self._stop_file) else super().write(text)
+
+
 def _exit_with_the_run(launcher: psutil.Process, stop_file: str) -> None:
     try:
         while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
-            if os.path.exists(stop_file) or not os.path.isdir(os.path.dirname(stop_file)):
+            if _is_stopped(stop_file):
                 break
             time.sleep(_POLL_SECONDS)
         time.sleep(_POLL_SECONDS)  # the report of a failure may still be on its way to the disk
@@ -28,6 +44,7 @@ def main() -> None:
     launcher, stop_file = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher hears Ctrl-C too, and stops us
     threading.Thread(target=_exit_with_the_run, args=(psutil.Process(int(launcher)), stop_file), daemon=True).start()
+    sys.stderr = _QuietOnceStopped(stop_file)
     # There is a process for each core already.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     silence_beam()

@@ -143,6 +143,15 @@ def test_worker_processes_write_the_same_bytes_quietly(job, tmp_path):
     assert all(line.startswith(("Surveying", "Tokenizing", "Writing")) for line in result.stderr.splitlines())
 
 
+def test_a_bad_record_in_a_worker_process_is_one_message(job, tmp_path):
+    job()
+    with open("a.jsonl", "a") as file:
+        file.write("{broken\n")
+    result = subprocess.run([*COMMAND, "run", "job.yaml", "--workers", "2", PROCESSES], capture_output=True, text=True)
+    (message,) = (line for line in result.stderr.splitlines() if not line.startswith("Tokenizing"))
+    assert (result.returncode, "a.jsonl line 401 is not valid JSON" in message) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("settings", "fails_at"),
     [({}, "train/"), ({}, "receipts/"), ({}, "manifest"), ({"shuffle": True}, "parts/"), ({"shuffle": True}, "train/")],
