@@ -122,6 +122,7 @@ class Manifest(Stored):
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     shards: list[Shard]
     files: list[StoredFile] = Field(default_factory=list)  # saved documents, dropped ones and bad records
+    tokenizer_files: list[StoredFile] = Field(default_factory=list)  # the first release listed none
 
     @cached_property
     def pack(self) -> Packing:
