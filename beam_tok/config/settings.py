@@ -60,6 +60,7 @@ class NormalizeConfig(Section):
 class CustomFilter(Section):
     path: Text
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    unwatched: Words = ()
 
     @model_validator(mode="before")
     @classmethod

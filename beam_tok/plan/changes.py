@@ -9,11 +9,14 @@ import orjson
 from beam_tok.blocks import File
 from beam_tok.plan.model import Plan
 from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.text.dependencies import FILE_OF
 
 # These can't change a shard. What says where files lie is left out too: the files themselves are compared.
 _FREE = ("output", "sources", "filter", "storage_options", "max_bad_share")
 _FREE_IN_SOURCE = ("name", "path", "extensions", "exclude", "data_files", "memory", "storage_options")
 _FREE_IN_TOKENIZER = ("path", "revision", "engine")
+_FREE_IN_FILTER: Any = {"custom": {"__all__": {"unwatched"}}}
+_ARGUMENT = re.compile(rf"{FILE_OF}filter\.custom\.(\d+)\.args\.([^. ]+)")
 _COMMIT = re.compile(r"(?<=@)[0-9a-f]{40}(?=/)")
 
 
@@ -33,7 +36,7 @@ def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
         source = config.source(name)
         settings[f"sources.{name}"] = source.model_dump(mode="json", exclude=set(_FREE_IN_SOURCE))
         filters = config.filter_for(source)
-        settings[f"sources.{name}"]["filter"] = filters.model_dump(mode="json")
+        settings[f"sources.{name}"]["filter"] = filters.model_dump(mode="json", exclude=_FREE_IN_FILTER)
         for custom in filters.custom:
             settings[f"the code of the filter {custom.path}"] = plan.filter_code[custom.path]
     if config.corpus_decisions:
@@ -62,11 +65,37 @@ def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, 
     if before["on_bad_record"] == "fail":  # then no finished block met a bad record, and leniency changes none
         before["on_bad_record"] = after["on_bad_record"]
         before["max_record_size"] = max(before["max_record_size"], after["max_record_size"])
-    return gone + [
+    settings = [
         f"{key} was {_shown(before.get(key))} and is now {_shown(after.get(key))}"
         for key in before | after
         if before.get(key) != after.get(key) and not (appending and key.endswith(".revision"))
     ]
+    return gone + settings or list(dict.fromkeys(_changed_dependencies(old, new)))
+
+
+def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
+    for name, source in old.sources.items():
+        before, after = source.depends_on, new.sources[name].depends_on or {}
+        if before is None:
+            continue
+        filters = new.config.filter_for(new.config.source(name)).custom
+        unwatched = {(str(index), key) for index, custom in enumerate(filters) for key in custom.unwatched}
+        for fact in before | after:
+            if before.get(fact) == after.get(fact):
+                continue
+            if not (argument := _ARGUMENT.match(fact)):
+                yield f"{fact} was {_shown(before.get(fact))} and is now {_shown(after.get(fact))}"
+            elif argument.groups() not in unwatched:
+                yield (
+                    f"{fact} has changed (if the filter only writes there, "
+                    f"set filter.custom.{argument[1]}.unwatched: [{argument[2]}])"
+                )
+
+
+def unrecorded_files(old: Plan, new: Plan) -> list[str]:
+    """What the filters read, where the old plan is of a release that kept no digest of it."""
+    unrecorded = (new.sources[name] for name, source in old.sources.items() if source.depends_on is None)
+    return sorted({fact for source in unrecorded for fact in source.depends_on or {} if fact.startswith(FILE_OF)})
 
 
 def _shown(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Deciding what a launch does with what the output already holds. Nothing is written here."""
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -9,12 +10,21 @@ import xxhash
 
 from beam_tok.blocks import SPLITS, File, Unit
 from beam_tok.errors import ConfigError, OutputMismatchError, listed
-from beam_tok.plan.changes import InputChanges, changed_input, changed_settings, settings_that_matter, tokenizer_facts
+from beam_tok.plan.changes import (
+    InputChanges,
+    changed_input,
+    changed_settings,
+    settings_that_matter,
+    tokenizer_facts,
+    unrecorded_files,
+)
 from beam_tok.plan.model import Draft, Plan, SourcePlan
 from beam_tok.plan.units import cut_units, encode_unit
 from beam_tok.plan.workspace import OWNER, Workspace, read_plan
 from beam_tok.shards.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, Folder, is_block_file
 from beam_tok.tokenization.files import ALL_FILES
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,11 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
         raise OutputMismatchError(
             f"{url} was made with other settings: {'; '.join(changes[:5])}. "
             "Use the old settings, give another output, or start anew with --overwrite."
+        )
+    if unrecorded := unrecorded_files(old, draft.plan):
+        logger.warning(
+            f"{url} is from a release that kept no record of {listed(unrecorded, 3)}. "
+            "If that has changed since, start anew with --overwrite."
         )
     old_files: dict[str, set[File]] = defaultdict(set)
     for unit in workspace.units(old.pages):

@@ -1,7 +1,7 @@
 """Making a plan from a config. Nothing is written here."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from beam_tok.blocks import Unit
 from beam_tok.config import Config, SourceConfig
@@ -19,6 +19,7 @@ from beam_tok.sources.reader import Reader
 from beam_tok.sources.stored import stored_types
 from beam_tok.storage import absolute
 from beam_tok.text.custom import code_digest
+from beam_tok.text.filters import filter_dependencies
 from beam_tok.text.language import LanguageFilter
 from beam_tok.tokenization.files import TokenizerFiles, fetch_tokenizer
 from beam_tok.tokenization.resolve import resolve_tokenizer
@@ -45,6 +46,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
 
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
     columns = plan_columns(config, seen)
+    is_watched = _watching(config, found)
     units: list[Unit] = []
     sources = {}
     for source in config.sources:
@@ -60,6 +62,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             block_size=block_size,
             columns=columns[source.name],
             bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
+            depends_on=filter_dependencies(config, source, access.storage, is_watched),
         )
     plan = Plan(
         settings=config.model_dump(mode="json", exclude_unset=True),
@@ -109,6 +112,12 @@ def _check_filters(config: Config) -> dict[str, str]:
     for languages in {each.languages for each in filters if each.languages}:
         LanguageFilter(languages, 0)
     return {custom.path: code_digest(custom) for each in filters for custom in each.custom}
+
+
+def _watching(config: Config, found: Mapping[str, Found]) -> Callable[[str], bool]:
+    """In a folder that a filter names, the input is compared on its own, and the output changes as the run goes."""
+    inputs = {file.path for each in found.values() for file in each.files}
+    return lambda path: path not in inputs and not (config.output and path.startswith(f"{config.output}/"))
 
 
 def _look_at(

@@ -20,6 +20,7 @@ class SourcePlan(Stored):
     block_size: int
     columns: tuple[Column, ...]
     bytes_per_token: float | None = None  # set where the source is a finished output's tokens
+    depends_on: dict[str, str] | None = None  # the files and libraries of its steps; the first release noted none
 
 
 class Plan(Stored):

@@ -1,0 +1,151 @@
+"""What a user's own code depends on beside its settings: the files that they name, and what it imports."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
+from types import ModuleType
+from typing import Any
+
+from beam_tok.errors import ConfigError
+from beam_tok.storage import Entry, Storage, absolute, is_local, protocol_of
+from beam_tok.storage.secrets import redact_urls, reveal
+
+FILE_OF = "the content of "  # starts the name of a fact about a file
+_STORES = ("s3", "gs", "az", "abfs", "memory")  # a web address may be a service, or a site to block: it is never asked
+_LONGEST_PATH = 4096
+
+
+def named_files(arguments: Mapping[str, Any], storage: Storage, is_watched: Callable[[str], bool]) -> dict[str, str]:
+    """A digest for each argument, at any depth, that names a file, a folder or a glob."""
+    digests = {}
+    for key, given in _strings(arguments, ""):
+        path = given if given.startswith("secret:") else reveal(given)
+        if not _may_be_path(path):
+            continue
+        shown = f"{key} ({given if given != path else redact_urls(given)})"
+        try:
+            if digest := _digest(absolute(path), storage, is_watched):
+                digests[shown] = digest
+        except OSError as error:
+            raise ConfigError(
+                f"Can't read the file that the argument {shown} names: {error.strerror or error}. "
+                "Check your access to it, or list the argument under unwatched."
+            ) from None
+    return digests
+
+
+def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping | list):
+        for inner, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _strings(item, f"{key}.{inner}" if key else str(inner))
+
+
+def _may_be_path(text: Any) -> bool:
+    """A separator such as "/" or "." names a folder only by chance."""
+    if not isinstance(text, str) or len(text) > _LONGEST_PATH or "\0" in text or not re.search(r"\w", text):
+        return False
+    return protocol_of(text) in _STORES or (is_local(text) and (os.path.exists(absolute(text)) or _is_glob(text)))
+
+
+def _is_glob(text: str) -> bool:
+    """Unlike a regular expression, it ends in a file's extension."""
+    return bool(re.fullmatch(r"[^\\()|^$]*\*[^\\()|^$]*\.\w+", text)) and not text.startswith(("/*", ".*"))
+
+
+def _digest(url: str, storage: Storage, is_watched: Callable[[str], bool]) -> str | None:
+    """A single local file counts by its content; others by their sizes and times, as input files do."""
+    if is_local(url) and os.path.isfile(url):
+        with open(url, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    entries = sorted(entry for entry in _entries(url, storage) if is_watched(entry.path))
+    stamps = [entry for entry in entries if not re.search(r"/(\.|__pycache__/)", entry.path[len(url) :])]
+    return _short_digest(repr(list(map(tuple, stamps))).encode()) if stamps else None
+
+
+def _entries(url: str, storage: Storage) -> list[Entry]:
+    if "*" in url:
+        return storage.glob(url, literal_part=len(url.partition("*")[0].rpartition("/")[0]))
+    return [entry] if (entry := storage.stat(url)) else storage.find(url)
+
+
+def _short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def imported_code(module: ModuleType) -> dict[str, str]:
+    """The version of each library that a module imports, and a digest of each of the user's own modules.
+
+    The imports are read from the source, since those inside functions have not run yet.
+    """
+    facts, seen, pending = {}, {module.__name__}, [(module.__name__, getattr(module, "__file__", None))]
+    own_package = module.__name__.partition(".")[0]
+    while pending:
+        name, file = pending.pop()
+        source = _source(file)
+        if name != module.__name__:
+            facts[f"the code of the module {name}"] = _short_digest(source)
+        package = name if os.path.basename(file or "") == "__init__.py" else name.rpartition(".")[0]
+        for imported in sorted(set(_imports(source, package)) - seen):
+            seen.add(imported)
+            top = imported.partition(".")[0]
+            if top in sys.stdlib_module_names or top == "beam_tok" or not (found := _file_of(imported)):
+                continue
+            if top != own_package and (libraries := _libraries_of(top, found)):
+                facts |= library_versions(*libraries)
+            else:
+                pending.append((imported, found))
+    return facts
+
+
+def library_versions(*libraries: str) -> dict[str, str]:
+    return {f"the version of {library}": metadata.version(library) for library in libraries}
+
+
+def _source(file: str | None) -> bytes:
+    with contextlib.suppress(OSError), open(file or "", "rb") as stream:
+        return stream.read()
+    return b""
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    """Every dotted name that may be an imported module, and the packages above it."""
+    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # compiled code, or a relative import gone wrong
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                above = [] if isinstance(node, ast.Import) else ["." * node.level + (node.module or "")]
+                start = [importlib.util.resolve_name(name, package) for name in above]
+                for parts in (".".join([*start, alias.name]).split(".") for alias in node.names):
+                    yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+
+
+def _file_of(name: str) -> str | None:
+    """Found without importing anything, which for a library can take many seconds."""
+    top, *below = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:
+        return None
+    if spec is None or not below:
+        return spec and spec.origin
+    stems = [os.path.join(folder, *below) for folder in spec.submodule_search_locations or ()]
+    return next(filter(os.path.isfile, (stem + end for stem in stems for end in (".py", "/__init__.py"))), None)
+
+
+def _libraries_of(top: str, file: str) -> list[str]:
+    """An editable install has a version too, but it is the code that changes."""
+    is_installed = any(part in file for part in ("site-packages", "dist-packages"))
+    return sorted(set(_distributions().get(top, ()))) if is_installed else []
+
+
+@functools.cache
+def _distributions() -> Mapping[str, list[str]]:
+    return metadata.packages_distributions()
