@@ -1,7 +1,7 @@
 """Making a plan from a config. Nothing is written here."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from beam_tok.blocks import Unit
 from beam_tok.config import Config, SourceConfig
@@ -19,6 +19,7 @@ from beam_tok.sources.reader import Reader
 from beam_tok.sources.stored import stored_types
 from beam_tok.storage import absolute
 from beam_tok.text.custom import code_digest
+from beam_tok.text.dependencies import Watch
 from beam_tok.text.filters import filter_dependencies
 from beam_tok.text.language import LanguageFilter
 from beam_tok.tokenization.files import TokenizerFiles, fetch_tokenizer
@@ -46,7 +47,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
 
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
     columns = plan_columns(config, seen)
-    is_watched = _watching(config, found)
+    watch = _watch(config, access, found)
     units: list[Unit] = []
     sources = {}
     for source in config.sources:
@@ -62,7 +63,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             block_size=block_size,
             columns=columns[source.name],
             bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
-            depends_on=filter_dependencies(config, source, access.storage, is_watched),
+            depends_on=filter_dependencies(config, source, watch),
         )
     plan = Plan(
         settings=config.model_dump(mode="json", exclude_unset=True),
@@ -73,7 +74,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
         inherits_cut_documents=any(manifest.may_hold_cut_documents for _, manifest in all_outputs),
         has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
     )
-    return Draft(plan, units, found, tokenizer_files, access)
+    return Draft(plan, units, found, tokenizer_files, access, tuple(watch.seen))
 
 
 def _with_sources(config: Config, record_groups: int | None) -> Config:
@@ -114,10 +115,10 @@ def _check_filters(config: Config) -> dict[str, str]:
     return {custom.path: code_digest(custom) for each in filters for custom in each.custom}
 
 
-def _watching(config: Config, found: Mapping[str, Found]) -> Callable[[str], bool]:
+def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:
     """In a folder that a filter names, the input is compared on its own, and the output changes as the run goes."""
     inputs = {file.path for each in found.values() for file in each.files}
-    return lambda path: path not in inputs and not (config.output and path.startswith(f"{config.output}/"))
+    return Watch(access.storage, lambda path: path in inputs or path.startswith(f"{config.output}/"))
 
 
 def _look_at(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from pydantic import Field
+
 from beam_tok.blocks import BlockKey, File, Unit
 from beam_tok.config import Config
 from beam_tok.config.access import Access
@@ -29,6 +31,7 @@ class Plan(Stored):
     format_version: int = FORMAT_VERSION
     run: str = ""
     pages: int = 0
+    page_digests: dict[int, str] = Field(default_factory=dict)  # the first release kept none
     settings: dict[str, Any]  # the config, without secrets or storage options
     sources: dict[str, SourcePlan]
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
@@ -87,3 +90,4 @@ class Draft:
     found: dict[str, Found]
     tokenizer_files: TokenizerFiles | None
     access: Access
+    also_reads: tuple[str, ...] = ()  # the files that filters name

@@ -79,6 +79,10 @@ class Folder:
             entries = self.storage.find(self.url_of(path))
         return {entry.path[len(self.url) + 1 :]: entry.size or 0 for entry in entries}
 
+    def data_sizes(self) -> dict[str, int]:
+        """The files that really lie in the data folders."""
+        return {path: size for name in DATA_FOLDERS for path, size in self.sizes(name).items()}
+
     def write(self, path: str, content: bytes | memoryview) -> None:
         with self.explaining("write", path):
             self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY))

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import ValidationError
-
 from beam_tok.blocks import DROPPED, BlockKey, Counts
+from beam_tok.shards.checksums import unsealed_json
 from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, SourceTotals, Stored, StoredFile
 
@@ -22,6 +21,10 @@ class Receipt(Stored):
     shards: list[Shard]
     files: list[StoredFile]
 
+    @property
+    def paths(self) -> list[str]:
+        return [stored.path for stored in (*self.shards, *self.files)]
+
     def is_intact(self, folder: Folder) -> bool:
         """Whether every file that it names is there, with the same content."""
         return all(
@@ -32,10 +35,7 @@ class Receipt(Stored):
 
 def read_receipt(folder: Folder, path: str) -> Receipt | None:
     """A damaged receipt counts as none, so that its block is made again."""
-    try:
-        return Receipt.model_validate_json(folder.read_if_present(path) or b"")
-    except ValidationError:
-        return None
+    return unsealed_json(Receipt, folder.read_if_present(path), may_lack_checksum=True)
 
 
 def sum_counts(receipts: Iterable[Receipt]) -> Counts:

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from importlib import metadata
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,14 @@ _STORES = ("s3", "gs", "az", "abfs", "memory")  # a web address may be a service
 _LONGEST_PATH = 4096
 
 
-def named_files(arguments: Mapping[str, Any], storage: Storage, is_watched: Callable[[str], bool]) -> dict[str, str]:
+@dataclass(frozen=True)
+class Watch:
+    storage: Storage
+    passes_over: Callable[[str], bool]  # among the files of a folder or a glob
+    seen: set[str] = field(default_factory=set)
+
+
+def named_files(arguments: Mapping[str, Any], watch: Watch) -> dict[str, str]:
     """A digest for each argument, at any depth, that names a file, a folder or a glob."""
     digests = {}
     for key, given in _strings(arguments, ""):
@@ -31,7 +39,7 @@ def named_files(arguments: Mapping[str, Any], storage: Storage, is_watched: Call
             continue
         shown = f"{key} ({given if given != path else redact_urls(given)})"
         try:
-            if digest := _digest(absolute(path), storage, is_watched):
+            if digest := _digest(absolute(path), watch):
                 digests[shown] = digest
         except OSError as error:
             raise ConfigError(
@@ -61,12 +69,15 @@ def _is_glob(text: str) -> bool:
     return bool(re.fullmatch(r"[^\\()|^$]*\*[^\\()|^$]*\.\w+", text)) and not text.startswith(("/*", ".*"))
 
 
-def _digest(url: str, storage: Storage, is_watched: Callable[[str], bool]) -> str | None:
+def _digest(url: str, watch: Watch) -> str | None:
     """A single local file counts by its content; others by their sizes and times, as input files do."""
     if is_local(url) and os.path.isfile(url):
+        watch.seen.add(url)
         with open(url, "rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
-    entries = sorted(entry for entry in _entries(url, storage) if is_watched(entry.path))
+    found = _entries(url, watch.storage)
+    watch.seen.update(entry.path for entry in found)
+    entries = sorted(entry for entry in found if not watch.passes_over(entry.path))
     stamps = [entry for entry in entries if not re.search(r"/(\.|__pycache__/)", entry.path[len(url) :])]
     return _short_digest(repr(list(map(tuple, stamps))).encode()) if stamps else None
 

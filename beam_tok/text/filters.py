@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from beam_tok.blocks import CONDITION, Block, Mask, document_columns
 from beam_tok.config import Config, FilterConfig, SourceConfig
 from beam_tok.config.values import Condition
-from beam_tok.storage import Storage
 from beam_tok.text.custom import UserFilter, find_filter
-from beam_tok.text.dependencies import FILE_OF, imported_code, library_versions, named_files
+from beam_tok.text.dependencies import FILE_OF, Watch, imported_code, library_versions, named_files
 from beam_tok.text.language import LanguageFilter
 from beam_tok.text.normalize import as_mask
 
@@ -44,9 +43,7 @@ def build_filters(config: FilterConfig, user_filters: list[UserFilter]) -> list[
     return filters + [_by_user(user_filter) for user_filter in user_filters]
 
 
-def filter_dependencies(
-    config: Config, source: SourceConfig, storage: Storage, is_watched: Callable[[str], bool]
-) -> dict[str, str]:
+def filter_dependencies(config: Config, source: SourceConfig, watch: Watch) -> dict[str, str]:
     """All beside the settings that decides which of a source's documents stay, and in what form."""
     filters = config.filter_for(source)
     facts = library_versions("pycld2") if filters.languages else {}
@@ -54,7 +51,7 @@ def filter_dependencies(
         facts["the version of Python's Unicode tables"] = unicodedata.unidata_version
     for index, custom in enumerate(filters.custom):
         watched = {key: value for key, value in custom.args.items() if key not in custom.unwatched}
-        for argument, digest in named_files(watched, storage, is_watched).items():
+        for argument, digest in named_files(watched, watch).items():
             facts[f"{FILE_OF}filter.custom.{index}.args.{argument}"] = digest
         if module := inspect.getmodule(find_filter(custom)):
             facts |= imported_code(module)

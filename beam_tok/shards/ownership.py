@@ -1,0 +1,131 @@
+"""The record of the files that we wrote to an output. No other file there is ever removed or replaced.
+
+A data file is recorded by its block's receipt, and then by the manifest. The card and the tokenizer's files, which
+people edit, are recorded with their digests in the ledger. Each record is written before its file.
+"""
+
+import contextlib
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from pydantic import Field
+
+from beam_tok.errors import RunError
+from beam_tok.shards.card import dataset_card
+from beam_tok.shards.checksums import sealed_json, unsealed_json
+from beam_tok.shards.folder import CARD, MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
+from beam_tok.shards.manifest import InnerPath, Manifest, Stored, TokenizerInfo, read_manifest
+from beam_tok.shards.receipts import read_receipt
+from beam_tok.storage import is_local
+
+LEDGER = f"{WORK}/written.json"
+REQUESTS_AT_ONCE = 64
+RUN_FOLDER = re.compile(rf"{re.escape(WORK)}/([0-9a-f]{{16}}(?:-[0-9a-f]{{12}})?)/(.+)")
+
+
+class Ledger(Stored):
+    digests: dict[InnerPath, list[str]] = Field(default_factory=dict)  # what we wrote there, or are about to
+    data: list[InnerPath] = Field(default_factory=list)  # files of a removed manifest that have no receipt
+    lacks_digests: bool = False  # the first release noted only the tokenizer's main file
+
+    def has(self, path: str, content: bytes) -> bool:
+        return digest_of(content) in self.digests.get(path, ())
+
+    def with_files(self, contents: Mapping[str, bytes]) -> "Ledger":
+        added = {path: sorted({*self.digests.get(path, ()), digest_of(own)}) for path, own in contents.items()}
+        return self.model_copy(update={"digests": self.digests | added})
+
+    def store(self, folder: Folder) -> None:
+        folder.update(LEDGER, sealed_json(self))
+
+
+class _Planned(Stored):
+    run: InnerPath
+    tokenizer: TokenizerInfo | None
+
+
+def manifest_if_sound(folder: Folder) -> Manifest | None:
+    with contextlib.suppress(RunError):
+        return read_manifest(folder)
+    return None
+
+
+def read_ledger(folder: Folder) -> Ledger:
+    """Where it is lost, or the output is older than ledgers, the manifest or the plan tells what they can."""
+    if ledger := unsealed_json(Ledger, folder.read_if_present(LEDGER)):
+        return ledger
+    manifest = manifest_if_sound(folder)
+    digests: dict[str, list[str]] = {MANIFEST: []} if manifest or folder.exists(PLAN) else {}
+    if manifest:
+        digests[CARD] = [digest_of(dataset_card(manifest).encode())]
+        if "tokenizer_files" in manifest.model_fields_set:
+            return Ledger(digests=digests | {stored.path: [stored.digest] for stored in manifest.tokenizer_files})
+    info = manifest.tokenizer if manifest else _planned_tokenizer(folder)
+    if info is None or _was_read_from(folder, info.name):
+        return Ledger(digests=digests)
+    return Ledger(digests=digests | {f"{TOKENIZER}/{info.file}": [info.sha256]}, lacks_digests=True)
+
+
+def _planned_tokenizer(folder: Folder) -> TokenizerInfo | None:
+    plan = unsealed_json(_Planned, folder.read_if_present(PLAN), may_lack_checksum=True)
+    if plan is None or plan.tokenizer:
+        return plan and plan.tokenizer
+    trained = folder.read_if_present(f"{WORK}/{plan.run}/trained.json")
+    return unsealed_json(TokenizerInfo, trained, may_lack_checksum=True)
+
+
+def _was_read_from(folder: Folder, name: str) -> bool:
+    """Whether a tokenizer's name, as it was typed in some working folder, may mean the output's own copy."""
+    path = posixpath.normpath(name.replace(os.sep, "/"))
+    path = posixpath.dirname(path) if path.endswith((".json", ".model")) else path
+    tail = re.sub(r"^(\.{1,2}(/|$)|~/)+", "", path)
+    own = folder.url_of(TOKENIZER)
+    is_same = is_local(name) and os.path.realpath(os.path.expanduser(path)) == os.path.realpath(own)
+    return is_same or (bool(tail) and f"/{posixpath.normpath(own)}".endswith(f"/{tail}"))
+
+
+def receipts_by_block(folder: Folder) -> dict[str, list[str]]:
+    """The paths of the receipts that any run has left here, by their block's name."""
+    receipts = defaultdict(list)
+    for path in folder.sizes(WORK):
+        if (match := RUN_FOLDER.fullmatch(path)) and match[2].startswith("receipts/"):
+            receipts[block_name(path)].append(path)
+    return dict(receipts)
+
+
+def block_name(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def listed_in(manifest: Manifest | None) -> set[str]:
+    return {stored.path for stored in (*manifest.shards, *manifest.files)} if manifest else set()
+
+
+def recorded_among(folder: Folder, paths: Iterable[str], ledger: Ledger, manifest: Manifest | None) -> set[str]:
+    """Those of the data files that we wrote. List them first: a live run's receipts then cover all that it has."""
+    paths = set(paths)
+    known = paths & {*ledger.data, *listed_in(manifest)}
+    receipts = receipts_by_block(folder) if paths - known else {}
+
+    def is_recorded(path: str) -> bool:
+        # Even a damaged receipt shows that its block was written.
+        found = (read_receipt(folder, own) for own in receipts.get(block_name(path), ()))
+        return any(receipt is None or path in receipt.paths for receipt in found)
+
+    others = [path for path in paths - known if block_name(path) in receipts]
+    with ThreadPoolExecutor(1 if is_local(folder.url) else REQUESTS_AT_ONCE) as pool:
+        return known | {path for path, is_ours in zip(others, pool.map(is_recorded, others), strict=True) if is_ours}
+
+
+def written_files(folder: Folder) -> set[str]:
+    """The paths outside the hidden folder at which we wrote a file, whether or not the run is finished."""
+    ledger = read_ledger(folder)
+    beside = folder.sizes(TOKENIZER) if ledger.lacks_digests else {}
+    tokenizer = {path for path in beside if path.count("/") == 1 and path.endswith((".json", ".model"))}
+    return {*ledger.digests, *tokenizer} | recorded_among(
+        folder, folder.data_sizes(), ledger, manifest_if_sound(folder)
+    )
