@@ -2,14 +2,23 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
+_BREAKS_A_LINE = re.compile("[\x00-\x1f\x85\u2028\u2029]")
+
 
 class BeamTokError(Exception):
-    """A problem that the user can mend. The command prints it without a traceback."""
+    """A problem that the user can mend. The command prints it without a traceback.
+
+    Each argument is one line of the message. A line break within one is spelled out, as it may come from a user's data.
+    """
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return "\n".join(_BREAKS_A_LINE.sub(lambda match: ascii(match[0])[1:-1], str(line)) for line in self.args)
 
 
 class ConfigError(BeamTokError):

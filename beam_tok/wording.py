@@ -10,5 +10,10 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def one_line(text: object) -> str:
+    """Spell out newline and tab too, so that no name in the text can start a line or shift a column."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

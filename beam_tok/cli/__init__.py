@@ -13,6 +13,8 @@ from beam_tok.cli import export, inspect, jobs, report, verify
 from beam_tok.cli.terminal import WarningHandler, print_error
 from beam_tok.errors import BeamTokError
 from beam_tok.runners.startup import silence_beam
+from beam_tok.storage.secrets import without_secrets_of
+from beam_tok.wording import one_line
 
 INTERRUPTED = 130
 
@@ -46,10 +48,12 @@ def execute(arguments: list[str], command: click.Command = commands) -> int:
     try:
         return int(command.main(arguments, command.name, standalone_mode=False) or 0)
     except click.ClickException as error:
+        if not isinstance(error, click.exceptions.NoArgsIsHelpError):
+            error.message = one_line(without_secrets_of(arguments, error.message))
         error.show()
         return error.exit_code
     except BeamTokError as error:
-        print_error(str(error))
+        print_error(without_secrets_of(arguments, str(error)))
         return error.exit_status
     except (click.Abort, KeyboardInterrupt):
         jobs.print_how_to_go_on(arguments)

@@ -11,7 +11,7 @@ import click
 
 from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError, listed
-from beam_tok.wording import counted, printable
+from beam_tok.wording import counted, one_line, printable
 
 if TYPE_CHECKING:
     from beam_tok.inspection.decoding import Decoder, Span
@@ -93,7 +93,7 @@ def _piece_as_json(piece: "Piece", decoder: "Decoder") -> dict[str, Any]:
 
 def _print_row(row: "Row", decoder: "Decoder") -> None:
     held = f"{len(row.input_ids):,} ids from {counted(len({piece.index for piece in row.pieces}), 'document')}"
-    click.secho(printable(f"Row {row.number} of {row.split}: {held}, in {row.shard}"), bold=True)
+    click.secho(one_line(f"Row {row.number} of {row.split}: {held}, in {row.shard}"), bold=True)
     for number, piece in enumerate(row.pieces):
         spans, whole = decoder.spans(piece.document, piece.offset, piece.end), len(piece.document)
         part = counted(whole, "token")
@@ -107,7 +107,8 @@ def _print_row(row: "Row", decoder: "Decoder") -> None:
         title = f"{_quoted(piece.id)} from {piece.source}, {part}{start}"
         _print_framed(title, _text(spans), end, _COLOURS[number % 2])
     if row.padding:
-        print_line(f"\nPadding: {row.padding:,} × {decoder.reference.token(row.input_ids[-1])}")
+        print_line()
+        print_line(f"Padding: {row.padding:,} × {decoder.reference.token(row.input_ids[-1])}")
 
 
 def _show_documents(output: "Output", id: str, split: str | None, as_json: bool) -> None:
@@ -147,7 +148,7 @@ def _print_framed(title: str, text: str, end: str, colour: str) -> None:
     if sys.stdout.isatty():
         width = max(shutil.get_terminal_size().columns - 2, 20)
         lines = [part for line in lines for part in textwrap.wrap(line, width) or [""]]
-    top, bottom = (printable(label).replace("\n", "\\n") for label in (f"┌ {title}", f"└ {end}"))
+    top, bottom = (one_line(label) for label in (f"┌ {title}", f"└ {end}"))
     side = click.style("│", fg=colour)
     click.secho(f"\n{top}", fg=colour, bold=True)
     click.echo("\n".join(f"{side} {line}" for line in lines))

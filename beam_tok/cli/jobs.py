@@ -13,6 +13,7 @@ import click
 from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError
 from beam_tok.runners.startup import import_beam_quickly
+from beam_tok.storage.secrets import hide_arguments, hide_secret
 
 if TYPE_CHECKING:
     from beam_tok.config import Config
@@ -61,7 +62,7 @@ def _checked(
     ]
     if len(words) > 1:
         raise ConfigError(
-            f'Unexpected argument "{arguments[words[1]]}". Put --input before each path, and quote a glob.'
+            f'Unexpected argument "{hide_secret(arguments[words[1]])}". Put --input before each path, and quote a glob.'
         )
     beam_args = [argument for n, argument in enumerate(arguments) if n not in words]
     config = load_config(arguments[words[0]] if words else None, **flags)
@@ -155,12 +156,7 @@ def print_how_to_go_on(arguments: Sequence[str]) -> None:
         return
     if not _is_local(arguments):
         print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)
-    from beam_tok.storage.secrets import HIDDEN, SECRET_ARGUMENT, redact_urls
-
-    def shown(word: str) -> str:
-        is_secret = "storage_options" in word or ("=" in word and SECRET_ARGUMENT.search(word))
-        return f"{word.partition('=')[0]}={HIDDEN}" if is_secret else redact_urls(word)
-
-    words = ["beam-tok", *(shown(word) for word in arguments if word != "--overwrite")]
+    words = ["beam-tok", *(word for word in hide_arguments(arguments) if word != "--overwrite")]
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-    print_line(f"Finished shards are kept. To go on, run:\n  {command}", err=True)
+    print_line("Finished shards are kept. To go on, run:", err=True)
+    print_line(f"  {command}", err=True)

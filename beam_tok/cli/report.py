@@ -3,6 +3,7 @@
 import click
 
 from beam_tok.cli.terminal import print_line
+from beam_tok.storage.secrets import redact_urls
 
 
 @click.command()
@@ -14,4 +15,4 @@ def report(directory: str, to: str, rows: int) -> None:
     from beam_tok.report import write_report
 
     write_report(directory, to, rows=rows)
-    print_line(f"Wrote {to}")
+    print_line(f"Wrote {redact_urls(to)}")

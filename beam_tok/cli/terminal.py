@@ -6,25 +6,29 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from beam_tok.wording import printable
+from beam_tok.storage.secrets import redact_urls
+from beam_tok.wording import one_line
 
 
 def print_line(text: object = "", *, err: bool = False) -> None:
-    click.echo(printable(text), file=sys.stderr if err else sys.stdout)
+    click.echo(one_line(text), file=sys.stderr if err else sys.stdout)
 
 
 def print_error(message: str) -> None:
-    click.echo(click.style("Error: ", fg="red", bold=True) + printable(message), file=sys.stderr)
+    """Further lines are indented, since they may be another program's words."""
+    lines = map(one_line, redact_urls(message).split("\n"))
+    click.echo(click.style("Error: ", fg="red", bold=True) + "\n  ".join(lines), file=sys.stderr)
 
 
 class WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(click.style("Warning: ", fg="yellow", bold=True) + printable(record.getMessage()), file=sys.stderr)
+        message = one_line(redact_urls(record.getMessage()))
+        click.echo(click.style("Warning: ", fg="yellow", bold=True) + message, file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column is set left and the others right. No cell is ever cut to fit the terminal."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in (header, *rows)]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else one_line(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, (first, *others) in enumerate(cells):
         line = "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])

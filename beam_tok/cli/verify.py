@@ -7,6 +7,7 @@ import click
 
 from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError, RunError
+from beam_tok.storage.secrets import redact_urls
 from beam_tok.wording import counted
 
 
@@ -21,7 +22,7 @@ def verify(directory: str, against_source: str | None, workers: int | None) -> N
 
     result = verify_output(directory, against_source=count, workers=workers)
     for problem in result.problems:
-        print_line(f"{problem.path}: {problem.text}".replace("\n", "\\n"), err=True)
+        print_line(f"{problem.path}: {redact_urls(problem.text)}", err=True)
     if not result.ok:
         fixes = " ".join(dict.fromkeys(problem.fix for problem in result.problems))
         raise RunError(f"{directory} failed its check, with {counted(len(result.problems), 'problem')}. {fixes}")

@@ -1,17 +1,18 @@
 """Building one checked config from a file, flags and overrides."""
 
 import os
+import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from beam_tok.config.settings import Config, Section
-from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
+from beam_tok.config.yaml_text import MAX_CHARACTERS, MAX_DEPTH, parse_yaml
 from beam_tok.errors import ConfigError, listed, suggest
 from beam_tok.storage import Storage, absolute
-from beam_tok.storage.secrets import redact_urls
+from beam_tok.storage.secrets import HIDDEN, hide_secret, redact_urls
 
 Path = str | os.PathLike[str]
 ConfigSource = Config | Mapping[str, Any] | Path | None
@@ -40,21 +41,34 @@ def load_config(
     The other arguments override it, as the command's flags do. `overrides` holds "dotted.key=YAML value" strings,
     or maps dotted keys to values.
     """
+    # These come first: after `--set KEY VALUE`, the value stands where the config's path would.
+    parsed = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     settings = _as_dict(config)
     if input:
         paths = [input] if isinstance(input, str | os.PathLike) else list(input)
         settings["sources"] = [_with_paths(settings.get("sources"), paths)]
     flags = {"output": output, "tokenizer.path": tokenizer, "pack.seq_len": seq_len}
     changes = [(key, value) for key, value in flags.items() if value is not None]
-    changes += overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
-    for key, value in changes:
+    for key, value in changes + parsed:
         settings = _with_value(settings, key.split("."), value, [])
+    where = f"{redact_urls(os.fspath(config))}: " if isinstance(config, str | os.PathLike) else ""
+    if key_with_value := next(_keys_with_secrets(settings, []), None):
+        raise ConfigError(f'{where}The key "{key_with_value}" holds its value. Put a colon and a space between them.')
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        where = f"{redact_urls(os.fspath(config))}: " if isinstance(config, str | os.PathLike) else ""
         problems = dict(reversed([_explain(problem) for problem in error.errors()]))
-        raise ConfigError(where + "\n".join(list(reversed(problems.values()))[:10])) from None
+        first, *others = list(reversed(problems.values()))[:10]
+        raise ConfigError(where + first, *others) from None
+
+
+def _keys_with_secrets(value: Any, above: list[str]) -> Iterator[str]:
+    """YAML reads `{api_key:abc}` as one key. Where any key is allowed, it would be stored and shown like any other."""
+    if len(above) <= MAX_DEPTH and isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if item is None and {"storage_options", "args"} & set(above) and hide_secret(str(key)) != str(key):
+                yield ".".join([*above, hide_secret(key)])
+            yield from _keys_with_secrets(item, [*above, str(key)])
 
 
 def _as_dict(config: ConfigSource) -> dict[str, Any]:
@@ -63,7 +77,7 @@ def _as_dict(config: ConfigSource) -> dict[str, Any]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     path = os.fspath(config)
-    shown = redact_urls(path)
+    shown = hide_secret(path)
     try:
         storage, url = Storage(), absolute(path)
         entry = storage.stat(url)
@@ -75,7 +89,7 @@ def _as_dict(config: ConfigSource) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{shown} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except OSError as error:
-        raise ConfigError(f"Can't read the config {shown}: {error}") from None
+        raise ConfigError(f"Can't read the config {shown}: {redact_urls(str(error))}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{shown} must hold keys and values, such as `output: out/corpus`. Data goes after --input.")
     return settings or {}
@@ -92,9 +106,17 @@ def _with_paths(sources: Any, paths: list[Path]) -> dict[str, Any]:
 
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
-    if not equals or not key.strip() or key.count(".") > 16:
-        raise ConfigError(f'--set takes KEY=VALUE, such as pack.strategy=best_fit, but got "{key[:80]}".')
-    return key.strip(), parse_yaml(value, f"The value of {key}")
+    key = key.strip()
+    if not equals or not key or key.count(".") > 16 or hide_secret(key) != key:  # a secret may hold the only "="
+        raise ConfigError(f'--set takes KEY=VALUE, such as pack.strategy=best_fit, but got "{_key_part(key):.80}".')
+    return key, parse_yaml(value, f"The value of {key}")
+
+
+def _key_part(override: str) -> str:
+    """As much as is surely a key. Without "=", nothing else tells where a value starts."""
+    key = re.split(r"[^\w.]", override)[0]
+    shown = key if key.partition(".")[0] in Config.model_fields else ""
+    return shown if shown == override else shown + override[len(shown) :][: bool(shown)] + HIDDEN
 
 
 def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> Any:
@@ -121,7 +143,7 @@ def _explain(problem: Any) -> tuple[str, str]:
     """Turn one of pydantic's findings into the setting's dotted key and a sentence for the user."""
     keys, section = _locate(problem["loc"])
     if problem["type"] in ("extra_forbidden", "invalid_key"):
-        unknown = str(problem["loc"][-1])
+        unknown = hide_secret(str(problem["loc"][-1]))
         dotted = ".".join([*keys, unknown])
         elsewhere = [key for key in setting_keys() if key.rpartition(".")[2] == unknown]
         hint = f' Did you mean "{elsewhere[0]}"?' if elsewhere else suggest(unknown, section.model_fields)
@@ -139,7 +161,11 @@ def _explain(problem: Any) -> tuple[str, str]:
         fix += f", from {listed(section.model_fields, 6)}" if problem["type"] == "model_type" else ""
     if isinstance(given, Mapping | list | tuple) or {"storage_options", "args"} & set(keys):
         return dotted, f"{dotted or 'Config'}: {fix}."
-    return dotted, f"{dotted} is {redact_urls(repr(given))[:100]}; {fix}."
+    return dotted, f"{dotted} is {_shown(given):.100}; {fix}."
+
+
+def _shown(value: Any) -> str:
+    return repr(hide_secret(value)) if isinstance(value, str) else hide_secret(repr(value))
 
 
 def _locate(location: tuple[Any, ...]) -> tuple[list[str], type[BaseModel]]:

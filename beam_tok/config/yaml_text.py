@@ -6,10 +6,28 @@ from typing import Any, ClassVar
 import yaml
 
 from beam_tok.errors import ConfigError
+from beam_tok.storage.secrets import hide_secret
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+
+# PyYAML quotes what it found, which may be a secret. Its names for tokens, and single marks, give none away.
+_QUOTED = re.compile(r""" (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
+_HARMLESS = re.compile(r" '(?:<[a-z ]+>|\W|\\t)'")
+_HINTS = {
+    "'\\t'": "Indent with spaces.",
+    "alias": "Put a value that starts with * in quotes.",
+    "anchor": "Put a value that starts with & in quotes.",
+    "tag": "Put a value that starts with ! in quotes.",
+    "cannot start any token": "Put that value in quotes.",
+    "block scalar": "Put a value that starts with | or > in quotes.",
+    "escape": "Put a value that holds a backslash in single quotes.",
+}
+
+
+class _RepeatedKey(yaml.MarkedYAMLError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,8 +46,8 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
                 continue
             if key.value in lines:
-                problem = f'the key "{key.value}" is repeated from line {lines[key.value]}; keep one'
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                problem = f'the key "{hide_secret(key.value)}" is repeated from line {lines[key.value]}; keep one'
+                raise _RepeatedKey(problem=problem, problem_mark=key.start_mark)
             lines[key.value] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
 
@@ -55,16 +73,26 @@ def parse_yaml(text: str, origin: str) -> Any:
         _check_size(root, origin)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
-        hint = hint or (" Put a value that starts with * in quotes." if "alias" in str(error) else "")
-        hint = hint or (" Replace its no-break spaces with plain ones." if ":\xa0" in text else "")
-        raise ConfigError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
+        place = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{origin}{place} is not valid YAML: {_complaint(error, text)}") from None
     except RecursionError:
         raise ConfigError(f"{origin} nests more than {MAX_DEPTH} levels deep. Flatten it.") from None
-    # PyYAML lets these out when a value doesn't fit its explicit tag, as in `!!int x`.
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
-        raise ConfigError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{origin} line {line} holds a control character. Save it as UTF-8 text.") from None
+    # PyYAML lets these out, with the value in them, when it doesn't fit its explicit tag, as in `!!int x`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError):
+        raise ConfigError(f"{origin} is not valid YAML: a value doesn't fit its tag. {_HINTS['tag']}") from None
+
+
+def _complaint(error: yaml.MarkedYAMLError, text: str) -> str:
+    if isinstance(error, _RepeatedKey):
+        return f"{error.problem}."
+    problem = _QUOTED.sub(lambda quoted: quoted[0] if _HARMLESS.fullmatch(quoted[0]) else "", error.problem or "")
+    problem = re.sub(r", but (?:found|got)$", "", problem)
+    hints = [hint for sign, hint in _HINTS.items() if sign in f"{error.context} {problem}"]
+    hints += ["Replace its no-break spaces with plain ones."] * (":\xa0" in text)
+    return " ".join([f"{problem}.", *hints[:1]])
 
 
 def _check_size(root: yaml.Node, origin: str) -> None:

@@ -18,12 +18,12 @@ _OUT_OF_MEMORY = re.compile(r"(?<!OutOf)MemoryError|[Oo]ut of memory")
 def error_from(text: str) -> BeamTokError:
     if found := _OURS.findall(text):
         name, message = found[-1]
-        return _CLASSES[name](message)
+        return _CLASSES[name](*message.split("\n"))
     if _OUT_OF_MEMORY.search(text):
         return RunError(f"A worker ran out of memory. {MEMORY_ADVICE}")
     if "No module named 'beam_tok'" in text:
         return RunError("A worker lacks beam-tok. Install it there, in the version that launches the run.")
-    return RunError(f"A worker failed. Running the same command again goes on from here.\n{tidied(text)}")
+    return RunError("A worker failed. Running the same command again goes on from here.", *tidied(text).splitlines())
 
 
 def tidied(text: str) -> str:

@@ -10,6 +10,7 @@ from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError, suggest
 from beam_tok.runners.dataflow import complete_options
 from beam_tok.runners.flink import flink_flags
+from beam_tok.storage.secrets import hide_secret, without_secrets_of
 
 Kind = Literal["local", "flink", "dataflow", "other"]
 
@@ -52,7 +53,7 @@ def runner_kind(options: PipelineOptions) -> Kind:
     for known, kind in _KINDS.items():
         if name.lower() in (known.lower(), known.lower().removesuffix("runner")):
             return kind
-    raise ConfigError(f'--runner is "{name}". Use one of {", ".join(_KINDS)}.{suggest(name, _KINDS)}')
+    raise ConfigError(f'--runner is "{hide_secret(name)}". Use one of {", ".join(_KINDS)}.{suggest(name, _KINDS)}')
 
 
 def _beam_parser() -> argparse.ArgumentParser:
@@ -74,6 +75,7 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
     try:
         _, unknown = parser.parse_known_args(list(arguments))
     except argparse.ArgumentError as error:
+        error.message = hide_secret(without_secrets_of(arguments, error.message))
         raise ConfigError(f"{error}. See Beam's pipeline options.") from None
     options = PipelineOptions(list(arguments))
     java_flags = [f"--{name}" for name in _JAVA_FLAGS] if runner_kind(options) in ("flink", "other") else []
@@ -82,10 +84,12 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
         if flag in java_flags or (before in java_flags and not flag.startswith("--")):
             continue
         if not flag.startswith("-"):
-            raise ConfigError(f'Unexpected argument "{argument}". Write each of Beam\'s options as --NAME=VALUE.')
+            shown = without_secrets_of(arguments, argument)
+            raise ConfigError(f'Unexpected argument "{shown}". Write each of Beam\'s options as --NAME=VALUE.')
         known = [*own_flags, *parser._option_string_actions, *java_flags]
         otherwise = " Settings without a flag take --set KEY=VALUE." if "--set" in known else ""
-        raise ConfigError(f"Unknown option {flag}.{suggest(flag, known)}{otherwise}")
+        shown = without_secrets_of(arguments, hide_secret(flag))
+        raise ConfigError(f"Unknown option {shown}.{suggest(flag, known)}{otherwise}")
     return options
 
 

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from beam_tok.errors import ConfigError
@@ -22,15 +22,62 @@ SECRET_ARGUMENT = re.compile(r"secret|passw|api_?key|(access|auth|api|hf)_token"
 
 # gcsfs takes the name of a sign-in method where a token would stand.
 _SIGN_IN_METHODS = ("anon", "cloud", "google_default", "cache")
-_URL_USER = re.compile(r"(?<=://)[^/@\s:]*:[^/\s]*@|(?<=https://)[^/@\s]+@|(?<=http://)[^/@\s]+@")
+_URL_USER = re.compile(
+    r"(?<=://)[^/@\s:]*:[^/\s]*@|(?<=https://)[^/@\s]+@|(?<=http://)[^/@\s]+@"
+    r"|(?<=://)[^/@\s:\[]{2,}:(?!\d*/|:)[^@\s'\"]*@"  # AWS's keys hold slashes; digits alone are a port
+)
 _URL_QUERY = re.compile(
     r"(https?://[^\s?'\"]*)\?[^\s'\"]*(?:sig|token|key|credential|secret|passw|auth)[^\s'\"]*", re.I
+)
+# In other URLs a question mark may be part of a glob.
+_STORE_QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*(?:sig|signature|token|secret|password)=[^\s'\"]*", re.I)
+# A name that is given a value, rightly or by a slip: in a flag, in YAML or JSON, or as a variable.
+_NAME = re.compile(r"(?<![\w./-])([\w.-]++)(['\"]?(?:\s*[:=]\s*|\s+))")
+_SECRET_NAME = re.compile(
+    r"storage_options|secret|passw|credential|cookie|authorization|headers|connection_string"
+    r"|(?:key|token|auth)(?![a-z])",
+    re.I,
 )
 
 
 def redact_urls(text: str) -> str:
     """Remove passwords and signatures from every URL in the text."""
-    return _URL_QUERY.sub(r"\1", _URL_USER.sub("", text))
+    return _STORE_QUERY.sub(r"\1", _URL_QUERY.sub(r"\1", _URL_USER.sub("", text)))
+
+
+def hide_secret(typed: str) -> str:
+    """Something that the user typed, fit to be shown: all after a secret's name is left out."""
+    typed = redact_urls(typed)
+    for name in _NAME.finditer(typed):
+        if _SECRET_NAME.search(name[1]) and typed[name.end() :]:
+            return typed[: name.end()] + HIDDEN
+    return typed
+
+
+def _awaits_a_secret(word: str) -> bool:
+    """Whether the word is a secret's flag or key without its value, as in `--s3_secret_access_key VALUE`."""
+    name = re.fullmatch(r"(?:--set=)?([\w.-]+)([:=]?)", word)
+    if not name or not _SECRET_NAME.search(name[1]) or word.startswith("--no_"):
+        return False
+    return bool(name[2]) or word.startswith(("--", "storage_options.", "sources.", "filter."))
+
+
+def hide_arguments(words: Sequence[str]) -> list[str]:
+    """A command line, fit to be shown."""
+    shown, is_awaited = [], False
+    for word in words:
+        is_value = is_awaited and not word.startswith("--") and word not in ("=", ":")
+        shown.append(HIDDEN if is_value else hide_secret(word))
+        is_awaited = _awaits_a_secret(word) or (is_awaited and word in ("=", ":"))
+    return shown
+
+
+def without_secrets_of(words: Sequence[str], message: str) -> str:
+    """The message, with each word of the command line that holds a secret hidden wherever it is quoted."""
+    for word, shown in zip(words, hide_arguments(words), strict=True):
+        if word and shown != word:
+            message = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", shown.replace("\\", r"\\"), message)
+    return message
 
 
 def stash(value: Any, label: str) -> str:
