@@ -33,6 +33,11 @@ def print_summary(manifest: Manifest) -> None:
         print_line(f"Dropped: {', '.join(f'{number:,} {reason}' for reason, number in totals.dropped.items())}")
     if totals.tokens_dropped:
         print_line(f"Tokens dropped by max_tokens or tail: {totals.tokens_dropped:,}")
+    for name, source in manifest.sources.items():
+        if source.losses:
+            print_line(
+                f"Lost to the tokenizer in {name}: {source.losses} (unknown rate {source.unknown_rate or 0:.2%})"
+            )
     if mixed := [(name, s) for name, s in manifest.sources.items() if s.epochs is not None]:
         print_line()
         rows = [[name, s.tokens_wanted, s.tokens_reached, f"{s.epochs:.3f}"] for name, s in mixed]
@@ -58,9 +63,8 @@ def print_summary(manifest: Manifest) -> None:
 
 
 def print_tokenizer(info: TokenizerInfo) -> None:
-    ids = {"BOS": info.bos_id, "EOS": info.eos_id, "pad": info.pad_id}
-    roles = ", ".join(f"{role} {'none' if token is None else token}" for role, token in ids.items())
-    print_line(f"Tokenizer: {info.name} ({info.vocab_size:,} ids; {roles}; {info.engine} {info.versions[info.engine]})")
+    engine = f"{info.engine} {info.versions[info.engine]}"
+    print_line(f"Tokenizer: {info.name} ({info.vocab_size:,} ids; {info.roles}; {engine})")
     if info.training:
         print_table(
             ["Source", "Trained on", "Held out", "Bytes a token", "Unknown", "Byte fallback"],

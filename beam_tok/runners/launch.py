@@ -26,6 +26,7 @@ from beam_tok.steps.job import Job
 from beam_tok.steps.prepare import claim_output
 from beam_tok.steps.training import save_model
 from beam_tok.storage import absolute
+from beam_tok.tokenization.losses import loss_warnings
 
 logger = logging.getLogger(__name__)
 
@@ -131,6 +132,8 @@ def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bo
     manifest = job.read_manifest() if is_finished else None
     if job.trains and manifest and manifest.tokenizer:
         _warn(manifest.tokenizer.warnings)
+    if manifest:
+        _warn(loss_warnings(manifest))
     held_out = draft.plan.config.validation.fraction
     if manifest and manifest.tokenizer and held_out and "validation" not in manifest.splits:
         logger.warning(f"No document fell into the validation split. Raise validation.fraction above {held_out:g}.")

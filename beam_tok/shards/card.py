@@ -38,6 +38,11 @@ def _header(manifest: Manifest) -> str:
     return f"---\n{yaml.safe_dump({'tags': ['beam-tok'], 'configs': configs}, sort_keys=False)}---"
 
 
+def _losses(manifest: Manifest) -> str:
+    totals = manifest.totals
+    return f" Its unknown rate is {totals.unknown_rate or 0:.2%}: {totals.losses}." if totals.losses else ""
+
+
 def dataset_card(manifest: Manifest) -> str:
     sources: list[list[object]] = [
         [name, source.documents_read, sum(source.dropped.values()), source.documents_written, source.tokens]
@@ -57,7 +62,7 @@ def dataset_card(manifest: Manifest) -> str:
         parts += [
             _table(["Split", "Documents", "Rows", "Tokens", "Padding"], splits),
             f"The tokenizer is {_plain(tokenizer.name)}, copied to `tokenizer/`: {tokenizer.vocab_size:,} ids, "
-            f"BOS {tokenizer.bos_id}, EOS {tokenizer.eos_id}, pad {tokenizer.pad_id}.",
+            f"{_plain(tokenizer.roles)}.{_losses(manifest)}",
             f"Packing: {_plain(manifest.pack)}.",
             _ROWS,
         ]

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, Po
 
 from beam_tok.errors import RunError
 from beam_tok.shards.folder import MANIFEST, PLAN, Folder
+from beam_tok.wording import counted
 
 FORMAT_VERSION = 1
 
@@ -59,11 +60,32 @@ class TokenizerInfo(Stored):
     bos_id: int | None
     eos_id: int | None
     pad_id: int | None
+    bos_token: str | None = None  # the first release stored no texts
+    eos_token: str | None = None
+    pad_token: str | None = None
+    added_tokens: dict[int, str] = Field(default_factory=dict)  # beyond the file's own, if BOS, EOS or pad is one
+    # A run that the first release began goes on without it, so that its blocks still fit those that are stored.
+    counts_losses: bool = False
+    unk_id: int | None = None
+    skips_characters: bool = False
     special_tokens: str
     engine: str
     versions: dict[str, str]  # of the reference library and the engine
     training: dict[str, Fit] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)
+
+    @property
+    def roles(self) -> str:
+        """BOS, EOS and pad, for people."""
+        roles = {
+            "BOS": (self.bos_id, self.bos_token),
+            "EOS": (self.eos_id, self.eos_token),
+            "pad": (self.pad_id, self.pad_token),
+        }
+        return ", ".join(
+            f"{role} {'none' if number is None else number}" + (f" {orjson.dumps(text).decode()}" if text else "")
+            for role, (number, text) in roles.items()
+        )
 
 
 class SplitTotals(Stored):
@@ -86,17 +108,26 @@ class SourceTotals(Stored):
     bytes_written: int = 0  # of text
     tokens: int = 0
     tokens_dropped: int = 0
+    tokens_unknown: int = 0
+    characters_skipped: int = 0  # by a tokenizer with no unknown token
     lengths: dict[int, int] = Field(default_factory=dict)  # n: documents of n to 2n - 1 tokens, for powers of two
+
+    @property
+    def losses(self) -> str:
+        """What the tokenizer lost, for people. Empty if nothing."""
+        lost = {"unknown token": self.tokens_unknown, "skipped character": self.characters_skipped}
+        return ", ".join(counted(number, noun) for noun, number in lost.items() if number)
 
 
 class SourceReport(SourceTotals):
+    unknown_rate: float | None = None  # a skipped character counts as an unknown token; None if nothing was counted
     tokens_wanted: int | None = None  # these three describe the source's part in a mix
     tokens_reached: int | None = None
     epochs: float | None = None
 
 
 class Totals(SourceTotals, SplitTotals):
-    pass
+    unknown_rate: float | None = None
 
 
 class Packing(Stored):

@@ -10,6 +10,7 @@ from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, SourceTotals, Stored, StoredFile
 
 LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
+CHECKED = "tokens_checked"  # those among which unknown ones were counted
 
 
 class Receipt(Stored):
@@ -47,13 +48,16 @@ def sum_counts(receipts: Iterable[Receipt]) -> Counts:
 
 
 def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
-    """The fields of `SourceTotals`, for one source or for all."""
+    """The fields of `SourceTotals` and the unknown rate, for one source or for all."""
     numbers: Counter[str] = Counter()
     for (owner, name), number in sorted(counts.items()):
         if source in (None, owner):
             numbers[name] += number
     lengths = {int(name.removeprefix(LENGTH)): n for name, n in numbers.items() if name.startswith(LENGTH)}
+    skipped = numbers["characters_skipped"]
+    lost, whole = numbers["tokens_unknown"] + skipped, numbers[CHECKED] + skipped
     return {name: numbers[name] for name in SourceTotals.model_fields} | {
         "dropped": {name.removeprefix(DROPPED): n for name, n in sorted(numbers.items()) if name.startswith(DROPPED)},
         "lengths": dict(sorted(lengths.items())),
+        "unknown_rate": lost / whole if whole else None,
     }

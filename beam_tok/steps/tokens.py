@@ -12,11 +12,13 @@ from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Toke
 from beam_tok.corpus.draws import draw
 from beam_tok.packing.rows import build_rows, reorder_rows
 from beam_tok.packing.strategies import Pieces, lay_out
-from beam_tok.shards.receipts import LENGTH
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.shards.receipts import CHECKED, LENGTH
 from beam_tok.steps.documents import has_text, save_documents, was_validation
 from beam_tok.steps.job import Worker
 from beam_tok.text.normalize import is_blank
 from beam_tok.tokenization.encoder import Encoder, truncate
+from beam_tok.tokenization.losses import count_unknown
 
 
 def text_sizes(block: Block) -> Ints:
@@ -25,16 +27,17 @@ def text_sizes(block: Block) -> Ints:
 
 def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
     """Put `input_ids` in the place of `text`. Stored tokens are only truncated."""
-    sizes = text_sizes(block)
+    sizes, info = text_sizes(block), encoder.info
+    ends = (info.bos_id is not None) + (info.eos_id is not None) if has_text(block) and info.counts_losses else 0
     whole = encoder.encode(block.array("text"), block.array("id")) if has_text(block) else block.tokens()
-    tokens = truncate(whole, max_tokens, encoder.info.eos_id)
+    tokens = truncate(whole, max_tokens, info.eos_id)
     if tokens is not whole:
         sizes = sizes * tokens.lengths // np.maximum(whole.lengths, 1)
         truncated = (tokens.lengths < whole.lengths).sum()
         block = block.counted(tokens_dropped=len(whole.ids) - len(tokens.ids), documents_truncated=truncated)
     block = block.with_table(block.table.drop_columns(["text"] if has_text(block) else []))
     block = block.with_column("input_ids", tokens.to_arrow()).with_column(SIZE, sizes)
-    return block.drop(tokens.lengths == 0, "no_tokens")
+    return block.drop(tokens.lengths <= ends, "no_tokens")
 
 
 def _without_blanks(block: Block) -> Block:
@@ -45,7 +48,10 @@ def _without_blanks(block: Block) -> Block:
 
 def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
     if worker.config.tokenizes:
-        yield encode(_without_blanks(block), worker.encoder, worker.config.tokenizer.max_tokens)
+        block = _without_blanks(block)
+        if has_text(block):
+            block = block.counted(characters_skipped=worker.encoder.count_skipped(block.array("text")))
+        yield encode(block, worker.encoder, worker.config.tokenizer.max_tokens)
     else:
         yield block
 
@@ -78,10 +84,11 @@ def _pack_split(worker: Worker, block: Block) -> tuple[pa.Table, Counts]:
         rows = np.arange(pieces.row[-1] + 1) + xxhash.xxh32_intdigest(block.key.name.encode()) * 2**31
         pieces = reorder_rows(pieces, draw(rows, config.seed, "rows"))
     labels = document_columns(block.table).drop_columns(["input_ids"])
-    return build_rows(tokens, labels, pieces, config.pack, worker.tokenizer.pad_id), _count(block, tokens, pieces)
+    rows = build_rows(tokens, labels, pieces, config.pack, worker.tokenizer.pad_id)
+    return rows, _count(block, tokens, pieces, worker.tokenizer)
 
 
-def _count(block: Block, tokens: Tokens, pieces: Pieces) -> Counts:
+def _count(block: Block, tokens: Tokens, pieces: Pieces, info: TokenizerInfo) -> Counts:
     written = np.bincount(pieces.document, pieces.length, len(block)).astype(np.int64)
     by_document = {
         "documents_written": written > 0,
@@ -91,6 +98,8 @@ def _count(block: Block, tokens: Tokens, pieces: Pieces) -> Counts:
         "tokens_dropped": tokens.lengths - written,
         "bytes_written": block.values(SIZE) * written // tokens.lengths,
     }
+    if info.counts_losses:
+        by_document |= {CHECKED: written, "tokens_unknown": count_unknown(tokens, written, info)}
     sources = block.array("source").dictionary_encode()
     counts: Counts = Counter()
     for index, source in enumerate(sources.dictionary.to_pylist()):

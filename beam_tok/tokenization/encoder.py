@@ -12,7 +12,10 @@ from beam_tok.errors import RunError
 from beam_tok.shards.folder import TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.tokenization import fast
-from beam_tok.tokenization.engines import Engine, Reference, SentencePiece, load_reference
+from beam_tok.tokenization.engines import Engine, Reference, SentencePiece, WithAddedTokens, load_reference
+from beam_tok.tokenization.files import parse_spec
+from beam_tok.tokenization.losses import SkipCounter
+from beam_tok.tokenization.refusals import one_line
 
 _BATCH_BYTES = 1 << 20  # small enough that a batch's ids are still in the processor's cache when they are copied
 _CHECKED_DOCUMENTS = 8  # of each block, against the reference
@@ -28,7 +31,8 @@ def read_tokenizer(folder: Folder, info: TokenizerInfo) -> bytes:
 
 def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:
     """The reference library's tokenizer for an output."""
-    return load_reference(info.file, read_tokenizer(folder, info), info.special_tokens)
+    reference = load_reference(info.file, read_tokenizer(folder, info), info.special_tokens)
+    return WithAddedTokens(reference, info.added_tokens) if info.added_tokens else reference
 
 
 def check_versions(wanted: dict[str, str]) -> None:
@@ -52,9 +56,14 @@ class Encoder:
             self._engine = fast.Guarded(fast.load_fast(info.engine, content, info.special_tokens), self.reference)
         self._start = np.array([] if info.bos_id is None else [info.bos_id], np.int32)
         self._end = np.array([] if info.eos_id is None else [info.eos_id], np.int32)
+        self._skips = SkipCounter(parse_spec(content), info.special_tokens) if info.skips_characters else None
+
+    def count_skipped(self, texts: pa.Array) -> int:
+        """The characters that give no id, since the vocabulary lacks them."""
+        return self._skips.count(texts) if self._skips and len(texts) else 0
 
     def encode(self, texts: pa.Array, names: pa.Array) -> Tokens:
-        """`names` serve to name a document on which a fast engine is caught out."""
+        """`names` serve to name a document that can't be encoded, or on which a fast engine is caught out."""
         sizes = pc.binary_length(texts).to_numpy()
         if isinstance(self._engine, SentencePiece) and self._engine.is_unigram:
             texts = texts.cast(pa.large_binary())  # it takes UTF-8 as it is, and a huge str is up to five times that
@@ -63,7 +72,7 @@ class Encoder:
         lengths: list[int] = []
         used = 0
         for rows in runs_of(sizes, _BATCH_BYTES):
-            parts = list(self._with_ends(self._engine.encode(texts[rows].to_pylist()), lengths))
+            parts = list(self._with_ends(self._encode_batch(texts[rows].to_pylist(), names[rows]), lengths))
             end = used + sum(lengths[rows])
             if end > len(ids):
                 ids = np.concatenate([ids[:used], np.empty(end, np.int32)])
@@ -73,6 +82,28 @@ class Encoder:
         if self._engine is not self.reference:
             self._check_sample(texts, sizes, names, tokens)
         return tokens
+
+    def _encode_batch(self, texts: list[str], names: pa.Array) -> Sequence[Ints]:
+        try:
+            return self._engine.encode(texts)
+        except Exception:  # the libraries don't say which text it was
+            return [self._encode_alone(text, name) for text, name in zip(texts, names.to_pylist(), strict=True)]
+
+    def _encode_alone(self, text: str, name: str) -> Ints:
+        try:
+            return self._engine.encode([text])[0]
+        except MemoryError:
+            raise
+        except Exception as error:  # `tokenizers` raises plain Exception
+            reason = one_line(error)
+            advice = "Use another tokenizer, or filter the document out."
+            if self._engine is not self.reference:
+                advice = "Set tokenizer.engine: reference, and run again with --overwrite."
+            elif "unk" in reason.lower():
+                advice = "Add the unknown token to its vocabulary, or use a tokenizer that covers this text."
+            raise RunError(
+                f'The tokenizer {self.info.name} can\'t encode document "{name!s:.200}": {reason}. {advice}'
+            ) from None
 
     def _with_ends(self, documents: Sequence[Ints], lengths: list[int]) -> Iterator[Ints]:
         added = len(self._start) + len(self._end)

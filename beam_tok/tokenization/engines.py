@@ -1,6 +1,8 @@
 """The reference libraries, behind one interface. They define the right ids."""
 
+import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -10,6 +12,7 @@ import numpy as np
 import orjson
 
 from beam_tok.blocks import Ints
+from beam_tok.tokenization.files import parse_spec
 from beam_tok.tokenization.seams import encode_in_pieces
 
 
@@ -42,8 +45,8 @@ def has_compiled_tokenizers() -> bool:
 def without_dropout(content: bytes) -> str:
     """BPE dropout would make the ids random."""
     if not re.search(rb'"dropout"\s*:\s*[01]\b', content):
-        return content.decode()
-    spec = orjson.loads(content)
+        return content.decode("utf-8-sig")
+    spec = parse_spec(content)
     spec["model"]["dropout"] = None
     return orjson.dumps(spec).decode()
 
@@ -75,9 +78,16 @@ class _Tokenizers:
         return self._tokenizer.id_to_token(token_id) or ""
 
     def template(self) -> tuple[list[int], list[int]]:
-        bare, dressed = (self._tokenizer.encode("a", add_special_tokens=adds).ids for adds in (False, True))
+        text = next(filter(self._gives_ids, itertools.chain("a", map(self.token, range(self.vocab_size)))), "a")
+        bare, dressed = (self._tokenizer.encode(text, add_special_tokens=adds).ids for adds in (False, True))
         start = next(n for n in range(len(dressed) + 1) if dressed[n : n + len(bare)] == bare)
         return dressed[:start], dressed[start + len(bare) :]
+
+    def _gives_ids(self, text: str) -> bool:
+        """Around a text of no ids, the template's start can't be told from its end."""
+        with contextlib.suppress(Exception):  # a word that it lacks, with no unknown token
+            return bool(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return False
 
 
 class CompiledTokenizers(_Tokenizers):
@@ -147,14 +157,43 @@ class SentencePiece:
         return [], []
 
 
+class WithAddedTokens:
+    """A tokenizer with the tokens that only its settings list. They follow its own, and no text gives them."""
+
+    def __init__(self, reference: Reference, added: dict[int, str]) -> None:
+        self._reference, self._added = reference, added
+        self.name, self.vocab_size = reference.name, reference.vocab_size + len(added)
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        return self._reference.encode(texts)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(
+            "".join(map(self.token, run)) if are_added else self._reference.decode(list(run))
+            for are_added, run in itertools.groupby(ids, self._added.__contains__)
+        )
+
+    def token_id(self, token: str) -> int | None:
+        own = self._reference.token_id(token)
+        return next((found for found, text in self._added.items() if text == token), None) if own is None else own
+
+    def token(self, token_id: int) -> str:
+        return self._added[token_id] if token_id in self._added else self._reference.token(token_id)
+
+    def template(self) -> tuple[list[int], list[int]]:
+        return self._reference.template()
+
+
 def is_sentencepiece(file_name: str) -> bool:
     return file_name.endswith(".model")
 
 
 @functools.lru_cache(maxsize=2)  # workers that are threads of the launcher find it loaded
 def load_reference(file_name: str, content: bytes, special_tokens: str) -> Reference:
-    if is_sentencepiece(file_name):
-        return SentencePiece(content)
+    return SentencePiece(content) if is_sentencepiece(file_name) else open_json(content, special_tokens)
+
+
+def open_json(content: bytes, special_tokens: str) -> Reference:
     library = CompiledTokenizers if has_compiled_tokenizers() else OldTokenizers
     return library(content, parse_special=special_tokens == "parse")
 

@@ -11,6 +11,7 @@ import orjson
 
 from beam_tok.blocks import Ints, Tokens
 from beam_tok.tokenization.engines import Engine, Reference, has_compiled_tokenizers, without_dropout
+from beam_tok.tokenization.files import parse_spec
 from beam_tok.tokenization.seams import encode_in_pieces
 
 _PARTS = (
@@ -47,7 +48,7 @@ class NanoToken:
         import nanotoken
 
         nanotoken.set_cache_entries(1 << 16)  # its default is no faster, and takes 130 MB for each thread
-        spec = orjson.loads(content) | {"truncation": None, "padding": None}
+        spec = parse_spec(content) | {"truncation": None, "padding": None}
         if not parse_special:
             spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
         self._tokenizer = nanotoken.WordPieceTokenizer.from_json(orjson.dumps(spec))

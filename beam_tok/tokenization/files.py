@@ -1,10 +1,13 @@
 """Fetching a tokenizer's files: from a folder, a file, a URL or the Hub."""
 
+import codecs
 import json
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
+
+import orjson
 
 from beam_tok.config import TokenizerConfig
 from beam_tok.errors import ConfigError, RunError
@@ -15,9 +18,11 @@ from beam_tok.storage.urls import base_name
 JSON_FILE = "tokenizer.json"
 MODEL_FILE = "tokenizer.model"
 SETTINGS_FILE = "tokenizer_config.json"
+NAMES_FILE = "special_tokens_map.json"
+MODEL_SETTINGS_FILE = "config.json"
 PREFERRED_FILE = "beam_tok_file"  # in the settings of a folder that holds both forms: the one that defines the ids
 
-_BESIDE = (SETTINGS_FILE, "special_tokens_map.json", "config.json")
+_BESIDE = (SETTINGS_FILE, NAMES_FILE, MODEL_SETTINGS_FILE)
 ALL_FILES = (JSON_FILE, MODEL_FILE, *_BESIDE)
 _MODEL_NAMES = (MODEL_FILE, "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "spm.model")
 _HUB_NAME = re.compile(r"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
@@ -39,6 +44,15 @@ class TokenizerFiles:
 
     def settings(self, file: str) -> dict[str, Any]:
         return _parse_settings(self.contents.get(file), f"{file} of {self.name}")
+
+    def read_spec(self) -> dict[str, Any]:
+        """Empty for a .model."""
+        spec: dict[str, Any] = parse_spec(self.content) if self.main == JSON_FILE else {}
+        return spec
+
+
+def parse_spec(content: bytes) -> Any:
+    return orjson.loads(content.removeprefix(codecs.BOM_UTF8))
 
 
 def _parse_settings(content: bytes | None, shown: str) -> dict[str, Any]:
@@ -100,7 +114,10 @@ def _from_folder(given: str, folder: str, storage: Storage) -> TokenizerFiles:
     models = [entry.path for entry in storage.glob(join(folder, "*.model"), literal_part=len(folder))]
     if len(models) == 1:
         return TokenizerFiles(given, MODEL_FILE, {**beside, MODEL_FILE: storage.read(models[0])})
-    raise ConfigError(f"{given} holds no {JSON_FILE}, and not just one .model file. Give the tokenizer's file itself.")
+    raise ConfigError(
+        f"{given} holds no {JSON_FILE}, and not just one .model file. Give the tokenizer's file itself. "
+        f"For vocab.json, vocab.txt or a tiktoken file, save_pretrained of transformers writes a {JSON_FILE}."
+    )
 
 
 def _download(name: str, revision: str | None, token: str | None) -> str:
