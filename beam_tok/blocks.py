@@ -201,5 +201,5 @@ def to_ipc(table: pa.Table) -> bytes:
     return bytes(sink.getvalue().to_pybytes())
 
 
-def from_ipc(content: bytes) -> pa.Table:
+def from_ipc(content: bytes | memoryview) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()

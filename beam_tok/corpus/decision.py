@@ -39,6 +39,7 @@ class Group(Stored):
 
 
 class Decision(Stored):
+    blocks: int = 0
     validation_cutoff: int = 0
     shares: dict[str, Share] = Field(default_factory=dict)
     groups: list[Group] = Field(default_factory=list)

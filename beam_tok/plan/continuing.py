@@ -1,6 +1,7 @@
 """Deciding what a launch does with what the output already holds. Nothing is written here."""
 
 import logging
+import secrets
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -19,10 +20,12 @@ from beam_tok.plan.changes import (
     unrecorded_files,
 )
 from beam_tok.plan.model import Draft, Plan, SourcePlan
+from beam_tok.plan.owner import read_owner
 from beam_tok.plan.units import cut_units, encode_unit
-from beam_tok.plan.workspace import OWNER, Workspace, read_plan
-from beam_tok.shards.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, Folder, is_block_file
-from beam_tok.tokenization.files import ALL_FILES
+from beam_tok.plan.workspace import DamagedPlanError, Workspace, read_plan, stored_runs
+from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.shards.ownership import is_our_manifest, read_ledger
 
 logger = logging.getLogger(__name__)
 
@@ -37,69 +40,91 @@ class Course:
 def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> Course:
     if overwrite and append:
         raise ConfigError("--overwrite and --append contradict each other. Give one.")
-    if folder.exists("") or any(folder.exists(name) for name in (TOKENIZER, *SPLITS)):
+    if folder.exists("") or any(folder.exists(name) for name in (TOKENIZER, WORK, *SPLITS)):
         raise ConfigError(f"{folder.url}, or a folder that it needs, is a file. Give another output.")
-    old = None if overwrite else read_plan(folder)
-    if old is None:
-        _check_unclaimed(folder, draft, overwrite=overwrite)
+    if overwrite:
         return _start(draft)
+    try:
+        old = read_plan(folder)
+        return _with_old_plan(draft, old, folder, append=append) if old else _without_plan(draft, folder)
+    except DamagedPlanError:
+        return _without_plan(draft, folder)
+
+
+def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> Course:
     workspace = Workspace(folder, old.run)
     is_finished = folder.exists(MANIFEST)
     if old.is_users_pipeline and draft.plan.is_users_pipeline:  # its own steps may have changed, and we can't tell
-        if is_finished:
-            raise ConfigError(f"{folder.url} holds a finished run. Pass overwrite=True, or give another output.")
+        if is_finished or not _has_ended(old, workspace):
+            state = "finished" if is_finished else "live"
+            raise ConfigError(f"{folder.url} holds a {state} run. Pass overwrite=True, or give another output.")
         return _start(draft)
     try:
         return _go_on(draft, old, workspace, append=append)
-    except OutputMismatchError:
-        if is_finished or _block_files(folder) or folder.sizes(workspace.path("receipts")):
+    except OutputMismatchError as error:
+        if is_finished or folder.sizes(workspace.path("receipts")):
             raise
-        return _start(draft)  # the old run wrote nothing, so nothing is lost
+        if not _has_ended(old, workspace):
+            raise OutputMismatchError(f"Another run has begun there, and may still be going. {error}") from None
+        return _start(draft)  # the old run failed before it wrote anything, so nothing is lost
+
+
+def _has_ended(old: Plan, workspace: Workspace) -> bool:
+    owner = read_owner(workspace.folder)
+    if owner is None:  # the first release noted no launch
+        return not (old.config.tokenizer.train or workspace.folder.sizes(workspace.path("scratch")))
+    if old.is_users_pipeline:  # it doesn't tell us how it ends
+        return not owner.is_another_live_process
+    return workspace.folder.read_if_present(workspace.ended_path) == owner.launch.encode()
+
+
+def _without_plan(draft: Draft, folder: Folder) -> Course:
+    """A run's name starts with a hash of its plan, so a lost plan can be stored again by the same command."""
+    owner, is_finished = read_owner(folder), is_our_manifest(folder.read_if_present(MANIFEST) or b"")
+    runs = [run for run, names in stored_runs(folder).items() if names - {"units", "ended"}]
+    if owner and owner.run not in runs and not is_finished:  # it was stopped as it cleared the output
+        runs = []
+    if len(runs) == 1 and runs[0].startswith(f"{_identity(draft)}-") and not draft.plan.is_users_pipeline:
+        return Course("resume", draft.plan.model_copy(update={"run": runs[0]}), draft.units)
+    if is_finished or runs:
+        raise OutputMismatchError(
+            f"{folder.url} holds {'a finished' if is_finished else 'an unfinished'} run without its plan: {PLAN} or "
+            "its list of units is missing or damaged. Use the run's first command, or start anew with --overwrite."
+        )
+    return _start(draft)
+
+
+def _identity(draft: Draft) -> str:
+    plan = draft.plan
+    facts = [
+        settings_that_matter(plan, plan.sources),
+        plan.tokenizer and tokenizer_facts(plan.tokenizer),
+        [source.model_dump(mode="json") for source in plan.sources.values()],
+    ]
+    identity = xxhash.xxh3_64(orjson.dumps(facts))
+    for unit in draft.units:
+        identity.update(encode_unit(unit))
+    return identity.hexdigest()
 
 
 def _start(draft: Draft) -> Course:
-    plan = draft.plan
-    facts = [
-        plan.config.output,
-        settings_that_matter(plan, plan.sources),
-        plan.tokenizer and tokenizer_facts(plan.tokenizer),
-    ]
-    run = xxhash.xxh3_64(orjson.dumps(facts))
-    for unit in draft.units:
-        run.update(encode_unit(unit))
-    return Course("start", plan.model_copy(update={"run": run.hexdigest()}), draft.units)
+    """Even the same command gets a new name, so that no late file of the run before it counts."""
+    run = f"{_identity(draft)}-{secrets.token_hex(6)}"
+    return Course("start", draft.plan.model_copy(update={"run": run}), draft.units)
 
 
-def _block_files(folder: Folder) -> list[str]:
-    return [path for name in DATA_FOLDERS for path in folder.sizes(name) if is_block_file(path)]
-
-
-def _check_unclaimed(folder: Folder, draft: Draft, *, overwrite: bool) -> None:
-    """We never replace a file that we didn't write, and never leave a foreign one to be read as a shard."""
-    if folder.exists(OWNER) and (overwrite or not folder.exists(MANIFEST)):
-        return
-    if b'"beam_tok_version"' in (folder.read_if_present(MANIFEST) or b""):
-        if overwrite:
-            return
-        raise OutputMismatchError(f"{folder.url} holds a finished run without its plan. Start anew with --overwrite.")
-    ours = draft.tokenizer_files.contents if draft.tokenizer_files else {}
-    foreign = [name for name in (MANIFEST, CARD) if folder.exists(name)]
-    foreign += [path for name in DATA_FOLDERS for path in folder.sizes(name) if path.endswith(".parquet")]
-    foreign += [
-        f"{TOKENIZER}/{name}"
-        for name in ALL_FILES
-        if folder.read_if_present(f"{TOKENIZER}/{name}") not in (None, ours.get(name))
-    ]
-    if foreign:
-        raise ConfigError(
-            f"{folder.url} holds files that beam-tok didn't write: {listed(foreign, 3)}. "
-            "Move them, or give another output."
-        )
+def _old_tokenizer(draft: Draft, old: Plan, workspace: Workspace) -> TokenizerInfo | None:
+    """A run that trained its tokenizer finds it at tokenizer.path the next time."""
+    if info := old.tokenizer or workspace.trained_tokenizer():
+        return info
+    files = draft.tokenizer_files
+    was_trained = files and read_ledger(workspace.folder).has(f"{TOKENIZER}/{files.main}", files.content)
+    return draft.plan.tokenizer if was_trained else None
 
 
 def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Course:
     url = workspace.folder.url
-    if changes := changed_settings(old, draft.plan, old.tokenizer or workspace.trained_tokenizer(), appending=append):
+    if changes := changed_settings(old, draft.plan, _old_tokenizer(draft, old, workspace), appending=append):
         raise OutputMismatchError(
             f"{url} was made with other settings: {'; '.join(changes[:5])}. "
             "Use the old settings, give another output, or start anew with --overwrite."
@@ -110,7 +135,7 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
             "If that has changed since, start anew with --overwrite."
         )
     old_files: dict[str, set[File]] = defaultdict(set)
-    for unit in workspace.units(old.pages):
+    for unit in workspace.units(old):
         old_files[unit.source].update(span.file for span in unit.spans)
     inputs = {name: changed_input(sorted(old_files[name]), found.files) for name, found in draft.found.items()}
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
@@ -123,7 +148,7 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
                     f"The input of {url} is not what it was: {listed((file.path for file in files), 3)} {what}. "
                     "Restore it, give another output, or start anew with --overwrite."
                 )
-    plan = plan.model_copy(update={"sources": old.sources, "pages": old.pages})
+    plan = plan.model_copy(update={"sources": old.sources, "pages": old.pages, "page_digests": old.page_digests})
     added = {name: each.added for name, each in inputs.items() if each.added}
     if added and not append:
         raise OutputMismatchError(
@@ -172,8 +197,3 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
         sources[name] = before.model_copy(update={"units": before.units + len(units), "size": size})
         new_units += units
     return Course("append", plan.model_copy(update={"sources": sources}), new_units)
-
-
-def stale_files(folder: Folder) -> list[str]:
-    """All that an earlier run may have written beside its hidden folder, the manifest first."""
-    return [MANIFEST, CARD, *_block_files(folder), *(f"{TOKENIZER}/{name}" for name in ALL_FILES)]

@@ -1,41 +1,61 @@
 """The hidden folder in which a run keeps its plan, receipts and decisions."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import xxhash
-from pydantic import ValidationError
 
 from beam_tok.blocks import BlockKey, Unit
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.plan.model import Plan
 from beam_tok.plan.units import decode_unit, encode_unit
+from beam_tok.shards.checksums import sealed, unsealed, unsealed_json
 from beam_tok.shards.folder import PLAN, TOKENIZER, WORK, Folder, digest_of
 from beam_tok.shards.manifest import FORMAT_VERSION, TokenizerInfo
+from beam_tok.shards.ownership import RUN_FOLDER
 
-OWNER = f"{WORK}/owner"  # names the run that may write here
 REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
 _UNITS_IN_PAGE = 10_000
+_FOLDERS = ("scratch", "copies", "failed", "units", "receipts")
+_FILES = ("decision.json", "trained.json", "ended")
+
+
+class DamagedPlanError(ConfigError):
+    """The next launch may be able to store it again."""
 
 
 def read_plan(folder: Folder) -> Plan | None:
     content = folder.read_if_present(PLAN)
     if content is None:
         return None
+    stated = re.search(rb'"format_version": ?(\d+)', content)
+    if stated and int(stated[1]) > FORMAT_VERSION:
+        raise ConfigError(f"{folder.url_of(PLAN)} is from a newer beam-tok. Upgrade, or start anew with --overwrite.")
+    plan = unsealed_json(Plan, content, may_lack_checksum=True)
     try:
-        plan = Plan.model_validate_json(content)
-        if plan.format_version <= FORMAT_VERSION and plan.config.sources:
+        if plan and plan.config.sources:
             return plan
-    except ValidationError:
+    except ValueError:
         pass
-    raise ConfigError(
-        f"{folder.url_of(PLAN)} is damaged, or from a newer beam-tok. Upgrade, or start anew with --overwrite."
+    raise DamagedPlanError(
+        f"{folder.url_of(PLAN)} is damaged, or from a newer beam-tok. Run the job again, or upgrade beam-tok."
     )
+
+
+def stored_runs(folder: Folder) -> dict[str, set[str]]:
+    """Each run that has files here, and the names at the top of its folder."""
+    runs = defaultdict(set)
+    for match in filter(None, map(RUN_FOLDER.fullmatch, folder.sizes(WORK))):
+        if (name := match[2].partition("/")[0]) in (*_FOLDERS, *_FILES):
+            runs[match[1]].add(name)
+    return dict(runs)
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """Each run has a folder of its own, so that it never takes another run's receipts for its own."""
+    """Each run has a folder of its own, so that it never takes another run's files for its own."""
 
     folder: Folder
     run: str
@@ -60,40 +80,72 @@ class Workspace:
     def trained_path(self) -> str:
         return self.path("trained.json")
 
+    @property
+    def ended_path(self) -> str:
+        """It names a launch that has failed, or that started no job."""
+        return self.path("ended")
+
     def failure_path(self, input_file: str) -> str:
         return self.path(f"failed/{xxhash.xxh3_128_hexdigest(input_file.encode())}")
 
-    def is_owned(self) -> bool:
-        return self.folder.read_if_present(OWNER) == self.run.encode()
+    def write_checked(self, path: str, content: bytes) -> None:
+        self.folder.write(path, sealed(path, content))
 
-    def check_owned(self) -> None:
-        if not self.is_owned():
-            raise RunError(
-                f"Another run has taken over {self.folder.url}, so this one stops. Give each run its own output."
-            )
+    def read_checked(self, path: str) -> memoryview | None:
+        """None if the file is missing or damaged."""
+        return unsealed(path, self.folder.read_if_present(path))
 
     def trained_tokenizer(self) -> TokenizerInfo | None:
         """The tokenizer that this run trained, if it is still there."""
-        content = self.folder.read_if_present(self.trained_path)
-        if content is None:
-            return None
-        info = TokenizerInfo.model_validate_json(content)
-        model = self.folder.read_if_present(f"{TOKENIZER}/{info.file}") or b""
-        return info if digest_of(model) == info.sha256 else None
+        info = unsealed_json(TokenizerInfo, self.folder.read_if_present(self.trained_path), may_lack_checksum=True)
+        model = info and self.folder.read_if_present(f"{TOKENIZER}/{info.file}")
+        return info if info and digest_of(model or b"") == info.sha256 else None
 
-    def write_units(self, units: Iterable[Unit], first_page: int) -> int:
-        """Store the units, the largest first, and return the number of the next page."""
+    def _page_path(self, page: int) -> str:
+        return self.path(f"units/{page:05}.jsonl")
+
+    def with_units(self, plan: Plan, units: Iterable[Unit]) -> Plan:
+        """Store the units, the largest first, and return the plan with their pages."""
         lines = [encode_unit(unit) for unit in sorted(units, key=lambda unit: -unit.size)]
         starts = range(0, len(lines), _UNITS_IN_PAGE)
-        for page, start in enumerate(starts, first_page):
-            self.folder.write(self.path(f"units/{page:05}.jsonl"), b"\n".join(lines[start : start + _UNITS_IN_PAGE]))
-        return first_page + len(starts)
+        digests = dict(plan.page_digests)
+        for page, start in enumerate(starts, plan.pages):
+            content = b"\n".join(lines[start : start + _UNITS_IN_PAGE])
+            self.folder.update(self._page_path(page), content)
+            digests[page] = digest_of(content)
+        return plan.model_copy(update={"pages": plan.pages + len(starts), "page_digests": digests})
 
-    def units(self, pages: int) -> Iterator[Unit]:
-        for page in range(pages):
-            path = self.path(f"units/{page:05}.jsonl")
-            try:
-                units = list(map(decode_unit, self.folder.read(path).split(b"\n")))
-            except (ValueError, TypeError):
-                raise RunError(f"{self.folder.url_of(path)} is damaged. Start anew with --overwrite.") from None
+    def units(self, plan: Plan) -> Iterator[Unit]:
+        count = 0
+        for page in range(plan.pages):
+            units = self._page(page, plan.page_digests.get(page))
+            count += len(units)
             yield from units
+        if count != plan.units:
+            raise self._damaged(self.path("units"))
+
+    def _page(self, page: int, digest: str | None) -> list[Unit]:
+        content = self.folder.read_if_present(self._page_path(page)) or b""
+        try:
+            if digest in (None, digest_of(content)):
+                return list(map(decode_unit, content.split(b"\n")))
+        except (ValueError, TypeError):
+            pass
+        raise self._damaged(self._page_path(page))
+
+    def _damaged(self, path: str) -> DamagedPlanError:
+        return DamagedPlanError(f"{self.folder.url_of(path)} is damaged or missing. Run the job again.")
+
+    def lost(self, path: str) -> RunError:
+        """The error for a file that fails its check, unless a new owner is the cause."""
+        self.folder.guard()
+        return RunError(
+            f"{self.folder.url_of(path)} was damaged or removed during the run. Run the same command again."
+        )
+
+    def remove(self) -> None:
+        for name in _FILES:
+            self.folder.remove(self.path(name))
+        for name in _FOLDERS:
+            self.folder.remove_folder(self.path(name))
+        self.folder.remove_if_empty(self.path(""))

@@ -24,7 +24,7 @@ from beam_tok.runners.shipping import pinning_libraries
 from beam_tok.shards.manifest import Manifest, TokenizerInfo
 from beam_tok.steps.job import Job
 from beam_tok.steps.prepare import claim_output
-from beam_tok.steps.training import save_model
+from beam_tok.steps.training import check_replaceable, save_model
 from beam_tok.storage import absolute
 from beam_tok.tokenization.losses import loss_warnings
 
@@ -82,7 +82,7 @@ def launch(
     if runner_kind(options) == "local":
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
-        with reporting_progress(job, report):
+        with job.noting_failure(runs_here=True), reporting_progress(job, report):
             result = run_locally(lambda graph, job: pipeline.build(graph, job, {}), job, options, workers)
         return _launched(draft, job, result, is_finished=True)
 
@@ -93,9 +93,10 @@ def launch(
     with cluster.new_pipeline(options) as graph:
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
-        if runner_kind(options) == "dataflow":
-            return _on_dataflow(graph, draft, job, report, announce, wait=wait)
-        return _through_job_server(graph, draft, job, report)
+        with job.noting_failure(runs_here=False):
+            if runner_kind(options) == "dataflow":
+                return _on_dataflow(graph, draft, job, report, announce, wait=wait)
+            return _through_job_server(graph, draft, job, report)
 
 
 def _on_dataflow(
@@ -108,6 +109,8 @@ def _on_dataflow(
     with pinning_libraries(draft, job, options):
         result = cluster.submit(graph)
     is_running = dataflow.starts_a_job(options)
+    if dataflow.is_dry_run(options):
+        job.note_end()
     if is_running and announce:
         announce(dataflow.job_page(result, options))
     if is_running and wait:
@@ -174,6 +177,8 @@ def train_tokenizer(
         changes = {"output": folder, "save_documents": False, "tokenizer": {"path": path, "train": recipe}}
         checked = load_config(given, overrides=changes)
         draft = draft_plan(load_config(checked, overrides={"tokenizer.path": None}) if overwrite else checked)
+        if overwrite:
+            check_replaceable(path, draft)
         if draft.plan.tokenizer:
             logger.warning(f"{path} exists, so nothing was trained. To train it anew, add --overwrite.")
             return draft.plan.tokenizer
@@ -183,7 +188,6 @@ def train_tokenizer(
         info = job.workspace.trained_tokenizer()
         assert info is not None
         if overwrite:
-            job.access.storage.remove(path)
-            save_model(job.workspace.folder.read(f"tokenizer/{info.file}"), path, job.access.storage)
+            save_model(job.workspace.folder.read(f"tokenizer/{info.file}"), path, job.access.storage, replaces=True)
     _warn(info.warnings)
     return info.model_copy(update={"name": path})

@@ -11,7 +11,7 @@ from beam_tok.corpus.decision import Decision
 from beam_tok.errors import BeamTokError
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.receipts import read_receipt
-from beam_tok.steps.job import Job
+from beam_tok.steps.job import Job, stored_decision
 
 _POLL_SECONDS = 0.5
 
@@ -27,7 +27,7 @@ class _Watcher:
     def __init__(self, job: Job) -> None:
         self._job, self._plan = job, job.read_plan()
         self._workspace, self._folder = job.workspace, job.workspace.folder
-        self._sizes = {(unit.source, unit.number): unit.size + 1 for unit in self._workspace.units(self._plan.pages)}
+        self._sizes = {(unit.source, unit.number): unit.size + 1 for unit in self._workspace.units(self._plan)}
         self._seen: set[str] = set()
         self._read: Counter[tuple[str, int]] = Counter()
         self._finished: set[tuple[str, int]] = set()
@@ -38,9 +38,9 @@ class _Watcher:
         if self._job.trains and not self._folder.exists(self._workspace.trained_path):
             return Progress("Training the tokenizer", None)
         if self._plan.config.corpus_decisions and self._decision is None:
-            if (content := self._folder.read_if_present(self._workspace.decision_path)) is None:
+            self._decision = stored_decision(self._workspace)
+            if self._decision is None:
                 return self._survey()
-            self._decision = Decision.model_validate_json(content)
         self._take_new_receipts()
         done = sum(
             self._sizes[unit] if unit in self._finished else min(read, 0.95 * self._sizes[unit])

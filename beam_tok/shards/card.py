@@ -5,7 +5,7 @@ import re
 import yaml
 
 from beam_tok.shards.folder import DOCUMENTS
-from beam_tok.shards.manifest import Manifest
+from beam_tok.shards.manifest import Manifest, TokenizerInfo
 
 _ROWS = """\
 | Column | Holds |
@@ -38,6 +38,11 @@ def _header(manifest: Manifest) -> str:
     return f"---\n{yaml.safe_dump({'tags': ['beam-tok'], 'configs': configs}, sort_keys=False)}---"
 
 
+def _roles(info: TokenizerInfo) -> str:
+    """The first release kept no digest of its card, so it is known only by being made again to the letter."""
+    return _plain(info.roles) if info.counts_losses else f"BOS {info.bos_id}, EOS {info.eos_id}, pad {info.pad_id}"
+
+
 def _losses(manifest: Manifest) -> str:
     totals = manifest.totals
     return f" Its unknown rate is {totals.unknown_rate or 0:.2%}: {totals.losses}." if totals.losses else ""
@@ -62,7 +67,7 @@ def dataset_card(manifest: Manifest) -> str:
         parts += [
             _table(["Split", "Documents", "Rows", "Tokens", "Padding"], splits),
             f"The tokenizer is {_plain(tokenizer.name)}, copied to `tokenizer/`: {tokenizer.vocab_size:,} ids, "
-            f"{_plain(tokenizer.roles)}.{_losses(manifest)}",
+            f"{_roles(tokenizer)}.{_losses(manifest)}",
             f"Packing: {_plain(manifest.pack)}.",
             _ROWS,
         ]

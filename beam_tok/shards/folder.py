@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from beam_tok.config.access import storage_with
 from beam_tok.config.settings import StorageOptions
 from beam_tok.errors import RunError
 from beam_tok.storage import Storage, absolute, join
+from beam_tok.storage.files import Guard, is_temporary, unguarded
 
 MANIFEST = "manifest.json"
 CARD = "README.md"
@@ -43,6 +44,7 @@ class Folder:
 
     url: str
     storage: Storage
+    guard: Guard = unguarded  # called before each change
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], storage_options: StorageOptions | None = None) -> "Folder":
@@ -56,6 +58,8 @@ class Folder:
         try:
             yield
         except OSError as error:
+            if isinstance(error, FileNotFoundError):  # as when a new owner has removed our files
+                self.guard()
             raise RunError(
                 f"Can't {action} {self.url_of(path)}: {error.strerror or error}. "
                 "Check the free space and your access there, then run the same command again."
@@ -85,7 +89,7 @@ class Folder:
 
     def write(self, path: str, content: bytes | memoryview) -> None:
         with self.explaining("write", path):
-            self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY))
+            self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY), guard=self.guard)
 
     def update(self, path: str, content: bytes) -> None:
         """Write a file unless it already holds this."""
@@ -93,9 +97,19 @@ class Folder:
             self.write(path, content)
 
     def remove(self, path: str) -> None:
+        self.guard()
         with self.explaining("remove", path):
             self.storage.remove(self.url_of(path))
 
     def remove_folder(self, path: str) -> None:
+        self.guard()
         with self.explaining("remove", path):
             self.storage.remove_folder(self.url_of(path))
+
+    def remove_if_empty(self, path: str) -> None:
+        self.storage.remove_if_empty(self.url_of(path))
+
+    def remove_temporaries(self, beside: Iterable[str]) -> None:
+        """Those in their own folder, and those among these paths. A write that still needs its own then fails."""
+        for path in filter(is_temporary, (*self.sizes(TEMPORARY), *beside)):
+            self.remove(path)

@@ -33,7 +33,8 @@ class Ledger(Stored):
     lacks_digests: bool = False  # the first release noted only the tokenizer's main file
 
     def has(self, path: str, content: bytes) -> bool:
-        return digest_of(content) in self.digests.get(path, ())
+        """After a power cut, a file that we wrote may be empty."""
+        return path in self.digests and (not content or digest_of(content) in self.digests[path])
 
     def with_files(self, contents: Mapping[str, bytes]) -> "Ledger":
         added = {path: sorted({*self.digests.get(path, ()), digest_of(own)}) for path, own in contents.items()}
@@ -46,6 +47,10 @@ class Ledger(Stored):
 class _Planned(Stored):
     run: InnerPath
     tokenizer: TokenizerInfo | None
+
+
+def is_our_manifest(content: bytes) -> bool:
+    return b'"beam_tok_version"' in content
 
 
 def manifest_if_sound(folder: Folder) -> Manifest | None:
@@ -73,7 +78,7 @@ def read_ledger(folder: Folder) -> Ledger:
 def _planned_tokenizer(folder: Folder) -> TokenizerInfo | None:
     plan = unsealed_json(_Planned, folder.read_if_present(PLAN), may_lack_checksum=True)
     if plan is None or plan.tokenizer:
-        return plan and plan.tokenizer
+        return plan.tokenizer if plan else None
     trained = folder.read_if_present(f"{WORK}/{plan.run}/trained.json")
     return unsealed_json(TokenizerInfo, trained, may_lack_checksum=True)
 

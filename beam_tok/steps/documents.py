@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import CONDITION, COPIES, PLACE, ROW, VALIDATION, Block, Mask, document_columns
+from beam_tok.blocks import CONDITION, COPIES, PLACE, ROW, VALIDATION, Block, BlockKey, Mask, document_columns
 from beam_tok.config import Config
 from beam_tok.corpus.decision import copies_wanted, in_validation, validation_cutoff
 from beam_tok.corpus.dedup import duplicates
@@ -49,6 +49,14 @@ def was_validation(block: Block) -> Mask:
     return block.values(VALIDATION) if VALIDATION in block.table.column_names else np.zeros(len(block), bool)
 
 
+def copied_rows(worker: Worker, key: BlockKey) -> bytes:
+    """Dedup's verdict on a block. A missing one is an error, and never means that there are no copies."""
+    path = worker.workspace.copies_path(key)
+    if (verdict := worker.workspace.read_checked(path)) is None:
+        raise worker.workspace.lost(path)
+    return bytes(verdict)
+
+
 def normalize(worker: Worker, block: Block) -> Iterator[Block]:
     """Clean a block, and apply the decisions over the whole corpus to it."""
     config, dropped = worker.config, []
@@ -65,8 +73,7 @@ def normalize(worker: Worker, block: Block) -> Iterator[Block]:
     source = config.source(block.key.source)
     block = block.with_column(VALIDATION, in_validation(hashes, was_validation(block), source, config.seed, cutoff))
     if config.dedup == "exact":
-        copied_rows = worker.folder.read_if_present(worker.workspace.copies_path(block.key)) or b""
-        block = drop(block, duplicates(hashes, block.values(ROW), copied_rows), "duplicate")
+        block = drop(block, duplicates(hashes, block.values(ROW), copied_rows(worker, block.key)), "duplicate")
     if dropped:
         block = _with_saved(block, DROPPED_DOCUMENTS, pa.concat_tables(dropped))
     if config.save_documents and config.tokenizes:

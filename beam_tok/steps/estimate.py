@@ -8,6 +8,7 @@ from beam_tok.blocks import Block, Unit
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.decision import plan_shares
 from beam_tok.errors import RunError
+from beam_tok.plan.clearing import plan_clearing
 from beam_tok.plan.continuing import choose_course
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
@@ -61,9 +62,10 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
     plan, checked = draft.plan, draft.plan.config
     action = "start"
     if checked.output:
-        action = choose_course(
-            draft, Folder(checked.output, draft.access.storage), overwrite=overwrite, append=append
-        ).action
+        folder = Folder(checked.output, draft.access.storage)
+        course = choose_course(draft, folder, overwrite=overwrite, append=append)
+        plan_clearing(draft, course, folder)
+        action = course.action
     encoder = (
         Encoder(plan.tokenizer, draft.tokenizer_files.content) if plan.tokenizer and draft.tokenizer_files else None
     )

@@ -10,8 +10,9 @@ from beam_tok.blocks import SPLITS, BlockKey, Counts
 from beam_tok.errors import InputError, RunError, listed
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.card import dataset_card
-from beam_tok.shards.folder import BAD_RECORDS, CARD, DATA_FOLDERS, MANIFEST, TEMPORARY, is_block_file
-from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceReport, SplitTotals, Totals
+from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
+from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals
+from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
 from beam_tok.shards.receipts import Receipt, sum_counts, totals_of
 from beam_tok.steps.job import Worker
 from beam_tok.steps.regrouping import bucket_key
@@ -19,18 +20,31 @@ from beam_tok.tokenization.encoder import read_tokenizer
 
 DEFAULT_BAD_SHARE = 0.1
 _FEW_BAD_RECORDS = 5  # the default share doesn't apply to so few
+_ADVICE = {"tail": "lower pack.seq_len or set pack.tail: pad", "no_tokens": "use a tokenizer that covers the text"}
 
 
 def finish(worker: Worker, receipts: Iterable[Receipt | None]) -> Iterator[Manifest]:
-    manifest = _manifest(worker, _in_order(worker, filter(None, receipts)))
+    folder, ordered = worker.folder, _in_order(worker, filter(None, receipts))
+    ledger = read_ledger(folder)
+    manifest = _manifest(worker, ordered, ledger)
     _check_totals(manifest)
-    worker.workspace.check_owned()
-    _settle_files(worker, manifest)
-    worker.folder.update(CARD, dataset_card(manifest).encode())
-    worker.folder.remove_folder(worker.workspace.path("scratch"))
+    folder.guard()
+    _settle_files(worker, manifest, ledger)
+    _remove_other_receipts(worker, ordered)
+    card, listing = (
+        dataset_card(manifest).encode(),
+        orjson.dumps(manifest.model_dump(mode="json"), option=orjson.OPT_INDENT_2),
+    )
+    old_card, old_listing = folder.read_if_present(CARD), folder.read_if_present(MANIFEST)
+    if old_listing and not is_our_manifest(old_listing):
+        raise RunError(f"{folder.url_of(MANIFEST)} is not beam-tok's. Move it, then run the same command again.")
+    ledger.model_copy(update={"data": []}).with_files({CARD: card, MANIFEST: listing}).store(folder)
+    if old_card is None or ledger.has(CARD, old_card):
+        folder.update(CARD, card)
+    folder.remove_folder(worker.workspace.path("scratch"))
     worker.job.spill_folder.remove_folder("")
-    worker.folder.update(MANIFEST, orjson.dumps(manifest.model_dump(mode="json"), option=orjson.OPT_INDENT_2))
-    worker.folder.remove_folder(TEMPORARY)
+    folder.update(MANIFEST, listing)
+    folder.remove_if_empty(TEMPORARY)
     yield manifest
 
 
@@ -80,7 +94,7 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
     return SourceReport(**totals)
 
 
-def _manifest(worker: Worker, receipts: list[Receipt]) -> Manifest:
+def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manifest:
     counts = sum_counts(receipts)
     shards = sorted((shard for receipt in receipts for shard in receipt.shards), key=lambda shard: shard.split)
     by_split = {split: [shard for shard in shards if shard.split == split] for split in SPLITS}
@@ -101,7 +115,15 @@ def _manifest(worker: Worker, receipts: list[Receipt]) -> Manifest:
         inherits_cut_documents=worker.plan.inherits_cut_documents,
         shards=shards,
         files=[stored for receipt in receipts for stored in receipt.files],
+        tokenizer_files=list(_tokenizer_files(worker.folder, ledger)) if worker.config.tokenizes else [],
     )
+
+
+def _tokenizer_files(folder: Folder, ledger: Ledger) -> Iterator[StoredFile]:
+    """Those that we wrote, and that are still as we wrote them."""
+    for path in sorted(path for path in ledger.digests if path.startswith(f"{TOKENIZER}/")):
+        if (content := folder.read_if_present(path)) and ledger.has(path, content):
+            yield StoredFile(path=path, bytes=len(content), digest=digest_of(content))
 
 
 def _check_bad_share(worker: Worker, counts: Counts, name: str) -> None:
@@ -119,7 +141,7 @@ def _check_totals(manifest: Manifest) -> None:
     totals = manifest.totals
     if not totals.documents_written:
         reasons = listed(f"{number:,} {reason}" for reason, number in Counter(totals.dropped).most_common())
-        advice = "lower pack.seq_len or set pack.tail: pad" if "tail" in totals.dropped else "loosen the filters"
+        advice = next((fix for reason, fix in _ADVICE.items() if reason in totals.dropped), "loosen the filters")
         raise RunError(
             f"No document is left to write: {totals.documents_read:,} were read; dropped: {reasons}. "
             f"Check the input and text_field, or {advice}."
@@ -135,13 +157,21 @@ def _check_totals(manifest: Manifest) -> None:
         )
 
 
-def _settle_files(worker: Worker, manifest: Manifest) -> None:
+def _settle_files(worker: Worker, manifest: Manifest, ledger: Ledger) -> None:
     """Every file is there at its size, and none of ours is left over from an earlier attempt."""
     if manifest.tokenizer:
         read_tokenizer(worker.folder, manifest.tokenizer)
-    present = {path: size for name in DATA_FOLDERS for path, size in worker.folder.sizes(name).items()}
+    present = worker.folder.data_sizes()
     for stored in (*manifest.shards, *manifest.files):
         if present.pop(stored.path, None) != stored.bytes:
             raise RunError(f"{worker.folder.url_of(stored.path)} was removed or replaced. Run the same command again.")
-    for path in filter(is_block_file, present):
+    for path in recorded_among(worker.folder, present, ledger, None):
         worker.folder.remove(path)
+
+
+def _remove_other_receipts(worker: Worker, receipts: list[Receipt]) -> None:
+    """Those of blocks that are no more, since an input file was mended. Their paths are free again."""
+    if worker.job.resumes:
+        current = {worker.workspace.receipt_path(receipt.key, receipt.made_from) for receipt in receipts}
+        for path in worker.folder.sizes(worker.workspace.path("receipts")).keys() - current:
+            worker.folder.remove(path)

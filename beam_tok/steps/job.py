@@ -16,8 +16,10 @@ from beam_tok.config.access import Access
 from beam_tok.corpus.decision import Decision
 from beam_tok.errors import RunError
 from beam_tok.plan.model import Plan
+from beam_tok.plan.owner import OWNER, while_owned
 from beam_tok.plan.workspace import Workspace, read_plan
-from beam_tok.shards.folder import Folder
+from beam_tok.shards.checksums import unsealed_json
+from beam_tok.shards.folder import PLAN, Folder
 from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
 from beam_tok.sources.reader import Reader
 from beam_tok.storage import Storage, absolute, is_local
@@ -49,6 +51,7 @@ class Job:
 
     output: str
     run: str
+    launch: str
     access: Access
     versions: dict[str, str]  # of the tokenizer's libraries, on the launcher
     beam_tok_version: str
@@ -59,16 +62,19 @@ class Job:
 
     @property
     def workspace(self) -> Workspace:
-        return Workspace(Folder(self.output, self.access.storage), self.run)
+        return Workspace(while_owned(Folder(self.output, self.access.storage), self.launch), self.run)
 
     def read_plan(self) -> Plan:
-        plan = read_plan(self.workspace.folder)
-        if plan is None:
+        folder = self.workspace.folder
+        plan = read_plan(folder)
+        if plan is None and not folder.exists(OWNER):
             raise RunError(
                 f"There is no plan under {self.output}. Every worker must see the output that the launcher wrote to: "
                 "use an object store or a shared mount."
             )
-        self.workspace.check_owned()
+        folder.guard()
+        if plan is None:
+            raise self.workspace.lost(PLAN)
         return plan
 
     def read_manifest(self) -> Manifest:
@@ -77,9 +83,22 @@ class Job:
 
     @property
     def spill_folder(self) -> Folder:
-        if is_local(self.output):
-            return Folder(self.workspace.folder.url_of(self.workspace.path("scratch")), Storage())
-        return Folder(absolute(os.path.join(tempfile.gettempdir(), f"beam-tok-{self.run}")), Storage())
+        return spill_folder(self.workspace.folder, self.run)
+
+    def note_end(self) -> None:
+        """No worker is going on with this launch, so a different run may take an output that it left empty."""
+        with contextlib.suppress(RunError):
+            self.workspace.folder.write(self.workspace.ended_path, self.launch.encode())
+
+    @contextlib.contextmanager
+    def noting_failure(self, *, runs_here: bool) -> Iterator[None]:
+        """For the launcher. Ctrl-C doesn't stop a cluster, and gives up no survey or training."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Exception) or (runs_here and not (self.trains or self.decides)):
+                self.note_end()
+            raise
 
     def check_not_stopped(self) -> None:
         if self.local and (os.path.exists(self.local.stop_file) or not os.path.isdir(self.local.folder)):
@@ -98,6 +117,12 @@ class Job:
         except Exception as error:
             self.report_failure("".join(traceback.format_exception(error, chain=False)))
             raise
+
+
+def spill_folder(output: Folder, run: str) -> Folder:
+    if is_local(output.url):
+        return Folder(output.url_of(Workspace(output, run).path("scratch")), Storage(), output.guard)
+    return Folder(absolute(os.path.join(tempfile.gettempdir(), f"beam-tok-{run}")), Storage(), output.guard)
 
 
 class Stopped(Exception):
@@ -159,5 +184,13 @@ class Worker:
     def decision(self) -> Decision:
         if not self.config.corpus_decisions:
             return Decision()
-        path = self.workspace.decision_path
-        return self.once("decision", lambda: Decision.model_validate_json(self.folder.read(path)))
+        return self.once("decision", self._read_decision)
+
+    def _read_decision(self) -> Decision:
+        if decision := stored_decision(self.workspace):
+            return decision
+        raise self.workspace.lost(self.workspace.decision_path)
+
+
+def stored_decision(workspace: Workspace) -> Decision | None:
+    return unsealed_json(Decision, workspace.folder.read_if_present(workspace.decision_path))

@@ -1,20 +1,33 @@
 """Claiming the output and storing the plan there."""
 
+import logging
 from importlib.metadata import version
 from typing import Any
 
 import beam_tok
 from beam_tok.config import ConfigSource, load_config
 from beam_tok.errors import ConfigError, RunError
-from beam_tok.plan.continuing import Course, choose_course, stale_files
+from beam_tok.plan.clearing import SET_ASIDE, Clearing, plan_clearing
+from beam_tok.plan.continuing import Course, choose_course
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
-from beam_tok.plan.workspace import OWNER, Workspace
-from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder
-from beam_tok.steps.job import Job
+from beam_tok.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
+from beam_tok.plan.workspace import Workspace, stored_runs
+from beam_tok.shards.checksums import sealed_json
+from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, Folder, digest_of
+from beam_tok.shards.ownership import (
+    Ledger,
+    block_name,
+    listed_in,
+    manifest_if_sound,
+    receipts_by_block,
+    recorded_among,
+)
+from beam_tok.steps.job import Job, spill_folder
+from beam_tok.steps.survey import is_decided
 from beam_tok.steps.training import save_model
-from beam_tok.tokenization.conversion import transformers_files
-from beam_tok.tokenization.files import MODEL_FILE, SETTINGS_FILE
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(config: ConfigSource = None, *, overwrite: bool = False, record_groups: int = 16, **flags: Any) -> Job:
@@ -33,9 +46,14 @@ def prepare(config: ConfigSource = None, *, overwrite: bool = False, record_grou
 def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
     folder = Folder(str(draft.plan.config.output), draft.access.storage)
     try:
+        before = read_owner(folder)
         course = choose_course(draft, folder, overwrite=overwrite, append=append)
-        workspace = Workspace(folder, course.plan.run)
-        _store(draft, course, workspace)
+        clearing = plan_clearing(draft, course, folder)
+        if not overwrite and read_owner(folder) != before:
+            raise taken_over(folder)
+        launch = _claim(course, folder, before)
+        workspace = Workspace(while_owned(folder, launch), course.plan.run)
+        _store(course, clearing, workspace)
     except RunError as error:  # no work has begun, so an output that can't be written is a mistake in the command
         raise ConfigError(str(error)) from error
     plan, config = course.plan, course.plan.config
@@ -43,36 +61,71 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
     if tokenizer and config.tokenizer.train:
         save_model(folder.read(f"{TOKENIZER}/{tokenizer.file}"), config.tokenizer.path, folder.storage)
     trains = config.tokenizes and tokenizer is None
+    versions = tokenizer.versions if tokenizer else {"sentencepiece": version("sentencepiece")} if trains else {}
+    has_languages = any(config.filter_for(source).languages for source in config.sources)
     return Job(
         output=folder.url,
         run=plan.run,
+        launch=launch,
         access=draft.access,
-        versions=tokenizer.versions if tokenizer else {"sentencepiece": version("sentencepiece")} if trains else {},
+        versions=versions | ({"pycld2": version("pycld2")} if has_languages else {}),
         beam_tok_version=beam_tok.__version__,
         resumes=course.action != "start",
         trains=trains,
-        decides=bool(config.corpus_decisions) and not folder.exists(workspace.decision_path),
+        decides=bool(config.corpus_decisions) and not is_decided(config, workspace),
     )
 
 
-def _store(draft: Draft, course: Course, workspace: Workspace) -> None:
+def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
+    """Return the launch's name. One that only checks a finished output keeps the last, and so writes nothing."""
+    if before and before.run == course.plan.run and course.action == "resume" and folder.exists(MANIFEST):
+        return before.launch
+    owner = Owner.this_launch(course.plan.run)
+    folder.write(OWNER, owner.model_dump_json().encode())
+    # On a disk, this also cuts off the writes that the launch before us has under way.
+    while_owned(folder, owner.launch).remove_temporaries(folder.data_sizes())
+    return owner.launch
+
+
+def _store(course: Course, clearing: Clearing, workspace: Workspace) -> None:
     """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
     folder = workspace.folder
-    if course.action == "start":
-        folder.write(OWNER, workspace.run.encode())
-        manifest, *others = stale_files(folder)
-        for path in (manifest, PLAN, *others):
-            folder.remove(path)
-        for name in {path.split("/")[1] for path in folder.sizes(WORK) if path.count("/") > 1}:
-            folder.remove_folder(f"{WORK}/{name}")
-    elif course.action == "append":
+    ledger = _outlasting_the_manifest(clearing.ledger, folder).with_files(clearing.write)
+    ledger.store(folder)
+    for path in clearing.set_aside:
+        _set_aside(folder, path)
+    if course.action != "resume":
         folder.remove(MANIFEST)
-    folder.update(OWNER, workspace.run.encode())
-    if course.plan.tokenizer and (files := draft.tokenizer_files):
-        contents = files.contents
-        if files.main == MODEL_FILE and (SETTINGS_FILE not in contents or files.is_ours):
-            contents = contents | transformers_files(files.content)
-        for name, content in contents.items():
-            folder.update(f"{TOKENIZER}/{name}", content)
-    pages = workspace.write_units(course.new_units, course.plan.pages)
-    folder.update(PLAN, course.plan.model_copy(update={"pages": pages}).model_dump_json().encode())
+    if course.action == "start":
+        _remove_earlier_runs(ledger, clearing, folder)
+        kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
+        Ledger(digests=kept).store(folder)
+    for path, content in clearing.write.items():
+        folder.write(path, content)
+    folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
+
+
+def _outlasting_the_manifest(ledger: Ledger, folder: Folder) -> Ledger:
+    """The manifest is about to go, and may be the only record of some files."""
+    if not (paths := listed_in(manifest_if_sound(folder))):
+        return ledger
+    receipts = receipts_by_block(folder)
+    unreceipted = {path for path in paths if block_name(path) not in receipts}
+    return ledger.model_copy(update={"data": sorted({*ledger.data, *unreceipted})})
+
+
+def _set_aside(folder: Folder, path: str) -> None:
+    if content := folder.read(path):
+        kept = f"{SET_ASIDE}/{digest_of(content)[:8]}/{path}"
+        folder.write(kept, content)
+        logger.warning(f"{folder.url_of(path)} is not on record as beam-tok wrote it, so it was moved to {kept}.")
+    folder.remove(path)
+
+
+def _remove_earlier_runs(ledger: Ledger, clearing: Clearing, folder: Folder) -> None:
+    # The files are listed anew, since a live run went on writing until our claim.
+    for path in (PLAN, *clearing.remove, *recorded_among(folder, folder.data_sizes(), ledger, None)):
+        folder.remove(path)
+    for run in stored_runs(folder):
+        spill_folder(folder, run).remove_folder("")
+        Workspace(folder, run).remove()

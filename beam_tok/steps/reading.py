@@ -26,7 +26,7 @@ class Task(NamedTuple):
 
 
 def list_tasks(worker: Worker, context: Any) -> Iterator[Task]:
-    return (Task(unit, context) for unit in worker.workspace.units(worker.plan.pages))
+    return (Task(unit, context) for unit in worker.workspace.units(worker.plan))
 
 
 def list_lanes(worker: Worker, context: Any, local: Local) -> Iterator[tuple[int, tuple[str, Any]]]:
@@ -85,7 +85,9 @@ def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
         key = BlockKey(unit.source, unit.number, part)
         # Until all buckets are done, a sender's receipt is worth something only beside the tokens that it sent.
         needs_tokens = worker.config.regroups and not buckets_are_done
-        if needs_tokens and not (worker.job.local and has_spill(worker.job.spill_folder, key.name)):
+        if needs_tokens and not (
+            worker.job.local and has_spill(worker.job.spill_folder, key.name, worker.decision.buckets)
+        ):
             return None
         return finished_receipt(worker, key, made_from)
 

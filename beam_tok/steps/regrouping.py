@@ -57,5 +57,5 @@ def receive(worker: Worker, group: tuple[int, Iterable[bytes]]) -> Iterator[Bloc
     if receipt := finished_receipt(worker, key, REGROUPED):
         yield receipt
         return
-    table = gather(read_spills(worker.job.spill_folder, bucket, worker.decision.buckets) if worker.job.local else parts)
+    table = gather(read_spills(worker.job.spill_folder, bucket, worker.decision) if worker.job.local else parts)
     yield Block(key, pa.table({}) if table is None else table, made_from=REGROUPED)

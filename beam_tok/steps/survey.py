@@ -3,21 +3,22 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from beam_tok.blocks import PLACE, ROW, Block, BlockKey, Ints, Mask, Unit, from_ipc, to_ipc
+from beam_tok.config import Config
 from beam_tok.corpus import dedup
 from beam_tok.corpus.draws import Ranks, content_hashes
-from beam_tok.errors import RunError
-from beam_tok.steps.documents import clean, was_validation
-from beam_tok.steps.job import Worker
+from beam_tok.plan.workspace import Workspace
+from beam_tok.shards.ownership import REQUESTS_AT_ONCE
+from beam_tok.steps.documents import clean, copied_rows, was_validation
+from beam_tok.steps.job import Worker, stored_decision
 from beam_tok.steps.reading import Task, read_blocks
 from beam_tok.steps.tokens import encode, text_sizes
-
-_NOBODY = -1  # a key that keeps the pipeline going when there is nothing to say
 
 
 class Survey(NamedTuple):
@@ -51,7 +52,7 @@ def _stored(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey, bool
     """The unit's surveys that are stored, each with whether it is the last."""
     for part in itertools.count():
         key = BlockKey(unit.source, unit.number, part)
-        if (content := worker.folder.read_if_present(worker.workspace.survey_path(key))) is None:
+        if (content := worker.workspace.read_checked(worker.workspace.survey_path(key))) is None:
             return
         table = from_ipc(content)
         is_last = table.schema.metadata[b"last"] == b"True"
@@ -65,7 +66,7 @@ def survey_unit(worker: Worker, task: Task) -> Iterator[Unit]:
     if not any(are_last):
         for block in itertools.islice(read_blocks(worker, task.unit), len(are_last), None):
             table = pa.table(_take(worker, block)._asdict(), metadata={"last": str(block.last)})
-            worker.folder.write(worker.workspace.survey_path(block.key), to_ipc(table))
+            worker.workspace.write_checked(worker.workspace.survey_path(block.key), to_ipc(table))
     yield task.unit
 
 
@@ -74,15 +75,14 @@ def _surveys(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey]]:
         yield key, survey
         if is_last:
             return
-    raise RunError(f"Scratch files under {worker.folder.url} were removed. Run the same command again.")
+    raise worker.workspace.lost(worker.workspace.path("scratch/survey"))
 
 
 def survivors(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey]]:
     """The unit's surveys without the documents that dedup removes."""
     for key, survey in _surveys(worker, unit):
         if worker.config.dedup == "exact":
-            copied_rows = worker.folder.read_if_present(worker.workspace.copies_path(key)) or b""
-            kept = ~dedup.duplicates(survey.hashes, survey.row, copied_rows)
+            kept = ~dedup.duplicates(survey.hashes, survey.row, copied_rows(worker, key))
             survey = Survey._make(column[kept] for column in survey)
         yield key, survey
 
@@ -90,18 +90,28 @@ def survivors(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey]]:
 def report_hashes(worker: Worker, unit: Unit) -> Iterator[tuple[int, bytes]]:
     # The square root keeps both a bucket's size and the number of messages in bounds.
     buckets = 2 * math.isqrt(worker.plan.units)
-    yield 0, b""
     for key, survey in _surveys(worker, unit):
-        yield from dedup.sightings(survey.hashes, worker.plan.origin_of(key), survey.row, buckets)
+        origin = worker.plan.origin_of(key)
+        yield ~origin, b""  # so that even a block without copies gets a verdict
+        yield from dedup.sightings(survey.hashes, origin, survey.row, buckets)
 
 
 def find_copies(worker: Worker, bucket: tuple[int, Iterable[bytes]]) -> Iterator[tuple[int, bytes]]:
-    yield _NOBODY, b""
-    yield from dedup.later_copies(bucket[1])
+    number, sightings = bucket
+    yield from [(~number, b"")] if number < 0 else dedup.later_copies(sightings)
 
 
 def store_copies(worker: Worker, found: tuple[int, Iterable[bytes]]) -> Iterator[None]:
     origin, rows = found
-    if origin != _NOBODY:
-        worker.folder.write(worker.workspace.copies_path(worker.plan.key_at(origin)), dedup.join_rows(rows))
+    worker.workspace.write_checked(worker.workspace.copies_path(worker.plan.key_at(origin)), dedup.join_rows(rows))
     yield None
+
+
+def is_decided(config: Config, workspace: Workspace) -> bool:
+    """Whether the decision, and each block's verdict, is stored and sound."""
+    decision = stored_decision(workspace)
+    if decision is None or config.dedup == "none":
+        return decision is not None
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        verdicts = pool.map(workspace.read_checked, workspace.folder.sizes(workspace.path("copies")))
+        return sum(verdict is not None for verdict in verdicts) == decision.blocks

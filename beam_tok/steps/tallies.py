@@ -1,5 +1,6 @@
 """Passes over the survey. Each adds up small values from all units, and takes the decision one step further."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from beam_tok.corpus.decision import (
 from beam_tok.corpus.draws import Ranks
 from beam_tok.corpus.regroup import plan_groups
 from beam_tok.errors import RunError
+from beam_tok.shards.checksums import sealed_json
 from beam_tok.steps.job import Worker
 from beam_tok.steps.reading import Task
 from beam_tok.steps.survey import Survey, survivors
@@ -56,8 +58,8 @@ def conclude(worker: Worker, measured: Measured, tally: Tally) -> Iterator[Decis
     yield tally.conclude(worker, measured[0] or Decision(), measured[1])
 
 
-def store_decision(worker: Worker, decision: Decision | None) -> Iterator[None]:
-    worker.folder.write(worker.workspace.decision_path, (decision or Decision()).model_dump_json().encode())
+def store_decision(worker: Worker, decision: Decision) -> Iterator[None]:
+    worker.folder.write(worker.workspace.decision_path, sealed_json(decision))
     yield None
 
 
@@ -132,8 +134,16 @@ def _plan_buckets(worker: Worker, decision: Decision, total: Values) -> Decision
     return decision.model_copy(update={"groups": plan_groups(in_order, block_sizes, worker.config.shuffle)})
 
 
+def _one_block(config: Config, decision: Decision, key: BlockKey, survey: Survey) -> Values:
+    return {"blocks": 1}
+
+
+def _note_blocks(worker: Worker, decision: Decision, total: Values) -> Decision:
+    return decision.model_copy(update=total)
+
+
 def tallies_for(config: Config) -> list[Tally]:
-    tallies = []
+    tallies = [Tally("CountBlocks", _one_block, operator.add, _note_blocks)]
     if "validation.tokens" in config.corpus_decisions:
         tallies += _cutoff_tallies("Validation", _for_validation, _narrow_validation, _settle_validation)
     if config.mixes:

@@ -7,9 +7,11 @@ import numpy as np
 from beam_tok.config import Config
 from beam_tok.corpus.decision import Decision, in_validation, validation_cutoff
 from beam_tok.corpus.draws import below, content_hashes, cutoff_for, draw
-from beam_tok.errors import RunError
-from beam_tok.plan.model import Plan
-from beam_tok.shards.folder import TOKENIZER
+from beam_tok.errors import ConfigError, RunError
+from beam_tok.plan.model import Draft, Plan
+from beam_tok.shards.checksums import sealed_json
+from beam_tok.shards.folder import TOKENIZER, Folder
+from beam_tok.shards.ownership import read_ledger
 from beam_tok.steps.documents import clean, was_validation
 from beam_tok.steps.job import Worker
 from beam_tok.steps.reading import Task, read_blocks
@@ -18,7 +20,7 @@ from beam_tok.tokenization.conversion import transformers_files
 from beam_tok.tokenization.files import MODEL_FILE, TokenizerFiles
 from beam_tok.tokenization.resolve import resolve_tokenizer
 from beam_tok.tokenization.sample import HELD_OUT_SIZE, Quota, Sample, draw_sample, merge_samples
-from beam_tok.tokenization.training import measure_fit, train_model
+from beam_tok.tokenization.training import is_our_model, measure_fit, train_model
 
 _HELD_OUT_SHARE = 0.05
 
@@ -81,22 +83,37 @@ def train(worker: Worker, samples: Samples) -> Iterator[None]:
     }
     files = TokenizerFiles(_name(config), MODEL_FILE, {MODEL_FILE: model, **transformers_files(model)})
     info = resolve_tokenizer(files, config.tokenizer, config.pack)
-    worker.workspace.check_owned()
-    for name, content in files.contents.items():
-        worker.folder.write(f"{TOKENIZER}/{name}", content)
+    _write_files(worker.folder, {f"{TOKENIZER}/{name}": content for name, content in files.contents.items()})
     trained = info.model_copy(update={"training": fits, "warnings": warnings})
-    worker.folder.write(worker.workspace.trained_path, trained.model_dump_json().encode())
+    worker.folder.write(worker.workspace.trained_path, sealed_json(trained))
     save_model(model, config.tokenizer.path, worker.folder.storage)
     yield None
+
+
+def _write_files(folder: Folder, contents: dict[str, bytes]) -> None:
+    ledger = read_ledger(folder)
+    for path, content in contents.items():
+        if (there := folder.read_if_present(path)) not in (None, content) and not ledger.has(path, there or b""):
+            raise RunError(f"{folder.url_of(path)} is not beam-tok's. Move it, then run the same command again.")
+    ledger.with_files(contents).store(folder)
+    for path, content in contents.items():
+        folder.write(path, content)
 
 
 def _name(config: Config) -> str:
     return config.tokenizer.path or "trained on this corpus"
 
 
-def save_model(model: bytes, path: str | None, storage: Storage) -> None:
+def check_replaceable(path: str, draft: Draft) -> None:
+    """A model carries its own record: the settings that it was trained with."""
+    content = draft.access.storage.read_if_present(path)
+    if content and not is_our_model(content):
+        raise ConfigError(f"{path} is no model that beam-tok trained, so it is never replaced. Give another --to.")
+
+
+def save_model(model: bytes, path: str | None, storage: Storage, *, replaces: bool = False) -> None:
     try:
-        if path and not storage.stat(path):
+        if path and (replaces or not storage.stat(path)):
             storage.write(path, model, temporary_folder=path.rpartition("/")[0])
     except OSError as error:
         raise RunError(

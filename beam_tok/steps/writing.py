@@ -1,15 +1,28 @@
-"""Publishing a block's files, and then its receipt."""
+"""Publishing a block's receipt and files."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.blocks import VALIDATION, Block
 from beam_tok.errors import RunError
-from beam_tok.shards.folder import MANIFEST, digest_of
+from beam_tok.plan.owner import read_owner, taken_over
+from beam_tok.shards.checksums import sealed_json
+from beam_tok.shards.folder import MANIFEST, Folder, digest_of
 from beam_tok.shards.manifest import StoredFile
+from beam_tok.shards.ownership import (
+    block_name,
+    is_our_manifest,
+    listed_in,
+    manifest_if_sound,
+    read_ledger,
+    receipts_by_block,
+)
 from beam_tok.shards.parquet import describe_shard, shard_bytes
-from beam_tok.shards.receipts import Receipt
+from beam_tok.shards.receipts import Receipt, read_receipt
 from beam_tok.steps.job import Worker
+from beam_tok.storage import is_local
+
+Contents = dict[str, bytes | memoryview]
 
 
 def _by_split(rows: pa.Table) -> dict[str, pa.Table]:
@@ -24,14 +37,13 @@ def _by_split(rows: pa.Table) -> dict[str, pa.Table]:
 
 def write_block(worker: Worker, block: Block) -> Receipt:
     """Writing the same block again, even at the same time, gives the same files."""
-    contents: dict[str, bytes | memoryview] = dict(block.side_files)
+    contents: Contents = dict(block.side_files)
     files = [StoredFile(path=path, bytes=len(content), digest=digest_of(content)) for path, content in contents.items()]
     shards = []
     for split, rows in _by_split(block.table).items():
         path, content = f"{split}/{block.key.name}.parquet", shard_bytes(rows)
         contents[path] = content
         shards.append(describe_shard(path, split, rows, content))
-    _publish(worker, contents)
     receipt = Receipt(
         key=block.key,
         last=block.last,
@@ -41,19 +53,59 @@ def write_block(worker: Worker, block: Block) -> Receipt:
         shards=shards,
         files=files,
     )
-    worker.folder.write(worker.workspace.receipt_path(block.key, block.made_from), receipt.model_dump_json().encode())
+    _publish(worker, receipt, contents)
     return receipt
 
 
-def _publish(worker: Worker, contents: dict[str, bytes | memoryview]) -> None:
+def _publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
+    """The receipt goes first, as the record that the files are ours. It counts only beside files with its digests."""
+    folder, receipt_path = worker.folder, worker.workspace.receipt_path(receipt.key, receipt.made_from)
     worker.job.check_not_stopped()
-    worker.workspace.check_owned()
-    if worker.job.resumes:  # a finished output is being mended, and isn't finished meanwhile
-        worker.once("unfinished", lambda: worker.folder.remove(MANIFEST))
+    for path in filter(folder.exists, contents):
+        _check_ours(worker, path, contents[path], receipt_path)
+    if worker.job.resumes:
+        worker.once("unfinished", lambda: _remove_manifest(folder))
+        earlier = read_receipt(folder, receipt_path)  # of an input file that has been mended since
+        for path in set(earlier.paths if earlier else ()) - contents.keys():
+            folder.remove(path)
+    folder.write(receipt_path, sealed_json(receipt))
     for path, content in contents.items():
-        worker.folder.write(path, content)
-    if not worker.workspace.is_owned():
-        # Another run began while we wrote. It would notice a missing shard, but perhaps not a foreign one.
-        for path in contents:
-            worker.folder.remove(path)
-        worker.workspace.check_owned()
+        folder.write(path, content)
+        if not is_local(folder.url):
+            _take_back_if_late(worker, path, content)
+
+
+def _remove_manifest(folder: Folder) -> None:
+    """A finished output is being mended, and isn't finished meanwhile."""
+    if is_our_manifest(folder.read_if_present(MANIFEST) or b""):
+        folder.remove(MANIFEST)
+
+
+def _check_ours(worker: Worker, path: str, content: bytes | memoryview, receipt_path: str) -> None:
+    folder = worker.folder
+    receipt = read_receipt(folder, receipt_path)
+    is_recorded = path in receipt.paths if receipt else folder.exists(receipt_path)
+    if is_recorded or path in worker.once("unreceipted", lambda: set(read_ledger(folder).data)):
+        return
+    there = folder.read_if_present(path) or b""
+    if bytes(content[: len(there)]) != there:  # else it is all or the start of this very file, and nothing is lost
+        folder.guard()
+        raise RunError(
+            f"{folder.url_of(path)} is in the way, and beam-tok has no record of writing it. "
+            "Move it, then run the same command again."
+        )
+
+
+def _take_back_if_late(worker: Worker, path: str, content: bytes | memoryview) -> None:
+    """An upload can't be cut off. If it landed in another run's output, that run must not pass for finished."""
+    folder = Folder(worker.folder.url, worker.folder.storage)
+    owner = read_owner(folder)
+    if owner is None or owner.run == worker.job.run or folder.read_if_present(path) != bytes(content):
+        return
+    theirs = (read_receipt(folder, own) for own in receipts_by_block(folder).get(block_name(path), ()))
+    digests = {f.digest for own in theirs if own for f in (*own.shards, *own.files) if f.path == path}
+    if digest_of(content) not in digests or folder.sizes(worker.workspace.path("receipts")):
+        if path in listed_in(manifest_if_sound(folder)):
+            folder.remove(MANIFEST)
+        folder.remove(path)
+    raise taken_over(folder)

@@ -1,6 +1,7 @@
 """Reading, writing and listing files, wherever they lie."""
 
 import contextlib
+import errno
 import glob
 import io
 import os
@@ -19,11 +20,16 @@ from beam_tok.storage.secrets import reveal
 from beam_tok.storage.urls import is_local, join, protocol_of
 
 T = TypeVar("T")
+Guard = Callable[[], None]  # raises an error if a change may not be made
 
 _LOCAL_BUFFER = 1 << 20
 _REMOTE_BUFFER = 4 << 20
 _ATOMIC_UPLOADS = ("s3", "gs", "az", "abfs", "memory")
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "last_modified")
+
+
+def unguarded() -> None:
+    pass
 
 
 class Entry(NamedTuple):
@@ -135,11 +141,13 @@ class Storage:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write(self, url: str, content: bytes | memoryview, *, temporary_folder: str) -> None:
-        """Write a file that appears whole or not at all."""
+    def write(self, url: str, content: bytes | memoryview, *, temporary_folder: str, guard: Guard = unguarded) -> None:
+        """Write a file that appears whole or not at all. `guard` is called at the last moment before it does."""
         if is_local(url):
-            write_local(url, [content], temporary_folder)
-        elif protocol_of(url) in _ATOMIC_UPLOADS:
+            write_local(url, [content], temporary_folder, guard)
+            return
+        guard()
+        if protocol_of(url) in _ATOMIC_UPLOADS:
             self._call(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(content)))
         else:
             temporary = _unique_in(temporary_folder)
@@ -151,6 +159,12 @@ class Storage:
                 os.remove(url)
             else:
                 self._call(url, lambda filesystem, path: filesystem.rm_file(path))
+
+    def remove_if_empty(self, url: str) -> None:
+        """An object store has no empty folders."""
+        if is_local(url):
+            with contextlib.suppress(OSError):
+                os.rmdir(url)
 
     def remove_folder(self, url: str) -> None:
         if is_local(url):
@@ -170,17 +184,30 @@ def _matcher(pattern: str) -> Callable[[str], object]:
 
 
 def _unique_in(folder: str) -> str:
-    return join(folder, f"{uuid.uuid4().hex}.tmp")
+    return join(folder, f".beam_tok-{uuid.uuid4().hex}.tmp")
 
 
-def write_local(path: str, parts: Iterable[bytes | memoryview], temporary_folder: str) -> None:
+def is_temporary(path: str) -> bool:
+    """Whether a write that was cut short left this file. The first release's had no prefix."""
+    return bool(re.search(r"(^|/)\.beam_tok(-|/tmp/)[0-9a-f]{32}\.tmp$", path))
+
+
+def write_local(
+    path: str, parts: Iterable[bytes | memoryview], temporary_folder: str, guard: Guard = unguarded
+) -> None:
     os.makedirs(temporary_folder, exist_ok=True)
-    temporary = _unique_in(temporary_folder)
+    temporary, folder = _unique_in(temporary_folder), os.path.dirname(path)
     try:
         with open(temporary, "wb") as stream:
             stream.writelines(parts)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        guard()
+        os.makedirs(folder, exist_ok=True)
         os.replace(temporary, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV or temporary_folder == folder:
+            raise
+        with open(temporary, "rb") as stream:  # the folder is a link to another disk, or a mount
+            write_local(path, iter(lambda: stream.read(_LOCAL_BUFFER), b""), folder, guard)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(temporary)

@@ -1,7 +1,10 @@
 """Paths and URLs, always with forward slashes."""
 
+import functools
 import os
+import posixpath
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 _PROTOCOL = re.compile(r"([A-Za-z][\w+.-]+)://")
@@ -36,3 +39,17 @@ def join(folder: str, name: str) -> str:
 def base_name(url: str) -> str:
     path = url.partition("?")[0] if protocol_of(url) == "https" else url
     return path.rstrip("/").rpartition("/")[2]
+
+
+def real_places(urls: Iterable[str]) -> list[str]:
+    """One spelling for each file, whichever links lead to it."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def place(url: str) -> str:
+        if not is_local(url):
+            return f"{protocol_of(url)}://{posixpath.normpath(url.partition('://')[2].lstrip('/'))}"
+        folder, name = os.path.split(url)
+        real = os.path.realpath(url) if os.path.islink(url) else os.path.join(real_folder(folder), name)
+        return os.path.normcase(real).replace(os.sep, "/")
+
+    return list(map(place, urls))

@@ -146,7 +146,7 @@ def _file_of(name: str) -> str | None:
     except ValueError:
         return None
     if spec is None or not below:
-        return spec and spec.origin
+        return spec.origin if spec else None
     stems = [os.path.join(folder, *below) for folder in spec.submodule_search_locations or ()]
     return next(filter(os.path.isfile, (stem + end for stem in stems for end in (".py", "/__init__.py"))), None)
 

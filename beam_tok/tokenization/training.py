@@ -9,9 +9,11 @@ import numpy as np
 from beam_tok.config import TrainConfig
 from beam_tok.errors import RunError
 from beam_tok.shards.manifest import Fit
+from beam_tok.tokenization.conversion import transformers_files
 from beam_tok.tokenization.engines import SentencePiece
 
 _THREADS = 8  # the trainer's result depends on this number
+_FIRST_PIECES = ["<unk>", "<s>", "</s>", "<pad>", "\n", "\t", "<0x00>"]
 _PASSAGE = re.compile(r"(?s:.{1,1000})(?:\n|\Z)|(?s:.{1,1000})(?= )|(?s:.{1,1000})")  # under its limit of 4,192 bytes
 _TOO_SMALL = re.compile(r"smaller than required_chars\. \d+ vs (\d+)")
 
@@ -42,6 +44,16 @@ def _train(passages: list[str], config: TrainConfig, vocab_size: int) -> bytes:
         minloglevel=2,
     )
     return model.getvalue()
+
+
+def is_our_model(content: bytes) -> bool:
+    """Whether the model starts with the pieces that `_train` gives each one, and like them changes no text."""
+    try:
+        engine = SentencePiece(content)
+        first = [engine.token(piece) for piece in range(len(_FIRST_PIECES))]
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return first == _FIRST_PIECES and bool(transformers_files(content))
 
 
 def train_model(texts: Iterable[str], config: TrainConfig) -> tuple[bytes, list[str]]:

@@ -71,6 +71,6 @@ class PlanTasks(_Pass):
             ready = ready | TrainTokenizer(job, self._hints)
         if job.decides:
             ready = ready | Decide(job, self._hints)
-        elif job.resumes and job.read_plan().config.regroups:
+        if job.resumes and job.read_plan().config.regroups:
             ready = ready | CheckBuckets(job)
         return ready | ListUnits(job)

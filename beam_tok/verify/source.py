@@ -46,7 +46,7 @@ class Comparison:
 
     def run(self, picks: list[Pick], pool: Executor) -> tuple[int, list[Problem]]:
         """Return how many documents were compared, and the problems."""
-        units = Workspace(self._output.folder, self._plan.run).units(self._plan.pages)
+        units = Workspace(self._output.folder, self._plan.run).units(self._plan)
         if self._config.regroups:
             return self._search_all(picks, list(units), pool) if picks else (0, [])
         by_unit = defaultdict(list)

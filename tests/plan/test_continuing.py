@@ -39,7 +39,6 @@ def test_only_lost_and_damaged_shards_are_made_again(run, data, packed):
     lost, flipped = output.shards()[1], output.shards()[3]
     lost.unlink()
     flipped.write_bytes(flipped.read_bytes().replace(b"PAR1", b"PAR2", 1))
-    shutil.copy(output.shards()[0], output.path / "train" / "data-00099-000.parquet")
     run(data, output=output.path, **SMALL)
     assert (output.digests(), output.manifest) == (digests, manifest)
     assert {name for name, time in written_at(output).items() if time != times[name]} == {lost.name, flipped.name}

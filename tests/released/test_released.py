@@ -118,6 +118,7 @@ def test_overwriting_it_leaves_none_of_its_files(release, name, gpt2):
         for folder in (name, "fresh")
     )
     assert left == fresh
+    assert (release / name / "README.md").read_text() == (release / "fresh/README.md").read_text()
 
 
 @pytest.mark.parametrize("name", FINISHED)

@@ -178,7 +178,7 @@ def worker_for(**flags):
 
 
 def packed_blocks(worker):
-    for unit in worker.workspace.units(worker.plan.pages):
+    for unit in worker.workspace.units(worker.plan):
         for block in reading.read_blocks(worker, unit):
             for step in (documents.normalize, tokens.tokenize, tokens.pack):
                 (block,) = step(worker, block)
