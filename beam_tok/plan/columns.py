@@ -11,7 +11,7 @@ from beam_tok.text.filters import condition_column
 _OURS = ("id", "text", "source", "reason", *ROW_COLUMNS)
 
 
-def _kept_name(field: str) -> str:
+def kept_name(field: str) -> str:
     return f"original_{field}" if field.lower() in _OURS or field.startswith("_") else field
 
 
@@ -35,13 +35,13 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
                 {source.column_types[field]} if field in source.column_types else seen[source.name].get(field, set())
             )
             types.setdefault(field, set()).update(found)
-    names = [_kept_name(field).lower() for field in types]
+    names = [kept_name(field).lower() for field in types]
     if clash := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
     columns = {}
     for source in config.sources:
         kept = [
-            Column(_kept_name(field), field if field in source.keep_columns else None, common_type(found))
+            Column(kept_name(field), field if field in source.keep_columns else None, common_type(found))
             for field, found in types.items()
         ]
         tested = [Column(condition_column(c), c.column, c.column_type) for c in config.filter_for(source).conditions]

@@ -14,8 +14,9 @@ from beam_tok.plan.units import cut_units, default_block_size, text_size
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.sources.fields import Column
 from beam_tok.sources.listing import list_files
+from beam_tok.sources.notices import warn_anew
 from beam_tok.sources.preview import preview
-from beam_tok.sources.reader import Reader
+from beam_tok.sources.reader import READING_RULES, Reader
 from beam_tok.sources.stored import stored_types
 from beam_tok.storage import absolute
 from beam_tok.text.custom import code_digest
@@ -63,6 +64,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             block_size=block_size,
             columns=columns[source.name],
             bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
+            reading_rules=READING_RULES,
             depends_on=filter_dependencies(config, source, watch),
         )
     plan = Plan(
@@ -134,10 +136,10 @@ def _look_at(
     files, skipped = list_files(source, storage, config.output)
     named = named_fields(config, source)
     columns = tuple(Column(field, field, "string") for field in named)
-    reader = Reader(source, storage, columns, 0, config.max_record_size, skips_bad_records=False)
+    skips, removes_nuls = config.on_bad_record == "skip", config.normalize.control_characters
+    reader = Reader(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
     seen = preview(files, reader, named, _PREVIEW_SIZE)
-    for warning in seen.warnings[:3]:
-        logger.warning(warning)
+    warn_anew(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
     return Found(files, skipped, expansion, seen.text_size / max(len(seen.records), 1)), seen.types
 

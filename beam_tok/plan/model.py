@@ -15,6 +15,8 @@ from beam_tok.sources.fields import Column
 from beam_tok.sources.reader import Reader
 from beam_tok.tokenization.files import TokenizerFiles
 
+_BYTES_IN_TOKEN = 4
+
 
 class SourcePlan(Stored):
     units: int
@@ -23,6 +25,7 @@ class SourcePlan(Stored):
     columns: tuple[Column, ...]
     bytes_per_token: float | None = None  # set where the source is a finished output's tokens
     depends_on: dict[str, str] | None = None  # the files and libraries of its steps; the first release noted none
+    reading_rules: int = 1  # see READING_RULES
 
 
 class Plan(Stored):
@@ -54,6 +57,7 @@ class Plan(Stored):
 
     def reader(self, name: str, access: Access) -> Reader:
         config, source = self.config, self.sources[name]
+        cuts_documents = config.tokenizes and config.pack.strategy != "none"
         return Reader(
             config.source(name),
             access.source(name),
@@ -61,7 +65,18 @@ class Plan(Stored):
             source.block_size,
             config.max_record_size,
             skips_bad_records=config.on_bad_record == "skip",
+            rules=source.reading_rules,
+            piece_size=_BYTES_IN_TOKEN * config.pack.seq_len if cuts_documents else None,
+            removes_nuls=config.normalize.control_characters,
         )
+
+    def with_rules_of(self, old: "Plan") -> "Plan":
+        """Blocks that are made again must end where the old plan's did."""
+        sources = {
+            name: source.model_copy(update={"reading_rules": old.sources[name].reading_rules})
+            for name, source in self.sources.items()
+        }
+        return self.model_copy(update={"sources": sources})
 
     def origin_of(self, key: BlockKey) -> int:
         """A number for a block that follows the order of the corpus."""

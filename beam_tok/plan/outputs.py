@@ -1,18 +1,26 @@
 """Finished outputs as sources."""
 
+import contextlib
+import json
 import logging
 import os
+import shlex
+from typing import Any
 
 from beam_tok.blocks import File
 from beam_tok.config import Config, FilterConfig, NormalizeConfig, SourceConfig, TokenizerConfig
 from beam_tok.config.access import Access
 from beam_tok.config.settings import default_name
-from beam_tok.errors import ConfigError, listed
+from beam_tok.errors import BeamTokError, ConfigError, listed
+from beam_tok.plan.columns import kept_name
 from beam_tok.plan.model import Found
+from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
 from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
+from beam_tok.shards.ownership import manifest_if_sound
 from beam_tok.sources.stored import STORED_FORMAT
 from beam_tok.storage import Storage, absolute, is_local, protocol_of
+from beam_tok.storage.urls import real_places
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +56,8 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
             if has_tokens:
                 stored[each.name] = outputs
             sources += [each] if has_tokens else _saved_documents(each, outputs)
+        if has_tokens:
+            _warn_of_dropped_settings(index, config, outputs)
         if not sources:
             raise ConfigError(f"{source.path[0]} holds no saved documents. Make it with save_documents, or give text.")
     names = [source.name for source in sources]
@@ -62,12 +72,38 @@ def _is_documents_folder(path: str) -> bool:
     return absolute(path).endswith(f"/{DOCUMENTS}")
 
 
+def _sources_of(manifest: Manifest) -> list[dict[str, Any]]:
+    return list(manifest.config.get("sources", ()))
+
+
+def _holds_its_input(folder: Folder) -> bool:
+    """Whether the run that wrote here also read files from here."""
+    with contextlib.suppress(BeamTokError):
+        if plan := read_plan(folder):
+            units = Workspace(folder, plan.run).units(plan)
+            return any(span.file.path.startswith(f"{folder.url}/") for unit in units for span in unit.spans)
+    manifest = manifest_if_sound(folder)
+    return not manifest or any(folder.url in map(absolute, each.get("path", ())) for each in _sources_of(manifest))
+
+
 def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs:
     folders = [absolute(path).removesuffix(f"/{DOCUMENTS}") for path in source.path[:_MOST_OUTPUTS]]
-    found = [_output_at(folder, access.source(source.name)) for folder in dict.fromkeys(folders)]
+    storage = access.source(source.name)
+    own_place = real_places([config.output] if config.output else [])
+    is_in_place = {folder: place in own_place for folder, place in zip(folders, real_places(folders), strict=True)}
+    found = [
+        None if in_place and _holds_its_input(Folder(folder, storage)) else _output_at(folder, storage)
+        for folder, in_place in is_in_place.items()
+    ]
     outputs = [output for output in found if output]
-    if any(folder.url == config.output for folder, _ in outputs):
+    if any(is_in_place[folder.url] for folder, _ in outputs):
         raise ConfigError(f"{config.output} is both a source and the output. Give another output.")
+    for folder, _ in outputs:
+        if _holds_its_input(folder):
+            logger.warning(
+                f"{folder.url} holds an output beside the files that it was made from, and the output is read. "
+                f"To read those files, give the path '{folder.url_of('**')}'."
+            )
     if outputs and (len(outputs) < len(found) or len(source.path) > _MOST_OUTPUTS):
         raise ConfigError(
             f'Source "{source.name}" has both outputs and other input, or over {_MOST_OUTPUTS} outputs. Split it up.'
@@ -106,6 +142,26 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
     return [source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike)})] * bool(
         paths
     )
+
+
+def _warn_of_dropped_settings(index: int, config: Config, outputs: Outputs) -> None:
+    """A new run takes an output's tokens and tokenizer, and none of its other settings."""
+    kept = config.sources[index].keep_columns
+    for folder, manifest in outputs:
+        dropped = {}
+        if manifest.config.get("shuffle") and "shuffle" not in config.model_fields_set:
+            dropped["shuffle (so each source's documents come together again)"] = "shuffle=true"
+        for key in ("strategy", "seq_len", "tail"):
+            old = getattr(manifest.pack, key)
+            if key not in config.pack.model_fields_set and old not in (getattr(config.pack, key), "drop"):
+                dropped[f"{key} {old} (now {getattr(config.pack, key)})"] = f"pack.{key}={old}"
+        theirs = [kept_name(name) for each in _sources_of(manifest) for name in each.get("keep_columns", ())]
+        if lost := [name for name in dict.fromkeys(theirs) if name not in kept]:
+            names = json.dumps([*kept, *lost], ensure_ascii=False)
+            dropped[f"the kept columns {listed(lost)}"] = f"sources.{index}.keep_columns={names}"
+        if dropped:
+            flags = " ".join(f"--set {shlex.quote(setting)}" for setting in dropped.values())
+            logger.warning(f"This run drops settings of {folder.url}: {'; '.join(dropped)}. To keep them, add: {flags}")
 
 
 def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:

@@ -1,7 +1,7 @@
 """The Parquet form of shards and of saved documents."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -92,17 +92,26 @@ def reading(folder: Folder, stored: StoredFile) -> Iterator[None]:
 
 
 def read_shard(folder: Folder, stored: StoredFile, columns: list[str] | None = None) -> pa.Table:
-    """Read a whole shard, once it is seen to match its digest."""
+    file = open_shard(folder, stored)
+    with reading(folder, stored):
+        return file.read(columns, use_threads=False)
+
+
+def open_shard(folder: Folder, stored: StoredFile) -> pq.ParquetFile:
+    """Fetch a whole shard, and see that it matches its digest."""
     with reading(folder, stored):
         content = folder.storage.read(folder.url_of(stored.path))
         if digest_of(content) != stored.digest:
             raise damaged(folder, stored, "its content differs from the manifest's digest")
-        return open_parquet(pa.BufferReader(content)).read(columns, use_threads=False)
+        return open_parquet(pa.BufferReader(content))
 
 
-def open_parquet(stream: IO[bytes] | pa.NativeFile) -> pq.ParquetFile:
+def open_parquet(
+    stream: IO[bytes] | pa.NativeFile, footer: pq.FileMetaData | None = None, dictionaries: Iterable[int] | None = None
+) -> pq.ParquetFile:
     """Open a file so that reading holds a page at a time, not a whole row group."""
-    return pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+    return pq.ParquetFile(stream, metadata=footer, read_dictionary=dictionaries, **options)
 
 
 class Documents(NamedTuple):

@@ -10,9 +10,11 @@ import orjson
 
 from beam_tok.config import SourceConfig
 from beam_tok.errors import listed, suggest
-from beam_tok.sources.formats.base import BadRecord, invalid_text
+from beam_tok.sources.formats.base import BadLayout, BadRecord, invalid_text
+from beam_tok.sources.layouts import FROM_PANDAS, splitting, unwrapping
 
 ABSENT: Any = object()
+_KEPT_DEPTH = 254  # what orjson writes
 _USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
 
 
@@ -73,13 +75,26 @@ def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
     return f'has no field "{field}" (found: {listed(names, 40)}). Set {setting} to one of those.{hint}'
 
 
+def _unwrapping(record: Mapping[str, Any], field: str) -> str | None:
+    has_text = any(isinstance(record.get(name), str) for name in _USUAL_TEXT_FIELDS)  # as a post beside its comments
+    return None if has_text else unwrapping(record, field)
+
+
+def absent_field(field: str, setting: str, found: Iterable[str], record: Mapping[str, Any]) -> str:
+    """Naming a field of a record that wraps a whole table would read one of its rows."""
+    if setting == "text_field" and (fix := _unwrapping(record, field)):
+        return f'has no field "{field}" (found: {listed(record, 40)}). {fix}'
+    return missing_field(field, setting, found)
+
+
 def text_of(record: Mapping[str, Any], source: SourceConfig) -> str | None:
     fields = source.text_field
     if len(fields) == 1 and type(text := record.get(fields[0])) is str:
         return text
     present = {field: value for field in fields if (value := lookup(record, field)) is not ABSENT}
     if not present:
-        raise BadRecord("missing_field", missing_field(fields[0], "text_field", field_names(record)))
+        kind = BadLayout if _unwrapping(record, fields[0]) else BadRecord
+        raise kind("missing_field", absent_field(fields[0], "text_field", field_names(record), record))
     parts = [_as_text(value, field, source) for field, value in present.items() if value is not None]
     return source.text_separator.join(filter(None, parts))
 
@@ -99,9 +114,14 @@ def _as_text(value: Any, field: str, source: SourceConfig) -> str:
             return value.decode(source.encoding)
         except UnicodeDecodeError as error:
             raise invalid_text(error) from None
+    if fix := splitting(value, field):
+        is_one_document = isinstance(value, list) and isinstance(value[0], str)
+        raise (BadRecord if is_one_document else BadLayout)(
+            "wrong_type", f'holds {type(value).__name__} in "{field}", not text. {fix}'
+        )
     inner = f" (found: {listed(f'{field}.{key}' for key in value)})" if isinstance(value, dict) else ""
     problem = f'holds {type(value).__name__} in "{field}", not text{inner}. Set text_field to a field of text.'
-    raise BadRecord("wrong_type", problem)
+    raise BadRecord("wrong_type", f"{problem} If those are rows of a table: {FROM_PANDAS}" if inner else problem)
 
 
 def id_of(record: Mapping[str, Any], source: SourceConfig) -> str | None:
@@ -121,9 +141,12 @@ def column_value(value: Any, column: Column) -> Any:
     """Fit a value to its column's type. What isn't a number or a truth value is kept as text or JSON."""
     if value is None or value is ABSENT or (column.type != "float" and _is_nan(value)):
         return None
-    try:
-        if column.type == "string":
+    if column.type == "string":
+        try:
             return _as_string(value)
+        except orjson.JSONEncodeError as error:
+            raise _not_keepable(error, column) from None
+    try:
         if isinstance(value, str):
             if not value.strip():
                 return None
@@ -141,6 +164,13 @@ def column_value(value: Any, column: Column) -> Any:
     fix = "Mend the value, or the filter's condition." if column.name.startswith("_") else kept
     shown = value if isinstance(value, str | float) else type(value).__name__
     raise BadRecord("wrong_type", f'holds {shown!r:.60} in "{column.field}", which is no {column.type}. {fix}')
+
+
+def _not_keepable(error: Exception, column: Column) -> BadRecord:
+    fix = "Mend the value, or name a field inside it in its place."
+    if "Recursion" in str(error):
+        return BadRecord("too_deep", f'nests more than {_KEPT_DEPTH} levels deep in "{column.field}". {fix}')
+    return BadRecord("wrong_type", f'holds a value in "{column.field}" that can\'t be kept as JSON ({error}). {fix}')
 
 
 def _number(text: str) -> int | float:

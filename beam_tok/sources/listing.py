@@ -1,25 +1,39 @@
 """Listing the files that a source's paths or its Hub dataset stand for."""
 
+import contextlib
 import logging
 import os
 import re
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import orjson
 
 from beam_tok.blocks import File
 from beam_tok.config import SourceConfig
 from beam_tok.errors import ConfigError, InputError, listed, suggest
-from beam_tok.sources import hub
-from beam_tok.sources.selection import Listed, Selection, select_files, selection_warnings
+from beam_tok.shards.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.sources import content, hub
+from beam_tok.sources.formats.registry import describe_name
+from beam_tok.sources.own_files import own_files
+from beam_tok.sources.selection import REQUESTS_AT_ONCE, Listed, Selection, eligible, select_files, selection_warnings
+from beam_tok.sources.tables import find_table
 from beam_tok.storage import Entry, Storage, absolute, is_local, join, protocol_of
 from beam_tok.storage.secrets import reveal
 from beam_tok.storage.urls import base_name
 
 logger = logging.getLogger(__name__)
 
-_REQUESTS_AT_ONCE = 16
+_POINTERS_TRIED = 3  # of each format
+_USUAL_POINTER_SIZES = range(126, 150)
 _WILDCARD = re.compile(r"[*?\[]")
+
+
+class _Listing(NamedTuple):
+    candidates: list[Listed]
+    root: str  # the folder that was given, or in which a pattern starts; a file that was named is its own
+    pattern: str = ""  # what follows the root
 
 
 def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Selection:
@@ -29,6 +43,7 @@ def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Se
     skipped = sorted(pair for selection in selections for pair in selection.skipped)
     for warning in selection_warnings(files, skipped, source):
         logger.warning(warning)
+    _warn_of_named_table_files(files, source, storage)
     return Selection(_marking_downloads(files, storage), skipped)
 
 
@@ -55,31 +70,104 @@ def _from_hub(source: SourceConfig, storage: Storage) -> Selection:
 
 def _from_paths(source: SourceConfig, storage: Storage, output: str | None) -> list[Selection]:
     """A list of thousands of URLs takes a request for each."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        each = pool.map if len(source.path) > _REQUESTS_AT_ONCE and not is_local(source.path[0]) else map
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        each = pool.map if len(source.path) > REQUESTS_AT_ONCE and not is_local(source.path[0]) else map
         return list(each(lambda path: _from_path(path, source, storage, output), source.path))
 
 
 def _from_path(given: str, source: SourceConfig, storage: Storage, output: str | None) -> Selection:
     url = hub.pin_hub_path(given, _hub_token(storage)) if protocol_of(given) == "hf" else absolute(given)
     try:
-        candidates = _candidates(given, url, source, storage)
+        listing = _list(given, url, source, storage)
     except OSError as error:
         raise InputError(f"Can't list {given}: {error}. Check your access to it, and storage_options.") from error
-    if output and not join(url, "").startswith(join(output, "")):  # the output may lie inside the input
-        candidates = [found for found in candidates if not found.entry.path.startswith(join(output, ""))]
-    if not candidates:
+    if not listing.candidates:
         raise ConfigError(f'No file was found at {given}, the path of source "{source.name}".{_hint(given, url)}')
-    return select_files(candidates, source, given)
+    candidates, left_out = _without_outputs(listing, given, source, storage, output)
+    if not listing.candidates[0].named:
+        possible = eligible(candidates, source)
+        _refuse_tables(possible, listing, storage)
+        _refuse_pointers_among_kinds(possible, source, storage)
+    files, skipped = select_files(candidates, source, given)
+    return Selection(files, skipped + left_out)
 
 
-def _candidates(given: str, url: str, source: SourceConfig, storage: Storage) -> list[Listed]:
+def _without_outputs(
+    listing: _Listing, given: str, source: SourceConfig, storage: Storage, output: str | None
+) -> tuple[list[Listed], list[tuple[str, str]]]:
+    """The candidates that we didn't write, and the names of those that the user should hear of, with the reason."""
+    ours = _written_by_us(listing, storage, output)
+    others = [found for found in listing.candidates if found.entry.path not in ours]
+    earlier = eligible([found for found in listing.candidates if ours.get(found.entry.path, output) != output], source)
+    left_out = [(found.name, "an earlier output") for found in earlier]
+    if output and output.startswith(join(listing.root, "")):
+        beside = eligible([found for found in others if found.entry.path.startswith(f"{output}/")], source)
+        left_out += [(found.name, "in the output folder") for found in beside]
+        others = [found for found in others if not found.entry.path.startswith(f"{output}/")]
+        if beside:
+            logger.warning(f"Files such as {beside[0].entry.path} lie in the output folder, and are not read.")
+    folders = Counter(ours[found.entry.path] for found in earlier)
+    if len(others) < len(listing.candidates) and not eligible(others, source):
+        if not folders:
+            raise ConfigError(f"{output} is both a source and the output. Give another output.")
+        raise ConfigError(
+            f"{given} holds no data but what beam-tok wrote to {listed(sorted(folders), 3)}. "
+            f"To read an output, give its own folder as the path, or for its text its {DOCUMENTS} folder."
+        )
+    if folders:
+        logger.warning(
+            f'Source "{source.name}": {folders.total():,} file(s) of an earlier output or export are not read, in '
+            f"{listed(sorted(folders), 3)}. To read an output, make its folder a source."
+        )
+    return others, left_out
+
+
+def _written_by_us(listing: _Listing, storage: Storage, output: str | None) -> dict[str, str]:
+    paths = [found.entry.path for found in listing.candidates]
+    ours = own_files(paths, listing.root, storage, is_whole=not listing.pattern, output=output)
+    asked_for = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS} & set(listing.pattern.split("/"))  # as in runs/*/documents
+    return {path: url for path, url in ours.items() if url == output or path.split("/")[-2] not in asked_for}
+
+
+def _refuse_tables(possible: list[Listed], listing: _Listing, storage: Storage) -> None:
+    files = [found.entry.path for found in possible if describe_name(found.name)[1] == "parquet"]
+    everything = (found.entry.path for found in listing.candidates)
+    if table := find_table(files, storage, everything, None if listing.pattern else listing.root):
+        is_part = table.folder.startswith(join(listing.root, ""))
+        raise ConfigError(f"{table.problem} {'If it is not wanted, set exclude. ' * is_part}{table.fix}")
+
+
+def _warn_of_named_table_files(files: list[File], source: SourceConfig, storage: Storage) -> None:
+    """They may be the very files that the log lists, or what a shell made of a glob."""
+    named = set(map(absolute, source.path))
+    if table := find_table([f.path for f in files if f.format == "parquet" and f.path in named], storage):
+        logger.warning(f"{table.problem} The files that are named are read as they are. {table.fix}")
+
+
+def _refuse_pointers_among_kinds(possible: list[Listed], source: SourceConfig, storage: Storage) -> None:
+    """Where sizes decide which format is the data, pointers would lose to any notes beside them."""
+    if source.extensions or source.format:
+        return
+    by_kind = defaultdict(list)
+    for found in possible:
+        by_kind[describe_name(found.name)[1]].append(found.entry)
+    for kind, entries in by_kind.items():
+        suspects = [entry for entry in entries if entry.size in _USUAL_POINTER_SIZES and kind and len(by_kind) > 1]
+        if len(suspects) < len(entries):  # some are real, and pointers among those that are read show then
+            continue
+        for entry in suspects[:_POINTERS_TRIED]:
+            with contextlib.suppress(OSError):
+                if content.is_lfs_pointer(storage.read(entry.path)):
+                    raise InputError(f"{entry.path} {content.LFS_POINTER}")
+
+
+def _list(given: str, url: str, source: SourceConfig, storage: Storage) -> _Listing:
     is_web = protocol_of(url) == "https"
     wildcard = None if is_web or (is_local(url) and os.path.exists(url)) else _first_wildcard(given, url)
     if (wildcard is None or "*" not in given) and (entry := storage.stat(url)):
-        return [Listed(entry, base_name(url), given, True)]
+        return _Listing([Listed(entry, base_name(url), given, True)], url)
     if is_web:
-        return []
+        return _Listing([], url)
     if wildcard is None:
         root = _split_folder(url, source, storage)
         entries = storage.find(root)
@@ -88,7 +176,8 @@ def _candidates(given: str, url: str, source: SourceConfig, storage: Storage) ->
         entries = storage.glob(url, literal_part=len(root))
     given_root = os.path.relpath(root).replace(os.sep, "/") if is_local(url) and not os.path.isabs(given) else root
     names = [entry.path[len(join(root, "")) :] for entry in entries]
-    return [Listed(entry, name, join(given_root, name), False) for entry, name in zip(entries, names, strict=True)]
+    found = [Listed(entry, name, join(given_root, name), False) for entry, name in zip(entries, names, strict=True)]
+    return _Listing(found, root, "" if wildcard is None else url[len(root) :])
 
 
 def _first_wildcard(given: str, url: str) -> int | None:

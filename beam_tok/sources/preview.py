@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from beam_tok.blocks import File, Span
+from beam_tok.config import SourceConfig
 from beam_tok.errors import ConfigError
-from beam_tok.sources.fields import ABSENT, field_names, lookup, missing_field, text_of, type_of
+from beam_tok.sources.fields import ABSENT, absent_field, field_names, lookup, text_of, type_of
 from beam_tok.sources.formats.base import BadRecord, MissingField, Request
 from beam_tok.sources.formats.registry import FORMATS
 from beam_tok.sources.reader import Placed, Reader
-from beam_tok.sources.records import FileError, open_file
+from beam_tok.sources.records import FileError, bad_record_error, open_file, read_records
+from beam_tok.sources.weights import LIGHT
 
 _FILES = 3
 _PATIENCE = 16  # how many times further to read while a field, or the compression ratio, has not shown up
@@ -46,12 +48,15 @@ def preview(
     seen = Preview()
     for file in chosen:
         request = replace(reader.request(Span(file), seen.warnings.append), required=named)
+        before = len(seen.records)
         try:
             _look_into(request, reader, seen, text_size // len(chosen), weighs)
         except FileError as error:
             if isinstance(error.__cause__, MissingField):
                 raise ConfigError(str(error)) from None
             raise
+        if len(seen.records) == before + 1 and reader.source.limit != 1:
+            _warn_of_one_item(file, reader.source, seen, is_alone=len(files) == 1)
     _check_fields(seen, named)
     return seen
 
@@ -60,19 +65,24 @@ def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int
     file = request.span.file
     format = FORMATS[file.format]
     is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and format.is_text
-    size = count = fetched = 0
+    size = count = fetched = held = 0
     share_read, pace = 1.0, 0.0
     with open_file(file, reader.source, reader.storage) as (stream, stored):
-        for position, record in format.read(stream, request):
+        for position, record in read_records(stream, request):
             count += 1
             seen.records.append((file, position, record))
-            size += 0 if isinstance(record, BadRecord) else _note(record, request, seen)
+            text = b"" if isinstance(record, BadRecord) else _note(record, request, seen)
+            if 0 in text and not reader.skips_bad_records and (bad := reader.binary_text(text, file)):
+                raise bad_record_error(bad, file, position, reader.source, reader.storage)
+            size += len(text)
+            if not (format.is_text or isinstance(record, BadRecord)):
+                held += max(_rough_size(record) - len(text) - LIGHT, 0)
             if stored.tell() != fetched:  # a decompressor reads far ahead, but only once it has used up what it had
                 pace, fetched = fetched / max(size, 1), stored.tell()
             is_weighed = pace or not weighs or file.compression == "none"
             effort = 1 if is_weighed and all(name in seen.types for name in request.required) else _PATIENCE
             # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
-            is_far = format.is_text and position > wanted_size * _PATIENCE
+            is_far = (position if format.is_text else held) > wanted_size * _PATIENCE
             is_huge = isinstance(record, BadRecord) and record.reason == "too_large"
             if max(size, 1000 * count) >= wanted_size * effort or is_far or is_huge or count == reader.source.limit:
                 if format.count_rows:
@@ -86,14 +96,32 @@ def _look_into(request: Request, reader: Reader, seen: Preview, wanted_size: int
     seen.stored_size += file.size * min(share_read, 1)
 
 
-def _note(record: Mapping[str, Any], request: Request, seen: Preview) -> int:
+def _warn_of_one_item(file: File, source: SourceConfig, seen: Preview, *, is_alone: bool) -> None:
+    """A file of one record may wrap a table. A path into it then reads one row, and nothing counts the others."""
+    for name in source.text_field:
+        if any(part.isdecimal() for part in name.split(".")) or ("." in name and is_alone and file.format == "json"):
+            seen.warnings.append(
+                f'{file.path} is one record, of which text_field "{name}" reads one item. '
+                "If each item is a document, write them as JSON Lines."
+            )
+
+
+def _rough_size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_rough_size, value.values() if isinstance(value, dict) else value))
+    return 8
+
+
+def _note(record: Mapping[str, Any], request: Request, seen: Preview) -> bytes:
     for name in request.required:
         if (value := lookup(record, name)) is not ABSENT:
             seen.types[name].update(() if value is None else (type_of(value),))
     try:
-        return len((text_of(record, request.source) or "").encode(errors="replace"))
+        return (text_of(record, request.source) or "").encode(errors="replace")
     except BadRecord:
-        return 0
+        return b""
 
 
 def _objects(seen: Preview) -> Iterator[tuple[File, Mapping[str, Any]]]:
@@ -105,4 +133,4 @@ def _check_fields(seen: Preview, named: Mapping[str, str]) -> None:
     for name, setting in named.items():
         if first and name not in seen.types:
             found = dict.fromkeys(name for _, record in _objects(seen) for name in field_names(record))
-            raise ConfigError(f"{first[0].path} {missing_field(name, setting, found)}")
+            raise ConfigError(f"{first[0].path} {absent_field(name, setting, found, first[1])}")

@@ -1,6 +1,7 @@
 """Turning a unit's records into blocks."""
 
 import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,16 +16,22 @@ import xxhash
 from beam_tok.blocks import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, File, Span, Unit, pooled
 from beam_tok.config import SourceConfig
 from beam_tok.shards.folder import BAD_RECORDS
+from beam_tok.sources.content import FULL_OF_NULS, HEAD_SIZE, is_binary
 from beam_tok.sources.fields import Column, column_value, id_of, lookup, text_of
 from beam_tok.sources.formats.base import BadRecord, Request
-from beam_tok.sources.formats.registry import FORMATS
-from beam_tok.sources.records import bad_record_error, check_unchanged, has_lines, open_file
+from beam_tok.sources.notices import warn_once
+from beam_tok.sources.records import bad_record_error, check_unchanged, has_lines, open_file, read_records
+from beam_tok.sources.weights import LIGHT, Weights, size_of
 from beam_tok.storage import Storage
 
 MAX_RECORDS_IN_BLOCK = 500_000  # bounds the memory that very short records take
 FED = "fed"  # the format of records that come from a pipeline, not from a file
+# Which records are good and where blocks end. An output keeps the rules that it began with, or mending it would lose
+# or repeat documents. Since 2, heavy columns end a block, and binary text and too many values make a record bad.
+READING_RULES = 2
 _SLACK = 1 << 20  # for the record that ends a block
 _ONE_READ = 1 << 16
+_SURELY_LIGHT = LIGHT // 4  # characters
 
 # The file that a record came from, its position there, and the record.
 Placed = tuple[File, int, Mapping[str, Any] | BadRecord]
@@ -40,18 +47,26 @@ class Reader:
     block_size: int
     max_record_size: int
     skips_bad_records: bool
+    rules: int = READING_RULES
+    piece_size: int | None = None  # see Weights
+    removes_nuls: bool = False  # a later step does
 
-    def request(self, span: Span, warn: Callable[[str], None] = lambda message: None) -> Request:
+    @property
+    def weights(self) -> Weights | None:
+        return Weights(self.piece_size) if self.rules > 1 else None
+
+    def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
         text = self.source.text_field
         others = [self.source.id_field or "id", *(column.field for column in self.columns if column.field)]
         required = {text[0]: "text_field"} if len(text) == 1 else {}
-        return Request(span, self.source, self.max_record_size, (*text, *others), required, warn)
+        warn = warn or functools.partial(warn_once, self.source)
+        return Request(span, self.source, self.max_record_size, (*text, *others), required, warn, self.rules > 1)
 
     def records(self, spans: Iterable[Span]) -> Iterator[Placed]:
         for span in spans:
             check_unchanged(span.file, self.storage)
             with open_file(span.file, self.source, self.storage) as (stream, _):
-                for position, record in FORMATS[span.file.format].read(stream, self.request(span)):
+                for position, record in read_records(stream, self.request(span)):
                     yield span.file, position, record
             if span.file.size > _ONE_READ:  # it may have been replaced between two reads
                 check_unchanged(span.file, self.storage)
@@ -61,20 +76,20 @@ class Reader:
             yield from self.blocks_of(itertools.islice(records, self.source.limit), unit)
 
     def blocks_of(self, records: Iterable[Placed], unit: Unit) -> Iterator[Block]:
-        """A block ends with the record that fills `block_size`. Even an empty unit gives a block."""
+        """A block ends with the record that fills `block_size`, with text or with columns. An empty unit gives one."""
         room = min(self.block_size, unit.size) + _SLACK
         draft = _Draft(self, BlockKey(unit.source, unit.number, 0), room)
         file = None
         document: _Document | BadRecord
         for file, position, record in records:
             try:
-                document = self._document(record)
+                document = self._document(record, file)
             except BadRecord as bad:
                 if not self.skips_bad_records:
                     raise bad_record_error(bad, file, position, self.source, self.storage) from None
                 document = bad
             size = 0 if isinstance(document, BadRecord) else len(document[0])
-            if draft.records and (max(draft.size, size) >= self.block_size or draft.records >= MAX_RECORDS_IN_BLOCK):
+            if draft.records and (draft.is_full or size >= self.block_size):
                 yield draft.finish(last=False)
                 draft = _Draft(self, draft.key._replace(part=draft.key.part + 1), room)
             draft.add(file, position, document)
@@ -83,13 +98,23 @@ class Reader:
         reached = started.index(file) + 1 if self.source.limit and file in started else len(started)
         yield draft.finish(last=True).counted(files=reached)
 
-    def _document(self, record: Mapping[str, Any] | BadRecord) -> "_Document":
+    def binary_text(self, text: bytes, file: File) -> BadRecord | None:
+        if self.rules < 2:
+            return None
+        if file.format == "text":  # the header of a binary file may be all that shows
+            return BadRecord("binary_text", FULL_OF_NULS) if is_binary(text[:HEAD_SIZE]) or is_binary(text) else None
+        problem = "holds text that is full of NUL characters, as misread UTF-16 or binary data is. Write it again."
+        return BadRecord("binary_text", problem) if is_binary(text) and not self.removes_nuls else None
+
+    def _document(self, record: Mapping[str, Any] | BadRecord, file: File) -> "_Document":
         if isinstance(record, BadRecord):
             raise record
         try:
             text = (text_of(record, self.source) or "").encode()
         except UnicodeEncodeError:
             raise BadRecord("invalid_utf8", "holds a lone surrogate, which is no character. Remove it.") from None
+        if 0 in text and (bad := self.binary_text(text, file)):
+            raise bad
         values = [column_value(lookup(record, c.field), c) if c.field else None for c in self.columns]
         return text, id_of(record, self.source) or xxhash.xxh3_128_hexdigest(text), values
 
@@ -102,7 +127,9 @@ class _Draft:
 
     def __init__(self, reader: Reader, key: BlockKey, room: int) -> None:
         self.key, self._columns = key, reader.columns
-        self.size = self.records = 0
+        self._weights, self._block_size = reader.weights, reader.block_size
+        self.size = self.records = self._column_weight = 0
+        self.is_full = False
         self._text = pooled(room, np.uint8).data
         self._ends = [0]
         self._ids: list[str] = []
@@ -114,6 +141,8 @@ class _Draft:
 
     def add(self, file: File, position: int, document: _Document | BadRecord) -> None:
         self.records += 1
+        if self.records >= MAX_RECORDS_IN_BLOCK:
+            self.is_full = True
         if file is not self._file:
             self._file, self._file_place = file, file_place(self.key.source, file)
         if isinstance(document, BadRecord):
@@ -127,6 +156,10 @@ class _Draft:
             self._text[: self.size] = filled
         self._text[self.size : end] = text
         self.size = end
+        if (values or len(id) > _SURELY_LIGHT) and self._weights and (columns := size_of((id, *values))) > LIGHT:
+            self._column_weight += self._weights.of(columns, len(text))
+        if end >= self._block_size or self._column_weight >= self._block_size:
+            self.is_full = True
         self._ends.append(end)
         self._ids.append(id)
         self._values.append(values)

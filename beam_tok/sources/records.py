@@ -1,17 +1,19 @@
 """Reading a span's records, and saying where and why that fails."""
 
 import contextlib
+import io
 import lzma
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
 
 import pyarrow as pa
 
 from beam_tok.blocks import File
 from beam_tok.config import SourceConfig
 from beam_tok.errors import InputError
-from beam_tok.sources.formats.base import BadFile, BadRecord
+from beam_tok.sources import content
+from beam_tok.sources.formats.base import BadFile, BadLayout, BadRecord, Record, Request
 from beam_tok.sources.formats.lines import line_number
 from beam_tok.sources.formats.registry import FORMATS
 from beam_tok.sources.streams import as_utf8, open_stored
@@ -32,16 +34,32 @@ def open_file(file: File, source: SourceConfig, storage: Storage) -> Iterator[tu
     """Yield the stream for the file's format, and the stored bytes beneath it. Failures name the file."""
     is_text = FORMATS[file.format].is_text
     try:
-        with (
-            open_stored(file, storage, is_text=is_text) as stored,
-            as_utf8(stored, file.compression, source.encoding) if is_text else stored as stream,
-        ):
-            yield stream, stored
+        with open_stored(file, storage, is_text=is_text) as stored:
+            if (file.size in content.POINTER_SIZES or file.download) and content.is_lfs_pointer(_head(stored)):
+                raise BadFile(content.LFS_POINTER)
+            with as_utf8(stored, file.compression, source.encoding) if is_text else stored as stream:
+                yield stream, stored
     except Exception as error:
         problem = _explain(error, file, source)
         if problem is None:
             raise
         raise FileError(f"{file.path} {problem}", file.path) from error
+
+
+def _head(stream: IO[bytes]) -> bytes:
+    return cast("io.BufferedReader", stream).peek(content.POINTER_SIZES.stop)[: content.POINTER_SIZES.stop]
+
+
+def read_records(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    file = request.span.file
+    if has_lines(file) and not request.span.start:
+        head = _head(stream)
+        if content.is_tar(head):
+            raise BadFile(content.TAR_ARCHIVE)
+        is_one_record = file.format == "text" and request.source.document == "file"  # which can be skipped
+        if not is_one_record and content.is_binary(head):
+            raise BadFile(f"line 1 {content.FULL_OF_NULS}")
+    return FORMATS[file.format].read(stream, request)
 
 
 def _explain(error: Exception, file: File, source: SourceConfig) -> str | None:
@@ -60,7 +78,8 @@ def _explain(error: Exception, file: File, source: SourceConfig) -> str | None:
             return f"is cut short, damaged or not {file.format} ({str(error).strip()}). Fetch it again, or set format."
         return None
     if isinstance(error, UnicodeError):
-        return f"is not valid {source.encoding} ({error}). Set encoding to the file's own."
+        byte_order = ": without a byte-order mark, name the order, as in utf-16-le" if "BOM" in str(error) else ""
+        return f"is not valid {source.encoding} ({error}). Set encoding to the file's own{byte_order}."
     # Each decompressor's library has an error class of its own.
     from_library = type(error).__name__ in ("ZstdError", "IsalError", "error")
     if file.compression != "none" and (
@@ -84,7 +103,8 @@ def bad_record_error(bad: BadRecord, file: File, position: int, source: SourceCo
             place = f"line {line_number(stream, position)}"
     else:
         place = f"row {position + 1}"
-    return FileError(f"{file.path} {place} {bad.problem} To skip such records, set on_bad_record: skip.", file.path)
+    skipping = "" if isinstance(bad, BadLayout) else " To skip such records, set on_bad_record: skip."
+    return FileError(f"{file.path} {place} {bad.problem}{skipping}", file.path)
 
 
 def check_unchanged(file: File, storage: Storage) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from beam_tok.blocks import File
@@ -12,6 +12,7 @@ from beam_tok.errors import ConfigError, listed
 from beam_tok.sources.formats.registry import FORMATS, describe_name
 from beam_tok.storage import Entry, is_local
 
+REQUESTS_AT_ONCE = 16
 MAIN_KIND_SHARE = 0.9  # of a folder's bytes: what one format must hold to be read without `extensions`
 COMPRESSION_RATIO = 4  # assumed wherever a file's text has to be guessed from its size
 
@@ -38,6 +39,26 @@ class Listed(NamedTuple):
 class Selection(NamedTuple):
     files: list[File]
     skipped: list[tuple[str, str]]  # name and reason
+
+
+def folders_above(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        folder = path.rpartition("/")[0]
+        while folder and folder not in folders and not folder.endswith(("/", ":")):  # as a URL's protocol does
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
+    return folders
+
+
+def eligible(candidates: list[Listed], source: SourceConfig) -> list[Listed]:
+    """Those that no rule or setting leaves out, whichever format turns out to be the main one."""
+    is_excluded = _exclusion(source)
+    return [
+        each
+        for each in candidates
+        if not (is_excluded(each) or _reason_to_skip(each, each.name.rpartition("/")[2].lower(), source))
+    ]
 
 
 def select_files(candidates: list[Listed], source: SourceConfig, where: str) -> Selection:
@@ -115,11 +136,23 @@ def _main_kind(by_kind: dict[str, list[Listed]], where: str) -> str:
     for member in (member for members in by_kind.values() for member in members):
         stored[describe_name(member.name.rpartition("/")[2])[0] or "no extension"] += member.entry.size or 0
     kinds = listed((f"{extension} ({format_size(size)})" for extension, size in stored.most_common()), 8)
-    example = next((extension for extension, _ in stored.most_common() if extension[0] == "."), ".txt")
-    raise ConfigError(
-        f"It is not clear which files at {where} are the data: it holds {kinds}. "
-        f"Set extensions, as in --set 'sources.0.extensions=[{example}]'."
-    )
+    raise ConfigError(f"It is not clear which files at {where} are the data: it holds {kinds}. {_how_to_pick(stored)}")
+
+
+def _how_to_pick(stored: Counter[str]) -> str:
+    """`stored` has the bytes for each extension."""
+    largest = stored.most_common(1)[0][0]
+    set_format = f"format to what they hold, one of {listed(FORMATS)}"
+    if largest == "no extension" or largest.split(".")[1].isdecimal():  # as in wiki_00 and part.00001
+        others = " All files are then read, so set exclude for any others." if len(stored) > 1 else ""
+        return f"Their names don't tell, so set {set_format}, as in --set sources.0.format=jsonl.{others}"
+    advice = f"Set extensions, as in --set 'sources.0.extensions=[{largest}]'."
+    if _ARCHIVE.fullmatch(largest):
+        return f"Archives can't be read in place, so unpack them. For other files: {advice}"
+    _, format, packing = describe_name(f"name{largest}")
+    if format is None and packing != "none" and largest.count(".") == 1:
+        return f"{advice} Also set {set_format}. If they hold tar archives, unpack them instead."
+    return advice if format else f"{advice} They are then read as plain text; if they hold records, set format too."
 
 
 def _as_file(candidate: Listed, source: SourceConfig) -> File:
@@ -132,7 +165,10 @@ def _as_file(candidate: Listed, source: SourceConfig) -> File:
     is_bare = packing != "none" and extension.count(".") == 1  # part-0.gz could hold anything
     format = source.format or known or ("text" if source.extensions and not is_bare else None)
     if format is None:
-        raise ConfigError(f"The name of {entry.path} doesn't tell its format. Set format to one of {listed(FORMATS)}.")
+        raise ConfigError(
+            f"The name of {entry.path} doesn't tell its format. Set format to one of {listed(FORMATS)}. "
+            "If it is an archive, unpack it."
+        )
     compression = packing if source.compression == "auto" else source.compression
     if not FORMATS[format].is_text:
         if packing != "none" and compression != "none":

@@ -11,7 +11,7 @@ from beam_tok.config import SourceConfig
 from beam_tok.errors import ConfigError
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import StoredFile
-from beam_tok.shards.parquet import ROW_COLUMNS, read_shard, unpack_documents
+from beam_tok.shards.parquet import ROW_COLUMNS, open_shard, read_shard, unpack_documents
 from beam_tok.sources.fields import missing_field
 from beam_tok.sources.reader import Reader, file_place
 from beam_tok.storage import Storage
@@ -19,18 +19,17 @@ from beam_tok.storage import Storage
 STORED_FORMAT = "shard"
 
 
-def _read(file: File, storage: Storage) -> pa.Table:
+def _shard(file: File, storage: Storage) -> tuple[Folder, StoredFile]:
     folder = Folder(file.path.removesuffix(f"/{file.name}"), storage)
-    return read_shard(folder, StoredFile(path=file.name, bytes=file.size, digest=file.version))
+    return folder, StoredFile(path=file.name, bytes=file.size, digest=file.version)
 
 
 def stored_types(file: File, source: SourceConfig, storage: Storage) -> dict[str, set[str]]:
     """The type of each column that the source keeps."""
     if not source.keep_columns:
         return {}
-    lists = {
-        field.name: field.type.value_type for field in _read(file, storage).schema if field.name not in ROW_COLUMNS
-    }
+    schema = open_shard(*_shard(file, storage)).schema_arrow
+    lists = {field.name: field.type.value_type for field in schema if field.name not in ROW_COLUMNS}
     if absent := [name for name in source.keep_columns if name not in lists]:
         raise ConfigError(f"{file.path} {missing_field(absent[0], 'keep_columns', lists)}")
     names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
@@ -38,7 +37,8 @@ def stored_types(file: File, source: SourceConfig, storage: Storage) -> dict[str
 
 
 def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
-    tokens, labels = unpack_documents(_read(file, reader.storage))
+    kept = [column.field for column in reader.columns if column.field]
+    tokens, labels = unpack_documents(read_shard(*_shard(file, reader.storage), [*ROW_COLUMNS, *kept]))
     count = len(labels)
     columns = {
         "id": labels["id"].cast(pa.large_string()),
@@ -55,6 +55,19 @@ def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
     return table.filter(pc.equal(labels["source"], reader.source.subset)) if reader.source.subset else table
 
 
+def _runs(table: pa.Table, reader: Reader) -> list[slice]:
+    sizes = table[SIZE].to_numpy()
+    by_text = runs_of(sizes, reader.block_size)
+    if reader.weights is None:
+        return by_text
+    weights = reader.weights.of_rows(table.select(["id", *(column.name for column in reader.columns)]), sizes)
+    return [
+        slice(run.start + part.start, run.start + part.stop)
+        for run in by_text
+        for part in runs_of(weights[run], reader.block_size)
+    ]
+
+
 def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterator[Block]:
     def block(table: pa.Table, part: int, *, last: bool) -> Block:
         numbered = table.combine_chunks().append_column(ROW, pa.array(np.arange(len(table))))
@@ -66,7 +79,7 @@ def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterato
     for span in unit.spans:
         documents = _documents(span.file, reader, bytes_per_token)[:wanted]
         table = pa.concat_tables([*pending, documents])
-        *full, rest = runs_of(table[SIZE].to_numpy(), reader.block_size) or [slice(0)]
+        *full, rest = _runs(table, reader) or [slice(0)]
         for rows in full:
             yield block(table[rows], part, last=False)
             part += 1

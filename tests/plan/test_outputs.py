@@ -1,5 +1,7 @@
 """Stored stages: saved documents, and a finished output as a source."""
 
+import shlex
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -116,3 +118,26 @@ def test_an_unfinished_or_damaged_output_is_no_source(run, tmp_path):
     (output.path / "manifest.json").unlink()
     with pytest.raises(RunError, match="its run is not finished"):
         run(output.path)
+
+
+def test_repacking_names_the_settings_that_it_drops_and_how_to_keep_them(first, tmp_path, caplog):
+    beam_tok.run(input=first.path, output=tmp_path / "bare", seq_len=50, workers=1)
+    (warning,) = [message for message in caplog.messages if "drops settings" in message]
+    assert all(word in warning for word in ("shuffle", "strategy tight", "url, original_source"))
+    assert "seq_len" not in warning
+
+    caplog.clear()
+    flags = shlex.split(warning.partition("add: ")[2])
+    beam_tok.run(input=first.path, output=tmp_path / "kept", seq_len=50, workers=1, overrides=flags[1::2])
+    kept = type(first)(tmp_path / "kept")
+    assert "drops settings" not in caplog.text
+    assert (kept.manifest["config"]["shuffle"], kept.manifest["config"]["pack"]["strategy"]) == (True, "tight")
+    assert kept.rows()[0].keys() == first.rows()[0].keys()
+
+
+def test_heavy_columns_end_a_block_of_stored_tokens(run, tmp_path):
+    records = [{"id": n, "text": f"caption {n}", "html": f"{n}" + "x" * 10_000} for n in range(50)]
+    stored = run({"path": write_jsonl(tmp_path / "a.jsonl", records), "keep_columns": ["html"]})
+    again = run({"path": stored.path, "keep_columns": ["html"]}, block_size="100kB")
+    assert [shard["documents"] for shard in again.manifest["shards"]] == [10] * 5
+    assert again.documents() == stored.documents()

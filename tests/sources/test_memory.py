@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_tok.errors import ConfigError, InputError
-from tests.sources.reading import jsonl, plan, put, read
+from beam_tok.plan.model import Plan
+from tests.sources.reading import jsonl, parquet, plan, put, read
 
 MB = 10**6
 
@@ -69,3 +70,88 @@ def test_looking_for_a_missing_field_does_not_gather_the_file(tmp_path, request)
     with pytest.raises(ConfigError, match='no field "text"'):
         plan(file)
     assert peak() < 50 * MB
+
+
+HEAVY = [{"id": str(n), "text": f"caption {n}", "html": f"{n}" + "é" * 5000} for n in range(100)]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"keep_columns": "html"}, {"id_field": "html"}, {"filter": {"where": "html != 'x'"}}], ids=str
+)
+def test_heavy_columns_end_a_block(tmp_path, settings):
+    found = read(put(tmp_path / "a.jsonl", jsonl(HEAVY)), limit=100, block_size="100kB", **settings)
+    assert found.texts == [record["text"] for record in HEAVY]
+    assert max(block.table.nbytes for block in found.blocks) < 120_000
+
+
+def test_a_column_counts_for_each_row_that_repeats_it(tmp_path, gpt2):
+    file = put(tmp_path / "a.jsonl", jsonl([{"text": "word " * 200, "html": "x" * 2000}] * 100))
+    settings = {"keep_columns": "html", "limit": 100, "block_size": "100kB", "save_documents": False, "tokenizer": gpt2}
+    assert [len(read(file, pack={"seq_len": length}, **settings).blocks[0]) for length in (2048, 32)] == [57, 8]
+
+
+def test_light_columns_move_no_blocks_end(tmp_path):
+    records = [{"text": "a few words", "url": f"https://example.org/{'page/' * 30}{n}", "n": n} for n in range(300)]
+    file = put(tmp_path / "a.jsonl", jsonl(records))
+    assert list(map(len, read(file, keep_columns=["url", "n"], limit=300, block_size=1100).blocks)) == [100] * 3
+
+
+def test_a_plan_of_the_first_release_keeps_its_blocks(tmp_path):
+    file = put(tmp_path / "a.jsonl", jsonl([*HEAVY, "\0" * 50]))
+    draft = plan(file, keep_columns="html", limit=101, block_size="100kB", on_bad_record="skip")
+    old = Plan.model_validate(draft.plan.model_dump(exclude={"sources": {"data": {"reading_rules"}}}))
+    for each in (old, draft.plan.with_rules_of(old)):
+        assert list(map(len, each.reader("data", draft.access).blocks(draft.units[0]))) == [101]
+
+
+def test_the_launch_does_not_gather_heavy_columns(tmp_path, request):
+    html = pa.DictionaryArray.from_arrays([0] * 1000, ["x" * MB])
+    file = put(tmp_path / "a.parquet", parquet({"text": ["a"] * 1000, "html": html}))
+    peak = request.getfixturevalue("peak")
+    plan(file, keep_columns="html")
+    assert peak() < 60 * MB
+
+
+@pytest.mark.parametrize("rows", [1000, 5000])
+@pytest.mark.parametrize("form", ["parquet", "nested", "typed", "arrow", "views"])
+def test_a_repeated_value_is_not_unpacked_for_a_whole_batch(tmp_path, request, form, rows):
+    values, picks = ["short", "x" * MB], [0] * 3 + [1] * (rows - 3)
+    text = pa.DictionaryArray.from_arrays(picks, values)
+    if form == "views":
+        views, *data = pa.array(values, pa.string_view()).buffers()[1:]
+        picked = b"".join(views.to_pybytes()[16 * pick :][:16] for pick in picks)
+        text = pa.Array.from_buffers(pa.string_view(), rows, [None, pa.py_buffer(picked), *data])
+    table = pa.table({"text": pa.StructArray.from_arrays([text], ["body"]) if form == "nested" else text})
+    if form in ("arrow", "views"):
+        with pa.ipc.new_file(file := tmp_path / "a.arrow", table.schema) as writer:
+            writer.write_table(table)
+    else:
+        pq.write_table(table, file := tmp_path / "a.parquet", store_schema=form == "typed")
+    peak = request.getfixturevalue("peak")
+    draft = plan(file, text_field="text.body" if form == "nested" else "text")
+    before = pa.total_allocated_bytes()
+    records = draft.plan.reader("data", draft.access).records(draft.units[0].spans)
+    next(records)
+    assert pa.total_allocated_bytes() - before < 300 * MB
+    assert peak() < 60 * MB
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "value", "end"),
+    [
+        ("a.jsonl", b'{"text": "\\\\", "junk": [', b"[],", b"0]}"),
+        ("a.csv", b'text\n"a\nb",', b"ab,", b"c"),
+    ],
+)
+def test_a_record_of_too_many_values_is_refused_unparsed(tmp_path, request, name, start, value, end):
+    file = put(tmp_path / name, start + value * 4_100_000 + end)
+    peak = request.getfixturevalue("peak")
+    with pytest.raises(InputError, match=r"more than 4,000,000 values.*max_record_size"):
+        read(file)
+    assert peak() < 80 * MB
+
+
+def test_marks_inside_text_are_no_values(tmp_path):
+    text = '\\"' + ",{" * 2_100_000 + "\n" + "," * 4_100_000
+    assert read(put(tmp_path / "a.jsonl", jsonl([text]))).texts == [text]
+    assert read(put(tmp_path / "a.csv", 'text\n"' + text.replace('"', '""') + '"')).texts == [text]

@@ -4,7 +4,7 @@ import cProfile
 import pstats
 
 from beam_tok.storage import Entry, Storage
-from tests.sources.reading import jsonl, plan, put
+from tests.sources.reading import jsonl, parquet, plan, put, read
 
 
 def test_planning_is_linear_in_the_files_and_opens_only_a_few(tmp_path, monkeypatch):
@@ -19,3 +19,16 @@ def test_planning_is_linear_in_the_files_and_opens_only_a_few(tmp_path, monkeypa
         assert (sum(len(unit.spans) for unit in draft.units), len(opened)) == (count, 3)
         calls.append(pstats.Stats(profile).total_calls)
     assert calls[2] < 5.1 * calls[1]
+
+
+def test_reading_a_parquet_file_is_linear_in_its_row_groups(tmp_path):
+    calls = []
+    for groups in (10, 200, 1000):
+        texts = [f"{n:1000}" for n in range(groups)]
+        file = put(tmp_path / f"{groups}.parquet", parquet({"text": texts}, row_group_size=1, compression="none"))
+        with cProfile.Profile() as profile:
+            found = read(file, block_size="5kB")
+        assert found.texts == texts
+        assert len(found.draft.units) >= groups // 10
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[2] < 5.5 * calls[1]

@@ -7,6 +7,7 @@ from typing import IO, Any
 from beam_tok.blocks import Span
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
+from beam_tok.sources.content import FULL_OF_NULS, is_binary
 
 
 class BadRecord(Exception):
@@ -15,6 +16,10 @@ class BadRecord(Exception):
     def __init__(self, reason: str, problem: str) -> None:
         super().__init__(reason, problem)
         self.reason, self.problem = reason, problem
+
+
+class BadLayout(BadRecord):
+    """A bad record that probably stands for many good ones, so that skipping it is no fix."""
 
 
 class BadFile(Exception):
@@ -37,6 +42,7 @@ class Request:
     wanted: tuple[str, ...]  # fields; a format that stores columns apart reads only these
     required: Mapping[str, str]  # field -> the setting that names it
     warn: Callable[[str], None]
+    limits_values: bool = True
 
     def too_large(self) -> BadRecord:
         return BadRecord(
@@ -57,8 +63,11 @@ class Format:
 
 
 def invalid_text(error: UnicodeDecodeError) -> BadRecord:
+    if is_binary(error.object):
+        return BadRecord("invalid_utf8", FULL_OF_NULS)
     return BadRecord(
         "invalid_utf8",
         f"is not valid UTF-8 (byte 0x{error.object[error.start]:02x}). "
-        "Set encoding to the file's own, such as cp1252 or utf-16, or compression if it is compressed.",
+        "Convert it to UTF-8, or set encoding (such as cp1252 or utf-16) if all the source's files are alike. "
+        "If it is compressed, set compression.",
     )

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_tok.sources.fields import match_top_level, missing_field
 from beam_tok.sources.formats.base import BadFile, BadRecord, MissingField, Record, Request
 
-_ROWS_AT_ONCE = 1024
+ROWS_AT_ONCE = 1024
+_BYTES_AT_ONCE = 16 << 20
 
 
 def wanted_columns(schema: pa.Schema, request: Request) -> list[str]:
@@ -23,8 +26,39 @@ def wanted_columns(schema: pa.Schema, request: Request) -> list[str]:
     return columns
 
 
+def shared_size(column: pa.Array) -> int:
+    """The most bytes that a row may take from values that are stored once for many rows."""
+    if isinstance(column, pa.DictionaryArray):
+        return _longest(column.dictionary)
+    if isinstance(column, pa.RunEndEncodedArray):
+        return _longest(column.values)
+    if isinstance(column, pa.StringViewArray | pa.BinaryViewArray):
+        return _longest(column)
+    if isinstance(column, pa.StructArray):
+        return sum(shared_size(column.field(index)) for index in range(column.type.num_fields))
+    if isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return shared_size(column.values) * -(-len(column.values) // max(len(column), 1))
+    return 0
+
+
+def _longest(values: pa.Array) -> int:
+    if len(values) and values.type in (pa.string_view(), pa.binary_view()):  # a view is four numbers, its length first
+        return int(np.frombuffer(values.buffers()[1], np.int32, 4 * len(values), 16 * values.offset)[::4].max())
+    if values.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return pc.max(pc.binary_length(values)).as_py() or 0
+    return 0
+
+
+def _rows_at_once(batch: pa.RecordBatch, request: Request) -> int:
+    size = batch.nbytes
+    if size > request.max_record_size:
+        return 1
+    row_size = size // max(len(batch), 1) + sum(map(shared_size, batch.columns))
+    return int(min(ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(row_size, 1)))
+
+
 def records_of(batch: pa.RecordBatch, first_row: int, request: Request) -> Iterator[Record]:
-    step = 1 if batch.nbytes > request.max_record_size else _ROWS_AT_ONCE
+    step = _rows_at_once(batch, request)
     for start in range(0, len(batch), step):
         rows = batch.slice(start, step)
         if len(rows) == 1:

@@ -6,12 +6,28 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from beam_tok.sources.fields import match_key, missing_field
-from beam_tok.sources.formats.base import BadFile, BadRecord, Format, MissingField, Record, Request, invalid_text
-from beam_tok.sources.formats.lines import read_lines
+from beam_tok.sources.formats.base import (
+    BadFile,
+    BadLayout,
+    BadRecord,
+    Format,
+    MissingField,
+    Record,
+    Request,
+    invalid_text,
+)
+from beam_tok.sources.formats.density import FEWEST_REFUSED, count_unquoted, most_values, too_many_values
+from beam_tok.sources.formats.lines import read_lines, split_line
 
 HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 1 << 20
+_BACKSLASH = ord("\\")  # far quicker to look for than two bytes
+_PLAIN_QUOTES = "If quotes are plain text here, set quotes: false."
+_ESCAPED_QUOTES = (
+    'It has \\" for a quote, as Spark writes by default, and only "" can be read. '
+    """Write the file again as Parquet, or in Spark with .option("escape", '"')."""
+)
 
 
 class _Lines:
@@ -21,13 +37,16 @@ class _Lines:
         self._request = request
         self._lines = self._split(stream)
         self._start: int | None = None
+        self._cells = 0
         self.undecodable: UnicodeDecodeError | None = None
+        self.escapes_quotes = False
+        self.delimiter = ""  # once the header has shown it
 
     def _split(self, stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         for offset, line in read_lines(stream, 0, None, self._request.max_record_size):
             if line is None:
                 raise self._too_large(offset)
-            for part in line.splitlines(keepends=True):
+            for part in split_line(line, keepends=True):
                 yield offset, part
                 offset += len(part)
 
@@ -40,6 +59,17 @@ class _Lines:
 
     def begin_row(self) -> None:
         self._start = self.undecodable = None
+        self._cells, self.escapes_quotes = 0, False
+
+    def _count_cells(self, line: bytes, *, is_first: bool) -> None:
+        """A row goes on to another line only inside quotes."""
+        most, mark = most_values(self._request), self.delimiter.encode()[-1:]
+        if self._request.source.quotes:
+            self._cells += count_unquoted(line, mark, most, starts_quoted=not is_first)
+        else:
+            self._cells += line.count(mark)
+        if self._cells > most:
+            raise BadFile(f"at byte {self.start:,} {too_many_values(self._request).problem}")
 
     def __iter__(self) -> "_Lines":
         return self
@@ -48,8 +78,13 @@ class _Lines:
         offset, line = next(self._lines)
         if self._start is None:
             self._start = offset
-        if offset + len(line) - self._start > self._request.max_record_size:
+        size = offset + len(line) - self._start
+        if size > self._request.max_record_size:
             raise self._too_large(self._start)
+        if size > FEWEST_REFUSED and self.delimiter and self._request.limits_values:
+            self._count_cells(line, is_first=offset == self._start)
+        if _BACKSLASH in line and b'\\"' in line:
+            self.escapes_quotes = self._request.source.quotes
         try:
             return line.decode()
         except UnicodeDecodeError as error:
@@ -118,16 +153,30 @@ def _check_header(header: list[str], request: Request) -> None:
             raise BadFile(f'has two columns named "{key}". Rename one.')
 
 
-def _record(cells: list[str], header: list[str], width: int) -> dict[str, str] | BadRecord:
+def _record(cells: list[str], header: list[str], width: int, lines: _Lines) -> dict[str, str] | BadRecord:
     if len(cells) < width or any(cells[len(header) :]):
-        return BadRecord(
-            "wrong_cell_count",
-            f"has {len(cells)} cells, but the header has {width}. Quote cells that hold the delimiter, "
-            "set delimiter, or fetch the file again if it is cut.",
-        )
+        problem = f"has {len(cells)} cells, but the header has {width}."
+        if lines.escapes_quotes:
+            return BadLayout("wrong_cell_count", f"{problem} {_ESCAPED_QUOTES}")
+        fix = "Quote cells that hold the delimiter, set delimiter, or fetch the file again if it is cut."
+        return BadRecord("wrong_cell_count", f"{problem} {fix}")
     if cells == header and width > 1:
         return BadRecord("repeated_header", "repeats the header. Remove that line.")
     return dict(zip(header, cells, strict=False))
+
+
+def _bad_quotes(error: csv.Error, lines: _Lines, taken: int) -> BadRecord:
+    problem = f"has a stray or unclosed quote ({error}). {_ESCAPED_QUOTES if lines.escapes_quotes else _PLAIN_QUOTES}"
+    if "end of data" in str(error):  # it swallowed all later rows, so skipping would lose them uncounted
+        raise BadFile(f"at byte {lines.start:,} {problem} If the file is cut, fetch it again.") from None
+    if taken > 1:
+        return BadLayout("invalid_quotes", f"{problem} The quote takes in {taken:,} lines.")
+    return (BadLayout if lines.escapes_quotes else BadRecord)("invalid_quotes", problem)
+
+
+def _joins_rows(cells: list[str]) -> bool:
+    """Whether each line of a TSV row would be a whole row, had its quotes been read as text."""
+    return all(line.count("\t") == len(cells) - 1 for line in "\t".join(cells).split("\n") if line.strip())
 
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
@@ -138,6 +187,8 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     header, dialect = found
     _check_header(header, request)
     width = max(index for index, name in enumerate(header) if name) + 1
+    lines.delimiter = dialect["delimiter"]
+    may_join_rows = lines.delimiter == "\t"
     rows = csv.reader(lines, strict=True, **dialect)
     while True:
         lines.begin_row()
@@ -145,19 +196,20 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
         try:
             cells = next(rows, None)
         except csv.Error as error:
-            problem = f"has a stray or unclosed quote ({error}). If quotes are plain text here, set quotes: false."
-            if "end of data" in str(error):  # it swallowed all later rows, so skipping would lose them uncounted
-                raise BadFile(f"at byte {lines.start:,} {problem} If the file is cut, fetch it again.") from None
-            if (taken := rows.line_num - lines_before) > 1:
-                problem += f" The quote takes in {taken:,} lines."
-            yield lines.start, BadRecord("invalid_quotes", problem)
+            yield lines.start, _bad_quotes(error, lines, rows.line_num - lines_before)
             continue
         if cells is None:
             return
+        if may_join_rows and (taken := rows.line_num - lines_before) > 1 and _joins_rows(cells):
+            may_join_rows = False  # one warning for a file
+            request.warn(
+                f"{request.span.file.path}: a quote in the row at byte {lines.start:,} makes one document of "
+                f"{taken:,} lines that each look like a row. {_PLAIN_QUOTES}"
+            )
         if lines.undecodable:
             yield lines.start, invalid_text(lines.undecodable)
         elif any(cell and not cell.isspace() for cell in cells):
-            yield lines.start, _record(cells, header, width)
+            yield lines.start, _record(cells, header, width, lines)
 
 
 CSV = Format("csv", (".csv",), read)

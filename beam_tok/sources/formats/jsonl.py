@@ -7,8 +7,10 @@ from typing import IO, Any
 import orjson
 import pydantic_core
 
+from beam_tok.sources.content import FULL_OF_NULS, is_binary
 from beam_tok.sources.fields import lookup
-from beam_tok.sources.formats.base import BadRecord, Format, Record, Request, invalid_text
+from beam_tok.sources.formats.base import BadLayout, BadRecord, Format, Record, Request, invalid_text
+from beam_tok.sources.formats.density import FEWEST_REFUSED, is_dense_json, too_many_values
 from beam_tok.sources.formats.lines import read_lines
 
 MAX_DEPTH = 1024  # orjson's own limit
@@ -16,6 +18,8 @@ TOO_DEEP = f"nests more than {MAX_DEPTH} levels deep. Flatten the record."
 
 
 def parse_object(content: bytes, request: Request) -> dict[str, Any] | BadRecord:
+    if len(content) > FEWEST_REFUSED and request.limits_values and is_dense_json(content, request):
+        return too_many_values(request)
     try:
         record = orjson.loads(content)
     except orjson.JSONDecodeError as error:
@@ -43,20 +47,23 @@ def _diagnose(content: bytes, complaint: str) -> BadRecord:
         content.decode()
     except UnicodeDecodeError as error:
         return invalid_text(error)
+    if is_binary(content):
+        return BadLayout("invalid_json", FULL_OF_NULS)
     if "surrogate" in complaint:
         return BadRecord("invalid_json", "holds a lone surrogate escape, which is no character. Remove it.")
     if "depth" in complaint or "recursion" in complaint:
         return BadRecord("too_deep", TOO_DEEP)
     if content.strip() in (b"[", b"{"):
-        return BadRecord("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
+        return BadLayout("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
     if b"}\r{" in content:
-        return BadRecord("invalid_json", "has records that end in a carriage return alone. Set format: json.")
+        return BadLayout("invalid_json", "has records that end in a carriage return alone. Set format: json.")
     return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Mend it, or fetch the file again if it is cut.")
 
 
 def not_an_object(value: Any) -> BadRecord:
-    fix = "For an array of records, set format: json." if isinstance(value, list) else 'Write {"text": ...}.'
-    return BadRecord("not_an_object", f"is not a JSON object. {fix}")
+    if isinstance(value, list):
+        return BadLayout("not_an_object", "is not a JSON object. For an array of records, set format: json.")
+    return BadRecord("not_an_object", 'is not a JSON object. Write {"text": ...}.')
 
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:

@@ -1,11 +1,13 @@
 """The lines of a byte range, for the formats that are made of lines."""
 
 import math
+import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 _PIECE = 4 << 20
+_PART = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 
 
 def read_lines(stream: IO[bytes], start: int, end: int | None, limit: int) -> Iterator[tuple[int, bytes | None]]:
@@ -29,6 +31,13 @@ def read_lines(stream: IO[bytes], start: int, end: int | None, limit: int) -> It
         offset += size
         if whole is None and not line.endswith(b"\n"):
             offset = _skip_line(stream, offset, stop)
+
+
+def split_line(line: bytes, *, keepends: bool) -> Iterable[bytes]:
+    """Split at carriage returns too. A file that has no other line end is one long line, whose parts come lazily."""
+    if len(line) < _PIECE or line.count(b"\r") < 2:
+        return line.splitlines(keepends)
+    return (part[0] if keepends else part[0].rstrip(b"\r\n") for part in _PART.finditer(line))
 
 
 def _skip_line(stream: IO[bytes], offset: int, stop: float) -> int:

@@ -1,43 +1,98 @@
 """Parquet, read a row group at a time."""
 
+import bisect
 import itertools
-import math
+import threading
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow.parquet as pq
 
+from beam_tok.blocks import File
 from beam_tok.shards.parquet import open_parquet
 from beam_tok.sources.formats.base import BadFile, Format, Record, Request
-from beam_tok.sources.formats.columnar import records_of, wanted_columns
+from beam_tok.sources.formats.columnar import ROWS_AT_ONCE, records_of, shared_size, wanted_columns
 
 _BATCH_BYTES = 2 << 20
+_WORST_BATCH_BYTES = 128 << 20
+_FEW_ROWS = 2048  # in such a group, batches that allow for the worst are still large enough to be fast
+_ROWS_OF_UNKNOWN_SIZE = 16
+_MANY_GROUPS = 100
+_FOOTERS_KEPT = 2
 
 
-def _starts(groups: list[pq.RowGroupMetaData], file_size: int) -> list[int]:
-    """Where each row group starts, going by its share of the data.
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    starts: list[int]  # of the row groups, in bytes
+    first_rows: list[int]
+
+
+_footers: dict[File, _Footer] = {}
+_footers_lock = threading.Lock()
+
+
+def _read_footer(stream: IO[bytes], file: File) -> _Footer:
+    """A row group's start goes by its share of the data.
 
     The true offsets are in the columns' metadata, and Arrow aborts the process when asked for a damaged one.
     """
+    metadata = open_parquet(stream).metadata
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    first_rows = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
+    _check_count(first_rows[-1], metadata.num_rows)
     before = list(itertools.accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
-    return [file_size * size // before[-1] for size in before[:-1]]
+    return _Footer(metadata, [file.size * size // before[-1] for size in before[:-1]], first_rows)
+
+
+def _footer(stream: IO[bytes], file: File) -> _Footer:
+    """Each of a file's units needs its footer, and both grow with the file. So a long one is parsed once."""
+    if footer := _footers.get(file):
+        return footer
+    footer = _read_footer(stream, file)
+    if len(footer.starts) >= _MANY_GROUPS and (file.version or file.path.startswith("hf://")):
+        with _footers_lock:
+            _footers[file] = footer
+            if len(_footers) > _FOOTERS_KEPT:
+                del _footers[next(iter(_footers))]
+    return footer
 
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
-    file, span = open_parquet(stream), request.span
+    span = request.span
+    metadata, starts, first_rows = _footer(stream, span.file)
+    file = open_parquet(stream, metadata)
     columns = wanted_columns(file.schema_arrow, request)
-    groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-    _check_count(sum(group.num_rows for group in groups), file.metadata.num_rows)
-    first_row = 0
-    for index, (group, start) in enumerate(zip(groups, _starts(groups, span.file.size), strict=True)):
-        if group.num_rows and span.start <= start < (span.end or math.inf):
-            rows_at_once = min(1024, max(1, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
-            row = first_row
-            for batch in file.iter_batches(rows_at_once, [index], columns, use_threads=False):
-                yield from records_of(batch, row, request)
-                row += len(batch)
-            _check_count(row - first_row, group.num_rows)
-        first_row += group.num_rows
+    end = bisect.bisect_left(starts, span.end) if span.end else len(starts)
+    for index in range(bisect.bisect_left(starts, span.start), end):
+        row = first_rows[index]
+        if first_rows[index + 1] == row:
+            continue
+        for batch in file.iter_batches(_batch_rows(stream, metadata, index, columns), [index], columns, False):
+            yield from records_of(batch, row, request)
+            row += len(batch)
+        _check_count(row - first_rows[index], first_rows[index + 1] - first_rows[index])
+
+
+def _batch_rows(stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[str]) -> int:
+    """A group's stated size counts a repeated value once, so each of its rows may be as large as all of it."""
+    group = metadata.row_group(index)
+    size = max(group.total_byte_size, 1)
+    usual = min(ROWS_AT_ONCE, group.num_rows, _BATCH_BYTES * group.num_rows // size)
+    safe = _WORST_BATCH_BYTES // size
+    if safe < usual and group.num_rows > _FEW_ROWS:
+        repeated = _repeated_size(stream, metadata, index, columns)
+        safe = max(safe, _ROWS_OF_UNKNOWN_SIZE) if repeated is None else _WORST_BATCH_BYTES // max(repeated, 1)
+    return int(max(1, min(usual, safe)))
+
+
+def _repeated_size(stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[str]) -> int | None:
+    """The most that a row can take from the group's dictionaries, which come whole with its first row."""
+    encoded = open_parquet(stream, metadata, dictionaries=range(metadata.num_columns))
+    try:
+        first = next(encoded.iter_batches(1, [index], columns, use_threads=False), None)
+    except OSError:  # Arrow can't read delta encodings so. Damage shows again in the real read
+        return None
+    return None if first is None else sum(map(shared_size, first.columns))
 
 
 def _check_count(found: int, stated: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from beam_tok.sources.formats.base import Format, Record, Request, invalid_text
-from beam_tok.sources.formats.lines import read_lines
+from beam_tok.sources.formats.lines import read_lines, split_line
 
 _PIECE = 1 << 16
 
@@ -41,7 +41,7 @@ def _lines(stream: IO[bytes], request: Request, end: int | None) -> Iterator[tup
             yield offset, offset, None
             continue
         position = offset
-        for part in line.splitlines():
+        for part in split_line(line, keepends=False):
             yield offset, position, part
             position += len(part) + 1
 

@@ -1,0 +1,74 @@
+"""Our own outputs and exports among a source's files. They are left out, and users' files beside them are not."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import orjson
+
+from beam_tok.shards.folder import DATA_FOLDERS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
+from beam_tok.shards.ownership import LEDGER, written_files
+from beam_tok.sources.formats.registry import describe_name
+from beam_tok.sources.selection import REQUESTS_AT_ONCE, folders_above
+from beam_tok.storage import Storage
+
+_EXPORT_RECORD = "export.json"
+_EXPORT_CLAIM = f"{WORK}/export-claim.json"
+_OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]  # of tokenizers, cards and exports
+_SIGN = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(_EXPORT_RECORD)})$)")
+
+
+def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, output: str | None) -> dict[str, str]:
+    """Those of the paths that we wrote, each with its output: the run's own, or one at or below `root`.
+
+    `is_whole` says that the paths are all that lie below `root`.
+    """
+    if is_whole:
+        suspects = {path[: sign.start()] for path in paths if (sign := _SIGN.search(path, len(root)))}
+    else:
+        suspects = {folder for folder in folders_above(filter(_may_be_ours, paths)) if len(folder) >= len(root)}
+    if output and any(path.startswith(f"{output}/") for path in paths):
+        suspects.add(output)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        records = pool.map(lambda url: _recorded(Folder(url, storage)), suspects)
+        ours = {f"{url}/{name}": url for url, names in zip(suspects, records, strict=True) for name in names}
+    unrecorded = {url: _unrecorded(Folder(url, storage)) for url in set(ours.values())}
+    for path in paths if ours else ():
+        url = path.partition(f"/{WORK}/")[0] if f"/{WORK}/" in path else path.rsplit("/", 2)[0]
+        if url in unrecorded and unrecorded[url].match(path, len(url) + 1):
+            ours[path] = url
+    return {path: ours[path] for path in paths if path in ours}
+
+
+def _may_be_ours(path: str) -> bool:
+    """Spares a glob over a corpus the requests for each of its folders."""
+    folder, _, name = path.rpartition("/")
+    return folder.rpartition("/")[2] in DATA_FOLDERS or describe_name(name)[1:] in _OTHER_KINDS
+
+
+def _object_at(folder: Folder, path: str) -> dict[str, Any]:
+    with contextlib.suppress(OSError, orjson.JSONDecodeError):
+        stored = orjson.loads(folder.storage.read(folder.url_of(path)))
+        return stored if isinstance(stored, dict) else {}
+    return {}
+
+
+def _recorded(folder: Folder) -> Iterable[str]:
+    record, claim = _object_at(folder, _EXPORT_RECORD), _object_at(folder, _EXPORT_CLAIM)
+    names = set(claim.get("files", ()))
+    if "beam_tok_version" in record:
+        names |= {_EXPORT_RECORD, *record.get("files", ())}
+    if "beam_tok_version" in _object_at(folder, MANIFEST) or folder.exists(PLAN) or folder.exists(LEDGER):
+        names |= {MANIFEST, *written_files(folder)}
+    return names
+
+
+def _unrecorded(folder: Folder) -> re.Pattern[str]:
+    """What is no data, whoever wrote it. Also blocks that the first release wrote just before it was stopped."""
+    never_data = rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$"
+    if folder.exists(LEDGER) or folder.exists(MANIFEST) or not (sources := _object_at(folder, PLAN).get("sources")):
+        return re.compile(never_data)
+    names = "|".join(map(re.escape, [*sources, "shuffled"]))
+    return re.compile(rf"{never_data}|({'|'.join(DATA_FOLDERS)})/({names})-\d{{5}}-\d{{3}}\.(parquet|jsonl)$")

@@ -1,0 +1,75 @@
+"""Our own outputs and exports inside an input folder."""
+
+import shutil
+
+import pytest
+
+import beam_tok
+from beam_tok.errors import ConfigError
+from tests.sources.reading import parquet, plan, put, read
+from tests.support import make_texts, run_job, write_jsonl
+
+TEXTS = make_texts(5)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    data = tmp_path_factory.mktemp("made")
+    put(data / "a.parquet", parquet({"text": TEXTS}))
+    run_job(data, data / "runs/first", save_documents=True)
+    beam_tok.export(data / "runs/first", format="megatron", to=data / "export")
+    return data
+
+
+@pytest.fixture
+def data(made, tmp_path):
+    return shutil.copytree(made, tmp_path / "data")
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.parquet", "*", "**"])
+@pytest.mark.parametrize("gone", [None, "manifest.json", ".beam_tok"])
+def test_an_earlier_output_is_not_read_and_the_run_says_so(data, caplog, pattern, gone):
+    if gone:
+        (data / "runs/first" / gone).rename(data.parent / gone)
+    put(data / "runs/first/documents/mine.parquet", parquet({"text": ["mine"]}))
+    found = read(data / pattern)
+    assert found.texts == [*TEXTS, "mine"]
+    assert ("runs/first/documents/data-00000-000.parquet", "an earlier output") in found.draft.found["data"].skipped
+    assert "of an earlier output or export are not read" in caplog.text
+
+
+def test_an_export_is_not_read_and_a_users_manifest_hides_nothing(data):
+    put(data / "texts/a.txt", "mine")
+    put(data / "texts/manifest.json", '{"files": ["a.txt"]}')
+    put(data / "texts/export.json", '{"files": ["a.txt"]}')
+    assert read(data, extensions=".txt").texts == read(data / "**/*.txt").texts == ["mine"]
+
+
+def test_saved_documents_are_read_when_the_path_asks_for_them(data):
+    for path in ("runs/*/documents", "runs/*/documents/*.parquet", "runs/first/documents/*.parquet"):
+        assert read(data / path).texts == TEXTS
+    with pytest.raises(ConfigError, match=r"holds no data but what beam-tok wrote to .*runs/first"):
+        plan(data / "runs")
+
+
+def test_a_users_file_in_an_output_below_the_input_is_named(data, caplog):
+    put(data / "runs/first/mine.parquet", parquet({"text": ["mine"]}))
+    assert read(data, output=data / "runs/first").texts == TEXTS
+    assert "mine.parquet lie in the output folder" in caplog.text
+
+
+@pytest.mark.parametrize("inside", ["", "documents", "train"])
+def test_an_output_may_hold_its_own_input(tmp_path, inside):
+    write_jsonl(tmp_path / inside / "a.jsonl", TEXTS)
+    for choices in ({}, {}, {"overwrite": True}):
+        assert run_job(tmp_path / inside, tmp_path, save_documents=True, **choices).texts() == TEXTS
+    write_jsonl(tmp_path / inside / "b.jsonl", ["more"])
+    assert run_job(tmp_path / inside, tmp_path, save_documents=True, append=True).texts() == [*TEXTS, "more"]
+
+
+@pytest.mark.parametrize("inside", ["", "documents", "train", "documents/*", "documents/data-00000-000.parquet"])
+def test_an_output_is_never_read_into_itself(data, inside):
+    output = data / "runs/first"
+    put(output / "notes.txt", "not the corpus")
+    with pytest.raises(ConfigError, match="both a source and the output"):
+        plan(output / inside, output=output)
