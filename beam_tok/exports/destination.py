@@ -1,129 +1,189 @@
-"""The folder that an export writes, and which of its files are ours."""
+"""The folder that an export writes. No file in it is lost unless it is just as an export wrote it."""
 
+import contextlib
 import logging
 import os
 import posixpath
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TypeVar
-
-from pydantic import ValidationError
 
 from beam_tok.errors import ConfigError, RunError, listed
-from beam_tok.exports.origin import in_threads
-from beam_tok.exports.record import RECORD, Claim, Export
-from beam_tok.shards.folder import DATA_FOLDERS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
-from beam_tok.storage import is_local, join, protocol_of
+from beam_tok.exports.origin import Origin, in_threads
+from beam_tok.exports.ownership import CLAIM, Records, checksum_of, is_link, mark_of, scratch_files, stored_checksum
+from beam_tok.exports.record import RECORD, SPLITS_BLEND, TRAIN_BLEND, Claim, Export
+from beam_tok.inspection.places import input_places, own_places, place_of
+from beam_tok.shards.folder import MANIFEST, PLAN, TEMPORARY, Folder
+from beam_tok.storage import absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls
 
 logger = logging.getLogger(__name__)
 
-C = TypeVar("C", bound=Claim)
-
-_CLAIM = f"{WORK}/export-claim.json"  # stands in for the record until the export is finished
-
 
 class Destination:
-    def __init__(self, folder: Folder, workers: int) -> None:
-        self.folder, self._workers = folder, workers
-        self._written: set[str] = set()
-        self._claimed: set[str] = set()
+    def __init__(self, folder: Folder, origin: Origin) -> None:
+        self.folder, self._origin = folder, origin
+        self._found: dict[str, str] = {}  # checksums of the files that are there and may go
+        self._kept: set[str] = set()  # files that stay, in the place of ours
+        self._written: dict[str, str] = {}
 
-    def check_apart_from(self, output: Folder) -> None:
+    def check_place(self) -> None:
         url = self.folder.url
         if redact_urls(url) != url:
             raise ConfigError("The URL after --to holds a password or signature. Give it through the environment.")
         if protocol_of(url) in ("https", "hf"):
             raise ConfigError("--to must be a folder or an object store, such as s3:// or gs://.")
-        reserved = [_place(output.url_of(name)) for name in (*DATA_FOLDERS, TOKENIZER, WORK)]
-        if _place(url) == _place(output.url) or _place(url).startswith(tuple(reserved)):
-            raise ConfigError(
-                f"An export to {url} would lie among the files of {output.url}. "
-                f"Give --to a folder of its own, such as {output.url_of('export')}."
-            )
+        self._check_folders([""])
         if self.folder.exists(""):
             raise ConfigError(f"{url} is a file. Give --to a folder.")
         if self.folder.exists(PLAN) or b'"beam_tok_version"' in (self.folder.read_if_present(MANIFEST) or b""):
             raise ConfigError(f"{url} is the output of a run. Give --to a folder of its own.")
+        for source in self._origin.manifest.config.get("sources", ()):
+            if place_of(url).startswith(tuple(place_of(absolute(path)) for path in source.get("path", ()))):
+                logger.warning(
+                    f'{url} lies in the input of source "{source.get("name")}", so the next run may read the '
+                    "export's files as data. Move the export, or add them to that source's exclude."
+                )
+
+    def _check_folders(self, folders: Iterable[str]) -> None:
+        """Any of them may be a link."""
+        output, seen = self._origin.folder, dict[str, str]()
+        reserved = own_places(output)
+        for url in map(self.folder.url_of, sorted(folders)):
+            place = place_of(url)
+            if place == place_of(output.url) or place.startswith(reserved):
+                raise ConfigError(
+                    f"An export to {url} would lie among the files of {output.url}. "
+                    f"Give --to a folder of its own, such as {output.url_of('export')}."
+                )
+            if seen.setdefault(place, url) != url:
+                raise ConfigError(f"{seen[place]} and {url} are one folder. Link each to a folder of its own.")
 
     def claim(self, planned: Export, *, overwrite: bool) -> None:
         """Make room for the planned files, in an order that the next export understands wherever this one stops."""
-        finished, stopped = self._stored(RECORD, Export), self._stored(_CLAIM, Claim)
-        ours = {path for record in (finished, stopped) if record for path in record.files}
-        self._check_foreign(set(planned.files), ours | ({RECORD} if finished else set()))
-        difference = finished and _difference(finished, planned)
+        needed, records = set(planned.files), Records(self.folder)
+        self._check_folders(set(map(posixpath.dirname, needed)))
+        difference = records.finished and _difference(records.finished, planned)
+        mends = bool(records.finished and not difference)
+        present = self._files_beside(needed | records.paths)
+        self._refuse_foreign(((present & needed) - records.paths) | self._foreign_records(records))
         if difference and not overwrite:
             raise ConfigError(
                 f"{self.folder.url} holds an export {difference}. Replace it with --overwrite, or give another --to."
             )
-        self._claimed = ours | set(planned.files)
+        to_set_aside = self._sort_out(present & records.paths, needed, records, mends=mends)
+        self._warn_of_foreign(present - self._found.keys() - needed, needed, records)
+        claim = Claim(files=sorted(needed | self._found.keys()), checksums=self._found)
         try:
-            self.folder.write(_CLAIM, Claim(files=sorted(self._claimed)).model_dump_json().encode())
+            self._set_aside(to_set_aside)
+            self.folder.write(CLAIM, claim.model_dump_json().encode())
         except RunError as error:  # no work has begun, so this is a mistake in the command
             raise ConfigError(str(error)) from error
-        if difference or not finished:  # the same export again gives the same files, so those stay usable meanwhile
+        if not mends:  # the same export again gives the same files, so those stay usable meanwhile
             self.folder.remove(RECORD)
-            self._remove(ours)
+            self._remove(self._found)
+            self._found = {}
 
     def write(self, path: str, content: bytes | memoryview) -> None:
-        self.folder.write(path, content)
-        self._written.add(path)
+        checksum = checksum_of(content)
+        if path not in self._kept and self._found.get(path) != checksum:
+            self.folder.write(mark_of(path, checksum), b"")
+            self.folder.write(path, content)
+        self._written[path] = checksum
 
     def finish(self, export: Export) -> Export:
-        self._remove(self._claimed - self._written)
-        export = export.model_copy(update={"files": sorted(self._written)})
+        self._remove(self._found.keys() - self._written.keys())
+        written = dict(sorted(self._written.items()))
+        export = export.model_copy(update={"files": list(written), "checksums": written})
         self.folder.write(RECORD, export.model_dump_json(indent=2).encode())
-        self.folder.remove_folder(WORK)
+        self._remove({CLAIM, *scratch_files(self.folder)}, [TEMPORARY])
         return export
 
-    def _stored(self, path: str, kind: type[C]) -> C | None:
-        try:
-            return kind.model_validate_json(self.folder.read_if_present(path) or b"")
-        except ValidationError:  # absent, or not ours
-            return None
+    def _foreign_records(self, records: Records) -> set[str]:
+        foreign = (
+            {RECORD} if is_link(self.folder, RECORD) or (not records.finished and self._is_taken(RECORD)) else set()
+        )
+        return foreign | ({CLAIM} if not records.stopped and self.folder.read_if_present(CLAIM) else set())
 
-    def _check_foreign(self, planned: set[str], ours: set[str]) -> None:
-        foreign = self._files_beside(planned) - ours
-        if in_the_way := sorted(foreign & planned) + [RECORD] * (RECORD not in ours and self.folder.exists(RECORD)):
-            raise ConfigError(
-                f"{self.folder.url} holds files that beam-tok didn't write: {listed(in_the_way, 3)}. "
-                "They are never replaced. Move them, or export to another folder."
+    def _sort_out(self, recorded: set[str], needed: set[str], records: Records, *, mends: bool) -> dict[str, str]:
+        """Decide on each recorded file that is there. Return the changed ones that mending must replace."""
+        paths, changed, foreign = sorted(recorded), {}, set()
+        inputs = input_places(self._origin.folder) if paths else set()
+        checksums = in_threads(lambda path: stored_checksum(self.folder, path), paths, self._origin.workers)
+        for path, checksum in zip(paths, checksums, strict=True):
+            is_unchanged = checksum is not None and records.vouch_for(path, checksum)
+            if checksum is None or is_link(self.folder, path) or place_of(self.folder.url_of(path)) in inputs:
+                (self._kept if mends and is_unchanged else foreign).add(path)
+            elif is_unchanged or checksum == checksum_of(b""):  # a power cut can leave a file empty
+                self._found[path] = checksum
+            elif not mends or path not in needed:
+                foreign.add(path)
+            elif path in (TRAIN_BLEND, SPLITS_BLEND):
+                self._kept.add(path)
+                logger.warning(
+                    f"{self.folder.url_of(path)} was edited, so it stays. Remove it to have it written anew."
+                )
+            else:
+                changed[path] = checksum
+        self._refuse_foreign(foreign & needed)
+        return changed
+
+    def _set_aside(self, changed: dict[str, str]) -> None:
+        """Nothing tells damage from a user's change, so a copy is kept under a name that no loader reads."""
+        for path, checksum in changed.items():
+            copy = f"{path}.changed-{checksum[:8]}"
+            if not self._is_taken(copy):
+                self.folder.write(copy, self.folder.read(path))
+            elif stored_checksum(self.folder, copy) != checksum:
+                self._refuse_foreign({copy})
+            self.folder.write(mark_of(path, checksum), b"")
+            self._found[path] = checksum
+            logger.warning(
+                f"{self.folder.url_of(path)} was damaged or changed, so it is written anew. What it held is kept in "
+                f"{posixpath.basename(copy)}; remove that if you don't need it."
             )
-        globbed = {posixpath.dirname(path) for path in planned if path.endswith(".npy")}
-        if alike := sorted(path for path in foreign if path.endswith(".npy") and posixpath.dirname(path) in globbed):
+
+    def _refuse_foreign(self, in_the_way: set[str]) -> None:
+        if in_the_way:
+            raise ConfigError(
+                f"{self.folder.url} holds files that beam-tok didn't write, or that were changed, linked or read by "
+                f"the run since: {listed(sorted(in_the_way), 3)}. They are never replaced. "
+                "Move them, or export to another folder."
+            )
+
+    def _warn_of_foreign(self, staying: set[str], needed: set[str], records: Records) -> None:
+        if changed := sorted(staying & records.paths):
+            logger.warning(
+                f"Files of the earlier export in {self.folder.url} were changed, linked or read by the run since, "
+                f"so they stay: {listed(changed, 3)}."
+            )
+        globbed = {posixpath.dirname(path) for path in needed if path.endswith(".npy")}
+        if alike := sorted(path for path in staying if path.endswith(".npy") and posixpath.dirname(path) in globbed):
             logger.warning(
                 f"{self.folder.url} holds .npy files that beam-tok didn't write: {listed(alike, 3)}. "
                 "They stay, and a loader that reads *.npy will take them for shards."
             )
 
+    def _is_taken(self, path: str) -> bool:
+        return os.path.lexists(self.folder.url_of(path)) if is_local(self.folder.url) else self.folder.exists(path)
+
     def _files_beside(self, paths: set[str]) -> set[str]:
         """The files that are there, among these paths and in their folders."""
         on_top = {path for path in paths if "/" not in path}
-        if any(path.endswith(".npy") for path in on_top):  # a flat export: one listing, not a request for each file
-            return set(self.folder.sizes(""))
-        below = {path for top in {path.partition("/")[0] for path in paths - on_top} for path in self.folder.sizes(top)}
-        return below | set(filter(self.folder.exists, on_top))
+        is_flat = any(path.endswith(".npy") for path in on_top)  # then one listing, not a request for each file
+        folders = {""} if is_flat else {path.partition("/")[0] for path in paths - on_top}
+        found = {path for folder in folders for path in self.folder.sizes(folder)}
+        # A local listing passes over folders and links to them.
+        unlisted = paths - found if is_local(self.folder.url) else set() if is_flat else on_top
+        return found | set(filter(self._is_taken, unlisted))
 
-    def _remove(self, paths: set[str]) -> None:
-        """Remove those of the files that are there, and the folders that this leaves without a file."""
-        present = self._files_beside(paths)
+    def _remove(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
+        """Remove the files, and the local folders that this leaves empty."""
         # The shallowest go first: they are the ledgers and blends that would point at the others.
-        list(in_threads(self.folder.remove, sorted(present & paths, key=lambda path: path.count("/")), self._workers))
-        emptied = _folders_above(present & paths) - _folders_above(present - paths)
-        for folder in emptied:
-            if posixpath.dirname(folder) not in emptied:
-                self.folder.remove_folder(folder)
-
-
-def _folders_above(paths: Iterable[str]) -> set[str]:
-    return {path[:end] for path in paths for end, character in enumerate(path) if character == "/"}
-
-
-def _place(url: str) -> str:
-    """One spelling for each folder, with a closing slash."""
-    if is_local(url):
-        return join(Path(os.path.normcase(os.path.realpath(url))).as_posix(), "")
-    return join(f"{protocol_of(url)}://{url.partition('://')[2].lstrip('/')}", "")
+        ordered = sorted(paths, key=lambda path: path.count("/"))
+        list(in_threads(self.folder.remove, ordered, self._origin.workers))
+        above = {path[:end] for path in ordered for end, character in enumerate(path) if character == "/"}
+        for folder in sorted({*above, *folders}, reverse=True) if is_local(self.folder.url) else ():
+            with contextlib.suppress(OSError):  # it holds something, or is a link
+                os.rmdir(self.folder.url_of(folder))
 
 
 def _difference(old: Export, new: Export) -> str | None:

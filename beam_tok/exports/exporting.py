@@ -55,8 +55,8 @@ def export(
     workers = usable_cores() if workers is None else workers
     _check(format, os.fspath(to), given | {"workers": workers})
     origin = Origin(Folder.at(output, storage_options), workers, on_progress)
-    destination = Destination(Folder.at(to, storage_options), workers)
-    destination.check_apart_from(origin.folder)
+    destination = Destination(Folder.at(to, storage_options), origin)
+    destination.check_place()
     writer = _WRITERS[format](origin, destination, **given)
     planned = _planned(origin, format, writer)
     destination.claim(planned, overwrite=overwrite)

@@ -12,12 +12,11 @@ from beam_tok.blocks import Ints, Tokens, starts_of
 from beam_tok.errors import RunError
 from beam_tok.exports.destination import Destination
 from beam_tok.exports.origin import Origin, Part, lengths_of
-from beam_tok.exports.record import Tally
+from beam_tok.exports.record import SPLITS_BLEND, TRAIN_BLEND, Tally
 
 logger = logging.getLogger(__name__)
 
 _TYPE_CODES = {"uint8": 1, "uint16": 8, "int32": 4}  # narrowest first
-_TRAIN_BLEND, _SPLITS_BLEND = "blend.txt", "blend.json"
 
 
 def narrowest_type(vocab_size: int) -> str:
@@ -41,7 +40,7 @@ class Megatron:
 
     def paths(self) -> list[str]:
         prefixes = [part.path for batch in self._origin.batches() for part in batch.parts]
-        return [_TRAIN_BLEND, _SPLITS_BLEND, *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx"))]
+        return [TRAIN_BLEND, SPLITS_BLEND, *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx"))]
 
     def write(self) -> Tally:
         parts = self._origin.map_parts(self._write_part)
@@ -74,11 +73,11 @@ class Megatron:
         )
         by_split = {"train": train, "valid": validation, "test": []}
         flat = {split: [word for pair in pairs for word in pair] or None for split, pairs in by_split.items()}
-        self._destination.write(_SPLITS_BLEND, orjson.dumps(flat, option=orjson.OPT_INDENT_2))
+        self._destination.write(SPLITS_BLEND, orjson.dumps(flat, option=orjson.OPT_INDENT_2))
         if any(map(str.isspace, folder.url)):
             logger.warning(
-                f"Megatron splits {_TRAIN_BLEND} at spaces and {folder.url} has one, so that file is left out. "
-                f"Give {_SPLITS_BLEND} to --per-split-data-args-path."
+                f"Megatron splits {TRAIN_BLEND} at spaces and {folder.url} has one, so that file is left out. "
+                f"Give {SPLITS_BLEND} to --per-split-data-args-path."
             )
         elif train:
-            self._destination.write(_TRAIN_BLEND, "".join(f"{weight} {prefix}\n" for weight, prefix in train).encode())
+            self._destination.write(TRAIN_BLEND, "".join(f"{weight} {prefix}\n" for weight, prefix in train).encode())

@@ -6,6 +6,7 @@ from typing import Any
 from beam_tok.shards.manifest import InnerPath, Stored
 
 RECORD = "export.json"
+TRAIN_BLEND, SPLITS_BLEND = "blend.txt", "blend.json"
 
 # For each folder of an export, numbers by the names that `Contents` has.
 Tally = dict[str, Counter[str]]
@@ -22,6 +23,7 @@ class Claim(Stored):
     """The files that an export may have written. No others are ever replaced or removed."""
 
     files: list[InnerPath]
+    checksums: dict[str, str] | None = None  # XXH3-128, by path; the first release kept none
 
 
 class Export(Claim):

@@ -112,3 +112,37 @@ def test_a_report_goes_to_a_url(output):
 def test_a_wrong_request_is_explained(output, to, rows, status, message):
     result = cli("report", output.path, "--to", output.path / to, "--rows", rows)
     assert (result.status, message in result.err) == (status, True)
+
+
+def test_an_earlier_report_is_replaced_though_the_first_release_made_it(output, tmp_path):
+    to = tmp_path / "r.html"
+    to.touch()
+    assert cli("report", output.path, "--to", to, "--rows", 0).status == 0
+    first = to.read_bytes()
+    unsealed = b"".join(line for line in first.splitlines(keepends=True) if not line.startswith(b"<!-- beam-tok"))
+    assert unsealed != first
+    for earlier in (first, first.replace(b"\n", b"\r\n"), unsealed):
+        to.write_bytes(earlier)
+        assert (cli("report", output.path, "--to", to).status, to.read_bytes().decode()) == (0, report_of(output))
+
+
+@pytest.mark.parametrize("where", ["file", "link", "memory"])
+def test_a_strangers_page_and_an_edited_report_are_refused_by_name(output, tmp_path, where):
+    to = f"memory://{tmp_path}/r.html" if where == "memory" else tmp_path / "r.html"
+    if where == "link":
+        to.symlink_to(tmp_path / "real.html")
+    for page in ("<!doctype html>\n<p>Made by beam-tok", report_of(output).replace("<h1>", "<h1>Our ")):
+        with fsspec.open(str(to), "wb") as file:
+            file.write(page.encode())
+        result = cli("report", output.path, "--to", to)
+        assert (result.status, f"{to} is not a report" in result.err) == (2, True)
+        with fsspec.open(str(to)) as file:
+            assert file.read().decode() == page
+
+
+def test_a_link_stays_and_leads_to_no_data_folder(output, tmp_path):
+    (tmp_path / "r.html").symlink_to(tmp_path / "real.html")
+    (tmp_path / "data").symlink_to(output.path / "train")
+    assert cli("report", output.path, "--to", tmp_path / "r.html").status == 0
+    assert (tmp_path / "r.html").is_symlink() and (tmp_path / "real.html").stat().st_size
+    assert "among the data files" in cli("report", output.path, "--to", tmp_path / "data/r.html").err
