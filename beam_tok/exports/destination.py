@@ -10,6 +10,7 @@ from beam_tok.errors import ConfigError, RunError, listed
 from beam_tok.exports.origin import Origin, in_threads
 from beam_tok.exports.ownership import CLAIM, Records, checksum_of, is_link, mark_of, scratch_files, stored_checksum
 from beam_tok.exports.record import RECORD, SPLITS_BLEND, TRAIN_BLEND, Claim, Export
+from beam_tok.inspection.output import read_settings
 from beam_tok.inspection.places import input_places, own_places, place_of
 from beam_tok.shards.folder import MANIFEST, PLAN, TEMPORARY, Folder
 from beam_tok.storage import absolute, is_local, protocol_of
@@ -36,10 +37,10 @@ class Destination:
             raise ConfigError(f"{url} is a file. Give --to a folder.")
         if self.folder.exists(PLAN) or b'"beam_tok_version"' in (self.folder.read_if_present(MANIFEST) or b""):
             raise ConfigError(f"{url} is the output of a run. Give --to a folder of its own.")
-        for source in self._origin.manifest.config.get("sources", ()):
-            if place_of(url).startswith(tuple(place_of(absolute(path)) for path in source.get("path", ()))):
+        for source in read_settings(self._origin.folder, self._origin.manifest).sources:
+            if place_of(url).startswith(tuple(place_of(absolute(path)) for path in source.path)):
                 logger.warning(
-                    f'{url} lies in the input of source "{source.get("name")}", so the next run may read the '
+                    f'{url} lies in the input of source "{source.name}", so the next run may read the '
                     "export's files as data. Move the export, or add them to that source's exclude."
                 )
 

@@ -1,5 +1,6 @@
 """A finished output, opened for checking or looking at."""
 
+import contextlib
 import os
 from functools import cached_property
 from typing import Literal
@@ -9,8 +10,10 @@ from pydantic import PositiveInt, ValidationError
 from beam_tok.config.settings import StorageOptions
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.inspection.decoding import Decoder
+from beam_tok.plan.model import Plan
+from beam_tok.plan.workspace import read_plan
 from beam_tok.shards.folder import DATA_FOLDERS, MANIFEST, Folder
-from beam_tok.shards.manifest import Stored, StoredFile, read_manifest
+from beam_tok.shards.manifest import Manifest, Stored, StoredFile, read_manifest
 from beam_tok.shards.parquet import damaged, read_shard, reading
 from beam_tok.tokenization.encoder import stored_reference
 
@@ -21,25 +24,39 @@ class _Truncation(Stored):
     max_tokens: PositiveInt | None = None
 
 
+class Source(Stored):
+    name: str = ""
+    path: tuple[str, ...] = ()
+    dataset: str | None = None
+    keep_columns: tuple[str, ...] = ()
+
+
 class Settings(Stored):
     """Settings that shape the files. Unlike `Config`, this passes over keys that a later version added."""
 
     tokenizer: _Truncation = _Truncation()
     save_documents: bool | Literal["only"] = False
+    save_dropped: bool = False
+    on_bad_record: str = "fail"
+    sources: tuple[Source, ...] = ()
+
+
+def read_settings(folder: Folder, manifest: Manifest) -> Settings:
+    try:
+        return Settings.model_validate(manifest.config)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RunError(
+            f"{folder.url_of(MANIFEST)} is damaged (config.{'.'.join(map(str, first['loc']))}: "
+            f"{first['msg']}). Run the job again to write it anew."
+        ) from None
 
 
 class Output:
     def __init__(self, path: str | os.PathLike[str], storage_options: StorageOptions | None = None) -> None:
         self.folder = Folder.at(path, storage_options)
         self.manifest = read_manifest(self.folder)
-        try:
-            self.settings = Settings.model_validate(self.manifest.config)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise RunError(
-                f"{self.folder.url_of(MANIFEST)} is damaged (config.{'.'.join(map(str, first['loc']))}: "
-                f"{first['msg']}). Run the job again to write it anew."
-            ) from None
+        self.settings = read_settings(self.folder, self.manifest)
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -47,6 +64,13 @@ class Output:
         if info is None:
             raise ConfigError(f"{self.folder.url} holds documents but no rows: it was made with save_documents: only.")
         return Decoder(stored_reference(self.folder, info), info)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """An output is whole without it."""
+        with contextlib.suppress(ConfigError):
+            return read_plan(self.folder)
+        return None
 
     def files_in(self, folder: str) -> list[StoredFile]:
         return [stored for stored in self.manifest.files if stored.path.startswith(f"{folder}/")]

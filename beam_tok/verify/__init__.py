@@ -1,10 +1,10 @@
 """Checking a finished output against its manifest, and against its source."""
 
-import contextlib
 import os
 import sys
 from collections import Counter
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Literal
 
 from beam_tok.blocks import Counts
@@ -12,11 +12,10 @@ from beam_tok.config.settings import StorageOptions
 from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError
 from beam_tok.inspection.output import Output
-from beam_tok.plan.workspace import read_plan
 from beam_tok.shards.folder import DOCUMENTS, MANIFEST
 from beam_tok.shards.manifest import Shard, StoredFile
-from beam_tok.verify.files import check_file, check_listing, check_tokenizer
-from beam_tok.verify.findings import Problem, Verification
+from beam_tok.verify.files import check_companions, check_file, check_listing, check_tokenizer
+from beam_tok.verify.findings import RUN_AGAIN, START_ANEW, Problem, Verification
 from beam_tok.verify.matching import Pick, pick_documents
 from beam_tok.verify.source import Comparison
 from beam_tok.verify.sums import content_faults, manifest_faults
@@ -48,13 +47,16 @@ def verify_output(
         problems, documents = _check_files(output, pool)
         compared = 0
         if comparison and count and not tokenizer_check.result():
-            compared, differing = comparison.run(pick_documents(documents, count), pool)
-            problems += differing
-        problems += tokenizer_check.result()
+            shards = [each for each in documents if isinstance(each.file, Shard)]
+            saved = [each for each in documents if not isinstance(each.file, Shard)]
+            in_shards, in_saved = (comparison.run(pick_documents(each, count), pool) for each in (shards, saved))
+            compared = in_shards[0] if manifest.tokenizer else in_saved[0]
+            problems += in_shards[1] + in_saved[1]
+        problems += [*tokenizer_check.result(), *check_companions(output)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # so that an interrupt doesn't wait for every shard
     return Verification(
-        problems=list(dict.fromkeys(problems)),
+        problems=[_with_true_fix(problem, output) for problem in dict.fromkeys(problems)],
         shards=len(manifest.shards),
         other_files=len(manifest.files),
         documents=manifest.totals.documents_written,
@@ -76,17 +78,15 @@ def _check_files(output: Output, pool: Executor) -> tuple[list[Problem], list[Pi
             problems += [Problem(stored.path, fault) for fault in contents.faults]
         elif isinstance(stored, Shard):
             documents.append(Pick(stored, stored.documents, stored.documents))
-        elif not manifest.tokenizer and stored.path.startswith(f"{DOCUMENTS}/") and contents.counts:
+        elif stored.path.startswith(f"{DOCUMENTS}/") and contents.counts:
             documents.append(Pick(stored, contents.counts.total(), contents.counts.total()))
     faults = list(manifest_faults(manifest))
     if not problems:  # a damaged file would make every sum look wrong
-        faults += content_faults(output, counts, has_own_steps=_may_have_own_steps(output))
+        faults += content_faults(output, counts)
     return [*problems, *(Problem(MANIFEST, fault) for fault in faults), *check_listing(output)], documents
 
 
-def _may_have_own_steps(output: Output) -> bool:
-    """Only the plan tells, and an output is whole without it."""
-    with contextlib.suppress(ConfigError):
-        if plan := read_plan(output.folder):
-            return plan.is_users_pipeline
-    return True
+def _with_true_fix(problem: Problem, output: Output) -> Problem:
+    """A run mends an output only by its plan, and can't repeat a user's own steps."""
+    can_be_mended = output.plan and not output.plan.is_users_pipeline
+    return problem if can_be_mended or problem.fix != RUN_AGAIN else replace(problem, fix=START_ANEW)

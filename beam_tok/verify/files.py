@@ -1,7 +1,9 @@
 """Whether the files of an output are those that its manifest lists."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import orjson
 import pyarrow as pa
@@ -11,20 +13,24 @@ from beam_tok.blocks import DROPPED
 from beam_tok.inspection.output import Output
 from beam_tok.shards.folder import (
     BAD_RECORDS,
+    CARD,
     DOCUMENTS,
     DROPPED_DOCUMENTS,
     MANIFEST,
     TOKENIZER,
     digest_of,
-    is_block_file,
 )
 from beam_tok.shards.manifest import Shard, StoredFile
+from beam_tok.shards.ownership import written_files
 from beam_tok.shards.parquet import open_parquet
 from beam_tok.tokenization.engines import load_reference
-from beam_tok.verify.findings import Contents, Problem, differences
+from beam_tok.verify.columns import is_kept_type, names_to_check
+from beam_tok.verify.findings import MOVE_IT, Contents, Problem, differences
 from beam_tok.verify.shard import check_shard
 
 SAVED = "documents_saved"
+
+_BLOCK_FILE = re.compile(r"[^/]+/[^/]+-\d{5,}-\d{3,}\.(parquet|jsonl)")
 
 
 def unit_of(stored: StoredFile) -> tuple[str, str]:
@@ -34,7 +40,7 @@ def unit_of(stored: StoredFile) -> tuple[str, str]:
 
 
 def check_file(output: Output, stored: StoredFile) -> Contents:
-    if not is_block_file(stored.path):
+    if not _BLOCK_FILE.fullmatch(stored.path):
         return Contents(["is listed in the manifest, but is not named as beam-tok names its files"])
     content = _read(output, stored.path, stored.digest)
     if isinstance(content, str):
@@ -44,7 +50,7 @@ def check_file(output: Output, stored: StoredFile) -> Contents:
     try:
         if isinstance(stored, Shard):
             return check_shard(open_parquet(pa.BufferReader(content)), stored, output)
-        return _check_side_file(stored, content)
+        return _check_side_file(stored, content, output)
     except (OSError, pa.ArrowException, ValueError, LookupError, TypeError) as error:
         return Contents([f"can't be decoded ({type(error).__name__}: {str(error).strip():.200})"])
 
@@ -60,7 +66,7 @@ def _read(output: Output, path: str, digest: str) -> bytes | str:
     return content if digest_of(content) == digest else "differs from the manifest's digest"
 
 
-def _check_side_file(stored: StoredFile, content: bytes) -> Contents:
+def _check_side_file(stored: StoredFile, content: bytes, output: Output) -> Contents:
     folder = stored.path.partition("/")[0]
     if folder == BAD_RECORDS:
         source, _ = unit_of(stored)
@@ -68,6 +74,10 @@ def _check_side_file(stored: StoredFile, content: bytes) -> Contents:
     counts: Counter[tuple[str, str]] = Counter()
     if folder in (DOCUMENTS, DROPPED_DOCUMENTS):
         file = open_parquet(pa.BufferReader(content))
+        kept = names_to_check(output, file.schema_arrow)
+        types = {field.name: field.type for field in file.schema_arrow}
+        if absent := [name for name in kept if not is_kept_type(types.get(name, pa.null()))]:
+            return Contents([f"has no column {absent[0]} of plain values, though keep_columns names it"])
         for group in range(file.num_row_groups):
             table = file.read_row_group(group, use_threads=False)
             if any(table[name].null_count for name in ("id", "text", "source")):
@@ -75,7 +85,7 @@ def _check_side_file(stored: StoredFile, content: bytes) -> Contents:
             names = (
                 pa.repeat(SAVED, len(table))
                 if folder == DOCUMENTS
-                else pc.binary_join_element_wise(DROPPED, table[-1], "")
+                else pc.binary_join_element_wise(DROPPED, table["reason"], "")
             )
             counts.update(zip(table["source"].to_pylist(), names.to_pylist(), strict=True))
     return Contents([], counts)
@@ -99,10 +109,18 @@ def check_tokenizer(output: Output) -> list[Problem]:
 def check_listing(output: Output) -> Iterator[Problem]:
     listed = Counter(stored.path for stored in (*output.manifest.shards, *output.manifest.files))
     yield from (Problem(MANIFEST, f"lists {path} {times} times") for path, times in listed.items() if times > 1)
-    for path in sorted(output.sizes().keys() - listed.keys()):
-        if is_block_file(path):
-            yield Problem(path, "is not in the manifest", "Remove the extra files, or run the job again to do so.")
-        elif path.endswith(".parquet") or "/." not in path:  # readers pass over the likes of .DS_Store
-            yield Problem(
-                path, "is not in the manifest", "Move the files that beam-tok didn't write out of the output."
-            )
+    # Readers pass over the likes of .DS_Store.
+    extra = sorted(path for path in output.sizes().keys() - listed if path.endswith(".parquet") or "/." not in path)
+    ours = written_files(output.folder) if extra else set()
+    for path in extra:
+        problem = Problem(path, "is not in the manifest")
+        yield problem if path in ours else replace(problem, fix=MOVE_IT)
+
+
+def check_companions(output: Output) -> Iterator[Problem]:
+    """The tokenizer's settings, and the card, which is the user's to edit."""
+    for stored in output.manifest.tokenizer_files:
+        if isinstance(fault := _read(output, stored.path, stored.digest), str):
+            yield Problem(stored.path, fault)
+    if not output.folder.exists(CARD):
+        yield Problem(CARD, "is missing")

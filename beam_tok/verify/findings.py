@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from beam_tok.blocks import Counts
 
 RUN_AGAIN = "Run the job again with the same command: it writes anew only what is damaged or missing."
+START_ANEW = "Copy the output again from where it was made, or make it anew with --overwrite."
+MOVE_IT = "Move the files that beam-tok didn't write out of the output: a run never removes them."
 
 
 @dataclass(frozen=True)

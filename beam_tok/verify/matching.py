@@ -15,6 +15,7 @@ from beam_tok.blocks import Ints, Mask
 from beam_tok.inspection.output import Output
 from beam_tok.shards.manifest import Shard, StoredFile
 from beam_tok.shards.parquet import read_shard, unpack_documents
+from beam_tok.verify.columns import kept_names, value_hashes
 from beam_tok.verify.files import unit_of
 
 _FEWEST_FILES = 8  # that a sample is spread over; each may cost the reading of a unit
@@ -56,8 +57,12 @@ def labels_of(ids: pa.Array, sources: Iterable[str]) -> Ints:
     return np.array([xxhash.xxh3_64_intdigest(f"{source} {id}".encode()) for source, id in pairs], np.uint64)
 
 
-def _fingerprint(label: int, content: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(content.data, seed=label)
+def kept_hashes(output: Output, documents: pa.Table) -> list[int]:
+    return list(value_hashes([documents[name] for name in kept_names(output)], len(documents)).tolist())
+
+
+def _fingerprint(label: int, kept: int, content: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(content.data, seed=label ^ kept)
 
 
 def text_content(text: str) -> np.ndarray:
@@ -66,7 +71,7 @@ def text_content(text: str) -> np.ndarray:
 
 
 def _stored(output: Output, pick: Pick) -> tuple[pa.Table, list[np.ndarray]]:
-    """The picked documents' `id` and `source`, and their contents."""
+    """The picked documents' `id`, `source` and kept columns, and their contents."""
     table = read_shard(output.folder, pick.file)
     if not isinstance(pick.file, Shard):
         table = table.take(pick.indices)
@@ -83,6 +88,7 @@ class Checklist:
 
     def __init__(self, output: Output, picks: Sequence[Pick], *, repeats: bool) -> None:
         self._output, self._picks = output, picks
+        self.holds_ids = isinstance(picks[0].file, Shard)  # else texts
         self._cut_lengths: dict[int, set[int]] = defaultdict(set)  # by label
         labels, self._by_pick = zip(*map(self._hashes, picks), strict=True)
         self._labels = np.unique(np.concatenate(labels))
@@ -94,9 +100,11 @@ class Checklist:
     def _hashes(self, pick: Pick) -> tuple[Ints, Ints]:
         table, contents = _stored(self._output, pick)
         labels = labels_of(table["id"], table["source"].to_pylist())
-        if self._output.manifest.pack.tail == "drop" and pick.indices[-1] == pick.documents - 1:
+        may_be_cut = self._output.manifest.pack.tail == "drop" and isinstance(pick.file, Shard)
+        if may_be_cut and pick.indices[-1] == pick.documents - 1:
             self._cut_lengths[int(labels[-1])].add(len(contents[-1]))
-        return labels, np.array(list(map(_fingerprint, labels.tolist(), contents)), np.uint64)
+        kept = kept_hashes(self._output, table)
+        return labels, np.array(list(map(_fingerprint, labels.tolist(), kept, contents)), np.uint64)
 
     @property
     def is_done(self) -> bool:
@@ -105,9 +113,9 @@ class Checklist:
     def awaits(self, labels: Ints) -> Mask:
         return np.asarray(self._labels.take(np.searchsorted(self._labels, labels), mode="clip") == labels)
 
-    def tick(self, label: int, content: np.ndarray) -> None:
+    def tick(self, label: int, kept: int, content: np.ndarray) -> None:
         for length in {len(content), *(n for n in self._cut_lengths.get(label, ()) if n < len(content))}:
-            fingerprint = np.uint64(_fingerprint(label, content[:length]))
+            fingerprint = np.uint64(_fingerprint(label, kept, content[:length]))
             at = min(int(self._fingerprints.searchsorted(fingerprint)), len(self._fingerprints) - 1)
             with self._lock:
                 if self._fingerprints[at] == fingerprint and self._awaited[at]:

@@ -14,6 +14,7 @@ from beam_tok.inspection.output import Output
 from beam_tok.shards.manifest import Packing, Shard, TokenizerInfo
 from beam_tok.shards.parquet import ITEM_TYPES
 from beam_tok.shards.receipts import LENGTH
+from beam_tok.verify.columns import is_kept_type, names_to_check, value_hashes
 from beam_tok.verify.findings import Contents, differences
 
 
@@ -35,7 +36,9 @@ def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
     if info is None:
         return Contents(["is listed as a shard, but the manifest has no tokenizer"])
     try:
-        pieces, used, padding = _read_pieces(file, info, pack)
+        kept = names_to_check(output, file.schema_arrow)
+        _check_schema(file.schema_arrow, kept)
+        pieces, used, padding = _read_pieces(file, info, pack, kept)
         documents = _documents(pieces)
     except _Fault as fault:
         return Contents([str(fault)])
@@ -54,19 +57,23 @@ def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
     return Contents(faults, counts)
 
 
-def _check_schema(schema: pa.Schema) -> None:
+def _check_schema(schema: pa.Schema, kept: list[str]) -> None:
+    items = {field.name: field.type.value_type for field in schema if pa.types.is_list(field.type)}
     for name, item in ITEM_TYPES.items():
-        kind = schema.field(name).type if schema.names.count(name) == 1 else pa.null()
-        if not pa.types.is_list(kind) or kind.value_type != item:
+        if schema.names.count(name) != 1 or items.get(name) != item:
             raise _Fault(f"has no column {name} that is a list of {item}")
+    for name in kept:
+        if schema.names.count(name) != 1 or not is_kept_type(items.get(name, pa.null())):
+            raise _Fault(f"has no column {name} that is a list of plain values, though keep_columns names it")
 
 
-def _read_pieces(file: pq.ParquetFile, info: TokenizerInfo, pack: Packing) -> tuple[pa.Table, Ints, int]:
+def _read_pieces(
+    file: pq.ParquetFile, info: TokenizerInfo, pack: Packing, kept: list[str]
+) -> tuple[pa.Table, Ints, int]:
     """A line for each piece, the tokens in each row, and the padding in all."""
-    _check_schema(file.schema_arrow)
     tables, used, first_row, padding = [], [], 0, 0
     for number in range(file.num_row_groups):
-        table = file.read_row_group(number, list(ITEM_TYPES), use_threads=False).combine_chunks()
+        table = file.read_row_group(number, [*ITEM_TYPES, *kept], use_threads=False).combine_chunks()
         if len(table):
             rows = _Rows(table, first_row)
             rows.check(info, pack)
@@ -84,10 +91,10 @@ class _Rows:
 
     def __init__(self, table: pa.Table, first_row: int) -> None:
         self._first_row = first_row
-        lists = {name: table[name].chunk(0) for name in ITEM_TYPES}
+        lists = {name: table[name].chunk(0) for name in table.column_names}
         self._flat = {name: column.flatten() for name, column in lists.items()}
-        for name in ITEM_TYPES:
-            if lists[name].null_count or self._flat[name].null_count:
+        for name in lists:
+            if lists[name].null_count or (name in ITEM_TYPES and self._flat[name].null_count):
                 raise _Fault(f"has nulls in {name}")
         self._tokens = Tokens.from_arrow(lists.pop("input_ids"))
         self._counts = lists["seq_lengths"].value_lengths().to_numpy()
@@ -134,7 +141,8 @@ class _Rows:
         ids, row_starts = self._tokens
         starts = self._packed_starts[:-1] + (row_starts - self._packed_rows)[self._row_of_piece]
         labels = {name: values for name, values in self._flat.items() if name != "input_ids"}
-        return pa.table({**labels, "first_id": ids[starts], "last_id": ids[starts + self._lengths - 1]})
+        kept = value_hashes([labels.pop(name) for name in list(labels) if name not in ITEM_TYPES], len(starts))
+        return pa.table({**labels, "kept": kept, "first_id": ids[starts], "last_id": ids[starts + self._lengths - 1]})
 
 
 def _documents(pieces: pa.Table) -> _Documents:
@@ -148,9 +156,11 @@ def _documents(pieces: pa.Table) -> _Documents:
     ids, sources = pieces["doc_ids"], pieces["sources"]
     misplaced = pieces["doc_offsets"].to_numpy() != starts[:-1] - starts[firsts][indices]
     relabelled = pc.or_(*(pc.not_equal(labels, labels.take(firsts[indices])) for labels in (ids, sources)))
+    kept = pieces["kept"].to_numpy()
     for wrong, text in (
         (misplaced, "has doc_offsets that leave a gap or overlap"),
         (relabelled.to_numpy(), "has pieces that differ in id or source"),
+        (kept != kept[firsts][indices], "has pieces that differ in a kept column"),
     ):
         if wrong.any():
             raise _Fault(f'document "{ids[int(wrong.argmax())]!s:.200}" {text}')

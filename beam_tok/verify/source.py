@@ -14,12 +14,12 @@ from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.inspection.output import Output
 from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import PLAN
-from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.shards.manifest import Shard, TokenizerInfo
 from beam_tok.steps.documents import clean, has_text
 from beam_tok.steps.reading import unit_blocks
 from beam_tok.verify.files import unit_of
 from beam_tok.verify.findings import Problem
-from beam_tok.verify.matching import Checklist, Pick, labels_of, text_content
+from beam_tok.verify.matching import Checklist, Pick, kept_hashes, labels_of, text_content
 
 MOST_REGROUPED_DOCUMENTS = 50_000_000  # their hashes are all held at once
 _BATCH_BYTES = 1 << 20
@@ -45,10 +45,12 @@ class Comparison:
         self._access = Access(output.folder.storage, {})
 
     def run(self, picks: list[Pick], pool: Executor) -> tuple[int, list[Problem]]:
-        """Return how many documents were compared, and the problems."""
+        """Return how many documents were compared, and the problems. The picks are all shards, or all saved texts."""
+        if not picks:
+            return 0, []
         units = Workspace(self._output.folder, self._plan.run).units(self._plan)
-        if self._config.regroups:
-            return self._search_all(picks, list(units), pool) if picks else (0, [])
+        if self._config.regroups and isinstance(picks[0].file, Shard):
+            return self._search_all(picks, list(units), pool)
         by_unit = defaultdict(list)
         for pick in picks:
             source, number = unit_of(pick.file)
@@ -85,14 +87,13 @@ class Comparison:
         if len(block):
             # Filters only take documents away, and a user's own would run code that the output names.
             block = clean(block, self._config, filters=[])
-            for label, content in zip(
-                labels_of(block.array("id"), source).tolist(), self._contents(block), strict=True
-            ):
-                checklist.tick(label, content)
+            labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
+            for document in zip(labels, kept, self._contents(block, checklist), strict=True):
+                checklist.tick(*document)
 
-    def _contents(self, block: Block) -> Iterator[np.ndarray]:
+    def _contents(self, block: Block, checklist: Checklist) -> Iterator[np.ndarray]:
         info, max_tokens = self._output.manifest.tokenizer, self._config.tokenizer.max_tokens
-        if info is None:
+        if info is None or not checklist.holds_ids:
             return map(text_content, block.array("text").to_pylist())
         whole = self._encoded(block, info) if has_text(block) else block.tokens().split()
         return (_shortened(ids, max_tokens, info.eos_id) for ids in whole)

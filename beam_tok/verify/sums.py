@@ -11,6 +11,13 @@ from beam_tok.verify.files import SAVED
 from beam_tok.verify.findings import differences
 
 _DROPS_AFTER_SAVING = ("not_in_mix", "no_tokens", "tail")
+_FILTER_REASONS = ("too_short", "too_long", "language")
+BAD_RECORD_REASONS = frozenset(
+    {
+        *("invalid_json", "invalid_quotes", "invalid_record", "invalid_utf8", "missing_field", "not_an_object"),
+        *("repeated_header", "too_deep", "too_large", "wrong_cell_count", "wrong_type"),
+    }
+)
 
 
 def manifest_faults(manifest: Manifest) -> Iterator[str]:
@@ -29,24 +36,64 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
         yield from _under(f"splits.{split}, summed over its shards", differences(sums, stated))
 
 
-def content_faults(output: Output, counts: Counts, *, has_own_steps: bool) -> Iterator[str]:
-    """`counts` are those of all files. A user's own steps may drop documents that the saved ones don't show."""
+def content_faults(output: Output, counts: Counts) -> Iterator[str]:
+    """`counts` are those of all files."""
     manifest = output.manifest
     for name in sorted({*manifest.sources, *(source for source, _ in counts)}):
         source, held = manifest.sources.get(name, SourceReport()), totals_of(+counts, name)
-        stated = dict(source) | {f"dropped.{reason}": number for reason, number in source.dropped.items()}
         found: dict[str, object] = {"documents_written": counts[name, SAVED]}
         if manifest.tokenizer:
             found = {key: held[key] for key in ("documents_written", "documents_cut", "tokens", "lengths")}
         if source.tokens_reached is not None:
             found["tokens_reached"] = counts[name, "train_tokens"]
-        if not has_own_steps:
-            found |= {f"dropped.{reason}": number for reason, number in held["dropped"].items()}
-        if not has_own_steps and output.settings.save_documents is True:
-            later_drops = sum(source.dropped.get(reason, 0) for reason in _DROPS_AFTER_SAVING)
-            found["the number of saved documents"] = counts[name, SAVED]
-            stated["the number of saved documents"] = source.documents_written + later_drops - source.documents_repeated
-        yield from _under(f"sources.{name}, counted in the files", differences(found, stated))
+        faults = differences(found, dict(source))
+        faults += _saved_faults(output, source, counts[name, SAVED]) + _drop_faults(output, name, held["dropped"])
+        yield from _under(f"sources.{name}, counted in the files", faults)
+
+
+def _has_only_our_steps(output: Output) -> bool:
+    """Only the plan tells. What a user's own step drops may have been saved as kept, and is not saved as dropped."""
+    return bool(output.plan and not output.plan.is_users_pipeline)
+
+
+def _saved_faults(output: Output, source: SourceReport, saved: int) -> list[str]:
+    if output.settings.save_documents is not True:
+        return []
+    later_drops = sum(source.dropped.get(reason, 0) for reason in _DROPS_AFTER_SAVING)
+    expected = source.documents_written + later_drops - source.documents_repeated
+    if saved > expected and not _has_only_our_steps(output):
+        return []
+    return differences({"the number of saved documents": saved}, {"the number of saved documents": expected})
+
+
+def _drop_faults(output: Output, name: str, held: dict[str, int]) -> list[str]:
+    """Each drop that the run saves or lists is in a file, and no other is."""
+    stated = output.manifest.sources.get(name, SourceReport()).dropped
+    reasons = {*held, *(reason for reason in stated if _is_stored(reason, output, name))}
+    if not _has_only_our_steps(output):  # then the blank ones may also be a step's
+        reasons -= {"empty_text"} if held.get("empty_text", 0) <= stated.get("empty_text", 0) else set()
+    return differences(
+        {f"dropped.{reason}": held.get(reason, 0) for reason in sorted(reasons)},
+        {f"dropped.{reason}": stated.get(reason, 0) for reason in reasons},
+    )
+
+
+def _is_stored(reason: str, output: Output, source: str) -> bool:
+    if reason in BAD_RECORD_REASONS and output.settings.on_bad_record == "skip":
+        return True
+    if not output.settings.save_dropped or reason in (*_DROPS_AFTER_SAVING, "not_sampled"):
+        return False
+    if reason == "duplicate":
+        return _holds_text(output, source)
+    return _has_only_our_steps(output) or reason in _FILTER_REASONS or reason.startswith("where_")
+
+
+def _holds_text(output: Output, name: str) -> bool:
+    """A source of another output's tokens has no text to save. Without the plan, only some settings rule that out."""
+    if output.plan and name in output.plan.sources:
+        return not output.plan.sources[name].bytes_per_token
+    from_hub = any(source.dataset for source in output.settings.sources if source.name == name)
+    return from_hub or bool(output.settings.save_documents)
 
 
 def _sums(shards: Sequence[Shard]) -> dict[str, object]:
