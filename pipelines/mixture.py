@@ -5,9 +5,11 @@
 docs/exports.md lists the keys, and where the result differs from that project's own scripts.
 """
 
+import contextlib
 import logging
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
 import click
@@ -22,10 +24,15 @@ from beam_tok.cli.terminal import print_line
 from beam_tok.config.values import Length, Text, Texts, Whole
 from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
 from beam_tok.errors import listed, suggest
-from beam_tok.shards.folder import Folder
+from beam_tok.exports.record import RECORD
+from beam_tok.inspection.places import place_of
+from beam_tok.plan.owner import OWNER
+from beam_tok.plan.workspace import Workspace, stored_runs
+from beam_tok.shards.folder import MANIFEST, PLAN, TEMPORARY, Folder, digest_of
+from beam_tok.shards.ownership import LEDGER, read_ledger, written_files
 from beam_tok.sources.hub import resolve_dataset
-from beam_tok.storage import Storage, absolute, join
-from beam_tok.storage.secrets import redact_urls
+from beam_tok.storage import Storage, absolute, is_local, join
+from beam_tok.storage.secrets import hide_secret, redact_urls
 
 logger = logging.getLogger("beam_tok.mixture")
 
@@ -67,9 +74,10 @@ class Mixture(BaseModel):
     tokenizer_output_dir: Text = "artifacts/tokenizer"
 
 
-def read_mixture(path: str) -> Mixture:
+def read_mixture(url: str) -> Mixture:
+    path = redact_urls(url)
     try:
-        given = parse_yaml(Storage().read(absolute(path), 0, 4 * MAX_CHARACTERS).decode("utf-8-sig"), path)
+        given = parse_yaml(Storage().read(absolute(url), 0, 4 * MAX_CHARACTERS).decode("utf-8-sig"), path)
         mixture = Mixture.model_validate(given if isinstance(given, dict) else {"datasets": given})
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"Can't read the mixture {path}: {error}. Give a YAML file in UTF-8.") from None
@@ -83,7 +91,8 @@ def read_mixture(path: str) -> Mixture:
             raise ConfigError(f'{path}: "{folders[folder]}" and "{entry.name}" share an output_dir. Give each its own.')
         folders[folder] = entry.name
         for key in entry.model_extra or ():
-            logger.warning(f'{path}: the key "{key}" of "{entry.name}" is ignored.{suggest(key, Entry.model_fields)}')
+            hint = suggest(key, Entry.model_fields)
+            logger.warning(f'{path}: the key "{hide_secret(key)}" of "{entry.name}" is ignored.{hint}')
     return mixture
 
 
@@ -173,10 +182,64 @@ def shard(entry: Entry, source: dict[str, Any], tokenizer: str, **launch: Any) -
     }
 
 
+def remove_run(folder: Folder) -> None:
+    """Remove what the run wrote, its records last. A file that anyone else added or edited stays."""
+    ledger, written = read_ledger(folder), written_files(folder)
+    for path in sorted(written, key=lambda path: path == MANIFEST):
+        if not ledger.digests.get(path) or ledger.has(path, folder.read_if_present(path) or b""):
+            folder.remove(path)
+    for run in stored_runs(folder):
+        Workspace(folder, run).remove()
+    folder.remove_temporaries([])
+    for path in (PLAN, LEDGER, OWNER):
+        folder.remove(path)
+    for emptied in sorted({TEMPORARY, *map(posixpath.dirname, [PLAN, *written]), ""}, reverse=True):
+        folder.remove_if_empty(emptied)
+    if left := folder.sizes(""):
+        logger.warning(f"{folder.url} holds files that beam-tok didn't write, so they stay: {listed(sorted(left), 3)}.")
+
+
+def digests_of_logs(url: str) -> str:
+    """A log has that project's keys and no others, so a hidden file beside it records which ones we wrote."""
+    folder, _, name = url.rpartition("/")
+    return f"{folder}/.{name}.beam_tok"
+
+
+def is_our_log(url: str, content: bytes) -> bool:
+    if digests := Storage().read_if_present(digests_of_logs(url)):
+        return digest_of(content).encode() in digests.split()
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # the first release recorded none
+        log = orjson.loads(content)
+        is_as_written = list(log) == ["manifest", "stats"] and orjson.dumps(log, option=orjson.OPT_INDENT_2) == content
+        return is_as_written and any(Folder.at(each["output_dir"]).exists(RECORD) for each in log["stats"])
+    return False
+
+
+def check_log_file(path: str) -> None:
+    url = absolute(path)
+    with explaining_log_file(path):
+        content = Storage().stat(url) and Storage().read(url, 0, MAX_CHARACTERS)
+        if content and not is_our_log(url, content):
+            raise ConfigError(
+                f"{redact_urls(path)} is not a log that this command wrote, or was edited since, so it is not "
+                "replaced. Move it, or give another --log-file."
+            )
+
+
 def write_log(path: str, log: dict[str, Any]) -> None:
-    url, content = absolute(path), orjson.dumps(log, option=orjson.OPT_INDENT_2)
+    check_log_file(path)
+    url, content, storage = absolute(path), orjson.dumps(log, option=orjson.OPT_INDENT_2), Storage()
+    with explaining_log_file(path):
+        digests = [digest_of(each) for each in (storage.read_if_present(url), content) if each]
+        for target, own in ((digests_of_logs(url), "\n".join(digests).encode()), (url, content)):
+            target = place_of(target).rstrip("/") if is_local(target) else target  # a link stays one
+            storage.write(target, own, temporary_folder=target.rpartition("/")[0] or "/")
+
+
+@contextlib.contextmanager
+def explaining_log_file(path: str) -> Iterator[None]:
     try:
-        Storage().write(url, content, temporary_folder=url.rpartition("/")[0] or "/")
+        yield
     except OSError as error:
         raise RunError(f"Can't write {redact_urls(path)}: {error}. Give a --log-file that can be written.") from None
 
@@ -214,6 +277,7 @@ def command(
     """Shard the datasets of a nested_learning mixture file. The tokenizer is trained first if it is missing."""
     check_options([manifest, *beam_args] if manifest.startswith("-") else beam_args)
     mixture = read_mixture(manifest)
+    check_log_file(log_file)
     entries = mixture.datasets
     sources = [source_of(entry, number) for number, entry in enumerate(entries)]
     usual_name = f"spm_{recipe['vocab_size']}_{recipe['model_type']}.model"
@@ -226,7 +290,7 @@ def command(
     ]
     write_log(log_file, {"manifest": redact_urls(manifest), "stats": stats})
     for entry in entries:
-        Folder.at(entry.shards_folder).remove_folder(TOKENS)
+        remove_run(Folder.at(join(entry.shards_folder, TOKENS)))
     print_line(f"Statistics: {redact_urls(log_file)}")
 
 

@@ -180,3 +180,35 @@ def test_a_misspelled_key_is_pointed_out(caplog):
 def test_a_misspelled_option_stops_the_command_before_any_work(capsys, arguments):
     assert execute(arguments, mixture.command) == 2
     assert "--tokenizer-path" in capsys.readouterr().err
+
+
+def test_only_the_runs_own_files_are_cleared_away(model, capsys):
+    assert shard(model) == 0
+    tokens = Path("data/shards/a/.beam_tok_tokens")
+    assert not tokens.exists()
+    mine = [tokens / name for name in ("notes.txt", "train/crawl-20240101-0001.jsonl", ".beam_tok/notes.txt")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    assert shard(model) == 0
+    assert {path for path in tokens.rglob("*") if path.is_file()} == set(mine)
+    assert "so they stay: .beam_tok/notes.txt, notes.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["data/filtered/lines.txt", "mix.yaml", "theirs.json"])
+def test_a_log_file_that_is_not_ours_is_refused_before_any_work(model, capsys, name):
+    theirs = {"manifest": "mix.yaml", "stats": [{"output_dir": "data/shards/a"}]}
+    Path("theirs.json").write_text(json.dumps(theirs, indent=2))
+    assert shard(model, "--log-file", name) == 2
+    assert f"{name} is not a log that this command wrote" in capsys.readouterr().err
+    assert not Path("data/shards").exists()
+
+
+def test_an_earlier_log_is_replaced_unless_it_was_edited(model):
+    log = Path("data/mixtures/mixture_stats.json")
+    assert shard(model, max_records=9) == 0
+    log.with_name(f".{log.name}.beam_tok").unlink()  # as the first release left it
+    assert shard(model, max_records=8) == 0
+    edited = log.read_text().replace('"records": 8', '"records": 80')
+    log.write_text(edited)
+    assert (shard(model), log.read_text()) == (2, edited)
