@@ -48,8 +48,8 @@ def execute(arguments: list[str], command: click.Command = commands) -> int:
     try:
         return int(command.main(arguments, command.name, standalone_mode=False) or 0)
     except click.ClickException as error:
-        if not isinstance(error, click.exceptions.NoArgsIsHelpError):
-            error.message = one_line(without_secrets_of(arguments, error.message))
+        if isinstance(error, click.UsageError) and not isinstance(error, click.exceptions.NoArgsIsHelpError):
+            error = click.UsageError(one_line(without_secrets_of(arguments, error.format_message())), error.ctx)
         error.show()
         return error.exit_code
     except BeamTokError as error:

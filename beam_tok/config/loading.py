@@ -67,7 +67,7 @@ def _keys_with_secrets(value: Any, above: list[str]) -> Iterator[str]:
     if len(above) <= MAX_DEPTH and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if item is None and {"storage_options", "args"} & set(above) and hide_secret(str(key)) != str(key):
-                yield ".".join([*above, hide_secret(key)])
+                yield ".".join([*above, hide_secret(str(key))])
             yield from _keys_with_secrets(item, [*above, str(key)])
 
 

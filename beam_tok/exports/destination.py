@@ -1,6 +1,5 @@
 """The folder that an export writes. No file in it is lost unless it is just as an export wrote it."""
 
-import contextlib
 import logging
 import os
 import posixpath
@@ -8,11 +7,12 @@ from collections.abc import Iterable
 
 from beam_tok.errors import ConfigError, RunError, listed
 from beam_tok.exports.origin import Origin, in_threads
-from beam_tok.exports.ownership import CLAIM, Records, checksum_of, is_link, mark_of, scratch_files, stored_checksum
+from beam_tok.exports.ownership import CLAIM, Records, checksum_of, is_link, mark_of, marks_in, stored_checksum
 from beam_tok.exports.record import RECORD, SPLITS_BLEND, TRAIN_BLEND, Claim, Export
 from beam_tok.inspection.output import read_settings
 from beam_tok.inspection.places import input_places, own_places, place_of
 from beam_tok.shards.folder import MANIFEST, PLAN, TEMPORARY, Folder
+from beam_tok.shards.ownership import is_our_manifest
 from beam_tok.storage import absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls
 
@@ -35,7 +35,7 @@ class Destination:
         self._check_folders([""])
         if self.folder.exists(""):
             raise ConfigError(f"{url} is a file. Give --to a folder.")
-        if self.folder.exists(PLAN) or b'"beam_tok_version"' in (self.folder.read_if_present(MANIFEST) or b""):
+        if self.folder.exists(PLAN) or is_our_manifest(self.folder.read_if_present(MANIFEST) or b""):
             raise ConfigError(f"{url} is the output of a run. Give --to a folder of its own.")
         for source in read_settings(self._origin.folder, self._origin.manifest).sources:
             if place_of(url).startswith(tuple(place_of(absolute(path)) for path in source.path)):
@@ -71,6 +71,7 @@ class Destination:
                 f"{self.folder.url} holds an export {difference}. Replace it with --overwrite, or give another --to."
             )
         to_set_aside = self._sort_out(present & records.paths, needed, records, mends=mends)
+        self.folder.remove_temporaries(present)
         self._warn_of_foreign(present - self._found.keys() - needed, needed, records)
         claim = Claim(files=sorted(needed | self._found.keys()), checksums=self._found)
         try:
@@ -95,7 +96,7 @@ class Destination:
         written = dict(sorted(self._written.items()))
         export = export.model_copy(update={"files": list(written), "checksums": written})
         self.folder.write(RECORD, export.model_dump_json(indent=2).encode())
-        self._remove({CLAIM, *scratch_files(self.folder)}, [TEMPORARY])
+        self._remove({CLAIM, *marks_in(self.folder)}, [TEMPORARY])
         return export
 
     def _foreign_records(self, records: Records) -> set[str]:
@@ -106,7 +107,7 @@ class Destination:
 
     def _sort_out(self, recorded: set[str], needed: set[str], records: Records, *, mends: bool) -> dict[str, str]:
         """Decide on each recorded file that is there. Return the changed ones that mending must replace."""
-        paths, changed, foreign = sorted(recorded), {}, set()
+        paths, changed, foreign = sorted(recorded), dict[str, str](), set[str]()
         inputs = input_places(self._origin.folder) if paths else set()
         checksums = in_threads(lambda path: stored_checksum(self.folder, path), paths, self._origin.workers)
         for path, checksum in zip(paths, checksums, strict=True):
@@ -177,14 +178,13 @@ class Destination:
         return found | set(filter(self._is_taken, unlisted))
 
     def _remove(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
-        """Remove the files, and the local folders that this leaves empty."""
+        """Remove the files, and the folders that this leaves empty."""
         # The shallowest go first: they are the ledgers and blends that would point at the others.
         ordered = sorted(paths, key=lambda path: path.count("/"))
         list(in_threads(self.folder.remove, ordered, self._origin.workers))
         above = {path[:end] for path in ordered for end, character in enumerate(path) if character == "/"}
-        for folder in sorted({*above, *folders}, reverse=True) if is_local(self.folder.url) else ():
-            with contextlib.suppress(OSError):  # it holds something, or is a link
-                os.rmdir(self.folder.url_of(folder))
+        for folder in sorted({*above, *folders}, reverse=True):
+            self.folder.remove_if_empty(folder)
 
 
 def _difference(old: Export, new: Export) -> str | None:

@@ -9,14 +9,14 @@ import xxhash
 from pydantic import ValidationError
 
 from beam_tok.exports.record import RECORD, SPLITS_BLEND, TRAIN_BLEND, Claim, Export
-from beam_tok.shards.folder import TEMPORARY, WORK, Folder
+from beam_tok.shards.folder import WORK, Folder
 from beam_tok.storage import is_local
 
 C = TypeVar("C", bound=Claim)
 
 CLAIM = f"{WORK}/export-claim.json"  # stands in for the record until the export is finished
 _MARKS = f"{WORK}/export-marks"
-_SCRATCH = re.compile(rf"{_MARKS}/[0-9a-f]{{32}}|{TEMPORARY}/[0-9a-f]{{32}}\.tmp")
+_MARK = re.compile(rf"{_MARKS}/[0-9a-f]{{32}}")
 _WEIGHT = re.compile(rb'^\s*"?(\d{1,18})[" ]', re.M)
 
 
@@ -43,9 +43,8 @@ def mark_of(path: str, checksum: str) -> str:
     return f"{_MARKS}/{checksum_of(f'{path} {checksum}'.encode())}"
 
 
-def scratch_files(folder: Folder) -> set[str]:
-    """The marks, and the halves of files that a killed export left."""
-    return set(filter(_SCRATCH.fullmatch, folder.sizes(WORK)))
+def marks_in(folder: Folder) -> set[str]:
+    return set(filter(_MARK.fullmatch, folder.sizes(_MARKS)))
 
 
 class Records:
@@ -55,7 +54,7 @@ class Records:
         self._folder = folder
         self.finished, self.stopped = self._stored(RECORD, Export), self._stored(CLAIM, Claim)
         self._records = [record for record in (self.finished, self.stopped) if record]
-        self._marks = scratch_files(folder)
+        self._marks = marks_in(folder)
         self._by_name = {path for record in self._records if record.checksums is None for path in record.files}
         self.paths = {path for record in self._records for path in record.files}
 

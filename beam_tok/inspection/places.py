@@ -1,20 +1,17 @@
 """Where a path really leads, so that a tool writes nothing among a run's files."""
 
 import contextlib
-import os
-from pathlib import Path
 
 from beam_tok.errors import BeamTokError
 from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import DATA_FOLDERS, TOKENIZER, WORK, Folder
-from beam_tok.storage import is_local, join, protocol_of
+from beam_tok.storage import join
+from beam_tok.storage.urls import real_places
 
 
 def place_of(url: str) -> str:
     """One spelling for each file or folder, past all links, with a closing slash."""
-    if is_local(url):
-        return join(Path(os.path.normcase(os.path.realpath(url))).as_posix(), "")
-    return join(f"{protocol_of(url)}://{url.partition('://')[2].lstrip('/')}", "")
+    return join(real_places([url])[0], "")
 
 
 def own_places(output: Folder) -> tuple[str, ...]:
@@ -27,5 +24,5 @@ def input_places(output: Folder) -> set[str]:
     paths: set[str] = set()
     with contextlib.suppress(BeamTokError):
         if plan := read_plan(output):
-            paths = {span.file.path for unit in Workspace(output, plan.run).units(plan.pages) for span in unit.spans}
-    return set(map(place_of, paths))
+            paths = {span.file.path for unit in Workspace(output, plan.run).units(plan) for span in unit.spans}
+    return {join(place, "") for place in real_places(paths)}

@@ -89,4 +89,4 @@ def _check_files(output: Output, pool: Executor) -> tuple[list[Problem], list[Pi
 def _with_true_fix(problem: Problem, output: Output) -> Problem:
     """A run mends an output only by its plan, and can't repeat a user's own steps."""
     can_be_mended = output.plan and not output.plan.is_users_pipeline
-    return problem if can_be_mended or problem.fix != RUN_AGAIN else replace(problem, fix=START_ANEW)
+    return problem if can_be_mended or not problem.fix.startswith(RUN_AGAIN) else replace(problem, fix=START_ANEW)

@@ -25,7 +25,7 @@ from beam_tok.shards.ownership import written_files
 from beam_tok.shards.parquet import open_parquet
 from beam_tok.tokenization.engines import load_reference
 from beam_tok.verify.columns import is_kept_type, names_to_check
-from beam_tok.verify.findings import MOVE_IT, Contents, Problem, differences
+from beam_tok.verify.findings import MOVE_IT, RUN_AGAIN_FOR_TOKENIZER, Contents, Problem, differences
 from beam_tok.verify.shard import check_shard
 
 SAVED = "documents_saved"
@@ -119,8 +119,10 @@ def check_listing(output: Output) -> Iterator[Problem]:
 
 def check_companions(output: Output) -> Iterator[Problem]:
     """The tokenizer's settings, and the card, which is the user's to edit."""
+    info = output.manifest.tokenizer
     for stored in output.manifest.tokenizer_files:
-        if isinstance(fault := _read(output, stored.path, stored.digest), str):
-            yield Problem(stored.path, fault)
+        is_main = info and stored.path == f"{TOKENIZER}/{info.file}"
+        if not is_main and isinstance(fault := _read(output, stored.path, stored.digest), str):
+            yield Problem(stored.path, fault, RUN_AGAIN_FOR_TOKENIZER)
     if not output.folder.exists(CARD):
         yield Problem(CARD, "is missing")

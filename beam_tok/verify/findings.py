@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from beam_tok.blocks import Counts
 
 RUN_AGAIN = "Run the job again with the same command: it writes anew only what is damaged or missing."
+RUN_AGAIN_FOR_TOKENIZER = f"{RUN_AGAIN} An edit to the tokenizer's settings stays; to undo it, remove that file first."
 START_ANEW = "Copy the output again from where it was made, or make it anew with --overwrite."
 MOVE_IT = "Move the files that beam-tok didn't write out of the output: a run never removes them."
 

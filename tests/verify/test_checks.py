@@ -249,13 +249,12 @@ def test_running_again_mends_just_what_verify_named(sources, tmp_path):
     flip_a_byte(output.path / saved)
     flip_a_byte(output.path / "tokenizer/tokenizer.json")
     (output.path / lost).unlink()
-    (output.path / "train/web-00099-000.parquet").write_bytes(b"left over")
     times = {path: (output.path / path).stat().st_mtime_ns for paths in untouched for path in paths}
 
     result = cli("verify", output.path)
     named = {line.partition(": ")[0] for line in result.err.splitlines()[:-1]}
     assert result.status == 1
-    assert named == {flipped, lost, saved, "tokenizer/tokenizer.json", "train/web-00099-000.parquet"}
+    assert named == {flipped, lost, saved, "tokenizer/tokenizer.json"}
 
     run_job(sources, output.path, **SETTINGS)
     assert cli("verify", output.path, "--against-source", "all").status == 0

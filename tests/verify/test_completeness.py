@@ -1,6 +1,5 @@
 """What the settings promise is there: saved and dropped documents, bad records, kept columns and companion files."""
 
-import hashlib
 import math
 import re
 import shutil
@@ -150,16 +149,15 @@ def test_a_missing_card_is_a_fault_and_an_edited_one_is_not(output, sources):
     assert problems(output) == []
 
 
-def test_each_listed_file_of_the_tokenizer_is_checked(output):
+def test_the_tokenizers_settings_are_checked_and_mended_as_advised(output, sources):
     path = "tokenizer/tokenizer_config.json"
     content = (output.path / path).read_bytes()
-    entry = {"path": path, "bytes": len(content), "digest": hashlib.sha256(content).hexdigest()}
-    edit_manifest(output, lambda manifest: manifest.update(tokenizer_files=[entry]))
-    assert problems(output) == []
     (output.path / path).write_text("{}")
     assert problems(output) == [f"{path}: differs from the manifest's digest"]
     (output.path / path).unlink()
     assert problems(output) == [f"{path}: is missing"]
+    run_job(sources, output.path, **SETTINGS)
+    assert (problems(output), (output.path / path).read_bytes()) == ([], content)
 
 
 def test_a_run_is_said_to_mend_only_a_file_that_it_wrote(output):
