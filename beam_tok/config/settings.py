@@ -38,7 +38,7 @@ _SWITCH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -18,7 +18,7 @@ _DROP_REASONS = {
     "duplicate": "a copy of another",
     "empty_text": "blank",
     "language": "in another language",
-    "no_tokens": "gave no id",
+    "no_tokens": "gave no id beside BOS and EOS",
     "not_in_mix": "beyond its share",
     "not_sampled": "outside the sample",
     "tail": "in a dropped last row",

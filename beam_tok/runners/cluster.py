@@ -94,7 +94,8 @@ def submit(pipeline: beam.Pipeline) -> PipelineResult:
         raise
     except Exception as error:
         raise RunError(
-            f"The job could not be submitted: {tidied(str(error))}\nMend that, then run the same command again."
+            *f"The job could not be submitted: {tidied(str(error))}".splitlines(),
+            "Mend that, then run the same command again.",
         ) from error
 
 

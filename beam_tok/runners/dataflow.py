@@ -45,7 +45,7 @@ def _check_cloud_options(options: PipelineOptions) -> None:
         if getattr(cloud, name) and validator.validate_gcs_path(cloud, name):
             problems.append(f"--{name} is {getattr(cloud, name)}; write gs://BUCKET/FOLDER.")
     if problems:
-        raise ConfigError("\n".join(problems))
+        raise ConfigError(*problems)
 
 
 def is_on_this_machine(options: PipelineOptions) -> bool:

@@ -45,7 +45,7 @@ class _JobServer(FlinkJarJobServer):
                 time.sleep(_GRPC_POLL_SECONDS)
                 said = tidied("\n".join([str(error), *dict.fromkeys(lines)]))
                 raise RunError(
-                    f"Beam's Flink job server did not start. Check Java and --flink_job_server_jar.\n{said}"
+                    "Beam's Flink job server did not start. Check Java and --flink_job_server_jar.", *said.splitlines()
                 ) from error
         self._cleanup.callback(self.stop)
         return service

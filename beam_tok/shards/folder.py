@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -26,16 +25,9 @@ WORK = ".beam_tok"
 PLAN = f"{WORK}/plan.json"
 TEMPORARY = f"{WORK}/tmp"
 
-_BLOCK_FILE = re.compile(r"[^/]+/[^/]+-\d{5,}-\d{3,}\.(parquet|jsonl)")
-
 
 def digest_of(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def is_block_file(path: str) -> bool:
-    """Whether a path in the output is named as we name shards and their side files."""
-    return bool(_BLOCK_FILE.fullmatch(path))
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def check_tokenizer(output: Output) -> list[Problem]:
     if isinstance(content, str):
         return [Problem(path, content)]
     try:
-        vocab_size = load_reference(info.file, content, info.special_tokens).vocab_size
+        vocab_size = load_reference(info.file, content, info.special_tokens).vocab_size + len(info.added_tokens)
     except Exception as error:  # `tokenizers` raises the base class
         return [Problem(path, f"can't be loaded: {error!s:.200}")]
     return [Problem(path, text) for text in differences({"vocab_size": vocab_size}, dict(info))]

@@ -161,6 +161,7 @@ def test_an_output_whose_eos_is_only_in_the_settings_is_shown_and_repacked(folde
     output = run(write_jsonl(tmp_path / "a.jsonl", ["the mill"]), tokenizer=path)
     assert (output.documents()[0].ids[-1], output.manifest["tokenizer"]["vocab_size"]) == (SIZE, SIZE + 2)
     assert "<end>" in cli("inspect", output.path, "--row", 0).out
+    assert beam_tok.verify_output(output.path, against_source="all").ok
     again = beam_tok.run(input=output.path, output=tmp_path / "again", seq_len=16, workers=1)
     assert (again.tokenizer.eos_token, again.tokenizer.pad_id) == ("<end>", SIZE + 1)
 
