@@ -1,7 +1,8 @@
 """Moving tokenized documents into buckets of even size. Receivers sort, so the order of arrival never matters."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -31,21 +32,28 @@ _ORDER, _ORIGIN = "_order", "_origin"
 
 
 def plan_groups(
-    sizes: Mapping[tuple[BlockKey, bool], int], block_sizes: Mapping[str, int], shuffle: bool
+    sizes: Mapping[tuple[BlockKey, bool], Sequence[int]], block_sizes: Mapping[str, int], shuffle: bool
 ) -> list[Group]:
-    """`sizes` has the text that each block gives to train (False) and to validation (True), in corpus order."""
+    """`sizes` has the text and the columns' weight that each block gives to train (False) and to validation (True).
+
+    They are in corpus order.
+    """
     members: dict[tuple[bool, str], dict[BlockKey, int]] = {}
-    for (key, validation), size in sizes.items():
-        members.setdefault((validation, SHUFFLED if shuffle else key.source), {})[key] = size
+    filled_by_columns: dict[tuple[bool, str], float] = defaultdict(float)
+    for (key, validation), (size, weight) in sizes.items():
+        group = (validation, SHUFFLED if shuffle else key.source)
+        members.setdefault(group, {})[key] = size
+        filled_by_columns[group] += weight / block_sizes[key.source]
     groups: list[Group] = []
     for (validation, name), blocks in sorted(members.items(), key=lambda item: item[0][0]):
         starts = starts_of(list(blocks.values())).tolist()
+        filled_by_text = sum(size / block_sizes[key.source] for key, size in blocks.items())
         groups.append(
             Group(
                 name=name,
                 validation=validation,
                 first=sum(group.buckets for group in groups),
-                buckets=max(1, math.ceil(sum(size / block_sizes[key.source] for key, size in blocks.items()))),
+                buckets=max(1, math.ceil(filled_by_text), math.ceil(filled_by_columns[validation, name])),
                 size=starts[-1],
                 starts={} if shuffle else {key.name: start for key, start in zip(blocks, starts, strict=False)},
             )

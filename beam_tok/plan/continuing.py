@@ -140,7 +140,8 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
     inputs = {name: changed_input(sorted(old_files[name]), found.files) for name, found in draft.found.items()}
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
     if _only_mends_failures(draft, old, workspace, inputs):
-        return Course("resume", plan, draft.units)  # receipts name their units, so those that still fit are kept
+        # Receipts name their units, so those that still fit are kept.
+        return Course("resume", plan.with_rules_of(old), draft.units)
     for each in inputs.values():
         for files, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
             if files:

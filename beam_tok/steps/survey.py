@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import PLACE, ROW, Block, BlockKey, Ints, Mask, Unit, from_ipc, to_ipc
+from beam_tok.blocks import PLACE, ROW, Block, BlockKey, Ints, Mask, Unit, document_columns, from_ipc, to_ipc
 from beam_tok.config import Config
 from beam_tok.corpus import dedup
 from beam_tok.corpus.draws import Ranks, content_hashes
 from beam_tok.plan.workspace import Workspace
 from beam_tok.shards.ownership import REQUESTS_AT_ONCE
-from beam_tok.steps.documents import clean, copied_rows, was_validation
+from beam_tok.steps.documents import clean, copied_rows, has_text, was_validation
 from beam_tok.steps.job import Worker, stored_decision
 from beam_tok.steps.reading import Task, read_blocks
 from beam_tok.steps.tokens import encode, text_sizes
@@ -31,21 +31,31 @@ class Survey(NamedTuple):
     size: Ints
     tokens: Ints  # zeros unless a decision needs them
     was_validation: Mask
+    weight: Ints  # what heavy columns add to a block
 
     @property
     def hashes(self) -> Ranks:
         return np.column_stack([self.high, self.low])
 
 
+def _column_weights(worker: Worker, block: Block, sizes: Ints) -> Ints:
+    weights = worker.reader(block.key.source).weights
+    if weights is None:
+        return np.zeros(len(block), np.int64)
+    columns = document_columns(block.table)
+    return weights.of_rows(columns.drop_columns(["source", "text" if has_text(block) else "input_ids"]), sizes)
+
+
 def _take(worker: Worker, block: Block) -> Survey:
     block = clean(block, worker.config, worker.filters(block.key.source))
     rows, sizes, tokens = block.values(ROW), text_sizes(block).copy(), np.zeros(len(block), np.int64)
+    weights = _column_weights(worker, block, sizes)
     if worker.config.counts_tokens_first:
         encoded = encode(block, worker.encoder, worker.config.tokenizer.max_tokens)
         kept = np.searchsorted(rows, encoded.values(ROW))
         sizes[kept], tokens[kept] = text_sizes(encoded), encoded.tokens().lengths
     high, low = content_hashes(block).T
-    return Survey(rows, high, low, block.values(PLACE), sizes, tokens, was_validation(block))
+    return Survey(rows, high, low, block.values(PLACE), sizes, tokens, was_validation(block), weights)
 
 
 def _stored(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey, bool]]:

@@ -124,8 +124,9 @@ def _settle_mix(worker: Worker, decision: Decision, total: Values) -> Decision:
 
 def _sizes(config: Config, decision: Decision, key: BlockKey, survey: Survey) -> Values:
     validation = _validation(config, decision, key, survey)
-    sizes = survey.size * copies_wanted(survey.place, validation, decision.shares.get(key.source), config.seed)
-    return {(key, side): int(sizes[validation == side].sum()) for side in np.unique(validation).tolist()}
+    copies = copies_wanted(survey.place, validation, decision.shares.get(key.source), config.seed)
+    sizes = np.stack([survey.size * copies, survey.weight * copies])
+    return {(key, side): sizes[:, validation == side].sum(axis=1).tolist() for side in np.unique(validation).tolist()}
 
 
 def _plan_buckets(worker: Worker, decision: Decision, total: Values) -> Decision:

@@ -141,3 +141,11 @@ def test_heavy_columns_end_a_block_of_stored_tokens(run, tmp_path):
     again = run({"path": stored.path, "keep_columns": ["html"]}, block_size="100kB")
     assert [shard["documents"] for shard in again.manifest["shards"]] == [10] * 5
     assert again.documents() == stored.documents()
+
+
+def test_heavy_columns_are_spread_over_the_shards_of_a_shuffle(run, tmp_path):
+    records = [{"id": n, "text": f"caption {n}", "html": f"{n}" + "x" * 10_000} for n in range(50)]
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", records), "keep_columns": ["html"]}
+    documents = [shard["documents"] for shard in run(source, block_size="100kB", shuffle=True).manifest["shards"]]
+    assert (len(documents), sum(documents)) == (5, 50)
+    assert max(documents) <= 12
