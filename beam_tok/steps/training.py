@@ -93,7 +93,7 @@ def train(worker: Worker, samples: Samples) -> Iterator[None]:
 def _write_files(folder: Folder, contents: dict[str, bytes]) -> None:
     ledger = read_ledger(folder)
     for path, content in contents.items():
-        if (there := folder.read_if_present(path)) not in (None, content) and not ledger.has(path, there or b""):
+        if (there := folder.read_if_present(path)) and there != content and not ledger.has(path, there):
             raise RunError(f"{folder.url_of(path)} is not beam-tok's. Move it, then run the same command again.")
     ledger.with_files(contents).store(folder)
     for path, content in contents.items():
