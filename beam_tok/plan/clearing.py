@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import posixpath
 import re
 from collections.abc import Iterable
@@ -12,9 +13,9 @@ from beam_tok.corpus.regroup import SHUFFLED
 from beam_tok.errors import ConfigError, listed
 from beam_tok.plan.continuing import Course
 from beam_tok.plan.model import Draft
-from beam_tok.plan.owner import OWNER
+from beam_tok.plan.owner import OWNER, read_owner
 from beam_tok.plan.workspace import Workspace
-from beam_tok.shards.folder import CARD, MANIFEST, TOKENIZER, WORK, Folder
+from beam_tok.shards.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, WORK, Folder
 from beam_tok.shards.ownership import Ledger, is_our_manifest, manifest_if_sound, read_ledger, recorded_among
 from beam_tok.storage import absolute, join
 from beam_tok.storage.files import is_temporary
@@ -42,11 +43,16 @@ class Clearing:
 
 def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     """Refuse a launch that would harm a file, and warn of the files that aren't ours."""
+    _check_folders(folder)
     clearing = Clearing(read_ledger(folder))
     is_first = not (clearing.ledger.digests or folder.exists(OWNER))
     present = [path for path in folder.data_sizes() if not is_temporary(path)]
     ours = recorded_among(folder, present, clearing.ledger, manifest_if_sound(folder))
+    is_first_releases = folder.exists(OWNER) and read_owner(folder) is None and not folder.exists(MANIFEST)
     for path in sorted(set(present) - ours):
+        if is_first_releases and course.action == "start" and _may_write(draft, path):
+            clearing.set_aside.append(path)  # it wrote a shard before its receipt, and may have been killed between
+            continue
         # Readers take every Parquet file in these folders for ours.
         is_clash = (is_first and path.endswith(".parquet")) or (course.action == "start" and _may_write(draft, path))
         (clearing.in_the_way if is_clash else clearing.left).append(path)
@@ -69,6 +75,16 @@ def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     return clearing
 
 
+def _check_folders(folder: Folder) -> None:
+    urls = [folder.url_of(name) for name in (*DATA_FOLDERS, TOKENIZER)]
+    places = real_places(urls)
+    for url, place in zip(urls, places, strict=True):
+        if os.path.islink(url) and not os.path.exists(url):
+            raise ConfigError(f"{url} is a link to {place}, which isn't there. Make that folder, or remove the link.")
+        if places.count(place) > 1:
+            raise ConfigError(f"{url} and another folder of the output are one place, {place}. Give each its own.")
+
+
 def _may_write(draft: Draft, path: str) -> bool:
     if not (match := _BLOCK_NAME.fullmatch(path)):
         return False
@@ -80,13 +96,15 @@ def _may_write(draft: Draft, path: str) -> bool:
 
 def _clear_manifest(clearing: Clearing, folder: Folder) -> None:
     content = folder.read_if_present(MANIFEST)
-    if content is not None and not is_our_manifest(content):
+    is_edited = content and clearing.ledger.digests.get(MANIFEST) and not clearing.ledger.has(MANIFEST, content)
+    if content is not None and (is_edited or not is_our_manifest(content)):
         (clearing.set_aside if MANIFEST in clearing.ledger.digests else clearing.in_the_way).append(MANIFEST)
 
 
 def _clear_card(clearing: Clearing, course: Course, folder: Folder, *, is_first: bool) -> None:
     content = folder.read_if_present(CARD)
     if content is None:
+        clearing.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
         return
     if clearing.ledger.has(CARD, content):
         clearing.remove += [CARD] * (course.action == "start")
@@ -118,12 +136,10 @@ def _clear_tokenizer(clearing: Clearing, draft: Draft, course: Course, folder: F
         content, ledger = folder.read_if_present(path), clearing.ledger
         may_be_ours = ledger.lacks_digests or path in ledger.digests
         if content == wanted.get(path):
-            if content and ledger.lacks_digests:
-                clearing.ledger = ledger.with_files({path: content})
             continue
         if not content or ledger.has(path, content):  # a power cut may have emptied both it and the ledger
             clearing.remove += [path] * (content is not None and course.action == "start")
-        elif course.action == "start" and ledger.lacks_digests and path not in ledger.digests:
+        elif (needs_folder or course.action == "start") and ledger.lacks_digests:
             clearing.set_aside.append(path)
         elif not needs_folder and path != next(iter(wanted), None) and (_is_json(content) or not may_be_ours):
             clearing.left.append(path)

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import orjson
@@ -23,7 +23,7 @@ from beam_tok.plan.model import Draft, Plan, SourcePlan
 from beam_tok.plan.owner import read_owner
 from beam_tok.plan.units import cut_units, encode_unit
 from beam_tok.plan.workspace import DamagedPlanError, Workspace, read_plan, stored_runs
-from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder
+from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.ownership import is_our_manifest, read_ledger
 
@@ -40,7 +40,7 @@ class Course:
 def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> Course:
     if overwrite and append:
         raise ConfigError("--overwrite and --append contradict each other. Give one.")
-    if folder.exists("") or any(folder.exists(name) for name in (TOKENIZER, WORK, *SPLITS)):
+    if folder.exists("") or any(folder.exists(name) for name in (TOKENIZER, WORK, *_needed_folders(draft))):
         raise ConfigError(f"{folder.url}, or a folder that it needs, is a file. Give another output.")
     if overwrite:
         return _start(draft)
@@ -49,6 +49,12 @@ def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool
         return _with_old_plan(draft, old, folder, append=append) if old else _without_plan(draft, folder)
     except DamagedPlanError:
         return _without_plan(draft, folder)
+
+
+def _needed_folders(draft: Draft) -> list[str]:
+    config = draft.plan.config
+    used = {DOCUMENTS: config.save_documents, DROPPED_DOCUMENTS: config.save_dropped}
+    return [*SPLITS, *(name for name, is_used in used.items() if is_used)]
 
 
 def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> Course:
@@ -84,8 +90,11 @@ def _without_plan(draft: Draft, folder: Folder) -> Course:
     runs = [run for run, names in stored_runs(folder).items() if names - {"units", "ended"}]
     if owner and owner.run not in runs and not is_finished:  # it was stopped as it cleared the output
         runs = []
-    if len(runs) == 1 and runs[0].startswith(f"{_identity(draft)}-") and not draft.plan.is_users_pipeline:
-        return Course("resume", draft.plan.model_copy(update={"run": runs[0]}), draft.units)
+    # A run that trained its tokenizer finds it at tokenizer.path the next time.
+    untrained = replace(draft, plan=draft.plan.model_copy(update={"tokenizer": None}))
+    for own in (draft, untrained) if draft.plan.config.tokenizer.train else (draft,):
+        if len(runs) == 1 and runs[0].startswith(f"{_identity(own)}-") and not own.plan.is_users_pipeline:
+            return Course("resume", own.plan.model_copy(update={"run": runs[0]}), own.units)
     if is_finished or runs:
         raise OutputMismatchError(
             f"{folder.url} holds {'a finished' if is_finished else 'an unfinished'} run without its plan: {PLAN} or "

@@ -1,5 +1,6 @@
 """Making a plan from a config. Nothing is written here."""
 
+import functools
 import logging
 from collections.abc import Mapping
 
@@ -11,7 +12,9 @@ from beam_tok.plan import outputs
 from beam_tok.plan.columns import named_fields, plan_columns
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
 from beam_tok.plan.units import cut_units, default_block_size, text_size
+from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.shards.ownership import written_files
 from beam_tok.sources.fields import Column
 from beam_tok.sources.listing import list_files
 from beam_tok.sources.notices import warn_anew
@@ -118,9 +121,11 @@ def _check_filters(config: Config) -> dict[str, str]:
 
 
 def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:
-    """In a folder that a filter names, the input is compared on its own, and the output changes as the run goes."""
+    """In a folder that a filter names, the input is compared on its own, and our own files change as the run goes."""
     inputs = {file.path for each in found.values() for file in each.files}
-    return Watch(access.storage, lambda path: path in inputs or path.startswith(f"{config.output}/"))
+    output = Folder(str(config.output), access.storage)
+    ours = functools.cache(lambda: set(map(output.url_of, written_files(output))))
+    return Watch(access.storage, lambda path: path in inputs or (path.startswith(f"{output.url}/") and path in ours()))
 
 
 def _look_at(

@@ -15,6 +15,13 @@ _ROWS = """\
 | `doc_ids`, `sources` | each piece's document and source |
 | `doc_indices` | each piece's document, numbered within the shard |
 | `doc_offsets` | where in its document each piece starts, in tokens |"""
+_OUR_LINE = re.compile(
+    r"|---|tags:|- beam-tok|configs:|- config_name: \w+|  data_files:|  - split: \w+|    path: \w+/\*\.parquet"
+    r"|# Tokenized corpus|# Normalized documents|Made by beam-tok \S+ `manifest.json` holds [\w ,]+\."
+    r"|\| Source \| Documents read [\w |]+|\| Split \| Documents [\w |]+|\| [^|]+( \| [\d,]+){4} \||(\| --- )+\|"
+    r"|The tokenizer is .*, copied to `tokenizer/`: [\d,]+ ids, BOS \w+, EOS \w+, pad \w+\."
+    r"|Packing: \w+, (one document a row|[\d,]+ ids a row, tail \w+)\.|" + "|".join(map(re.escape, _ROWS.splitlines()))
+)
 
 
 def _plain(text: object) -> str:
@@ -72,3 +79,7 @@ def dataset_card(manifest: Manifest) -> str:
             _ROWS,
         ]
     return "\n\n".join(parts) + "\n"
+
+
+def has_only_our_lines(card: bytes) -> bool:
+    return all(map(_OUR_LINE.fullmatch, card.decode(errors="replace").splitlines()))

@@ -5,7 +5,6 @@ people edit, are recorded with their digests in the ledger. Each record is writt
 """
 
 import contextlib
-import os
 import posixpath
 import re
 from collections import defaultdict
@@ -15,22 +14,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pydantic import Field
 
 from beam_tok.errors import RunError
-from beam_tok.shards.card import dataset_card
+from beam_tok.shards.card import dataset_card, has_only_our_lines
 from beam_tok.shards.checksums import sealed_json, unsealed_json
-from beam_tok.shards.folder import CARD, MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
+from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
 from beam_tok.shards.manifest import InnerPath, Manifest, Stored, TokenizerInfo, read_manifest
 from beam_tok.shards.receipts import read_receipt
-from beam_tok.storage import is_local
+from beam_tok.storage import absolute, is_local
+from beam_tok.storage.urls import real_places
 
 LEDGER = f"{WORK}/written.json"
 REQUESTS_AT_ONCE = 64
+_BLOCK_FILE = re.compile(rf"{BAD_RECORDS}/[^/]+\.jsonl|(?!{BAD_RECORDS}/)[^/]+/[^/]+\.parquet")
 RUN_FOLDER = re.compile(rf"{re.escape(WORK)}/([0-9a-f]{{16}}(?:-[0-9a-f]{{12}})?)/(.+)")
 
 
 class Ledger(Stored):
     digests: dict[InnerPath, list[str]] = Field(default_factory=dict)  # what we wrote there, or are about to
     data: list[InnerPath] = Field(default_factory=list)  # files of a removed manifest that have no receipt
-    lacks_digests: bool = False  # the first release noted only the tokenizer's main file
+    lacks_digests: bool = False  # the first release didn't note which of the tokenizer's files it wrote
 
     def has(self, path: str, content: bytes) -> bool:
         """After a power cut, a file that we wrote may be empty."""
@@ -45,7 +46,6 @@ class Ledger(Stored):
 
 
 class _Planned(Stored):
-    run: InnerPath
     tokenizer: TokenizerInfo | None
 
 
@@ -65,32 +65,25 @@ def read_ledger(folder: Folder) -> Ledger:
         return ledger
     manifest = manifest_if_sound(folder)
     digests: dict[str, list[str]] = {MANIFEST: []} if manifest or folder.exists(PLAN) else {}
-    if manifest:
-        digests[CARD] = [digest_of(dataset_card(manifest).encode())]
-        if "tokenizer_files" in manifest.model_fields_set:
-            return Ledger(digests=digests | {stored.path: [stored.digest] for stored in manifest.tokenizer_files})
-    info = manifest.tokenizer if manifest else _planned_tokenizer(folder)
-    if info is None or _was_read_from(folder, info.name):
-        return Ledger(digests=digests)
-    return Ledger(digests=digests | {f"{TOKENIZER}/{info.file}": [info.sha256]}, lacks_digests=True)
+    if digests and (card := folder.read_if_present(CARD)) is not None and _is_our_card(card, manifest):
+        digests[CARD] = [digest_of(card)]
+    if manifest and "tokenizer_files" in manifest.model_fields_set:
+        return Ledger(digests=digests | {stored.path: [stored.digest] for stored in manifest.tokenizer_files})
+    return Ledger(digests=digests, lacks_digests=_may_have_copied_a_tokenizer(folder, manifest))
 
 
-def _planned_tokenizer(folder: Folder) -> TokenizerInfo | None:
-    plan = unsealed_json(_Planned, folder.read_if_present(PLAN), may_lack_checksum=True)
-    if plan is None or plan.tokenizer:
-        return plan.tokenizer if plan else None
-    trained = folder.read_if_present(f"{WORK}/{plan.run}/trained.json")
-    return unsealed_json(TokenizerInfo, trained, may_lack_checksum=True)
+def _is_our_card(card: bytes, manifest: Manifest | None) -> bool:
+    """With no manifest to make it from again, a card is ours if it has only the lines that ours have."""
+    return not card or (card == dataset_card(manifest).encode() if manifest else has_only_our_lines(card))
 
 
-def _was_read_from(folder: Folder, name: str) -> bool:
-    """Whether a tokenizer's name, as it was typed in some working folder, may mean the output's own copy."""
-    path = posixpath.normpath(name.replace(os.sep, "/"))
-    path = posixpath.dirname(path) if path.endswith((".json", ".model")) else path
-    tail = re.sub(r"^(\.{1,2}(/|$)|~/)+", "", path)
-    own = folder.url_of(TOKENIZER)
-    is_same = is_local(name) and os.path.realpath(os.path.expanduser(path)) == os.path.realpath(own)
-    return is_same or (bool(tail) and f"/{posixpath.normpath(own)}".endswith(f"/{tail}"))
+def _may_have_copied_a_tokenizer(folder: Folder, manifest: Manifest | None) -> bool:
+    """It surely did not if it read the tokenizer from that very place."""
+    stored = manifest or unsealed_json(_Planned, folder.read_if_present(PLAN), may_lack_checksum=True)
+    if stored is None or stored.tokenizer is None:
+        return stored is not None and manifest is None  # it may have been training one
+    place, own = real_places([absolute(stored.tokenizer.name), folder.url_of(TOKENIZER)])
+    return own not in (place, posixpath.dirname(place))
 
 
 def receipts_by_block(folder: Folder) -> dict[str, list[str]]:
@@ -117,9 +110,10 @@ def recorded_among(folder: Folder, paths: Iterable[str], ledger: Ledger, manifes
     receipts = receipts_by_block(folder) if paths - known else {}
 
     def is_recorded(path: str) -> bool:
-        # Even a damaged receipt shows that its block was written.
-        found = (read_receipt(folder, own) for own in receipts.get(block_name(path), ()))
-        return any(receipt is None or path in receipt.paths for receipt in found)
+        found = [read_receipt(folder, own) for own in receipts.get(block_name(path), ())]
+        # A damaged receipt still shows that its block was written, unless a manifest tells better with which files.
+        is_vouched_for = None in found and manifest is None and bool(_BLOCK_FILE.fullmatch(path))
+        return is_vouched_for or any(receipt and path in receipt.paths for receipt in found)
 
     others = [path for path in paths - known if block_name(path) in receipts]
     with ThreadPoolExecutor(1 if is_local(folder.url) else REQUESTS_AT_ONCE) as pool:

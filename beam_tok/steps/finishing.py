@@ -39,7 +39,7 @@ def finish(worker: Worker, receipts: Iterable[Receipt | None]) -> Iterator[Manif
     if old_listing and not is_our_manifest(old_listing):
         raise RunError(f"{folder.url_of(MANIFEST)} is not beam-tok's. Move it, then run the same command again.")
     ledger.model_copy(update={"data": []}).with_files({CARD: card, MANIFEST: listing}).store(folder)
-    if old_card is None or ledger.has(CARD, old_card):
+    if not old_card or ledger.has(CARD, old_card):
         folder.update(CARD, card)
     folder.remove_folder(worker.workspace.path("scratch"))
     worker.job.spill_folder.remove_folder("")
@@ -165,7 +165,7 @@ def _settle_files(worker: Worker, manifest: Manifest, ledger: Ledger) -> None:
     for stored in (*manifest.shards, *manifest.files):
         if present.pop(stored.path, None) != stored.bytes:
             raise RunError(f"{worker.folder.url_of(stored.path)} was removed or replaced. Run the same command again.")
-    for path in recorded_among(worker.folder, present, ledger, None):
+    for path in recorded_among(worker.folder, present, ledger, manifest):
         worker.folder.remove(path)
 
 

@@ -15,6 +15,7 @@ from beam_tok.plan.owner import OWNER, Owner, read_owner, taken_over, while_owne
 from beam_tok.plan.workspace import Workspace, stored_runs
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, Folder, digest_of
+from beam_tok.shards.manifest import Manifest
 from beam_tok.shards.ownership import (
     Ledger,
     block_name,
@@ -90,24 +91,26 @@ def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
 def _store(course: Course, clearing: Clearing, workspace: Workspace) -> None:
     """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
     folder = workspace.folder
-    ledger = _outlasting_the_manifest(clearing.ledger, folder).with_files(clearing.write)
+    manifest = manifest_if_sound(folder)
+    ledger = _outlasting(manifest, clearing.ledger, folder).with_files(clearing.write)
     ledger.store(folder)
     for path in clearing.set_aside:
         _set_aside(folder, path)
     if course.action != "resume":
         folder.remove(MANIFEST)
     if course.action == "start":
-        _remove_earlier_runs(ledger, clearing, folder)
+        _remove_earlier_runs(ledger, clearing, folder, manifest)
         kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
-        Ledger(digests=kept).store(folder)
+        unproven = ledger.lacks_digests and bool(folder.sizes(TOKENIZER).keys() - kept.keys())
+        Ledger(digests=kept, lacks_digests=unproven).store(folder)
     for path, content in clearing.write.items():
         folder.write(path, content)
     folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
 
 
-def _outlasting_the_manifest(ledger: Ledger, folder: Folder) -> Ledger:
+def _outlasting(manifest: Manifest | None, ledger: Ledger, folder: Folder) -> Ledger:
     """The manifest is about to go, and may be the only record of some files."""
-    if not (paths := listed_in(manifest_if_sound(folder))):
+    if not (paths := listed_in(manifest)):
         return ledger
     receipts = receipts_by_block(folder)
     unreceipted = {path for path in paths if block_name(path) not in receipts}
@@ -122,9 +125,9 @@ def _set_aside(folder: Folder, path: str) -> None:
     folder.remove(path)
 
 
-def _remove_earlier_runs(ledger: Ledger, clearing: Clearing, folder: Folder) -> None:
+def _remove_earlier_runs(ledger: Ledger, clearing: Clearing, folder: Folder, manifest: Manifest | None) -> None:
     # The files are listed anew, since a live run went on writing until our claim.
-    for path in (PLAN, *clearing.remove, *recorded_among(folder, folder.data_sizes(), ledger, None)):
+    for path in (PLAN, *clearing.remove, *recorded_among(folder, folder.data_sizes(), ledger, manifest)):
         folder.remove(path)
     for run in stored_runs(folder):
         spill_folder(folder, run).remove_folder("")

@@ -20,6 +20,7 @@ from beam_tok.storage.secrets import redact_urls, reveal
 
 FILE_OF = "the content of "  # starts the name of a fact about a file
 _STORES = ("s3", "gs", "az", "abfs", "memory")  # a web address may be a service, or a site to block: it is never asked
+_WILDCARD = re.compile(r"[*?\[]")
 _LONGEST_PATH = 4096
 
 
@@ -54,7 +55,10 @@ def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
         yield key, value
     elif isinstance(value, Mapping | list):
         for inner, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _strings(item, f"{key}.{inner}" if key else str(inner))
+            below = f"{key}.{inner}" if key else str(inner)
+            if key and isinstance(inner, str):  # as in {lists: {banned.txt: 0.5}}
+                yield f"{below}'s key", inner
+            yield from _strings(item, below)
 
 
 def _may_be_path(text: Any) -> bool:
@@ -65,8 +69,9 @@ def _may_be_path(text: Any) -> bool:
 
 
 def _is_glob(text: str) -> bool:
-    """Unlike a regular expression, it ends in a file's extension."""
-    return bool(re.fullmatch(r"[^\\()|^$]*\*[^\\()|^$]*\.\w+", text)) and not text.startswith(("/*", ".*"))
+    """Unlike a regular expression, it names a folder or an extension. One that starts at the root is never walked."""
+    is_path = bool(re.fullmatch(r"[^\\()|^$]*(/[^\\()|^$]*|\.\w+|\w-?\*)", text)) and not text.startswith(".*")
+    return is_path and bool(_WILDCARD.search(text)) and not re.match(r"/[^/]*[*?\[]", text)
 
 
 def _digest(url: str, watch: Watch) -> str | None:
@@ -83,9 +88,12 @@ def _digest(url: str, watch: Watch) -> str | None:
 
 
 def _entries(url: str, storage: Storage) -> list[Entry]:
-    if "*" in url:
-        return storage.glob(url, literal_part=len(url.partition("*")[0].rpartition("/")[0]))
-    return [entry] if (entry := storage.stat(url)) else storage.find(url)
+    if entry := storage.stat(url):
+        return [entry]
+    wildcard = _WILDCARD.search(url, len(os.getcwd()) if url.startswith(f"{os.getcwd()}/") else 0)
+    if wildcard is None or os.path.isdir(url):
+        return storage.find(url)
+    return storage.glob(url, literal_part=len(url[: wildcard.start()].rpartition("/")[0]))
 
 
 def _short_digest(content: bytes) -> str:

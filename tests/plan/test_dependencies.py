@@ -56,13 +56,24 @@ def test_a_changed_takedown_list_is_refused_and_then_honoured(go, tmp_path):
     assert go(args, overwrite=True).texts() == ["one", "three"]
 
 
-@pytest.mark.parametrize("value", ["lists", "lists/*.txt", "lists/b.txt", {"deep": ["env:MORE"]}])
+@pytest.mark.parametrize(
+    "value", ["lists", "lists/*", "lists/?.txt", "lists/b.txt", {"deep": ["env:MORE"]}, {"lists/b.txt": 1}]
+)
 def test_folders_globs_references_and_files_that_appear_are_seen(go, tmp_path, monkeypatch, value):
     monkeypatch.setenv("MORE", "lists/b.txt")
     go({"other": value})
     (tmp_path / "lists/b.txt").write_text("a-2")
     with pytest.raises(ConfigError, match=r"args\.other.* has changed"):
         go({"other": value})
+
+
+def test_a_folder_of_the_users_inside_the_output_is_seen(go, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "lists").rename(tmp_path / "out/lists")
+    go({"other": "out/lists"})
+    (tmp_path / "out/lists/a.txt").write_text("a-0 a-1")
+    with pytest.raises(ConfigError, match="has changed"):
+        go({"other": "out/lists"})
 
 
 def test_a_file_in_an_object_store_is_seen(go):

@@ -234,3 +234,60 @@ def test_training_replaces_only_a_model_that_we_trained(data, tmp_path):
     assert Path(model).read_bytes() == (tokenizer_folder("t5") / "spiece.model").read_bytes()
     shutil.copy(RELEASE / "trained/tokenizer/tokenizer.model", model)
     assert beam_tok.train_tokenizer(input=data, to=model, vocab_size=330, overwrite=True).vocab_size == 330
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_damaged_receipt_vouches_for_no_file_that_merely_shares_its_name(data, tmp_path, is_finished):
+    output = go(data, tmp_path / "out")
+    names = ["train/data-00000-000.bin", "train/backup/data-00000-000.parquet", "documents/data-00000-000.txt"]
+    theirs = [put(output.path / name) for name in names]
+    next(output.path.glob(".beam_tok/*/receipts/read/data-00000-000.json")).write_bytes(b"")
+    if not is_finished:
+        (output.path / "manifest.json").unlink()
+    go(data, output.path, overwrite=True, pack={"seq_len": 8})
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
+    assert {len(row["input_ids"]) for row in output.rows()} == {8}
+
+
+def test_a_tokenizer_that_the_first_release_may_have_adopted_is_set_aside(data, tmp_path):
+    out = shutil.copytree(RELEASE / "plain", tmp_path / "renamed")
+    go(data, out, overwrite=True, tokenizer=tokenizer_folder("bert"))
+    (kept,) = out.glob(".beam_tok/set_aside/*/tokenizer/tokenizer.json")
+    assert kept.read_bytes() == (TINY / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize("edit", ["", "Licence: my notes\n"])
+def test_a_first_release_that_was_killed_without_a_receipt_or_manifest_can_be_overwritten(data, tmp_path, edit):
+    out = shutil.copytree(RELEASE / "mixed", tmp_path / "out")
+    card = put(out / "README.md", (out / "README.md").read_text() + edit)
+    for path in (out / "manifest.json", *out.glob(".beam_tok/*/receipts/regrouped/*1-000.json")):
+        path.unlink()
+    go(data, out, overwrite=True, shuffle=True)
+    assert ("| books |" in card.read_text()) == bool(edit)
+    assert len(list(out.glob(".beam_tok/set_aside/*/train/*"))) == 1
+    assert beam_tok.verify_output(out).ok
+
+
+def test_an_edited_manifest_is_set_aside(data, tmp_path):
+    output = go(data, tmp_path / "out")
+    put(output.path / "manifest.json", json.dumps({**output.manifest, "note": "mine"}))
+    go(data, output.path)
+    assert "mine" in next(output.path.glob(".beam_tok/set_aside/*/manifest.json")).read_text()
+
+
+@pytest.mark.parametrize(("target", "message"), [("train", "are one place"), ("gone", "which isn't there")])
+def test_a_link_that_cannot_serve_is_named(data, tmp_path, target, message):
+    (tmp_path / "out/train").mkdir(parents=True)
+    (tmp_path / "out/validation").symlink_to(target)
+    with pytest.raises(ConfigError, match=message):
+        go(data, tmp_path / "out")
+
+
+def test_a_lost_plan_is_stored_again_once_the_trained_model_is_at_its_path(data, tmp_path):
+    tokenizer = {"path": tmp_path / "ours.model", "train": {"vocab_size": 330}}
+    output = go(data, tmp_path / "out", tokenizer=tokenizer)
+    digests = output.digests()
+    for name in (".beam_tok/plan.json", ".beam_tok/written.json", "manifest.json", "README.md"):
+        (output.path / name).write_bytes(b"")
+    assert go(data, output.path, tokenizer=tokenizer).digests() == digests
+    assert "Tokenized corpus" in (output.path / "README.md").read_text()
