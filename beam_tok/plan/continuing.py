@@ -21,11 +21,13 @@ from beam_tok.plan.changes import (
 )
 from beam_tok.plan.model import Draft, Plan, SourcePlan
 from beam_tok.plan.owner import read_owner
+from beam_tok.plan.rules import check_readable, with_rules_of
 from beam_tok.plan.units import cut_units, encode_unit
 from beam_tok.plan.workspace import DamagedPlanError, Workspace, read_plan, stored_runs
 from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.ownership import is_our_manifest, read_ledger
+from beam_tok.sources.reader import READING_RULES
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +120,7 @@ def _identity(draft: Draft) -> str:
 
 def _start(draft: Draft) -> Course:
     """Even the same command gets a new name, so that no late file of the run before it counts."""
+    check_readable(draft, draft.units)
     run = f"{_identity(draft)}-{secrets.token_hex(6)}"
     return Course("start", draft.plan.model_copy(update={"run": run}), draft.units)
 
@@ -150,7 +153,7 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
     if _only_mends_failures(draft, old, workspace, inputs):
         # Receipts name their units, so those that still fit are kept.
-        return Course("resume", plan.with_rules_of(old), draft.units)
+        return Course("resume", with_rules_of(plan, old, set(workspace.units(old)) & set(draft.units)), draft.units)
     for each in inputs.values():
         for files, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
             if files:
@@ -204,6 +207,10 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
         before = sources.get(name) or draft.plan.sources[name].model_copy(update={"units": 0, "size": 0})
         units = cut_units(files, config.source(name), draft.found[name].expansion, before.block_size, before.units)
         size = before.size + sum(unit.size for unit in units)
-        sources[name] = before.model_copy(update={"units": before.units + len(units), "size": size})
+        rules = before.rules_from | {before.units: READING_RULES}
+        sources[name] = before.model_copy(
+            update={"units": before.units + len(units), "size": size, "rules_from": rules}
+        )
         new_units += units
+    check_readable(draft, new_units)
     return Course("append", plan.model_copy(update={"sources": sources}), new_units)

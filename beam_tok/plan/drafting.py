@@ -11,6 +11,7 @@ from beam_tok.errors import ConfigError
 from beam_tok.plan import outputs
 from beam_tok.plan.columns import named_fields, plan_columns
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
+from beam_tok.plan.rules import look_by_any_rules
 from beam_tok.plan.units import cut_units, default_block_size, text_size
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import TokenizerInfo
@@ -19,7 +20,7 @@ from beam_tok.sources.fields import Column
 from beam_tok.sources.listing import list_files
 from beam_tok.sources.notices import warn_anew
 from beam_tok.sources.preview import preview
-from beam_tok.sources.reader import READING_RULES, Reader
+from beam_tok.sources.reader import Reader
 from beam_tok.sources.stored import stored_types
 from beam_tok.storage import absolute
 from beam_tok.text.custom import code_digest
@@ -67,7 +68,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             block_size=block_size,
             columns=columns[source.name],
             bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
-            reading_rules=READING_RULES,
+            reading_rules=found[source.name].rules,
             depends_on=filter_dependencies(config, source, watch),
         )
     plan = Plan(
@@ -138,15 +139,16 @@ def _look_at(
         return found, stored_types(found.files[0], source, storage)
     if not (source.path or source.dataset):
         return Found([], [], 1), {}
-    files, skipped = list_files(source, storage, config.output)
+    files, skipped, passed_over = list_files(source, storage, config.output)
     named = named_fields(config, source)
     columns = tuple(Column(field, field, "string") for field in named)
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize.control_characters
     reader = Reader(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
-    seen = preview(files, reader, named, _PREVIEW_SIZE)
+    seen, rules, refusal = look_by_any_rules(lambda r: preview(files, r, named, _PREVIEW_SIZE), reader, config, access)
     warn_anew(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
-    return Found(files, skipped, expansion, seen.text_size / max(len(seen.records), 1)), seen.types
+    record_size = seen.text_size / max(len(seen.records), 1)
+    return Found(files, skipped, expansion, record_size, passed_over, rules, refusal), seen.types
 
 
 def _tokenizer(

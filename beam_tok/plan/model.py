@@ -12,7 +12,9 @@ from beam_tok.config import Config
 from beam_tok.config.access import Access
 from beam_tok.shards.manifest import FORMAT_VERSION, Stored, TokenizerInfo
 from beam_tok.sources.fields import Column
-from beam_tok.sources.reader import Reader
+from beam_tok.sources.reader import READING_RULES, Reader
+from beam_tok.sources.records import FileError
+from beam_tok.sources.selection import PassedOver
 from beam_tok.tokenization.files import TokenizerFiles
 
 _BYTES_IN_TOKEN = 4
@@ -26,6 +28,7 @@ class SourcePlan(Stored):
     bytes_per_token: float | None = None  # set where the source is a finished output's tokens
     depends_on: dict[str, str] | None = None  # the files and libraries of its steps; the first release noted none
     reading_rules: int = 1  # see READING_RULES
+    rules_from: dict[int, int] = Field(default_factory=dict)  # those that hold instead from a unit's number on
 
 
 class Plan(Stored):
@@ -68,15 +71,8 @@ class Plan(Stored):
             rules=source.reading_rules,
             piece_size=_BYTES_IN_TOKEN * config.pack.seq_len if cuts_documents else None,
             removes_nuls=config.normalize.control_characters,
+            rules_from=source.rules_from,
         )
-
-    def with_rules_of(self, old: "Plan") -> "Plan":
-        """Blocks that are made again must end where the old plan's did."""
-        sources = {
-            name: source.model_copy(update={"reading_rules": old.sources[name].reading_rules})
-            for name, source in self.sources.items()
-        }
-        return self.model_copy(update={"sources": sources})
 
     def origin_of(self, key: BlockKey) -> int:
         """A number for a block that follows the order of the corpus."""
@@ -94,6 +90,9 @@ class Found:
     skipped: list[tuple[str, str]]  # name and reason
     expansion: float  # bytes of text for each stored byte
     record_size: float = math.inf  # mean bytes of text
+    passed_over: tuple[PassedOver, ...] = ()
+    rules: int = READING_RULES  # by which the launch could read it
+    refusal: FileError | None = None  # why today's rules can't, if only the output's older ones can
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Finished outputs as sources."""
 
 import contextlib
+import fnmatch
 import json
 import logging
 import os
+import posixpath
 import shlex
 from typing import Any
 
@@ -13,11 +15,12 @@ from beam_tok.config.access import Access
 from beam_tok.config.settings import default_name
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.plan.columns import kept_name
-from beam_tok.plan.model import Found
+from beam_tok.plan.model import Draft, Found
 from beam_tok.plan.workspace import Workspace, read_plan
-from beam_tok.shards.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
+from beam_tok.shards.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
 from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
 from beam_tok.shards.ownership import manifest_if_sound
+from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.stored import STORED_FORMAT
 from beam_tok.storage import Storage, absolute, is_local, protocol_of
 from beam_tok.storage.urls import real_places
@@ -52,12 +55,15 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
         wants_text = not config.tokenizes or any(map(_is_documents_folder, source.path))
         has_tokens = not wants_text and all(manifest.tokenizer for _, manifest in outputs)
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
+        first = len(sources)
         for each in _spelled_out(source, outputs, keeps_names and not (source.weight or source.limit)):
             if has_tokens:
                 stored[each.name] = outputs
             sources += [each] if has_tokens else _saved_documents(each, outputs)
         if has_tokens:
             _warn_of_dropped_settings(index, config, outputs)
+        else:
+            _warn_of_unread_files(sources[first:], outputs)
         if not sources:
             raise ConfigError(f"{source.path[0]} holds no saved documents. Make it with save_documents, or give text.")
     names = [source.name for source in sources]
@@ -142,6 +148,46 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
     return [source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike)})] * bool(
         paths
     )
+
+
+def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None:
+    """Saved documents are chosen by their names, which a user's own files beside them don't fit."""
+    paths = [path for source in sources for path in source.path]
+    for folder, manifest in outputs:
+        url = folder.url_of(DOCUMENTS)
+        if url in paths:
+            continue
+        patterns = [path.removeprefix(f"{folder.url}/") for path in paths if path.startswith(f"{url}/")]
+        others = sorted(folder.sizes(DOCUMENTS).keys() - {file.path for file in manifest.files})
+        unread = [
+            path
+            for path in others
+            if describe_name(path)[1] and not any(fnmatch.fnmatchcase(path, p) for p in patterns)
+        ]
+        if unread:
+            logger.warning(
+                f"{folder.url} holds files that are not its saved documents, and are not read: {listed(unread, 3)}. "
+                "To read them, give them as a source of their own."
+            )
+
+
+def check_discarded(draft: Draft, folder: Folder) -> None:
+    """For a launch that starts anew, and so removes the output's own files that its input matches and passes over."""
+    passed_over = [each for found in draft.found.values() for each in found.passed_over]
+    names = (DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS)
+    own = dict(zip(real_places(map(folder.url_of, names)), names, strict=True))
+    places = real_places(posixpath.dirname(each.path) for each in passed_over)
+    doomed = [(each, own[place]) for each, place in zip(passed_over, places, strict=True) if place in own]
+    if asked := next((each.path for each, _ in doomed if each.is_asked_for), None):
+        raise ConfigError(
+            f"The input names {asked}, which starting anew in {folder.url} would remove unread. "
+            "To read it, give another output. If it is not wanted, set exclude."
+        )
+    if saved := sorted({each.path for each, name in doomed if name != BAD_RECORDS}):
+        logger.warning(
+            f"The input matches {len(saved):,} file(s) of documents that the earlier run saved in {folder.url}, "
+            f"such as {saved[0]}. An output is never read into itself, so starting anew removes them unread."
+        )
 
 
 def _warn_of_dropped_settings(index: int, config: Config, outputs: Outputs) -> None:

@@ -1,6 +1,7 @@
 """Content that would pass for text, and isn't: Git LFS pointers, archives, and bytes that are full of NULs."""
 
 import re
+from codecs import BOM_UTF8
 
 HEAD_SIZE = 512  # a tar file's first header
 POINTER_SIZES = range(120, 1025)
@@ -26,7 +27,7 @@ _CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b"))
 
 
 def is_lfs_pointer(content: bytes) -> bool:
-    return _POINTER.fullmatch(content) is not None
+    return _POINTER.fullmatch(content.removeprefix(BOM_UTF8)) is not None
 
 
 def is_tar(head: bytes) -> bool:

@@ -16,8 +16,16 @@ from beam_tok.errors import ConfigError, InputError, listed, suggest
 from beam_tok.shards.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS
 from beam_tok.sources import content, hub
 from beam_tok.sources.formats.registry import describe_name
-from beam_tok.sources.own_files import own_files
-from beam_tok.sources.selection import REQUESTS_AT_ONCE, Listed, Selection, eligible, select_files, selection_warnings
+from beam_tok.sources.own_files import own_files, own_reports
+from beam_tok.sources.selection import (
+    REQUESTS_AT_ONCE,
+    Listed,
+    PassedOver,
+    Selection,
+    eligible,
+    select_files,
+    selection_warnings,
+)
 from beam_tok.sources.tables import find_table
 from beam_tok.storage import Entry, Storage, absolute, is_local, join, protocol_of
 from beam_tok.storage.secrets import reveal
@@ -26,7 +34,8 @@ from beam_tok.storage.urls import base_name
 logger = logging.getLogger(__name__)
 
 _POINTERS_TRIED = 3  # of each format
-_USUAL_POINTER_SIZES = range(126, 150)
+_USUAL_POINTER_SIZES = range(126, 153)
+_TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS}
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -44,7 +53,8 @@ def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Se
     for warning in selection_warnings(files, skipped, source):
         logger.warning(warning)
     _warn_of_named_table_files(files, source, storage)
-    return Selection(_marking_downloads(files, storage), skipped)
+    passed_over = tuple(each for selection in selections for each in selection.passed_over)
+    return Selection(_marking_downloads(files, storage), skipped, passed_over)
 
 
 def _hub_token(storage: Storage) -> str | None:
@@ -83,20 +93,22 @@ def _from_path(given: str, source: SourceConfig, storage: Storage, output: str |
         raise InputError(f"Can't list {given}: {error}. Check your access to it, and storage_options.") from error
     if not listing.candidates:
         raise ConfigError(f'No file was found at {given}, the path of source "{source.name}".{_hint(given, url)}')
-    candidates, left_out = _without_outputs(listing, given, source, storage, output)
+    ours = _written_by_us(listing, storage, output)
+    candidates, left_out = _without_outputs(listing, ours, given, source, output)
     if not listing.candidates[0].named:
+        candidates, reports = _without_reports(candidates, given, storage)
+        left_out += reports
         possible = eligible(candidates, source)
         _refuse_tables(possible, listing, storage)
         _refuse_pointers_among_kinds(possible, source, storage)
-    files, skipped = select_files(candidates, source, given)
-    return Selection(files, skipped + left_out)
+    files, skipped, _ = select_files(candidates, source, given)
+    return Selection(files, skipped + left_out, _passed_over(listing, ours, source))
 
 
 def _without_outputs(
-    listing: _Listing, given: str, source: SourceConfig, storage: Storage, output: str | None
+    listing: _Listing, ours: dict[str, str], given: str, source: SourceConfig, output: str | None
 ) -> tuple[list[Listed], list[tuple[str, str]]]:
     """The candidates that we didn't write, and the names of those that the user should hear of, with the reason."""
-    ours = _written_by_us(listing, storage, output)
     others = [found for found in listing.candidates if found.entry.path not in ours]
     earlier = eligible([found for found in listing.candidates if ours.get(found.entry.path, output) != output], source)
     left_out = [(found.name, "an earlier output") for found in earlier]
@@ -125,8 +137,31 @@ def _without_outputs(
 def _written_by_us(listing: _Listing, storage: Storage, output: str | None) -> dict[str, str]:
     paths = [found.entry.path for found in listing.candidates]
     ours = own_files(paths, listing.root, storage, is_whole=not listing.pattern, output=output)
-    asked_for = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS} & set(listing.pattern.split("/"))  # as in runs/*/documents
-    return {path: url for path, url in ours.items() if url == output or path.split("/")[-2] not in asked_for}
+    return {path: url for path, url in ours.items() if url == output or not _is_asked_for(path, listing)}
+
+
+def _is_asked_for(path: str, listing: _Listing) -> bool:
+    """Whether a pattern names the file's folder of text, as runs/*/documents and out/dropped/* do."""
+    folder = path.rpartition("/")[0]
+    name = base_name(folder)
+    is_named = name in listing.pattern.split("/") or (bool(listing.pattern) and folder == listing.root)
+    return is_named and name in _TEXT_FOLDERS
+
+
+def _passed_over(listing: _Listing, ours: dict[str, str], source: SourceConfig) -> tuple[PassedOver, ...]:
+    own = eligible([found for found in listing.candidates if found.entry.path in ours], source)
+    paths = [found.entry.path for found in own if found.entry.path.split("/")[-2] in _TEXT_FOLDERS]
+    return tuple(PassedOver(path, _is_asked_for(path, listing)) for path in paths)
+
+
+def _without_reports(
+    candidates: list[Listed], given: str, storage: Storage
+) -> tuple[list[Listed], list[tuple[str, str]]]:
+    reports = own_reports((found.entry for found in candidates), storage)
+    others = [found for found in candidates if found.entry.path not in reports]
+    if not others:
+        raise ConfigError(f"{given} holds no data but beam-tok's report {min(reports)}. Check the path.")
+    return others, [(found.name, "a report of beam-tok's") for found in candidates if found.entry.path in reports]
 
 
 def _refuse_tables(possible: list[Listed], listing: _Listing, storage: Storage) -> None:

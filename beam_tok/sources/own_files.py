@@ -1,4 +1,4 @@
-"""Our own outputs and exports among a source's files. They are left out, and users' files beside them are not."""
+"""Our own outputs, exports and reports among a source's files. They are left out; users' files beside them aren't."""
 
 import contextlib
 import re
@@ -12,12 +12,15 @@ from beam_tok.shards.folder import DATA_FOLDERS, MANIFEST, PLAN, TOKENIZER, WORK
 from beam_tok.shards.ownership import LEDGER, written_files
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.selection import REQUESTS_AT_ONCE, folders_above
-from beam_tok.storage import Storage
+from beam_tok.storage import Entry, Storage
 
 _EXPORT_RECORD = "export.json"
 _EXPORT_CLAIM = f"{WORK}/export-claim.json"
 _OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]  # of tokenizers, cards and exports
 _SIGN = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(_EXPORT_RECORD)})$)")
+_REPORT_FOOTER = re.compile(rb"<p>Made by beam-tok \S+\. The numbers are the manifest's;")
+_FOOTER_SIZE = 1024
+_MOST_PAGES = 200  # more are a corpus of pages, and opening each would hold up the launch
 
 
 def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, output: str | None) -> dict[str, str]:
@@ -42,6 +45,22 @@ def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, 
     return {path: ours[path] for path in paths if path in ours}
 
 
+def own_reports(entries: Iterable[Entry], storage: Storage) -> set[str]:
+    """Nothing records where a report was written, so it is known by its footer."""
+
+    def is_report(page: Entry) -> bool:
+        size = page.size or 0
+        with contextlib.suppress(OSError):  # reading it as data will say what is wrong
+            return bool(size and _REPORT_FOOTER.search(storage.read(page.path, max(size - _FOOTER_SIZE, 0), size)))
+        return False
+
+    pages = [entry for entry in entries if entry.path.lower().endswith((".html", ".htm"))]
+    if not 0 < len(pages) <= _MOST_PAGES:
+        return set()
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        return {page.path for page, is_ours in zip(pages, pool.map(is_report, pages), strict=True) if is_ours}
+
+
 def _may_be_ours(path: str) -> bool:
     """Spares a glob over a corpus the requests for each of its folders."""
     folder, _, name = path.rpartition("/")
@@ -55,11 +74,15 @@ def _object_at(folder: Folder, path: str) -> dict[str, Any]:
     return {}
 
 
+def _names(stored: Any) -> set[str]:
+    return {name for name in stored if isinstance(name, str)} if isinstance(stored, list | dict) else set()
+
+
 def _recorded(folder: Folder) -> Iterable[str]:
     record, claim = _object_at(folder, _EXPORT_RECORD), _object_at(folder, _EXPORT_CLAIM)
-    names = set(claim.get("files", ()))
+    names = _names(claim.get("files"))
     if "beam_tok_version" in record:
-        names |= {_EXPORT_RECORD, *record.get("files", ())}
+        names |= {_EXPORT_RECORD, *_names(record.get("files"))}
     if "beam_tok_version" in _object_at(folder, MANIFEST) or folder.exists(PLAN) or folder.exists(LEDGER):
         names |= {MANIFEST, *written_files(folder)}
     return names
@@ -68,7 +91,8 @@ def _recorded(folder: Folder) -> Iterable[str]:
 def _unrecorded(folder: Folder) -> re.Pattern[str]:
     """What is no data, whoever wrote it. Also blocks that the first release wrote just before it was stopped."""
     never_data = rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$"
-    if folder.exists(LEDGER) or folder.exists(MANIFEST) or not (sources := _object_at(folder, PLAN).get("sources")):
+    has_record = folder.exists(LEDGER) or folder.exists(MANIFEST)
+    if has_record or not (sources := _names(_object_at(folder, PLAN).get("sources"))):
         return re.compile(never_data)
     names = "|".join(map(re.escape, [*sources, "shuffled"]))
     return re.compile(rf"{never_data}|({'|'.join(DATA_FOLDERS)})/({names})-\d{{5}}-\d{{3}}\.(parquet|jsonl)$")

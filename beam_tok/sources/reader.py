@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from beam_tok.storage import Storage
 
 MAX_RECORDS_IN_BLOCK = 500_000  # bounds the memory that very short records take
 FED = "fed"  # the format of records that come from a pipeline, not from a file
-# Which records are good and where blocks end. An output keeps the rules that it began with, or mending it would lose
+# Which records are good and where blocks end. A unit keeps the rules that it began with, or mending it would lose
 # or repeat documents. Since 2, heavy columns end a block, and binary text and too many values make a record bad.
 READING_RULES = 2
 _SLACK = 1 << 20  # for the record that ends a block
@@ -50,6 +50,10 @@ class Reader:
     rules: int = READING_RULES
     piece_size: int | None = None  # see Weights
     removes_nuls: bool = False  # a later step does
+    rules_from: Mapping[int, int] = field(default_factory=dict)  # those that hold instead from a unit's number on
+
+    def for_unit(self, number: int) -> "Reader":
+        return replace(self, rules=rules_at(number, self.rules, self.rules_from), rules_from={})
 
     @property
     def weights(self) -> Weights | None:
@@ -60,7 +64,8 @@ class Reader:
         others = [self.source.id_field or "id", *(column.field for column in self.columns if column.field)]
         required = {text[0]: "text_field"} if len(text) == 1 else {}
         warn = warn or functools.partial(warn_once, self.source)
-        return Request(span, self.source, self.max_record_size, (*text, *others), required, warn, self.rules > 1)
+        wanted, is_strict = (*text, *others), self.rules > 1
+        return Request(span, self.source, self.max_record_size, wanted, required, warn, is_strict, is_strict)
 
     def records(self, spans: Iterable[Span]) -> Iterator[Placed]:
         for span in spans:
@@ -72,8 +77,9 @@ class Reader:
                 check_unchanged(span.file, self.storage)
 
     def blocks(self, unit: Unit) -> Iterator[Block]:
-        with contextlib.closing(self.records(unit.spans)) as records:  # type: ignore[type-var]
-            yield from self.blocks_of(itertools.islice(records, self.source.limit), unit)
+        reader = self.for_unit(unit.number)
+        with contextlib.closing(reader.records(unit.spans)) as records:  # type: ignore[type-var]
+            yield from reader.blocks_of(itertools.islice(records, self.source.limit), unit)
 
     def blocks_of(self, records: Iterable[Placed], unit: Unit) -> Iterator[Block]:
         """A block ends with the record that fills `block_size`, with text or with columns. An empty unit gives one."""
@@ -183,6 +189,11 @@ class _Draft:
             return block
         listing = b"".join(orjson.dumps(bad, option=orjson.OPT_APPEND_NEWLINE) for bad in self._bad)
         return block.with_side_file(f"{BAD_RECORDS}/{self.key.name}.jsonl", listing)
+
+
+def rules_at(number: int, first: int, rules_from: Mapping[int, int]) -> int:
+    """The rules by which the unit of that number is read."""
+    return rules_from.get(max((start for start in rules_from if start <= number), default=-1), first)
 
 
 def file_place(source: str, file: File) -> int:

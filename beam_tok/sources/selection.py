@@ -36,9 +36,17 @@ class Listed(NamedTuple):
     named: bool  # the user named this very file, or a dataset's config did
 
 
+class PassedOver(NamedTuple):
+    """An output's file of documents or records that a path matches, and that is not read."""
+
+    path: str
+    is_asked_for: bool  # a pattern names its folder
+
+
 class Selection(NamedTuple):
     files: list[File]
     skipped: list[tuple[str, str]]  # name and reason
+    passed_over: tuple[PassedOver, ...] = ()
 
 
 def folders_above(paths: Iterable[str]) -> set[str]:

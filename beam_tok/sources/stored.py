@@ -74,6 +74,7 @@ def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterato
         made = Block(BlockKey(unit.source, unit.number, part), numbered, last=last)
         return made.counted(documents_read=len(table), bytes_read=made.values(SIZE).sum())
 
+    reader = reader.for_unit(unit.number)
     wanted, part, files = reader.source.limit, 0, 0
     pending: list[pa.Table] = []
     for span in unit.spans:

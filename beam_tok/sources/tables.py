@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from beam_tok.sources.selection import REQUESTS_AT_ONCE, folders_above
-from beam_tok.storage import Storage, protocol_of
+from beam_tok.storage import Storage, is_local, protocol_of
+from beam_tok.storage.urls import real_places
 
 _LOG = re.compile(
     r"/(?:(?P<delta>_delta_log/)|(?P<hudi>\.hoodie/)"
@@ -38,7 +39,15 @@ class Table(NamedTuple):
 def find_table(
     files: list[str], storage: Storage, listed: Iterable[str] = (), whole: str | None = None
 ) -> Table | None:
-    """A table in which one of the files lies. `listed` has all paths below `whole`, so that needs no request."""
+    """A table in which one of the files lies, or to which a link leads.
+
+    `listed` has all paths below `whole`, so that needs no request.
+    """
+    elsewhere = sorted(set(real_places(filter(is_local, files))).difference(files))
+    return _table_above(files, storage, listed, whole) or _table_above(elsewhere, storage, (), None)
+
+
+def _table_above(files: list[str], storage: Storage, listed: Iterable[str], whole: str | None) -> Table | None:
     if not files:
         return None
     folders = folders_above(files)

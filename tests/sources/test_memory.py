@@ -10,6 +10,7 @@ import pytest
 
 from beam_tok.errors import ConfigError, InputError
 from beam_tok.plan.model import Plan
+from beam_tok.plan.rules import with_rules_of
 from tests.sources.reading import jsonl, parquet, plan, put, read
 
 MB = 10**6
@@ -100,7 +101,7 @@ def test_a_plan_of_the_first_release_keeps_its_blocks(tmp_path):
     file = put(tmp_path / "a.jsonl", jsonl([*HEAVY, "\0" * 50]))
     draft = plan(file, keep_columns="html", limit=101, block_size="100kB", on_bad_record="skip")
     old = Plan.model_validate(draft.plan.model_dump(exclude={"sources": {"data": {"reading_rules"}}}))
-    for each in (old, draft.plan.with_rules_of(old)):
+    for each in (old, with_rules_of(draft.plan, old, draft.units)):
         assert list(map(len, each.reader("data", draft.access).blocks(draft.units[0]))) == [101]
 
 

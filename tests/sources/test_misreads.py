@@ -48,6 +48,8 @@ def tar_of(texts, mode="w", format=tarfile.PAX_FORMAT):
 def test_a_git_lfs_pointer_stops_the_run_wherever_it_lies(tmp_path, suffix):
     with pytest.raises(InputError, match=f"a{suffix} is a Git LFS pointer.*git lfs pull"):
         plan(put(tmp_path / f"a{suffix}", POINTER.replace("\n", "\r\n")))
+    with pytest.raises(InputError, match=f"a{suffix} is a Git LFS pointer"):
+        plan(put(tmp_path / f"a{suffix}", "\ufeff" + POINTER))
     with pytest.raises(InputError, match=f"449{suffix} is a Git LFS pointer"):
         read(among_many(tmp_path / "many", suffix, POINTER), on_bad_record="skip")
 
@@ -142,6 +144,21 @@ def test_a_table_is_refused_however_it_is_reached(lake, kind, caplog):
             plan(url + path)
     assert read(url, exclude="table").texts == ["live"]
     assert read(f"{url}/table/data/day=1/a.parquet").texts == ["deleted"]
+    assert "named are read as they are" in caplog.text
+
+
+@pytest.mark.parametrize("kind", LOGS)
+@pytest.mark.parametrize("target", ["data", "data/a.parquet"])
+def test_a_table_is_refused_through_links(tmp_path, kind, target, caplog):
+    put(tmp_path / "table" / LOGS[kind], "{}")
+    put(tmp_path / "table/data/a.parquet", parquet({"text": ["deleted"]}))
+    link = tmp_path / "links" / target
+    link.parent.mkdir(parents=True)
+    link.symlink_to(tmp_path / "table" / target)
+    for path in ("links", "links/*/*.parquet"):
+        with pytest.raises(ConfigError, match=f"/table is an? .*{kind} table"):
+            plan(tmp_path / path)
+    assert read(tmp_path / "links/data/a.parquet").texts == ["deleted"]
     assert "named are read as they are" in caplog.text
 
 

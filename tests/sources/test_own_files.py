@@ -7,7 +7,7 @@ import pytest
 import beam_tok
 from beam_tok.errors import ConfigError
 from tests.sources.reading import parquet, plan, put, read
-from tests.support import make_texts, run_job, write_jsonl
+from tests.support import cli, make_texts, run_job, write_jsonl
 
 TEXTS = make_texts(5)
 
@@ -73,3 +73,61 @@ def test_an_output_is_never_read_into_itself(data, inside):
     put(output / "notes.txt", "not the corpus")
     with pytest.raises(ConfigError, match="both a source and the output"):
         plan(output / inside, output=output)
+
+
+@pytest.mark.parametrize("pattern", ["runs/*/documents", "**/documents/*.parquet", "runs/second/documents/*.parquet"])
+def test_saved_documents_that_a_pattern_names_are_not_removed_unread(data, pattern):
+    output = shutil.copytree(data / "runs/first", data / "runs/second")
+    put(output / "documents/mine.parquet", parquet({"text": ["mine"]}))
+    with pytest.raises(ConfigError, match=r"names .*second/documents/data-00000-000.parquet.*remove unread"):
+        run_job(data / pattern, output, overwrite=True)
+    assert (output / "documents/data-00000-000.parquet").exists()
+
+
+def test_a_run_that_gathers_saved_documents_beside_itself_goes_on(data):
+    source, output = {"path": data / "runs/*/documents"}, data / "runs/all"
+    for _ in range(2):
+        assert run_job(source, output, save_documents=True).texts() == TEXTS
+    assert run_job(source | {"exclude": "all"}, output, overwrite=True).texts() == TEXTS
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.parquet"])
+@pytest.mark.parametrize("through", ["data", "link"])
+def test_overwriting_an_output_below_the_input_tells_of_its_saved_documents(data, caplog, pattern, through):
+    (data.parent / "link").symlink_to(data)
+    output = data.parent / through / "runs/first"
+    assert run_job(data / pattern, output, save_documents=True, overwrite=True).texts() == TEXTS
+    assert "removes them unread" in caplog.text
+    caplog.clear()
+    assert run_job(data / pattern, output, save_documents=True).texts() == TEXTS
+    assert "removes them unread" not in caplog.text
+
+
+def test_a_users_file_among_saved_documents_is_named(data, caplog):
+    assert read(data / "runs/first/documents").texts == TEXTS
+    assert "not its saved documents" not in caplog.text
+    put(data / "runs/first/documents/mine.parquet", parquet({"text": ["mine"]}))
+    assert read(data / "runs/first/documents").texts == TEXTS
+    assert "are not read: documents/mine.parquet" in caplog.text
+
+
+def test_a_report_is_no_data(data, tmp_path):
+    pages = tmp_path / "pages"
+    pages.mkdir()
+    assert cli("report", data / "runs/first", "--to", pages / "report.html").status == 0
+    with pytest.raises(ConfigError, match="no data but beam-tok's report"):
+        plan(pages)
+    put(pages / "a.txt", "mine")
+    assert read(pages).texts == ["mine"]
+    put(pages / "a.html", "<p>mine</p>")
+    found = read(pages, extensions=".html")
+    assert found.texts == ["<p>mine</p>"]
+    assert ("report.html", "a report of beam-tok's") in found.draft.found["data"].skipped
+
+
+@pytest.mark.parametrize("files", ["null", "5", '"a.txt"', '[["a.txt"], {}]'])
+@pytest.mark.parametrize("name", ["export.json", ".beam_tok/export-claim.json"])
+def test_a_malformed_record_of_an_export_hides_nothing(tmp_path, name, files):
+    put(tmp_path / "a.txt", "mine")
+    put(tmp_path / name, f'{{"beam_tok_version": "1", "files": {files}}}')
+    assert read(tmp_path).texts == ["mine"]

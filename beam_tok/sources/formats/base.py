@@ -43,6 +43,7 @@ class Request:
     required: Mapping[str, str]  # field -> the setting that names it
     warn: Callable[[str], None]
     limits_values: bool = True
+    refuses_binary: bool = True
 
     def too_large(self) -> BadRecord:
         return BadRecord(
