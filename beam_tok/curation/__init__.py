@@ -1,0 +1,1 @@
+"""Document steps, one in each module, and the chain that runs them."""

@@ -1,0 +1,33 @@
+"""Between Arrow's columns and the plain arrays that kernels and masks use."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from beam_tok.blocks import Mask
+
+Bytes = NDArray[np.uint8]
+Offsets = NDArray[np.int64]
+
+
+def texts_of(documents: pa.Table) -> pa.Array:
+    return documents["text"].chunk(0)
+
+
+def as_mask(flags: pa.Array) -> Mask:
+    """A null counts as false."""
+    return np.asarray(pc.fill_null(flags, False).to_numpy(zero_copy_only=False))
+
+
+def utf8_of(texts: pa.Array) -> tuple[Bytes, Offsets]:
+    """Read-only views of a column of large strings. Text n is data[offsets[n]:offsets[n + 1]]."""
+    _, offsets, data = texts.buffers()
+    views = np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    for view in views:
+        view.flags.writeable = False  # numba would compile each kernel once more for writable ones
+    return views
+
+
+def from_utf8(data: Bytes, offsets: Offsets) -> pa.Array:
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))

@@ -1,0 +1,72 @@
+"""What a document step is. Its fields are its settings, and its declarations tell the rest of the run what it needs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
+
+import pyarrow as pa
+
+from beam_tok.blocks import Mask
+from beam_tok.config import SourceConfig
+from beam_tok.config.settings import Section
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a step makes of some documents. Every array has a value for each of them, dropped or not."""
+
+    drops: Mapping[str, Mask] = field(default_factory=dict)  # by reason; the first that marks a document names it
+    text: pa.Array | None = None  # None: unchanged
+    columns: Mapping[str, pa.Array] = field(default_factory=dict)  # those that `Step.adds` declares
+    counts: Mapping[str, int] = field(default_factory=dict)  # beyond drops and changed texts, which the chain counts
+    details: pa.Array | None = None  # strings that are saved beside the dropped documents' reasons
+
+
+# Takes one or more documents: `id`, `text` (large strings, never null), `source`, kept columns and `Step.reads`.
+# Each column is one chunk, which may be a slice. Threads share one judge. A document's result depends on it alone.
+Judge = Callable[[pa.Table], Outcome]
+
+
+class Launch(Protocol):
+    """What a step may read at launch. A failure is a `ConfigError` or an `InputError` that names the file."""
+
+    def read(self, path: str) -> bytes:
+        """A local file or a URL, unpacked if its name says that it is compressed."""
+
+    def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
+        """A source's `id` and `text`, in order, a block at a time."""
+
+
+def field_column(name: str, type: str = "string") -> str:
+    """The column in which a step finds a field that it reads. It is null where a record lacks the field."""
+    return f"_where {name} {type}"
+
+
+class Step(Section):
+    name: ClassVar[str]
+    version: ClassVar[int] = 1  # rises when the same settings give other results
+    needs_text: ClassVar[bool] = True  # otherwise it works on stored tokens too
+    rewrites: ClassVar[bool] = False
+    holds_gil: ClassVar[bool] = False
+    libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
+
+    @property
+    def reads(self) -> dict[str, str]:
+        """The records' fields that it needs beside the text, with their types."""
+        return {}
+
+    @property
+    def adds(self) -> dict[str, str]:
+        """The columns that it gives each document, with their types."""
+        return {}
+
+    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+        """Check what the settings name, and return all that workers need of it, the same bytes each time.
+
+        The files are stored under the output by digest, so they reach every worker and a changed one is seen.
+        """
+        return {}
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        """Called once in each worker process, with a local path for each packed file."""
+        raise NotImplementedError
