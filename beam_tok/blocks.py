@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from beam_tok.errors import RunError
+
 Ints = NDArray[np.integer[Any]]
 Ids = NDArray[np.int32]
 Mask = NDArray[np.bool_]
@@ -17,6 +19,8 @@ Mask = NDArray[np.bool_]
 # (source, name) -> number. A drop is named "dropped_" and its reason.
 Counts = Counter[tuple[str, str]]
 DROPPED = "dropped_"
+NOT_SAMPLED, NOT_IN_MIX = "not_sampled", "not_in_mix"  # nothing is wrong with these documents, so they aren't saved
+DETAIL = "reason_detail"  # beside a saved document's reason: what it matched or measured
 
 SPLITS = ("train", "validation")
 COLUMN_TYPES = {"string": pa.large_string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
@@ -27,7 +31,8 @@ PLACE = "_place"  # a number for its file and position; seeded choices draw on i
 SIZE = "_size"  # bytes of text
 VALIDATION = "_validation"  # whether the document belongs to the validation split
 COPIES = "_copies"  # how often the mix wants the document
-CONDITION = "_where "  # prefix of the columns that only filter conditions read
+CHANGED = "_changed"  # whether a step has changed its text
+FIELD = "_where "  # prefix of the columns that hold a record's field for a step
 
 
 class File(NamedTuple):
@@ -78,6 +83,17 @@ class Block:
     last: bool = True  # of its unit
     made_from: str = ""  # fingerprint of its unit
     side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
+    steps: int = 0  # how many document steps it has passed
+    dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
+
+    @property
+    def has_text(self) -> bool:
+        return "text" in self.table.column_names
+
+    @property
+    def in_validation(self) -> Mask:
+        """Until the split is chosen, this marks only the stored tokens that come from a validation split."""
+        return self.values(VALIDATION) if VALIDATION in self.table.column_names else np.zeros(len(self), bool)
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -111,12 +127,27 @@ class Block:
     def with_counts(self, added: Counts) -> Self:
         return replace(self, counts=self.counts + added)
 
-    def drop(self, unwanted: Mask, reason: str) -> Self:
-        """Remove the marked documents, and count them under `reason`."""
-        if not unwanted.any():
-            return self
-        kept = self.with_table(self.table.filter(pa.array(~unwanted)))
-        return kept.counted(**{DROPPED + reason: int(unwanted.sum())})
+    def drop(self, unwanted: Mask | pa.Array | pa.ChunkedArray, reason: str) -> Self:
+        """Remove the marked documents, and count them under `reason`. In an Arrow mask, a null marks none."""
+        return self.drop_each({reason: to_mask(unwanted, len(self))})
+
+    def drop_each(self, drops: Mapping[str, Mask], details: pa.Array | None = None) -> Self:
+        """Remove each document under the first reason that marks it."""
+        block, stays = self, np.ones(len(self), bool)
+        for reason, marked in drops.items():
+            if (unwanted := marked & stays).any():
+                block = block._noting_drop(unwanted, reason, details)
+                stays &= ~unwanted
+        return block if block is self else block.with_table(self.table.filter(pa.array(stays)))
+
+    def _noting_drop(self, unwanted: Mask, reason: str, details: pa.Array | None) -> Self:
+        block = self.counted(**{DROPPED + reason: int(unwanted.sum())})
+        if self.dropped is None or reason in (NOT_SAMPLED, NOT_IN_MIX):
+            return block
+        documents = document_columns(self.table).filter(pa.array(unwanted))
+        own = pa.nulls(len(documents), pa.string()) if details is None else details.filter(unwanted).cast(pa.string())
+        saved = documents.append_column(DETAIL, own).append_column("reason", pa.repeat(reason, len(documents)))
+        return replace(block, dropped=(*self.dropped, saved))
 
     def reconciled(self) -> Self:
         """Count the documents that a user's step removed or added without saying so."""
@@ -163,6 +194,19 @@ class Tokens(NamedTuple):
 
     def split(self) -> list[Ids]:
         return [self.ids[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+
+def to_mask(flags: Any, length: int) -> Mask:
+    """From Arrow's, NumPy's or a list's truth values."""
+    if isinstance(flags, pa.Array | pa.ChunkedArray) and pa.types.is_boolean(flags.type):
+        flags = flags.fill_null(False).to_numpy(zero_copy_only=False)
+    mask = np.asarray(flags)
+    if mask.shape != (length,) or (length and mask.dtype != bool):
+        raise RunError(
+            f"A mask must hold True or False for each of the {length:,} documents, "
+            f"but this one has {mask.size:,} values of type {mask.dtype}."
+        )
+    return mask.astype(bool, copy=False)
 
 
 def pooled(count: int, dtype: type) -> NDArray[Any]:

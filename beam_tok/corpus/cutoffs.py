@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beam_tok.blocks import Ints, starts_of
-from beam_tok.corpus.draws import Ranks
+from beam_tok.draws import Ranks
 
 _BITS = 14
 _SHIFT = 64 - _BITS

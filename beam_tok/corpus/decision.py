@@ -8,7 +8,7 @@ from pydantic import Field
 from beam_tok.blocks import Ints, Mask
 from beam_tok.config import Config, SourceConfig
 from beam_tok.corpus.cutoffs import Narrowed
-from beam_tok.corpus.draws import Ranks, below, cutoff_for, draw
+from beam_tok.draws import Ranks, below, cutoff_for, draw
 from beam_tok.errors import RunError
 from beam_tok.shards.manifest import Stored
 

@@ -25,7 +25,7 @@ from beam_tok.blocks import (
 )
 from beam_tok.corpus.decision import Group
 from beam_tok.corpus.dedup import grouped
-from beam_tok.corpus.draws import RANKS, draw
+from beam_tok.draws import RANKS, draw
 
 SHUFFLED = "shuffled"  # names the shards that hold all sources
 _ORDER, _ORIGIN = "_order", "_origin"

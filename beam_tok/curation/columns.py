@@ -1,5 +1,7 @@
 """Between Arrow's columns and the plain arrays that kernels and masks use."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,6 +20,16 @@ def texts_of(documents: pa.Table) -> pa.Array:
 def as_mask(flags: pa.Array) -> Mask:
     """A null counts as false."""
     return np.asarray(pc.fill_null(flags, False).to_numpy(zero_copy_only=False))
+
+
+def masks_by_reason(reasons: Sequence[str | None]) -> dict[str, Mask]:
+    """From each document's reason to be dropped, or None."""
+    column = np.array(reasons, dtype=object)
+    return {reason: column == reason for reason in sorted(filter(None, set(reasons)))}
+
+
+def is_blank(texts: pa.Array) -> Mask:
+    return ~as_mask(pc.and_(pc.greater(pc.binary_length(texts), 0), pc.invert(pc.utf8_is_space(texts))))
 
 
 def utf8_of(texts: pa.Array) -> tuple[Bytes, Offsets]:

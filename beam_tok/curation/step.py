@@ -6,9 +6,10 @@ from typing import ClassVar, Protocol
 
 import pyarrow as pa
 
-from beam_tok.blocks import Mask
+from beam_tok.blocks import FIELD, Mask
 from beam_tok.config import SourceConfig
 from beam_tok.config.settings import Section
+from beam_tok.curation.dependencies import Watch
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Launch(Protocol):
 
 def field_column(name: str, type: str = "string") -> str:
     """The column in which a step finds a field that it reads. It is null where a record lacks the field."""
-    return f"_where {name} {type}"
+    return f"{FIELD}{name} {type}"
 
 
 class Step(Section):
@@ -51,6 +52,15 @@ class Step(Section):
     libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
 
     @property
+    def title(self) -> str:
+        """What counts and messages call it."""
+        return self.name
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name} {self.model_dump_json()}"
+
+    @property
     def reads(self) -> dict[str, str]:
         """The records' fields that it needs beside the text, with their types."""
         return {}
@@ -58,6 +68,10 @@ class Step(Section):
     @property
     def adds(self) -> dict[str, str]:
         """The columns that it gives each document, with their types."""
+        return {}
+
+    def depends_on(self, watch: Watch) -> dict[str, str]:
+        """What else decides its results, beside its settings, version, libraries and packed files."""
         return {}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:

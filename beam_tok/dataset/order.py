@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_tok.blocks import Ints, starts_of
-from beam_tok.corpus.draws import draw
+from beam_tok.draws import draw
 
 
 class _Window(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from beam_tok.blocks import File
+from beam_tok.curation.dependencies import FILE_OF
 from beam_tok.plan.model import Plan
 from beam_tok.shards.manifest import TokenizerInfo
-from beam_tok.text.dependencies import FILE_OF
 
 # These can't change a shard. What says where files lie is left out too: the files themselves are compared.
 _FREE = ("output", "sources", "filter", "storage_options", "max_bad_share")

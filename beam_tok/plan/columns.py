@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from beam_tok.config import Config, SourceConfig
+from beam_tok.curation.registry import steps_for
+from beam_tok.curation.step import field_column
 from beam_tok.errors import ConfigError
 from beam_tok.shards.parquet import ROW_COLUMNS
 from beam_tok.sources.fields import Column, common_type
-from beam_tok.text.filters import condition_column
 
 _OURS = ("id", "text", "source", "reason", *ROW_COLUMNS)
 
@@ -17,7 +18,9 @@ def kept_name(field: str) -> str:
 
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Each field that the source's records must have, and the setting that names it."""
-    others = {condition.column: "filter.where" for condition in config.filter_for(source).conditions}
+    others = {
+        field: f"the column of {step.title}" for step in steps_for(config, source).values() for field in step.reads
+    }
     # A column whose type is given may be too rare for the launch to see.
     others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
     if source.id_field and source.id_field != "id":  # records without the usual id get a hash
@@ -44,6 +47,7 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
             Column(kept_name(field), field if field in source.keep_columns else None, common_type(found))
             for field, found in types.items()
         ]
-        tested = [Column(condition_column(c), c.column, c.column_type) for c in config.filter_for(source).conditions]
-        columns[source.name] = tuple(dict.fromkeys(kept + tested))
+        steps = steps_for(config, source).values()
+        read = [Column(field_column(*field), *field) for step in steps for field in step.reads.items()]
+        columns[source.name] = tuple(dict.fromkeys(kept + read))
     return columns

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from beam_tok.blocks import Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
+from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
 from beam_tok.plan import outputs
 from beam_tok.plan.columns import named_fields, plan_columns
+from beam_tok.plan.launching import filter_code, step_dependencies
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
 from beam_tok.plan.rules import look_by_any_rules
 from beam_tok.plan.units import cut_units, default_block_size, text_size
@@ -23,10 +25,6 @@ from beam_tok.sources.preview import preview
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.stored import stored_types
 from beam_tok.storage import absolute
-from beam_tok.text.custom import code_digest
-from beam_tok.text.dependencies import Watch
-from beam_tok.text.filters import filter_dependencies
-from beam_tok.text.language import LanguageFilter
 from beam_tok.tokenization.files import TokenizerFiles, fetch_tokenizer
 from beam_tok.tokenization.resolve import resolve_tokenizer
 
@@ -40,7 +38,7 @@ _MARGIN = 1.1  # a unit a little under its block size gives one shard; a little 
 def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
     """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
     config, access = separate_access(_with_absolute_paths(_with_sources(config, record_groups)))
-    filter_code = _check_filters(config)
+    code = filter_code(config)
     config, stored = outputs.find_outputs(config, access)
     if not (stored or config.tokenizer.path or config.tokenizer.train) and config.tokenizes:
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
@@ -69,13 +67,13 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             columns=columns[source.name],
             bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
             reading_rules=found[source.name].rules,
-            depends_on=filter_dependencies(config, source, watch),
+            depends_on=step_dependencies(config, source, watch),
         )
     plan = Plan(
         settings=config.model_dump(mode="json", exclude_unset=True),
         sources=sources,
         tokenizer=tokenizer,
-        filter_code=filter_code,
+        filter_code=code,
         is_users_pipeline=record_groups is not None,
         inherits_cut_documents=any(manifest.may_hold_cut_documents for _, manifest in all_outputs),
         has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
@@ -112,13 +110,6 @@ def _with_absolute_paths(config: Config) -> Config:
     if tokenizer.train and tokenizer.path:
         tokenizer = tokenizer.model_copy(update={"path": absolute(tokenizer.path)})
     return config.model_copy(update={"output": config.output and absolute(config.output), "tokenizer": tokenizer})
-
-
-def _check_filters(config: Config) -> dict[str, str]:
-    filters = [config.filter_for(source) for source in config.sources]
-    for languages in {each.languages for each in filters if each.languages}:
-        LanguageFilter(languages, 0)
-    return {custom.path: code_digest(custom) for each in filters for custom in each.custom}
 
 
 def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:

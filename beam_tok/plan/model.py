@@ -10,6 +10,8 @@ from pydantic import Field
 from beam_tok.blocks import BlockKey, File, Unit
 from beam_tok.config import Config
 from beam_tok.config.access import Access
+from beam_tok.curation.registry import steps_for
+from beam_tok.curation.step import Step
 from beam_tok.shards.manifest import FORMAT_VERSION, Stored, TokenizerInfo
 from beam_tok.sources.fields import Column
 from beam_tok.sources.reader import READING_RULES, Reader
@@ -57,6 +59,15 @@ class Plan(Stored):
     @property
     def size(self) -> int:
         return sum(source.size for source in self.sources.values())
+
+    def steps(self, name: str) -> dict[str, Step]:
+        """A source's document steps, by their labels."""
+        steps, has_text = steps_for(self.config, self.config.source(name)), not self.sources[name].bytes_per_token
+        return {label: step for label, step in steps.items() if has_text or not step.needs_text}
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return [step for name in self.sources for step in self.steps(name).values()]
 
     def reader(self, name: str, access: Access) -> Reader:
         config, source = self.config, self.sources[name]

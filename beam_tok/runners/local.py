@@ -42,12 +42,10 @@ Build = Callable[[beam.Pipeline, Job], None]
 
 def prefers_processes(plan: Plan, workers: int) -> bool:
     """Whether threads would lose more time waiting for the GIL than processes take to start."""
-    config = plan.config
-    filters = [config.filter_for(source) for source in config.sources]
     is_slow_library = (
         plan.tokenizer is not None and plan.tokenizer.engine == "tokenizers" and not has_compiled_tokenizers()
     )
-    is_python_work = is_slow_library or plan.has_short_records or any(each.custom or each.languages for each in filters)
+    is_python_work = is_slow_library or plan.has_short_records or any(step.holds_gil for step in plan.all_steps)
     share, rate = (_GIL_SHARE_OF_PYTHON_WORK, _BYTES_A_SECOND / 3) if is_python_work else (_GIL_SHARE, _BYTES_A_SECOND)
     # Threads start to queue well before the GIL is held all the time.
     waiting = plan.size / rate * (min(1.5 * share, 1) - 1 / workers)

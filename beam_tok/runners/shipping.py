@@ -66,6 +66,5 @@ def _pins(draft: Draft, job: Job) -> list[str]:
     if job.trains and config.tokenizer.path:
         paths.append(config.tokenizer.path)
     names = {_STORE_LIBRARIES[each] for each in set(map(protocol_of, paths)) & _STORE_LIBRARIES.keys()}
-    names |= {"pycld2" for source in config.sources if config.filter_for(source).languages}
     versions = {name: version(name) for name in (*names, *_SHAPING_LIBRARIES)} | job.versions
     return [f"{name}=={number}" for name, number in sorted(versions.items())]

@@ -102,7 +102,7 @@ class SourceTotals(Stored):
     documents_repeated: int = 0
     documents_written: int = 0
     dropped: dict[str, int] = Field(default_factory=dict)
-    documents_changed: int = 0  # by normalizing
+    documents_changed: int = 0  # by any step
     documents_truncated: int = 0  # by max_tokens
     documents_cut: int = 0  # into more than one piece, by packing
     bytes_written: int = 0  # of text
@@ -119,7 +119,17 @@ class SourceTotals(Stored):
         return ", ".join(counted(number, noun) for noun, number in lost.items() if number)
 
 
+class StepReport(Stored):
+    name: str
+    documents_in: int
+    documents_out: int
+    dropped: dict[str, int]
+    documents_changed: int
+    counts: dict[str, int]  # the step's own, such as the addresses that it masked
+
+
 class SourceReport(SourceTotals):
+    steps: list[StepReport] = Field(default_factory=list)  # in order; none in a run that the first release began
     unknown_rate: float | None = None  # a skipped character counts as an unknown token; None if nothing was counted
     tokens_wanted: int | None = None  # these three describe the source's part in a mix
     tokens_reached: int | None = None

@@ -1,16 +1,17 @@
 """Receipts: the proof that a block was written. They drive resume, progress and the manifest."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from beam_tok.blocks import DROPPED, BlockKey, Counts
 from beam_tok.shards.checksums import unsealed_json
 from beam_tok.shards.folder import Folder, digest_of
-from beam_tok.shards.manifest import Shard, SourceTotals, Stored, StoredFile
+from beam_tok.shards.manifest import Shard, SourceTotals, StepReport, Stored, StoredFile
 
 LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
 CHECKED = "tokens_checked"  # those among which unknown ones were counted
+_STEP = "step "
 
 
 class Receipt(Stored):
@@ -61,3 +62,31 @@ def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
         "lengths": dict(sorted(lengths.items())),
         "unknown_rate": lost / whole if whole else None,
     }
+
+
+def step_count(position: int, label: str, name: str) -> str:
+    """The name under which a block counts something for one of its document steps."""
+    return f"{_STEP}{position:04}\t{label}\t{name}"
+
+
+def is_step_count(name: str) -> bool:
+    return name.startswith(_STEP)
+
+
+def step_reports(counts: Counts, source: str) -> list[StepReport]:
+    by_step: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for (owner, name), number in sorted(counts.items()):
+        if owner == source and is_step_count(name):
+            position, label, own = name.split("\t", 2)
+            by_step[position, label][own] = number
+    return [_step_report(label, numbers) for (_, label), numbers in by_step.items()]
+
+
+def _step_report(label: str, numbers: Counter[str]) -> StepReport:
+    dropped = {name.removeprefix(DROPPED): numbers.pop(name) for name in list(numbers) if name.startswith(DROPPED)}
+    del numbers["blocks"]  # it only shows that the step ran, where no document reached it
+    came, changed = numbers.pop("documents_in", 0), numbers.pop("documents_changed", 0)
+    went = came - sum(dropped.values())
+    return StepReport(
+        name=label, documents_in=came, documents_out=went, dropped=dropped, documents_changed=changed, counts=numbers
+    )

@@ -7,6 +7,8 @@ from typing import Any
 from beam_tok.blocks import Block, Unit
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.decision import plan_shares
+from beam_tok.curation.chain import Link, run_chain
+from beam_tok.curation.sample import Sample
 from beam_tok.errors import RunError
 from beam_tok.plan.clearing import plan_clearing
 from beam_tok.plan.continuing import choose_course
@@ -16,11 +18,8 @@ from beam_tok.plan.units import text_size
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.sources.preview import preview
-from beam_tok.steps.documents import clean
 from beam_tok.steps.reading import unit_blocks
 from beam_tok.steps.tokens import encode, text_sizes
-from beam_tok.text.custom import UserFilter
-from beam_tok.text.filters import build_filters
 from beam_tok.tokenization.encoder import Encoder
 
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
@@ -99,11 +98,10 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoder | None) -> Source
     blocks, scale = _sample(draft, name)
     if source.limit:
         scale = min(scale, source.limit / max(sum(block.counts[name, "documents_read"] for block in blocks), 1))
-    settings = config.filter_for(source)
-    filters = build_filters(settings, [UserFilter(spec) for spec in settings.custom])
     # The sample is thinned by arithmetic, since a small share of it might be no document at all.
-    unsampled = config.model_copy(update={"sources": (source.model_copy(update={"sample": None}),)})
-    blocks = [clean(block, unsampled, filters) for block in blocks]
+    steps = {label: step for label, step in draft.plan.steps(name).items() if not isinstance(step, Sample)}
+    links = [Link(label, step.load({})) for label, step in steps.items()]
+    blocks = [run_chain(block, links) for block in blocks]
     scale *= source.sample or 1
     size = sum(int(text_sizes(block).sum()) for block in blocks)
     tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0

@@ -13,7 +13,7 @@ from beam_tok.shards.card import dataset_card
 from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals
 from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
-from beam_tok.shards.receipts import Receipt, sum_counts, totals_of
+from beam_tok.shards.receipts import Receipt, step_reports, sum_counts, totals_of
 from beam_tok.steps.job import Worker
 from beam_tok.steps.regrouping import bucket_key
 from beam_tok.tokenization.encoder import read_tokenizer
@@ -91,7 +91,8 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
             "tokens_reached": reached,
             "epochs": round(reached / share.available, 4),
         }
-    return SourceReport(**totals)
+    has_all_counts = worker.plan.sources[name].depends_on is not None  # the first release's receipts have none
+    return SourceReport(**totals, steps=step_reports(counts, name) if has_all_counts else [])
 
 
 def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manifest:

@@ -1,7 +1,6 @@
 """The handle that travels in the job graph, and what a worker process loads from it."""
 
 import contextlib
-import functools
 import os
 import tempfile
 import threading
@@ -14,6 +13,8 @@ import beam_tok
 from beam_tok.config import Config
 from beam_tok.config.access import Access
 from beam_tok.corpus.decision import Decision
+from beam_tok.curation.chain import Link, Meter, unmetered
+from beam_tok.curation.step import Step
 from beam_tok.errors import RunError
 from beam_tok.plan.model import Plan
 from beam_tok.plan.owner import OWNER, while_owned
@@ -23,8 +24,6 @@ from beam_tok.shards.folder import PLAN, Folder
 from beam_tok.shards.manifest import Manifest, TokenizerInfo, read_manifest
 from beam_tok.sources.reader import Reader
 from beam_tok.storage import Storage, absolute, is_local
-from beam_tok.text.custom import UserFilter
-from beam_tok.text.filters import Filter, build_filters
 from beam_tok.tokenization.encoder import Encoder, check_versions, read_tokenizer
 from beam_tok.tokenization.engines import set_threads
 
@@ -53,7 +52,7 @@ class Job:
     run: str
     launch: str
     access: Access
-    versions: dict[str, str]  # of the tokenizer's libraries, on the launcher
+    versions: dict[str, str]  # of the tokenizer's and the steps' libraries, on the launcher
     beam_tok_version: str
     resumes: bool = False
     trains: bool = False
@@ -132,7 +131,7 @@ class Stopped(Exception):
 class Worker:
     """One for each process, shared by its threads. Costly parts are loaded once, when first needed."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, meter: Meter = unmetered) -> None:
         if beam_tok.__version__ != job.beam_tok_version:
             raise RunError(
                 f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {job.beam_tok_version}. "
@@ -140,6 +139,7 @@ class Worker:
             )
         check_versions(job.versions)
         self.job, self.workspace, self.folder = job, job.workspace, job.workspace.folder
+        self.meter = meter
         self.plan = job.read_plan()
         self.config: Config = self.plan.config
         self._loaded: dict[Any, Any] = {}
@@ -156,11 +156,15 @@ class Worker:
     def reader(self, source: str) -> Reader:
         return self.plan.reader(source, self.job.access)
 
-    def filters(self, source: str) -> list[Filter]:
-        config = self.config.filter_for(self.config.source(source))
-        # Sources that share a user's filter share its set-up too.
-        own = [self.once(spec.model_dump_json(), functools.partial(UserFilter, spec)) for spec in config.custom]
-        return self.once(("filters", source), lambda: build_filters(config, own))
+    def chain(self, source: str) -> list[Link]:
+        return self.once(("chain", source), lambda: [self._link(*each) for each in self.plan.steps(source).items()])
+
+    def _link(self, label: str, step: Step) -> Link:
+        """Sources that share a step share its set-up too."""
+        return Link(label, self.once(step.identity, lambda: step.load({})))
+
+    def meter_for(self, during: str) -> Meter:
+        return lambda name, numbers: self.meter(f"{during}.{name}", numbers)
 
     @property
     def tokenizer(self) -> TokenizerInfo:

@@ -63,13 +63,12 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         save_model(folder.read(f"{TOKENIZER}/{tokenizer.file}"), config.tokenizer.path, folder.storage)
     trains = config.tokenizes and tokenizer is None
     versions = tokenizer.versions if tokenizer else {"sentencepiece": version("sentencepiece")} if trains else {}
-    has_languages = any(config.filter_for(source).languages for source in config.sources)
     return Job(
         output=folder.url,
         run=plan.run,
         launch=launch,
         access=draft.access,
-        versions=versions | ({"pycld2": version("pycld2")} if has_languages else {}),
+        versions=versions | {library: version(library) for step in plan.all_steps for library in step.libraries},
         beam_tok_version=beam_tok.__version__,
         resumes=course.action != "start",
         trains=trains,

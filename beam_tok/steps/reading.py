@@ -18,6 +18,7 @@ from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.sources.stored import stored_blocks
 from beam_tok.steps.job import Local, Worker
+from beam_tok.steps.saving import keeping_dropped
 
 
 class Task(NamedTuple):
@@ -98,4 +99,4 @@ def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
         if receipt.last:
             return
     for block in itertools.islice(read_blocks(worker, unit), done, None):
-        yield (block.key.part > done and finished(block.key.part)) or block
+        yield (block.key.part > done and finished(block.key.part)) or keeping_dropped(block, worker.config)

@@ -12,6 +12,7 @@ from beam_tok.errors import InputError
 from beam_tok.sources.formats.base import BadRecord
 from beam_tok.sources.reader import FED, Placed
 from beam_tok.steps.job import Worker
+from beam_tok.steps.saving import keeping_dropped
 
 
 def _as_mapping(record: Any) -> Any:
@@ -56,4 +57,4 @@ def group_blocks(worker: Worker, group: tuple[int, Iterable[bytes]], source: str
             yield file, row, unusable if content == b"null" else orjson.loads(content)
 
     for block in worker.reader(source).blocks_of(records(), Unit(source, number, (), 0)):
-        yield replace(block, made_from=FED)
+        yield keeping_dropped(replace(block, made_from=FED), worker.config)

@@ -12,10 +12,11 @@ import pyarrow as pa
 from beam_tok.blocks import PLACE, ROW, Block, BlockKey, Ints, Mask, Unit, document_columns, from_ipc, to_ipc
 from beam_tok.config import Config
 from beam_tok.corpus import dedup
-from beam_tok.corpus.draws import Ranks, content_hashes
+from beam_tok.draws import Ranks, content_hashes
 from beam_tok.plan.workspace import Workspace
 from beam_tok.shards.ownership import REQUESTS_AT_ONCE
-from beam_tok.steps.documents import clean, copied_rows, has_text, was_validation
+from beam_tok.steps.choosing import copied_rows
+from beam_tok.steps.curating import curated
 from beam_tok.steps.job import Worker, stored_decision
 from beam_tok.steps.reading import Task, read_blocks
 from beam_tok.steps.tokens import encode, text_sizes
@@ -43,11 +44,11 @@ def _column_weights(worker: Worker, block: Block, sizes: Ints) -> Ints:
     if weights is None:
         return np.zeros(len(block), np.int64)
     columns = document_columns(block.table)
-    return weights.of_rows(columns.drop_columns(["source", "text" if has_text(block) else "input_ids"]), sizes)
+    return weights.of_rows(columns.drop_columns(["source", "text" if block.has_text else "input_ids"]), sizes)
 
 
 def _take(worker: Worker, block: Block) -> Survey:
-    block = clean(block, worker.config, worker.filters(block.key.source))
+    block = curated(worker, block, "survey")
     rows, sizes, tokens = block.values(ROW), text_sizes(block).copy(), np.zeros(len(block), np.int64)
     weights = _column_weights(worker, block, sizes)
     if worker.config.counts_tokens_first:
@@ -55,7 +56,7 @@ def _take(worker: Worker, block: Block) -> Survey:
         kept = np.searchsorted(rows, encoded.values(ROW))
         sizes[kept], tokens[kept] = text_sizes(encoded), encoded.tokens().lengths
     high, low = content_hashes(block).T
-    return Survey(rows, high, low, block.values(PLACE), sizes, tokens, was_validation(block), weights)
+    return Survey(rows, high, low, block.values(PLACE), sizes, tokens, block.in_validation, weights)
 
 
 def _stored(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey, bool]]:

@@ -18,8 +18,8 @@ from beam_tok.corpus.decision import (
     validation_cutoff,
     validation_ranks,
 )
-from beam_tok.corpus.draws import Ranks
 from beam_tok.corpus.regroup import plan_groups
+from beam_tok.draws import Ranks
 from beam_tok.errors import RunError
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.steps.job import Worker

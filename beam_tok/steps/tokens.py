@@ -9,33 +9,33 @@ import pyarrow.compute as pc
 import xxhash
 
 from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Tokens, document_columns
-from beam_tok.corpus.draws import draw
+from beam_tok.curation.columns import is_blank
+from beam_tok.draws import draw
 from beam_tok.packing.rows import build_rows, reorder_rows
 from beam_tok.packing.strategies import Pieces, lay_out
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.receipts import CHECKED, LENGTH
-from beam_tok.steps.documents import has_text, save_documents, was_validation
 from beam_tok.steps.job import Worker
-from beam_tok.text.normalize import is_blank
+from beam_tok.steps.saving import with_saved_documents
 from beam_tok.tokenization.encoder import Encoder, truncate
 from beam_tok.tokenization.losses import count_unknown
 
 
 def text_sizes(block: Block) -> Ints:
-    return pc.binary_length(block.array("text")).to_numpy() if has_text(block) else block.values(SIZE)
+    return pc.binary_length(block.array("text")).to_numpy() if block.has_text else block.values(SIZE)
 
 
 def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
     """Put `input_ids` in the place of `text`. Stored tokens are only truncated."""
     sizes, info = text_sizes(block), encoder.info
-    ends = (info.bos_id is not None) + (info.eos_id is not None) if has_text(block) and info.counts_losses else 0
-    whole = encoder.encode(block.array("text"), block.array("id")) if has_text(block) else block.tokens()
+    ends = (info.bos_id is not None) + (info.eos_id is not None) if block.has_text and info.counts_losses else 0
+    whole = encoder.encode(block.array("text"), block.array("id")) if block.has_text else block.tokens()
     tokens = truncate(whole, max_tokens, info.eos_id)
     if tokens is not whole:
         sizes = sizes * tokens.lengths // np.maximum(whole.lengths, 1)
         truncated = (tokens.lengths < whole.lengths).sum()
         block = block.counted(tokens_dropped=len(whole.ids) - len(tokens.ids), documents_truncated=truncated)
-    block = block.with_table(block.table.drop_columns(["text"] if has_text(block) else []))
+    block = block.with_table(block.table.drop_columns(["text"] if block.has_text else []))
     block = block.with_column("input_ids", tokens.to_arrow()).with_column(SIZE, sizes)
     return block.drop(tokens.lengths <= ends, "no_tokens")
 
@@ -43,13 +43,13 @@ def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
 def _without_blanks(block: Block) -> Block:
     """A user's step may have emptied texts, or stand in the place of Normalize."""
     block = block.reconciled()
-    return block.drop(is_blank(block.array("text")), "empty_text") if has_text(block) else block
+    return block.drop(is_blank(block.array("text")), "empty_text") if block.has_text else block
 
 
 def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
     if worker.config.tokenizes:
         block = _without_blanks(block)
-        if has_text(block):
+        if block.has_text:
             block = block.counted(characters_skipped=worker.encoder.count_skipped(block.array("text")))
         yield encode(block, worker.encoder, worker.config.tokenizer.max_tokens)
     else:
@@ -59,14 +59,14 @@ def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
 def pack(worker: Worker, block: Block) -> Iterator[Block]:
     """Turn documents into rows, each split on its own, and count what is written."""
     if not worker.config.tokenizes:
-        block = save_documents(_without_blanks(block))
+        block = with_saved_documents(_without_blanks(block), worker.config)
         yield block.counted(documents_written=len(block), bytes_written=text_sizes(block).sum()).with_table(
             pa.table({})
         )
         return
     block = block.reconciled()
     tables = []
-    validation = was_validation(block) if len(block) else np.zeros(0, bool)
+    validation = block.in_validation
     for is_validation in np.unique(validation).tolist():
         side = validation == is_validation
         rows, counts = _pack_split(worker, block if side.all() else block.with_table(block.table.filter(side)))

@@ -6,13 +6,13 @@ import numpy as np
 
 from beam_tok.config import Config
 from beam_tok.corpus.decision import Decision, in_validation, validation_cutoff
-from beam_tok.corpus.draws import below, content_hashes, cutoff_for, draw
+from beam_tok.draws import below, content_hashes, cutoff_for, draw
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.plan.model import Draft, Plan
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import TOKENIZER, Folder
 from beam_tok.shards.ownership import read_ledger
-from beam_tok.steps.documents import clean, was_validation
+from beam_tok.steps.curating import curated
 from beam_tok.steps.job import Worker
 from beam_tok.steps.reading import Task, read_blocks
 from beam_tok.storage import Storage
@@ -48,10 +48,10 @@ def quotas_for(plan: Plan) -> dict[Pool, Quota]:
 def sample_unit(worker: Worker, task: Task, quotas: dict[Pool, Quota]) -> Iterator[Samples]:
     config, name = worker.config, task.unit.source
     for block in read_blocks(worker, task.unit):
-        block = clean(block, config, worker.filters(name))
+        block = curated(worker, block, "training")
         hashes = content_hashes(block)
         cutoff = validation_cutoff(config, Decision())
-        held_out = in_validation(hashes, was_validation(block), config.source(name), config.seed, cutoff)
+        held_out = in_validation(hashes, block.in_validation, config.source(name), config.seed, cutoff)
         held_out = held_out | below(draw(hashes[:, 0], config.seed, "held out"), cutoff_for(_HELD_OUT_SHARE))
         ranks = draw(hashes[:, 0], config.seed, "training")
         sides = {side: held_out == side for side in np.unique(held_out).tolist()}

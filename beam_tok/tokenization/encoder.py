@@ -1,7 +1,7 @@
 """From a column of text to ids with their BOS and EOS."""
 
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +37,10 @@ def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:
 
 def check_versions(wanted: dict[str, str]) -> None:
     for library, launchers in wanted.items():
-        own = version(library) if fast.is_installed(library) else "none"
+        try:
+            own = version(library)
+        except PackageNotFoundError:
+            own = "none"
         if own != launchers:
             raise RunError(
                 f"A worker has {library} {own}, but the run was launched with {launchers}. "

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from apache_beam.metrics import Metrics
 
 from beam_tok.blocks import VALIDATION, Block
-from beam_tok.shards.receipts import LENGTH, Receipt
+from beam_tok.shards.receipts import LENGTH, Receipt, is_step_count
 from beam_tok.steps.job import Worker
 from beam_tok.steps.writing import write_block
 
@@ -16,7 +16,7 @@ NAMESPACE = "beam_tok"
 
 def count_receipt(receipt: Receipt) -> None:
     for _, name, number in receipt.counts:
-        if not name.startswith(LENGTH):
+        if not (name.startswith(LENGTH) or is_step_count(name)):
             Metrics.counter(NAMESPACE, name).inc(number)
     for shard in receipt.shards:
         for name, number in (("shards", 1), ("sequences", shard.rows), ("padding", shard.padding)):

@@ -6,7 +6,7 @@ from typing import Any
 import apache_beam as beam
 
 from beam_tok.errors import ConfigError, listed
-from beam_tok.steps import documents, records, tokens
+from beam_tok.steps import choosing, curating, records, tokens
 from beam_tok.steps.job import Job
 from beam_tok.transforms import stages
 from beam_tok.transforms.passes import PlanTasks
@@ -57,7 +57,7 @@ class Normalize(_OfJob):
     """Sample, normalize and filter documents, drop copies, and choose each one's split."""
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | block_step(self._job, documents.normalize)
+        return blocks | block_step(self._job, curating.curate) | block_step(self._job, choosing.choose)
 
 
 class MapDocuments(_OfJob):
@@ -71,7 +71,7 @@ class MapDocuments(_OfJob):
         return f"MapDocuments({getattr(self._function, '__name__', self._reason)})"
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | block_step(self._job, documents.map_documents, self._function, self._reason)
+        return blocks | block_step(self._job, curating.map_documents, self._function, self._reason)
 
 
 class Tokenize(_OfJob):

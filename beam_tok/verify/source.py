@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from beam_tok.blocks import Block, Ints, Unit, runs_of
 from beam_tok.config.access import Access
+from beam_tok.curation.chain import Link, run_chain
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.inspection.output import Output
 from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import PLAN
 from beam_tok.shards.manifest import Shard, TokenizerInfo
-from beam_tok.steps.documents import clean, has_text
 from beam_tok.steps.reading import unit_blocks
 from beam_tok.verify.files import unit_of
 from beam_tok.verify.findings import Problem
@@ -85,8 +85,9 @@ class Comparison:
         source = itertools.repeat(block.key.source)
         block = block.with_table(block.table.filter(checklist.awaits(labels_of(block.array("id"), source))))
         if len(block):
-            # Filters only take documents away, and a user's own would run code that the output names.
-            block = clean(block, self._config, filters=[])
+            # Other steps only take documents away, and a user's filter would run code that the output names.
+            steps = self._plan.steps(block.key.source)
+            block = run_chain(block, [Link(label, step.load({})) for label, step in steps.items() if step.rewrites])
             labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
             for document in zip(labels, kept, self._contents(block, checklist), strict=True):
                 checklist.tick(*document)
@@ -95,7 +96,7 @@ class Comparison:
         info, max_tokens = self._output.manifest.tokenizer, self._config.tokenizer.max_tokens
         if info is None or not checklist.holds_ids:
             return map(text_content, block.array("text").to_pylist())
-        whole = self._encoded(block, info) if has_text(block) else block.tokens().split()
+        whole = self._encoded(block, info) if block.has_text else block.tokens().split()
         return (_shortened(ids, max_tokens, info.eos_id) for ids in whole)
 
     def _encoded(self, block: Block, info: TokenizerInfo) -> Iterator[Ints]:

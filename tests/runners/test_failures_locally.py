@@ -17,7 +17,7 @@ import beam_tok
 from beam_tok import InputError, RunError
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.runners.local import prefers_processes
-from beam_tok.steps import documents, reading, tokens
+from beam_tok.steps import choosing, curating, reading, tokens
 from beam_tok.steps.job import Worker
 from beam_tok.steps.prepare import claim_output
 from beam_tok.steps.writing import write_block
@@ -180,7 +180,7 @@ def worker_for(**flags):
 def packed_blocks(worker):
     for unit in worker.workspace.units(worker.plan):
         for block in reading.read_blocks(worker, unit):
-            for step in (documents.normalize, tokens.tokenize, tokens.pack):
+            for step in (curating.curate, choosing.choose, tokens.tokenize, tokens.pack):
                 (block,) = step(worker, block)
             yield block
 

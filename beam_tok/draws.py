@@ -34,7 +34,7 @@ def content_hashes(block: Block) -> NDArray[np.uint64]:
     """The XXH3-128 of each text, as two numbers. Stored tokens have no text, so their ids stand in."""
     if not len(block):
         return np.empty((0, 2), np.uint64)
-    if "text" in block.table.column_names:
+    if block.has_text:
         contents = block.array("text").cast(pa.large_binary())
         bounds = np.frombuffer(contents.buffers()[1], np.int64)[contents.offset :][: len(contents) + 1]
         data = memoryview(contents.buffers()[2])

@@ -1,12 +1,14 @@
 """The language filter, on Compact Language Detector 2."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.blocks import Mask
+from beam_tok.curation.columns import texts_of
+from beam_tok.curation.step import Judge, Launch, Outcome, Step
 from beam_tok.errors import ConfigError, import_extra, suggest
 
 CHARACTERS_LOOKED_AT = 10_000
@@ -18,7 +20,24 @@ _PLANE_ENDS = "".join(rf"\x{{{plane:x}fffe}}\x{{{plane:x}ffff}}" for plane in ra
 _REFUSED = rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x{{9f}}\x{{fdd0}}-\x{{fdef}}{_PLANE_ENDS}]"
 
 
-class LanguageFilter:
+class Language(Step):
+    name = "filter.languages"
+    holds_gil = True
+    libraries = ("pycld2",)
+
+    languages: tuple[str, ...]
+    threshold: float
+
+    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+        _Detector(self.languages, self.threshold)  # it refuses a language that it doesn't know
+        return {}
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        detector = _Detector(self.languages, self.threshold)
+        return lambda documents: Outcome({"language": detector.rejects(texts_of(documents))})
+
+
+class _Detector:
     def __init__(self, languages: Sequence[str], threshold: float) -> None:
         self._detector = import_extra("pycld2", feature="filter.languages", extra="language")
         by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in self._detector.LANGUAGES}

@@ -6,8 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from beam_tok.blocks import Block, BlockKey
 from beam_tok.config import NormalizeConfig
-from beam_tok.text.normalize import is_blank, normalize_texts
+from beam_tok.curation.chain import Link, run_step
+from beam_tok.curation.columns import is_blank
+from beam_tok.curation.normalize import Normalize
 from tests.support import write_jsonl
 
 TEXTS = st.lists(st.text("ab \t\n\r\x00\x0b\x1c\x7f\x85\xa0\u2003\u2028\u3000\u200be\u0301ﬁ", max_size=12), max_size=6)
@@ -33,9 +36,10 @@ BY_PYTHON = [
 @pytest.mark.parametrize(("settings", "expected"), BY_PYTHON)
 @given(texts=TEXTS)
 def test_each_step_agrees_with_plain_python(settings, expected, texts):
-    result, changed = normalize_texts(pa.array(texts, pa.large_string()), NormalizeConfig(**settings))
-    assert result.to_pylist() == [expected(text) for text in texts]
-    assert changed == sum(expected(text) != text for text in texts)
+    block = Block(BlockKey("data", 0, 0), pa.table({"text": pa.array(texts, pa.large_string())}))
+    result = run_step(block, Link("normalize", Normalize(settings=NormalizeConfig(**settings)).load({})))
+    assert result.array("text").to_pylist() == [expected(text) for text in texts if expected(text).strip()]
+    assert result.counts["data", "documents_changed"] == sum(expected(text) != text for text in texts)
 
 
 @given(texts=TEXTS)

@@ -2,15 +2,16 @@
 
 import functools
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import Mask
 from beam_tok.config import NormalizeConfig
+from beam_tok.curation.columns import texts_of
+from beam_tok.curation.dependencies import Watch
+from beam_tok.curation.step import Judge, Outcome, Step
 
 # What Python's str.isspace calls whitespace; RE2's \s is ASCII only.
 _SPACE = r"[\t-\r\x1c-\x20\x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}]"
@@ -22,13 +23,20 @@ class _Rewrite(NamedTuple):
     apply: Callable[[pa.Array], pa.Array]
 
 
-def as_mask(flags: pa.Array) -> Mask:
-    """A null counts as false."""
-    return np.asarray(pc.fill_null(flags, False).to_numpy(zero_copy_only=False))
+class Normalize(Step):
+    """Every chain of text has it, if only to drop the blank texts."""
 
+    name = "normalize"
+    rewrites = True
 
-def is_blank(texts: pa.Array) -> Mask:
-    return ~as_mask(pc.and_(pc.greater(pc.binary_length(texts), 0), pc.invert(pc.utf8_is_space(texts))))
+    settings: NormalizeConfig
+
+    def depends_on(self, watch: Watch) -> dict[str, str]:
+        tables = {"the version of Python's Unicode tables": unicodedata.unidata_version}
+        return {} if self.settings.unicode == "none" else tables
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        return lambda documents: Outcome(text=normalize_texts(texts_of(documents), self.settings))
 
 
 def _rewritten(texts: pa.Array, found: pa.Array, rewrite: Callable[[pa.Array], pa.Array]) -> pa.Array:
@@ -67,8 +75,7 @@ def _rewrites(config: NormalizeConfig) -> Iterator[_Rewrite]:
         yield _replacing(f"({_SPACE}{{{most}}}){_SPACE}+", r"\1", f"{_SPACE}{{{most + 1}}}")
 
 
-def normalize_texts(texts: pa.Array, config: NormalizeConfig) -> tuple[pa.Array, int]:
-    """Return the normalized texts, and how many of them changed."""
+def normalize_texts(texts: pa.Array, config: NormalizeConfig) -> pa.Array:
     rewrites = list(_rewrites(config))
 
     def apply_all(own: pa.Array) -> pa.Array:
@@ -78,6 +85,4 @@ def normalize_texts(texts: pa.Array, config: NormalizeConfig) -> tuple[pa.Array,
         result = _rewritten(texts, pc.match_substring_regex(texts, "|".join(r.sign for r in rewrites)), apply_all)
     else:
         result = apply_all(texts)
-    if config.strip:
-        result = pc.utf8_trim_whitespace(result)
-    return result, 0 if result is texts else int(pc.not_equal(texts, result).true_count)
+    return pc.utf8_trim_whitespace(result) if config.strip else result

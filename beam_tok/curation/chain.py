@@ -1,0 +1,88 @@
+"""Running steps over a block. Only this module counts, times and saves what a step does."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.blocks import CHANGED, DROPPED, FIELD, Block
+from beam_tok.curation.columns import as_mask, is_blank
+from beam_tok.curation.step import Judge, Outcome
+from beam_tok.errors import RunError
+from beam_tok.shards.receipts import step_count
+
+# Takes what has just been done, for the runner's counters: a name, and numbers under it.
+Meter = Callable[[str, Mapping[str, int]], None]
+
+
+def unmetered(name: str, numbers: Mapping[str, int]) -> None:
+    pass
+
+
+class Link(NamedTuple):
+    """A step that is ready to run."""
+
+    label: str
+    judge: Judge
+
+
+def run_chain(block: Block, links: Sequence[Link], meter: Meter = unmetered) -> Block:
+    for link in links:
+        block = run_step(block, link, meter)
+    return block.with_table(block.table.select([n for n in block.table.column_names if not n.startswith(FIELD)]))
+
+
+def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
+    started = time.perf_counter()
+    documents = block.table.combine_chunks()
+    outcome = link.judge(documents) if len(block) else Outcome()
+    _check_rows(outcome, link.label, len(block))
+    result, changed = _applied(block.with_table(documents), outcome)
+    drops = {name: number for (_, name), number in (result.counts - block.counts).items() if name.startswith(DROPPED)}
+    numbers = {"blocks": 1, "documents_in": len(block), "documents_changed": changed, **drops, **outcome.counts}
+    meter(link.label, numbers | {"milliseconds": round(1000 * (time.perf_counter() - started))})
+    counted = result.counted(**{step_count(block.steps, link.label, name): n for name, n in numbers.items()})
+    return replace(counted, steps=block.steps + 1)
+
+
+def _check_rows(outcome: Outcome, label: str, documents: int) -> None:
+    for values in (*outcome.drops.values(), *outcome.columns.values(), outcome.text, outcome.details):
+        if values is not None and len(values) != documents:
+            raise RunError(
+                f'The step "{label}" gave {len(values):,} values for {documents:,} documents. '
+                "Give one for each, in order, and remove documents only by marking them as dropped."
+            )
+
+
+def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
+    """Return the block after the step, and how many texts it changed. A document that it drops is saved as it came."""
+    for name, values in outcome.columns.items():
+        block = block.with_column(name, values)
+    if outcome.text is None:
+        return block.drop_each(outcome.drops, outcome.details), 0
+    stays = ~np.logical_or.reduce([np.zeros(len(block), bool), *outcome.drops.values()])
+    is_new = stays & _differences(block.array("text"), outcome.text)
+    block = block.drop_each(outcome.drops, outcome.details)
+    if is_new.any():
+        block = _with_texts(block, outcome.text if stays.all() else outcome.text.filter(stays), is_new[stays])
+    return block.drop(is_blank(block.array("text")), "empty_text"), int(is_new.sum())
+
+
+def _differences(old: pa.Array, new: pa.Array) -> np.ndarray:
+    is_same = old.offset == new.offset and all(map(_is_same_buffer, old.buffers(), new.buffers()))
+    return np.zeros(len(old), bool) if is_same else as_mask(pc.not_equal(old, new))
+
+
+def _is_same_buffer(one: pa.Buffer | None, other: pa.Buffer | None) -> bool:
+    return (one and one.address) == (other and other.address)
+
+
+def _with_texts(block: Block, texts: pa.Array, is_new: np.ndarray) -> Block:
+    """A document counts as changed once, however many steps change it."""
+    was_changed = block.values(CHANGED) if CHANGED in block.table.column_names else np.zeros(len(block), bool)
+    block = block.with_column("text", texts).with_column(CHANGED, was_changed | is_new)
+    return block.counted(documents_changed=(is_new & ~was_changed).sum())

@@ -1,0 +1,23 @@
+"""Bounds on a text's length in characters."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.curation.step import Judge, Outcome, Step
+
+
+class Length(Step):
+    name = "filter.length"
+
+    min_chars: int = 0
+    max_chars: int | None = None
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        def judge(documents: pa.Table) -> Outcome:
+            lengths = pc.utf8_length(documents["text"]).to_numpy()
+            return Outcome({"too_short": lengths < self.min_chars, "too_long": lengths > (self.max_chars or np.inf)})
+
+        return judge

@@ -1,0 +1,43 @@
+"""A condition on one field. A missing value fails every condition."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.config.values import Condition
+from beam_tok.curation.columns import as_mask
+from beam_tok.curation.step import Judge, Outcome, Step, field_column
+
+_COMPARISONS = {
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "==": "equal",
+    "!=": "not_equal",
+}
+
+
+class Where(Step):
+    name = "filter.where"
+    needs_text = False
+
+    condition: Condition
+
+    @property
+    def reads(self) -> dict[str, str]:
+        return {self.condition.column: self.condition.column_type}
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        return self._judge
+
+    def _judge(self, documents: pa.Table) -> Outcome:
+        column, operator, wanted = self.condition
+        values = documents[field_column(column, self.condition.column_type)].chunk(0)
+        if operator in _COMPARISONS:
+            passes = as_mask(pc.call_function(_COMPARISONS[operator], [values, wanted[0]]))
+        else:
+            is_in = as_mask(pc.is_in(values, pa.array(wanted, values.type)))
+            passes = is_in if operator == "in" else ~is_in & as_mask(values.is_valid())
+        return Outcome({f"where_{column}": ~passes})

@@ -1,0 +1,38 @@
+"""Applying the decisions over the whole corpus to a block: its copies, its split and its part in the mix."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from beam_tok.blocks import COPIES, NOT_IN_MIX, PLACE, ROW, VALIDATION, Block, BlockKey
+from beam_tok.corpus.decision import copies_wanted, in_validation, validation_cutoff
+from beam_tok.corpus.dedup import duplicates
+from beam_tok.curation.chain import Link, run_step
+from beam_tok.curation.step import Outcome
+from beam_tok.draws import content_hashes
+from beam_tok.steps.job import Worker
+from beam_tok.steps.saving import with_saved_documents
+
+
+def copied_rows(worker: Worker, key: BlockKey) -> bytes:
+    """Dedup's verdict on a block. A missing one is an error, and never means that there are no copies."""
+    path = worker.workspace.copies_path(key)
+    if (verdict := worker.workspace.read_checked(path)) is None:
+        raise worker.workspace.lost(path)
+    return bytes(verdict)
+
+
+def choose(worker: Worker, block: Block) -> Iterator[Block]:
+    config, source = worker.config, worker.config.source(block.key.source)
+    cutoff = validation_cutoff(config, worker.decision)
+    hashes = content_hashes(block) if cutoff or config.dedup == "exact" else np.zeros((len(block), 2), np.uint64)
+    block = block.with_column(VALIDATION, in_validation(hashes, block.in_validation, source, config.seed, cutoff))
+    if config.dedup == "exact":
+        copies = Outcome({"duplicate": duplicates(hashes, block.values(ROW), copied_rows(worker, block.key))})
+        block = run_step(block, Link("dedup", lambda _: copies), worker.meter_for("curate"))
+    if config.tokenizes:
+        block = with_saved_documents(block, config)
+    wanted = copies_wanted(
+        block.values(PLACE), block.in_validation, worker.decision.shares.get(source.name), config.seed
+    )
+    yield block.with_column(COPIES, wanted).drop(wanted == 0, NOT_IN_MIX)

@@ -1,1 +1,0 @@
-"""Normalizing and filtering text."""
