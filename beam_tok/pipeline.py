@@ -2,7 +2,7 @@
 
 import apache_beam as beam
 
-from beam_tok.steps.job import Job
+from beam_tok.job.job import Job
 from beam_tok.transforms import Normalize, Tokenize
 from beam_tok.transforms.passes import PlanTasks, TrainTokenizer
 from beam_tok.transforms.stages import (

@@ -13,8 +13,8 @@ from unittest import mock
 import apache_beam as beam
 
 from beam_tok import load_config, pipeline, pipeline_options
+from beam_tok.job.prepare import claim_output
 from beam_tok.plan.drafting import draft_plan
-from beam_tok.steps.prepare import claim_output
 from beam_tok.storage import Entry, Storage
 
 FILES, FILE_SIZE = 500_000, 200_000_000

@@ -14,7 +14,7 @@ from beam_tok.errors import ConfigError, listed
 from beam_tok.wording import counted, one_line, printable
 
 if TYPE_CHECKING:
-    from beam_tok.inspection.decoding import Decoder, Span
+    from beam_tok.inspection.decoding import Decoder, TokenSpan
     from beam_tok.inspection.documents import Document
     from beam_tok.inspection.output import Output
     from beam_tok.inspection.rows import Piece, Row
@@ -75,7 +75,7 @@ def _show_row(output: "Output", split: str, number: int, as_json: bool) -> None:
         _print_row(row, decoder)
 
 
-def _text(spans: list["Span"]) -> str:
+def _text(spans: list["TokenSpan"]) -> str:
     return "".join(span.text for span in spans if span.role == "text")
 
 

@@ -110,7 +110,7 @@ def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append:
     """Say what `run` would do with the same arguments, with estimates. Writes nothing."""
     config, _ = _checked(arguments, flags, overwrite=overwrite, append=append)
     from beam_tok.cli.summary import print_estimate
-    from beam_tok.steps.estimate import plan_run
+    from beam_tok.estimate import plan_run
 
     estimate = plan_run(config, overwrite=overwrite, append=append)
     for warning in estimate.warnings:

@@ -10,7 +10,7 @@ from beam_tok.shards.manifest import Manifest, Packing, SourceTotals, TokenizerI
 from beam_tok.wording import counted
 
 if TYPE_CHECKING:
-    from beam_tok.steps.estimate import Estimate
+    from beam_tok.estimate import Estimate
 
 _ACTIONS = {
     "start": "start from the beginning in",

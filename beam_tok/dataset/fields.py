@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beam_tok.blocks import Ints
-from beam_tok.dataset.spans import Span
+from beam_tok.dataset.spans import RowSpan
 
 Row = dict[str, NDArray[Any]]
 Bounds = list[int]  # where each piece starts, followed by where the padding does
@@ -59,7 +59,7 @@ class Fields:
     stored: tuple[str, ...]  # columns with a value for each piece
     shift: bool
 
-    def row(self, span: Span, number: int) -> Row:
+    def row(self, span: RowSpan, number: int) -> Row:
         """Every array is a copy, so the caller may change it."""
         ids = span.ids(number).astype(np.int64)  # torch's losses take no narrower type
         row: Row = {"input_ids": ids}

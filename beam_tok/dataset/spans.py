@@ -22,13 +22,13 @@ _READ_AHEAD = 1 << 16  # Arrow asks for whole column chunks; more would only fet
 
 
 @dataclass(frozen=True)
-class Span:
+class RowSpan:
     tokens: Tokens  # row by row, padding included
     first_pieces: Ints  # of each row, followed by the number of pieces
     pieces: dict[str, NDArray[Any]]  # columns with a value for each piece
 
     @classmethod
-    def from_arrow(cls, rows: pa.Table) -> "Span":
+    def from_arrow(cls, rows: pa.Table) -> "RowSpan":
         (batch,) = rows.combine_chunks().to_batches()
         names = [name for name in rows.column_names if name != "input_ids"]
         return cls(
@@ -44,7 +44,7 @@ class Span:
     def of_pieces(self, column: str, row: int) -> NDArray[Any]:
         return self.pieces[column][self.first_pieces.item(row) : self.first_pieces.item(row + 1)]
 
-    def keeping(self, wanted: Mask, pad_id: int | None) -> "Span":
+    def keeping(self, wanted: Mask, pad_id: int | None) -> "RowSpan":
         """The rows that hold a wanted piece, without their other pieces. With a `pad_id` they keep their length."""
         lengths, row_lengths = self.pieces["seq_lengths"], self.tokens.lengths
         firsts = self.first_pieces[:-1]
@@ -59,7 +59,7 @@ class Span:
             tokens = Tokens.from_lengths(np.full(row_lengths.sum(), pad_id, np.int32), row_lengths)
             tokens.ids[_leading(tokens_kept, row_lengths)] = ids
         pieces = {name: values[wanted] for name, values in self.pieces.items()}
-        return Span(tokens, starts_of(pieces_kept[pieces_kept > 0]), pieces)
+        return RowSpan(tokens, starts_of(pieces_kept[pieces_kept > 0]), pieces)
 
 
 def _leading(counts: Ints, row_lengths: Ints) -> Mask:
@@ -95,14 +95,14 @@ class Spans:
         with self._opened(self.shards[0]) as file:
             return list(file.schema_arrow.names)
 
-    def read(self, number: int, columns: Sequence[str]) -> Span:
+    def read(self, number: int, columns: Sequence[str]) -> RowSpan:
         """`columns` are wanted beside `input_ids` and `seq_lengths`."""
         index = int(np.searchsorted(self._first_spans, number, side="right")) - 1
         shard = self.shards[index]
         step = _rows_in_span(shard)
         start = (number - int(self._first_spans[index])) * step
         names = ["input_ids", "seq_lengths", *columns, *(["sources"] if self._is_mixed(shard) else [])]
-        span = Span.from_arrow(self._read(shard, start, min(start + step, shard.rows), list(dict.fromkeys(names))))
+        span = RowSpan.from_arrow(self._read(shard, start, min(start + step, shard.rows), list(dict.fromkeys(names))))
         return span.keeping(span.pieces["sources"] == self.source, self._pad_id) if self._is_mixed(shard) else span
 
     def _is_mixed(self, shard: Shard) -> bool:

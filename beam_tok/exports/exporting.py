@@ -15,7 +15,7 @@ from beam_tok.exports.levanter import Levanter
 from beam_tok.exports.megatron import Megatron
 from beam_tok.exports.npy import Npy
 from beam_tok.exports.origin import Origin
-from beam_tok.exports.record import Contents, Export, Tally
+from beam_tok.exports.record import Contents, Export, FolderCounts
 from beam_tok.shards.folder import MANIFEST, Folder, digest_of
 
 
@@ -25,7 +25,7 @@ class Writer(Protocol):
     def paths(self) -> list[str]:
         """Every file that `write` may write."""
 
-    def write(self) -> Tally: ...
+    def write(self) -> FolderCounts: ...
 
 
 _WRITERS: dict[str, Callable[..., Writer]] = {"megatron": Megatron, "npy": Npy, "levanter": Levanter}

@@ -11,7 +11,7 @@ from beam_tok.blocks import Ints, Tokens, starts_of
 from beam_tok.errors import import_extra
 from beam_tok.exports.destination import Destination
 from beam_tok.exports.origin import Origin, Part, lengths_of
-from beam_tok.exports.record import Tally
+from beam_tok.exports.record import FolderCounts
 
 WRITE_BATCH_SIZE = 4096
 
@@ -45,11 +45,11 @@ class Levanter:
                 paths |= {f"{root}/{name}" for root in _roots(part) for name in (_LEDGER, _STATISTICS)}
         return sorted(paths)
 
-    def write(self) -> Tally:
-        tally: Tally = defaultdict(Counter)
+    def write(self) -> FolderCounts:
+        by_folder: FolderCounts = defaultdict(Counter)
         caches: dict[str, Parts] = defaultdict(dict)
         for part, counts in self._origin.map_parts(self._write_part).items():
-            tally[part.folder].update(counts)
+            by_folder[part.folder].update(counts)
             for root in _roots(part):
                 caches[root][part.path.removeprefix(f"{root}/")] = counts
         for root, parts in caches.items():
@@ -57,7 +57,7 @@ class Levanter:
             statistics = {"total_tokens": total["tokens"], "total_elements": total["sequences"]}
             self._destination.write(f"{root}/{_STATISTICS}", orjson.dumps(statistics))
             self._destination.write(f"{root}/{_LEDGER}", self._ledger(parts, "sharded"))
-        return tally
+        return by_folder
 
     def _write_part(self, part: Part, documents: list[Tokens]) -> Counter[str]:
         offsets = starts_of(lengths_of(documents))

@@ -12,7 +12,7 @@ from beam_tok.blocks import Ints, Tokens, starts_of
 from beam_tok.errors import RunError
 from beam_tok.exports.destination import Destination
 from beam_tok.exports.origin import Origin, Part, lengths_of
-from beam_tok.exports.record import SPLITS_BLEND, TRAIN_BLEND, Tally
+from beam_tok.exports.record import SPLITS_BLEND, TRAIN_BLEND, FolderCounts
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +42,13 @@ class Megatron:
         prefixes = [part.path for batch in self._origin.batches() for part in batch.parts]
         return [TRAIN_BLEND, SPLITS_BLEND, *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx"))]
 
-    def write(self) -> Tally:
+    def write(self) -> FolderCounts:
         parts = self._origin.map_parts(self._write_part)
         self._write_blends({part.path: counts["tokens"] for part, counts in sorted(parts.items())})
-        tally: Tally = defaultdict(Counter)
+        by_folder: FolderCounts = defaultdict(Counter)
         for part, counts in parts.items():
-            tally[part.folder].update(counts)
-        return tally
+            by_folder[part.folder].update(counts)
+        return by_folder
 
     def _write_part(self, part: Part, documents: list[Tokens]) -> Counter[str]:
         highest = max(int(tokens.ids.max(initial=0)) for tokens in documents)

@@ -14,7 +14,7 @@ from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError
 from beam_tok.exports.destination import Destination
 from beam_tok.exports.origin import Origin, folders_of, in_threads
-from beam_tok.exports.record import Tally
+from beam_tok.exports.record import FolderCounts
 from beam_tok.shards.manifest import Shard
 
 SEQUENCES_PER_SHARD = 1024
@@ -100,22 +100,22 @@ class Npy:
         files = {folder: -(-ids // self._file_ids) for folder, ids in self._most_ids.items()}
         return [_path(folder, number) for folder, count in files.items() for number in range(count)]
 
-    def write(self) -> Tally:
-        tally: Tally = defaultdict(Counter)
+    def write(self) -> FolderCounts:
+        by_folder: FolderCounts = defaultdict(Counter)
         writers = max(1, min(self._origin.workers, _UPLOADING // (4 * self._file_ids)))
-        list(in_threads(self._write_file, self._files(tally), writers))
-        return tally
+        list(in_threads(self._write_file, self._files(by_folder), writers))
+        return by_folder
 
-    def _files(self, tally: Tally) -> Iterator[_File]:
+    def _files(self, by_folder: FolderCounts) -> Iterator[_File]:
         shards = self._origin.shards
         last_shards = {folder: shard for shard in shards for folder in self._folders(shard)}
         cutters = {folder: _Cutter(folder, self._file_ids) for folder in last_shards}
         for shard, read in zip(shards, in_threads(self._read, shards, self._origin.workers), strict=True):
             for folder, (ids, tokens) in zip(self._folders(shard), read, strict=True):
-                tally[folder].update(tokens=tokens, padding=len(ids) - tokens)
+                by_folder[folder].update(tokens=tokens, padding=len(ids) - tokens)
                 yield from cutters[folder].add(ids)
                 if last_shards[folder] is shard:
-                    yield from self._last_file(cutters.pop(folder), tally[folder])
+                    yield from self._last_file(cutters.pop(folder), by_folder[folder])
 
     def _last_file(self, cutter: _Cutter, counts: Counter[str]) -> Iterator[_File]:
         if self._pad_id is not None:

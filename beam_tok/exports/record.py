@@ -9,7 +9,7 @@ RECORD = "export.json"
 TRAIN_BLEND, SPLITS_BLEND = "blend.txt", "blend.json"
 
 # For each folder of an export, numbers by the names that `Contents` has.
-Tally = dict[str, Counter[str]]
+FolderCounts = dict[str, Counter[str]]
 
 
 class Contents(Stored):

@@ -12,7 +12,7 @@ _INCOMPLETE = "\ufffd"  # what the libraries decode part of a character to
 _LONGEST_SPAN = 16  # tokens; a text may hold that character itself
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """One token, or the few that make whole characters only together."""
 
     text: str
@@ -34,21 +34,21 @@ class Decoder:
         body = self.body(document)
         return self.reference.decode(document[body.start : body.stop].tolist())
 
-    def spans(self, document: Ids, start: int, end: int) -> list[Span]:
+    def spans(self, document: Ids, start: int, end: int) -> list[TokenSpan]:
         """Decode part of a document. A character that is cut in two shows in the part that has its last byte."""
         body = self.body(document)
         spans = [self._mark(document[0], "bos")] if start < body.start else []
         position = max(body.start, start - _LONGEST_SPAN)
         for text, ids, _ in self._groups(document[position : min(body.stop, end + _LONGEST_SPAN)].tolist()):
             if own := ids[max(start - position, 0) : max(end - position, 0)]:
-                spans.append(Span(text if position + len(ids) <= end else "", own))
+                spans.append(TokenSpan(text if position + len(ids) <= end else "", own))
             position += len(ids)
         return [*spans, self._mark(document[-1], "eos")] if end > body.stop else spans
 
-    def _mark(self, token_id: int, role: Literal["bos", "eos"]) -> Span:
-        return Span(self.reference.token(int(token_id)), [int(token_id)], role)
+    def _mark(self, token_id: int, role: Literal["bos", "eos"]) -> TokenSpan:
+        return TokenSpan(self.reference.token(int(token_id)), [int(token_id)], role)
 
-    def _groups(self, ids: list[int]) -> Iterator[Span]:
+    def _groups(self, ids: list[int]) -> Iterator[TokenSpan]:
         """A span's text is what it adds to the span before: alone, a token may lose its space or keep its "##"."""
         context = first = 0
         before = ""
@@ -56,7 +56,7 @@ class Decoder:
             text = self.reference.decode(ids[context:end])
             if text.endswith(_INCOMPLETE) and end < len(ids) and end - first < _LONGEST_SPAN:
                 continue
-            yield Span(text[len(before) :], ids[first:end])
+            yield TokenSpan(text[len(before) :], ids[first:end])
             before = self.reference.decode(ids[first:end])
             if before:
                 context = first

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from beam_tok.corpus.regroup import SHUFFLED
 from beam_tok.errors import ConfigError, listed
-from beam_tok.plan import outputs
+from beam_tok.plan import stored_sources
 from beam_tok.plan.continuing import Course
 from beam_tok.plan.model import Draft
 from beam_tok.plan.owner import OWNER, read_owner
@@ -68,7 +68,7 @@ def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     replaced = filter(folder.exists, [*clearing.write, MANIFEST])
     _check_unread(_files_read(draft, course), folder, [*ours, *clearing.remove, *clearing.set_aside, *replaced])
     if course.action == "start":
-        outputs.check_discarded(draft, folder)
+        stored_sources.check_discarded(draft, folder)
     if clearing.left:
         read_along = any(path.endswith(".parquet") for path in clearing.left)
         logger.warning(

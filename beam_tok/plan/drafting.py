@@ -9,7 +9,7 @@ from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
-from beam_tok.plan import outputs
+from beam_tok.plan import stored_sources
 from beam_tok.plan.columns import named_fields, plan_columns
 from beam_tok.plan.launching import filter_code, step_dependencies
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
@@ -39,7 +39,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
     """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
     config, access = separate_access(_with_absolute_paths(_with_sources(config, record_groups)))
     code = filter_code(config)
-    config, stored = outputs.find_outputs(config, access)
+    config, stored = stored_sources.find_outputs(config, access)
     if not (stored or config.tokenizer.path or config.tokenizer.train) and config.tokenizes:
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
     found, seen = {}, {}
@@ -65,7 +65,9 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             size=sum(unit.size for unit in own),
             block_size=block_size,
             columns=columns[source.name],
-            bytes_per_token=outputs.bytes_per_token(source, stored[source.name]) if source.name in stored else None,
+            bytes_per_token=stored_sources.bytes_per_token(source, stored[source.name])
+            if source.name in stored
+            else None,
             reading_rules=found[source.name].rules,
             depends_on=step_dependencies(config, source, watch),
         )
@@ -121,12 +123,12 @@ def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:
 
 
 def _look_at(
-    source: SourceConfig, config: Config, access: Access, stored: outputs.Outputs | None
+    source: SourceConfig, config: Config, access: Access, stored: stored_sources.Outputs | None
 ) -> tuple[Found, Mapping[str, set[str]]]:
     """List a source's files, and see which types its fields hold."""
     storage = access.source(source.name)
     if stored:
-        found = outputs.stored_files(source, stored)
+        found = stored_sources.stored_files(source, stored)
         return found, stored_types(found.files[0], source, storage)
     if not (source.path or source.dataset):
         return Found([], [], 1), {}
@@ -143,12 +145,12 @@ def _look_at(
 
 
 def _tokenizer(
-    config: Config, access: Access, stored: outputs.Outputs
+    config: Config, access: Access, stored: stored_sources.Outputs
 ) -> tuple[TokenizerFiles | None, TokenizerInfo | None]:
     settings = config.tokenizer
     inherits = bool(stored) and not settings.path
     if inherits:
-        settings = outputs.inherited_tokenizer(settings, stored)
+        settings = stored_sources.inherited_tokenizer(settings, stored)
     files = fetch_tokenizer(settings, access.storage)
     if files is None:
         if settings.special_tokens == "parse":
@@ -157,7 +159,7 @@ def _tokenizer(
     info = resolve_tokenizer(files, settings, config.pack)
     if inherits and (theirs := stored[0][1].tokenizer):
         info = info.model_copy(update={"name": theirs.name})
-    outputs.check_same_tokenizer(info, stored)
+    stored_sources.check_same_tokenizer(info, stored)
     for warning in info.warnings:
         logger.warning(warning)
     if settings.train and info.vocab_size != settings.train.vocab_size:

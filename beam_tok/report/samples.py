@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.inspection.decoding import Decoder, Span
+from beam_tok.inspection.decoding import Decoder, TokenSpan
 from beam_tok.inspection.output import Output
 from beam_tok.inspection.rows import OpenShard, Piece, Row
 from beam_tok.shards.manifest import Shard
@@ -21,9 +21,9 @@ _MOST_PIECES = 24
 
 class Excerpt(NamedTuple):
     piece: Piece
-    head: list[Span]
+    head: list[TokenSpan]
     left_out: int  # tokens
-    tail: list[Span]
+    tail: list[TokenSpan]
 
 
 class Sample(NamedTuple):

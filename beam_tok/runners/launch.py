@@ -13,6 +13,8 @@ from apache_beam.runners.runner import PipelineResult
 from beam_tok import pipeline
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.errors import ConfigError
+from beam_tok.job.job import Job
+from beam_tok.job.prepare import claim_output
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
 from beam_tok.runners import cluster, dataflow
@@ -22,11 +24,9 @@ from beam_tok.runners.options import parse_options, pipeline_options, runner_kin
 from beam_tok.runners.progress import Progress, reporting_progress
 from beam_tok.runners.shipping import pinning_libraries
 from beam_tok.shards.manifest import Manifest, TokenizerInfo
-from beam_tok.steps.job import Job
-from beam_tok.steps.prepare import claim_output
-from beam_tok.steps.training import check_replaceable, save_model
 from beam_tok.storage import absolute
 from beam_tok.tokenization.losses import loss_warnings
+from beam_tok.tokenization.saving import check_replaceable, save_model
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ def train_tokenizer(
         checked = load_config(given, overrides=changes)
         draft = draft_plan(load_config(checked, overrides={"tokenizer.path": None}) if overwrite else checked)
         if overwrite:
-            check_replaceable(path, draft)
+            check_replaceable(path, draft.access.storage)
         if draft.plan.tokenizer:
             logger.warning(f"{path} exists, so nothing was trained. To train it anew, add --overwrite.")
             return draft.plan.tokenizer

@@ -22,9 +22,9 @@ from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from beam_tok.cores import usable_cores
 from beam_tok.errors import RunError
+from beam_tok.job.job import Job, Local
 from beam_tok.plan.model import Plan
 from beam_tok.runners.failures import MEMORY_ADVICE, error_from
-from beam_tok.steps.job import Job, Local
 from beam_tok.tokenization.engines import has_compiled_tokenizers
 
 # The share of a worker's time that holds the GIL; docs/performance.md has the measurements.

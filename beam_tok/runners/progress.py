@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from beam_tok.corpus.decision import Decision
 from beam_tok.errors import BeamTokError
+from beam_tok.job.decided import stored_decision
+from beam_tok.job.job import Job
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.receipts import read_receipt
-from beam_tok.steps.job import Job, stored_decision
 
 _POLL_SECONDS = 0.5
 

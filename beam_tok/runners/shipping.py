@@ -10,8 +10,8 @@ from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions, 
 
 import beam_tok
 from beam_tok.errors import ConfigError
+from beam_tok.job.job import Job
 from beam_tok.plan.model import Draft
-from beam_tok.steps.job import Job
 from beam_tok.storage import protocol_of
 
 _OUR_SETUP_FILE = Path(beam_tok.__file__).parents[1] / "setup.py"

@@ -84,7 +84,7 @@ class Reader:
     def blocks_of(self, records: Iterable[Placed], unit: Unit) -> Iterator[Block]:
         """A block ends with the record that fills `block_size`, with text or with columns. An empty unit gives one."""
         room = min(self.block_size, unit.size) + _SLACK
-        draft = _Draft(self, BlockKey(unit.source, unit.number, 0), room)
+        builder = _BlockBuilder(self, BlockKey(unit.source, unit.number, 0), room)
         file = None
         document: _Document | BadRecord
         for file, position, record in records:
@@ -95,14 +95,14 @@ class Reader:
                     raise bad_record_error(bad, file, position, self.source, self.storage) from None
                 document = bad
             size = 0 if isinstance(document, BadRecord) else len(document[0])
-            if draft.records and (draft.is_full or size >= self.block_size):
-                yield draft.finish(last=False)
-                draft = _Draft(self, draft.key._replace(part=draft.key.part + 1), room)
-            draft.add(file, position, document)
+            if builder.records and (builder.is_full or size >= self.block_size):
+                yield builder.finish(last=False)
+                builder = _BlockBuilder(self, builder.key._replace(part=builder.key.part + 1), room)
+            builder.add(file, position, document)
             del record, document  # a huge one must not stay in memory while its block is tokenized
         started = [span.file for span in unit.spans if span.start == 0]
         reached = started.index(file) + 1 if self.source.limit and file in started else len(started)
-        yield draft.finish(last=True).counted(files=reached)
+        yield builder.finish(last=True).counted(files=reached)
 
     def binary_text(self, text: bytes, file: File) -> BadRecord | None:
         if self.rules < 2:
@@ -128,7 +128,7 @@ class Reader:
 _Document = tuple[bytes, str, list[Any]]
 
 
-class _Draft:
+class _BlockBuilder:
     """A block in the making."""
 
     def __init__(self, reader: Reader, key: BlockKey, room: int) -> None:

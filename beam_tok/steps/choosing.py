@@ -10,7 +10,7 @@ from beam_tok.corpus.dedup import duplicates
 from beam_tok.curation.chain import Link, run_step
 from beam_tok.curation.step import Outcome
 from beam_tok.draws import content_hashes
-from beam_tok.steps.job import Worker
+from beam_tok.job.worker import Worker
 from beam_tok.steps.saving import with_saved_documents
 
 

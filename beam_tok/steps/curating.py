@@ -7,7 +7,7 @@ from beam_tok.blocks import Block
 from beam_tok.curation.chain import Link, run_chain, run_step
 from beam_tok.curation.mapping import mapping
 from beam_tok.errors import RunError
-from beam_tok.steps.job import Worker
+from beam_tok.job.worker import Worker
 
 
 def curated(worker: Worker, block: Block, during: str) -> Block:

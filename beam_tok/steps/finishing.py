@@ -8,13 +8,13 @@ import orjson
 import beam_tok
 from beam_tok.blocks import SPLITS, BlockKey, Counts
 from beam_tok.errors import InputError, RunError, listed
+from beam_tok.job.worker import Worker
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.card import dataset_card
 from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals
 from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
 from beam_tok.shards.receipts import Receipt, step_reports, sum_counts, totals_of
-from beam_tok.steps.job import Worker
 from beam_tok.steps.regrouping import bucket_key
 from beam_tok.tokenization.encoder import read_tokenizer
 

@@ -6,40 +6,51 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from beam_tok.blocks import Block, BlockKey, Unit
+from beam_tok.corpus.decision import Decision
 from beam_tok.corpus.spill import has_spill
 from beam_tok.errors import RunError
+from beam_tok.job.job import Local
+from beam_tok.job.worker import Worker
 from beam_tok.plan.model import Plan
 from beam_tok.plan.units import fingerprint
 from beam_tok.shards.receipts import Receipt, read_receipt
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.sources.stored import stored_blocks
-from beam_tok.steps.job import Local, Worker
 from beam_tok.steps.saving import keeping_dropped
+
+
+class Findings(NamedTuple):
+    """What the passes so far hand to the next one. A pass that stores all of its result hands over None."""
+
+    decision: Decision | None = None  # while it is still being made
+    buckets_are_done: bool = False
 
 
 class Task(NamedTuple):
     unit: Unit
-    context: Any  # the result of the pass before
+    findings: Findings
 
 
-def list_tasks(worker: Worker, context: Any) -> Iterator[Task]:
-    return (Task(unit, context) for unit in worker.workspace.units(worker.plan))
+def list_tasks(worker: Worker, findings: Findings | None) -> Iterator[Task]:
+    return (Task(unit, findings or Findings()) for unit in worker.workspace.units(worker.plan))
 
 
-def list_lanes(worker: Worker, context: Any, local: Local) -> Iterator[tuple[int, tuple[str, Any]]]:
+def list_lanes(
+    worker: Worker, findings: Findings | None, local: Local
+) -> Iterator[tuple[int, tuple[str, Findings | None]]]:
     """The local runner splits work once, and never again. So each worker gets one element, and then helps itself."""
     claims = tempfile.mkdtemp(dir=local.folder)
-    return ((lane, (claims, context)) for lane in range(local.workers))
+    return ((lane, (claims, findings)) for lane in range(local.workers))
 
 
-def claim_tasks(worker: Worker, group: tuple[int, Iterable[tuple[str, Any]]]) -> Iterator[Task]:
+def claim_tasks(worker: Worker, group: tuple[int, Iterable[tuple[str, Findings | None]]]) -> Iterator[Task]:
     """Yield the next unit that no other lane has taken. A lane that runs again gets its own units again."""
-    lane, ((claims, context),) = group
-    for number, task in enumerate(list_tasks(worker, context)):
+    lane, ((claims, findings),) = group
+    for number, task in enumerate(list_tasks(worker, findings)):
         mine = os.path.join(claims, f"{number}.{lane}")
         with contextlib.suppress(FileExistsError):
             open(os.path.join(claims, str(number)), "x").close()
@@ -76,8 +87,8 @@ def finished_receipt(worker: Worker, key: BlockKey, made_from: str) -> Receipt |
 
 
 def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
-    """Yield a receipt in place of each block that is done. The context says whether all buckets are."""
-    unit, buckets_are_done = task
+    """Yield a receipt in place of each block that is done."""
+    unit, buckets_are_done = task.unit, task.findings.buckets_are_done
     if not unit.spans:  # it is fed by ToBlocks
         return
     made_from = fingerprint(unit)

@@ -7,10 +7,10 @@ import pyarrow as pa
 from beam_tok.blocks import COPIES, Block, BlockKey
 from beam_tok.corpus.regroup import gather, scatter
 from beam_tok.corpus.spill import read_spills, write_spill
+from beam_tok.job.worker import Worker
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.receipts import Receipt
-from beam_tok.steps.job import Worker
-from beam_tok.steps.reading import finished_receipt
+from beam_tok.steps.reading import Findings, finished_receipt
 from beam_tok.steps.writing import write_block
 
 _RECEIPTS = -1  # the key under which the senders' receipts travel on to the manifest
@@ -26,8 +26,13 @@ def list_buckets(worker: Worker, _: object) -> Iterator[int]:
     yield from range(max(worker.decision.buckets, 1))
 
 
-def is_bucket_done(worker: Worker, bucket: int) -> Iterator[bool]:
-    yield bucket < worker.decision.buckets and bool(finished_receipt(worker, bucket_key(worker, bucket), REGROUPED))
+def check_bucket(worker: Worker, bucket: int) -> Iterator[Findings]:
+    receipt = bucket < worker.decision.buckets and finished_receipt(worker, bucket_key(worker, bucket), REGROUPED)
+    yield Findings(buckets_are_done=bool(receipt))
+
+
+def of_all_buckets(findings: Iterable[Findings]) -> Findings:
+    return Findings(buckets_are_done=all(each.buckets_are_done for each in findings))
 
 
 def send(worker: Worker, item: Block | Receipt, on_written: Callable[[Receipt], None]) -> Iterator[tuple[int, bytes]]:

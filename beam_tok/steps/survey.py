@@ -3,21 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from beam_tok.blocks import PLACE, ROW, Block, BlockKey, Ints, Mask, Unit, document_columns, from_ipc, to_ipc
-from beam_tok.config import Config
 from beam_tok.corpus import dedup
 from beam_tok.draws import Ranks, content_hashes
-from beam_tok.plan.workspace import Workspace
-from beam_tok.shards.ownership import REQUESTS_AT_ONCE
+from beam_tok.job.worker import Worker
 from beam_tok.steps.choosing import copied_rows
 from beam_tok.steps.curating import curated
-from beam_tok.steps.job import Worker, stored_decision
 from beam_tok.steps.reading import Task, read_blocks
 from beam_tok.steps.tokens import encode, text_sizes
 
@@ -116,13 +112,3 @@ def store_copies(worker: Worker, found: tuple[int, Iterable[bytes]]) -> Iterator
     origin, rows = found
     worker.workspace.write_checked(worker.workspace.copies_path(worker.plan.key_at(origin)), dedup.join_rows(rows))
     yield None
-
-
-def is_decided(config: Config, workspace: Workspace) -> bool:
-    """Whether the decision, and each block's verdict, is stored and sound."""
-    decision = stored_decision(workspace)
-    if decision is None or config.dedup == "none":
-        return decision is not None
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        verdicts = pool.map(workspace.read_checked, workspace.folder.sizes(workspace.path("copies")))
-        return sum(verdict is not None for verdict in verdicts) == decision.blocks

@@ -21,9 +21,9 @@ from beam_tok.corpus.decision import (
 from beam_tok.corpus.regroup import plan_groups
 from beam_tok.draws import Ranks
 from beam_tok.errors import RunError
+from beam_tok.job.worker import Worker
 from beam_tok.shards.checksums import sealed_json
-from beam_tok.steps.job import Worker
-from beam_tok.steps.reading import Task
+from beam_tok.steps.reading import Findings, Task
 from beam_tok.steps.survey import Survey, survivors
 
 Values = dict[Any, Any]
@@ -49,17 +49,18 @@ class Tally(NamedTuple):
 
 
 def measure_unit(worker: Worker, task: Task, tally: Tally) -> Iterator[Measured]:
-    decision = task.context or Decision()
+    decision = task.findings.decision or Decision()
     for key, survey in survivors(worker, task.unit):
         yield decision, tally.measure(worker.config, decision, key, survey)
 
 
-def conclude(worker: Worker, measured: Measured, tally: Tally) -> Iterator[Decision]:
-    yield tally.conclude(worker, measured[0] or Decision(), measured[1])
+def conclude(worker: Worker, measured: Measured, tally: Tally) -> Iterator[Findings]:
+    yield Findings(tally.conclude(worker, measured[0] or Decision(), measured[1]))
 
 
-def store_decision(worker: Worker, decision: Decision) -> Iterator[None]:
-    worker.folder.write(worker.workspace.decision_path, sealed_json(decision))
+def store_decision(worker: Worker, findings: Findings) -> Iterator[None]:
+    assert findings.decision is not None
+    worker.folder.write(worker.workspace.decision_path, sealed_json(findings.decision))
     yield None
 
 

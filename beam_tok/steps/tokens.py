@@ -11,11 +11,11 @@ import xxhash
 from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Tokens, document_columns
 from beam_tok.curation.columns import is_blank
 from beam_tok.draws import draw
+from beam_tok.job.worker import Worker
 from beam_tok.packing.rows import build_rows, reorder_rows
 from beam_tok.packing.strategies import Pieces, lay_out
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.receipts import CHECKED, LENGTH
-from beam_tok.steps.job import Worker
 from beam_tok.steps.saving import with_saved_documents
 from beam_tok.tokenization.encoder import Encoder, truncate
 from beam_tok.tokenization.losses import count_unknown

@@ -7,20 +7,20 @@ import numpy as np
 from beam_tok.config import Config
 from beam_tok.corpus.decision import Decision, in_validation, validation_cutoff
 from beam_tok.draws import below, content_hashes, cutoff_for, draw
-from beam_tok.errors import ConfigError, RunError
-from beam_tok.plan.model import Draft, Plan
+from beam_tok.errors import RunError
+from beam_tok.job.worker import Worker
+from beam_tok.plan.model import Plan
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import TOKENIZER, Folder
 from beam_tok.shards.ownership import read_ledger
 from beam_tok.steps.curating import curated
-from beam_tok.steps.job import Worker
 from beam_tok.steps.reading import Task, read_blocks
-from beam_tok.storage import Storage
 from beam_tok.tokenization.conversion import transformers_files
 from beam_tok.tokenization.files import MODEL_FILE, TokenizerFiles
 from beam_tok.tokenization.resolve import resolve_tokenizer
 from beam_tok.tokenization.sample import HELD_OUT_SIZE, Quota, Sample, draw_sample, merge_samples
-from beam_tok.tokenization.training import is_our_model, measure_fit, train_model
+from beam_tok.tokenization.saving import save_model
+from beam_tok.tokenization.training import measure_fit, train_model
 
 _HELD_OUT_SHARE = 0.05
 
@@ -102,20 +102,3 @@ def _write_files(folder: Folder, contents: dict[str, bytes]) -> None:
 
 def _name(config: Config) -> str:
     return config.tokenizer.path or "trained on this corpus"
-
-
-def check_replaceable(path: str, draft: Draft) -> None:
-    """A model carries its own record: the settings that it was trained with."""
-    content = draft.access.storage.read_if_present(path)
-    if content and not is_our_model(content):
-        raise ConfigError(f"{path} is no model that beam-tok trained, so it is never replaced. Give another --to.")
-
-
-def save_model(model: bytes, path: str | None, storage: Storage, *, replaces: bool = False) -> None:
-    try:
-        if path and (replaces or not storage.stat(path)):
-            storage.write(path, model, temporary_folder=path.rpartition("/")[0])
-    except OSError as error:
-        raise RunError(
-            f"Can't save the tokenizer at {path}: {error}. Give a tokenizer.path that can be written."
-        ) from error

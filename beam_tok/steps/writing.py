@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 
 from beam_tok.blocks import VALIDATION, Block
 from beam_tok.errors import RunError
+from beam_tok.job.worker import Worker
 from beam_tok.plan.owner import read_owner, taken_over
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import MANIFEST, Folder, digest_of
@@ -19,7 +20,6 @@ from beam_tok.shards.ownership import (
 )
 from beam_tok.shards.parquet import describe_shard, shard_bytes
 from beam_tok.shards.receipts import Receipt, read_receipt
-from beam_tok.steps.job import Worker
 from beam_tok.storage import is_local
 
 Contents = dict[str, bytes | memoryview]

@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 from apache_beam.metrics import Metrics
 
 from beam_tok.blocks import VALIDATION, Block
+from beam_tok.job.worker import Worker
 from beam_tok.shards.receipts import LENGTH, Receipt, is_step_count
-from beam_tok.steps.job import Worker
 from beam_tok.steps.writing import write_block
 
 NAMESPACE = "beam_tok"

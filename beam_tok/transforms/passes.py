@@ -4,8 +4,8 @@ import functools
 
 import apache_beam as beam
 
+from beam_tok.job.job import Job
 from beam_tok.steps import regrouping, survey, tallies, training
-from beam_tok.steps.job import Job
 from beam_tok.transforms.wiring import ByMemory, ListUnits, MemoryHints, MergeAll, keyed_step, step
 
 
@@ -58,7 +58,7 @@ class CheckBuckets(_Pass):
 
     def expand(self, start: beam.PCollection) -> beam.PCollection:
         buckets = start | step(self._job, regrouping.list_buckets) | beam.Reshuffle()
-        return buckets | step(self._job, regrouping.is_bucket_done) | MergeAll(all)
+        return buckets | step(self._job, regrouping.check_bucket) | MergeAll(regrouping.of_all_buckets)
 
 
 class PlanTasks(_Pass):

@@ -6,8 +6,8 @@ from typing import Any
 import apache_beam as beam
 
 from beam_tok.errors import ConfigError, listed
+from beam_tok.job.job import Job
 from beam_tok.steps import choosing, curating, records, tokens
-from beam_tok.steps.job import Job
 from beam_tok.transforms import stages
 from beam_tok.transforms.passes import PlanTasks
 from beam_tok.transforms.wiring import block_step, keyed_step

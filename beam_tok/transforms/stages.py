@@ -2,8 +2,8 @@
 
 import apache_beam as beam
 
+from beam_tok.job.job import Job
 from beam_tok.steps import finishing, reading, regrouping, tokens
-from beam_tok.steps.job import Job
 from beam_tok.transforms.counters import count_receipt, write_and_count
 from beam_tok.transforms.wiring import GatherAll, block_step, keyed_step, step
 

@@ -8,8 +8,9 @@ import apache_beam as beam
 from apache_beam.utils.shared import Shared
 
 from beam_tok.blocks import Block
+from beam_tok.job.job import Job
+from beam_tok.job.worker import Worker
 from beam_tok.shards.receipts import Receipt
-from beam_tok.steps.job import Job, Worker
 from beam_tok.steps.reading import claim_tasks, list_lanes, list_tasks
 from beam_tok.transforms.coder import BlockCoder
 
@@ -108,7 +109,7 @@ class GatherAll(beam.PTransform):
 
 
 class ListUnits(beam.PTransform):
-    """For one incoming element, the plan's units with that element as their context, spread over the workers."""
+    """For one incoming element, the plan's units with that element as their findings, spread over the workers."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -9,9 +9,9 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError, RunError
+from beam_tok.job.prepare import claim_output
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.runners import launch, local
-from beam_tok.steps.prepare import claim_output
 from beam_tok.storage import Storage, files
 from tests.support import ROOT, Output, make_texts, write_jsonl
 

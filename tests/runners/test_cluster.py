@@ -7,9 +7,9 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 import beam_tok
 from beam_tok import ConfigError, InputError, RunError, load_config
+from beam_tok.job.worker import Worker
 from beam_tok.runners.cluster import check_reach
 from beam_tok.runners.failures import error_from
-from beam_tok.steps.job import Worker
 from tests.support import cli, write_jsonl
 
 REMOTE = ["--runner=FlinkRunner", "--flink_master=flink.example:8081"]

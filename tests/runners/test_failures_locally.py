@@ -15,11 +15,11 @@ import yaml
 
 import beam_tok
 from beam_tok import InputError, RunError
+from beam_tok.job.prepare import claim_output
+from beam_tok.job.worker import Worker
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.runners.local import prefers_processes
 from beam_tok.steps import choosing, curating, reading, tokens
-from beam_tok.steps.job import Worker
-from beam_tok.steps.prepare import claim_output
 from beam_tok.steps.writing import write_block
 from beam_tok.storage import files
 from tests.support import COMMAND, GPT2_EOS, Output, make_texts, tokenizer_folder, write_jsonl

@@ -7,6 +7,8 @@ from typing import Any
 import beam_tok
 from beam_tok.config import ConfigSource, load_config
 from beam_tok.errors import ConfigError, RunError
+from beam_tok.job.decided import is_decided
+from beam_tok.job.job import Job, spill_folder
 from beam_tok.plan.clearing import SET_ASIDE, Clearing, plan_clearing
 from beam_tok.plan.continuing import Course, choose_course
 from beam_tok.plan.drafting import draft_plan
@@ -24,9 +26,7 @@ from beam_tok.shards.ownership import (
     receipts_by_block,
     recorded_among,
 )
-from beam_tok.steps.job import Job, spill_folder
-from beam_tok.steps.survey import is_decided
-from beam_tok.steps.training import save_model
+from beam_tok.tokenization.saving import save_model
 
 logger = logging.getLogger(__name__)
 

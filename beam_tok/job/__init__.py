@@ -1,0 +1,1 @@
+"""What a launch hands to the graph, and what a worker loads from it."""

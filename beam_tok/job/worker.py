@@ -1,0 +1,88 @@
+"""What a worker process loads for a job."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import beam_tok
+from beam_tok.config import Config
+from beam_tok.corpus.decision import Decision
+from beam_tok.curation.chain import Link, Meter, unmetered
+from beam_tok.curation.step import Step
+from beam_tok.errors import RunError
+from beam_tok.job.decided import stored_decision
+from beam_tok.job.job import Job
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.sources.reader import Reader
+from beam_tok.tokenization.encoder import Encoder, check_versions, read_tokenizer
+from beam_tok.tokenization.engines import set_threads
+
+T = TypeVar("T")
+
+
+class Worker:
+    """One for each process, shared by its threads. Costly parts are loaded once, when first needed."""
+
+    def __init__(self, job: Job, meter: Meter = unmetered) -> None:
+        if beam_tok.__version__ != job.beam_tok_version:
+            raise RunError(
+                f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {job.beam_tok_version}. "
+                "Install the same version on both."
+            )
+        check_versions(job.versions)
+        self.job, self.workspace, self.folder = job, job.workspace, job.workspace.folder
+        self.meter = meter
+        self.plan = job.read_plan()
+        self.config: Config = self.plan.config
+        self._loaded: dict[Any, Any] = {}
+        self._lock = threading.RLock()
+
+    def once(self, key: Any, load: Callable[[], T]) -> T:
+        if key not in self._loaded:
+            with self._lock:
+                if key not in self._loaded:
+                    self._loaded[key] = load()
+        loaded: T = self._loaded[key]
+        return loaded
+
+    def reader(self, source: str) -> Reader:
+        return self.plan.reader(source, self.job.access)
+
+    def chain(self, source: str) -> list[Link]:
+        return self.once(("chain", source), lambda: [self._link(*each) for each in self.plan.steps(source).items()])
+
+    def _link(self, label: str, step: Step) -> Link:
+        """Sources that share a step share its set-up too."""
+        return Link(label, self.once(step.identity, lambda: step.load({})))
+
+    def meter_for(self, during: str) -> Meter:
+        return lambda name, numbers: self.meter(f"{during}.{name}", numbers)
+
+    @property
+    def tokenizer(self) -> TokenizerInfo:
+        return self.once("tokenizer", self._read_tokenizer)
+
+    def _read_tokenizer(self) -> TokenizerInfo:
+        info = self.plan.tokenizer or self.workspace.trained_tokenizer()
+        if info is None:
+            raise RunError(f"The trained tokenizer is gone from {self.job.output}. Run the same command again.")
+        return info
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.once("encoder", self._load_encoder)
+
+    def _load_encoder(self) -> Encoder:
+        set_threads(self.job.local.threads if self.job.local else 1)
+        return Encoder(self.tokenizer, read_tokenizer(self.folder, self.tokenizer))
+
+    @property
+    def decision(self) -> Decision:
+        if not self.config.corpus_decisions:
+            return Decision()
+        return self.once("decision", self._read_decision)
+
+    def _read_decision(self) -> Decision:
+        if decision := stored_decision(self.workspace):
+            return decision
+        raise self.workspace.lost(self.workspace.decision_path)
