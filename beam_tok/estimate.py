@@ -1,13 +1,15 @@
 """Saying what a run would do, from a small sample. Nothing is written."""
 
 import math
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from beam_tok.blocks import Block, Unit
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.decision import plan_shares
-from beam_tok.curation.chain import Link, run_chain
+from beam_tok.curation.chain import run_chain
 from beam_tok.curation.sample import Sample
 from beam_tok.errors import RunError
 from beam_tok.plan.clearing import plan_clearing
@@ -68,7 +70,11 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
     encoder = (
         Encoder(plan.tokenizer, draft.tokenizer_files.content) if plan.tokenizer and draft.tokenizer_files else None
     )
-    found = [_estimate_source(draft, name, encoder) for name in plan.sources]
+    with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as temporary:
+        copies = Folder.at(temporary)
+        for name, content in draft.step_files.items():
+            copies.write(name, content)
+        found = [_estimate_source(draft, name, encoder, copies.url_of) for name in plan.sources]
     sources, warnings = _with_epochs(checked, found) if checked.mixes else (found, [])
     tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
     documents = sum(source.documents for source in sources)
@@ -92,7 +98,9 @@ def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
     return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
 
 
-def _estimate_source(draft: Draft, name: str, encoder: Encoder | None) -> SourceEstimate:
+def _estimate_source(
+    draft: Draft, name: str, encoder: Encoder | None, local_path: Callable[[str], str]
+) -> SourceEstimate:
     config, found = draft.plan.config, draft.found[name]
     source = config.source(name)
     blocks, scale = _sample(draft, name)
@@ -100,7 +108,7 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoder | None) -> Source
         scale = min(scale, source.limit / max(sum(block.counts[name, "documents_read"] for block in blocks), 1))
     # The sample is thinned by arithmetic, since a small share of it might be no document at all.
     steps = {label: step for label, step in draft.plan.steps(name).items() if not isinstance(step, Sample)}
-    links = [Link(label, step.load({})) for label, step in steps.items()]
+    links = [draft.plan.link(name, label, step, local_path) for label, step in steps.items()]
     blocks = [run_chain(block, links) for block in blocks]
     scale *= source.sample or 1
     size = sum(int(text_sizes(block).sum()) for block in blocks)

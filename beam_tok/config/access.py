@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_tok.config.settings import Config, StorageOptions
+from beam_tok.config.values import is_dotted
 from beam_tok.errors import ConfigError
 from beam_tok.storage import Storage
 from beam_tok.storage.filesystems import check_protocol
 from beam_tok.storage.secrets import SECRET_ARGUMENT, SECRET_OPTION, redact_urls, stash, stash_secrets
 from beam_tok.storage.urls import canonical_protocol, protocol_of
+
+_OF_STEP = "curate "  # no source's name has a space
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Access:
 
     def source(self, name: str) -> Storage:
         return self.by_source.get(name, self.storage)
+
+    def step_source(self, name: str) -> Storage:
+        """That of a source in a step's settings, such as a benchmark."""
+        return self.source(_OF_STEP + name)
 
 
 def separate_access(config: Config) -> tuple[Config, Access]:
@@ -42,13 +49,37 @@ def separate_access(config: Config) -> tuple[Config, Access]:
 
     shared = settings.pop("storage_options", {})
     own = {}
+
+    def take_options(source: dict[str, Any], name: str) -> None:
+        if options := source.pop("storage_options", None):
+            if not (isinstance(options, Mapping) and all(isinstance(each, Mapping) for each in options.values())):
+                raise ConfigError(f"{name}: group storage options by protocol, as in {{s3: {{endpoint_url: ...}}}}.")
+            own[name] = _stashed(shared, f"{label} all") | _stashed(dict(options), f"{label} {name}")
+
+    def without_access(value: Any) -> Any:
+        """A built-in step's settings, in which any text may be a URL, and any section a source."""
+        if isinstance(value, dict):
+            take_options(value, f"{_OF_STEP}{value.get('name')}")
+            return {key: without_access(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(without_access, value))
+        return unsigned(value) if isinstance(value, str) else value
+
+    for holder in (settings, *settings.get("sources", ())):
+        place = f"{label} {holder['name']}" if "name" in holder else label
+        _stash_arguments(holder.get("filter"), place)
+        for index, step in enumerate(holder.get("curate") or ()):
+            for name, given in step.items():
+                is_users = is_dotted(name)
+                step[name] = (
+                    stash_secrets(given, f"{place} curate {index}", SECRET_ARGUMENT)
+                    if is_users
+                    else without_access(given)
+                )
     for source in settings.get("sources", ()):
         if "path" in source:
             source["path"] = [unsigned(url) for url in source["path"]]
-        if options := source.pop("storage_options", None):
-            own[source["name"]] = _stashed(shared, f"{label} all") | _stashed(options, f"{label} {source['name']}")
-        _stash_arguments(source.get("filter"), f"{label} {source['name']}")
-    _stash_arguments(settings.get("filter"), label)
+        take_options(source, source["name"])
     if config.tokenizer.path:
         settings["tokenizer"]["path"] = unsigned(config.tokenizer.path)
     if config.output and redact_urls(config.output) != config.output:

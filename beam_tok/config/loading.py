@@ -57,16 +57,25 @@ def load_config(
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        problems = dict(reversed([_explain(problem) for problem in error.errors()]))
-        first, *others = list(reversed(problems.values()))[:10]
-        raise ConfigError(where + first, *others) from None
+        raise explained(error, Config, where) from None
+
+
+def explained(error: ValidationError, root: type[BaseModel], where: str) -> ConfigError:
+    """A line for each wrong setting. `where` starts the first."""
+    problems = dict(reversed([_explain(problem, root) for problem in error.errors()]))
+    first, *others = list(reversed(problems.values()))[:10]
+    return ConfigError(where + first, *others)
 
 
 def _keys_with_secrets(value: Any, above: list[str]) -> Iterator[str]:
     """YAML reads `{api_key:abc}` as one key. Where any key is allowed, it would be stored and shown like any other."""
     if len(above) <= MAX_DEPTH and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if item is None and {"storage_options", "args"} & set(above) and hide_secret(str(key)) != str(key):
+            if (
+                item is None
+                and {"storage_options", "args", "curate"} & set(above)
+                and hide_secret(str(key)) != str(key)
+            ):
                 yield ".".join([*above, hide_secret(str(key))])
             yield from _keys_with_secrets(item, [*above, str(key)])
 
@@ -123,7 +132,9 @@ def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> A
     if not keys:
         return value
     key, dotted = keys[0], ".".join(above)
-    if above == ["sources"] or isinstance(holder, list | tuple):
+    if isinstance(holder, str) and above[-2:-1] == ["curate"]:
+        holder = {holder: {}}
+    if above == ["sources"] or above[-1:] == ["curate"] or isinstance(holder, list | tuple):
         items = list(holder) if isinstance(holder, list | tuple) else [holder] if holder else []
         names = [item.get("name") if isinstance(item, Mapping) else None for item in items]
         index = int(key) if key.isdecimal() and len(key) < 9 else names.index(key) if key in names else None
@@ -139,17 +150,19 @@ def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> A
     return {**section, key: _with_value(section.get(key), keys[1:], value, [*above, key])}
 
 
-def _explain(problem: Any) -> tuple[str, str]:
+def _explain(problem: Any, root: type[BaseModel]) -> tuple[str, str]:
     """Turn one of pydantic's findings into the setting's dotted key and a sentence for the user."""
-    keys, section = _locate(problem["loc"])
+    keys, section = _locate(problem["loc"], root)
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         unknown = hide_secret(str(problem["loc"][-1]))
         dotted = ".".join([*keys, unknown])
-        elsewhere = [key for key in setting_keys() if key.rpartition(".")[2] == unknown]
+        elsewhere = [key for key in setting_keys(root) if key.rpartition(".")[2] == unknown]
         hint = f' Did you mean "{elsewhere[0]}"?' if elsewhere else suggest(unknown, section.model_fields)
         hint = hint or f" The settings here are {listed(section.model_fields, 40)}."
         return dotted, f'Unknown setting "{dotted}".{hint}'
     dotted = ".".join(keys)
+    if problem["type"] == "missing":
+        return dotted, f"{dotted} is not set; give it."
     given = problem["input"]
     fix = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
     if problem["type"] in _BOUNDS:
@@ -159,8 +172,8 @@ def _explain(problem: Any) -> tuple[str, str]:
         if "storage_options" in keys:
             return dotted, f"{dotted}: group storage options by protocol, as in {{s3: {{endpoint_url: ...}}}}."
         fix += f", from {listed(section.model_fields, 6)}" if problem["type"] == "model_type" else ""
-    if isinstance(given, Mapping | list | tuple) or {"storage_options", "args"} & set(keys):
-        return dotted, f"{dotted or 'Config'}: {fix}."
+    if isinstance(given, Mapping | list | tuple) or {"storage_options", "args", "curate"} & set(keys):
+        return dotted, f"{dotted or 'Config'}: {fix}." if dotted or root is Config else f"{fix}."
     return dotted, f"{dotted} is {_shown(given):.100}; {fix}."
 
 
@@ -168,10 +181,10 @@ def _shown(value: Any) -> str:
     return repr(hide_secret(value)) if isinstance(value, str) else hide_secret(repr(value))
 
 
-def _locate(location: tuple[Any, ...]) -> tuple[list[str], type[BaseModel]]:
+def _locate(location: tuple[Any, ...], root: type[BaseModel] = Config) -> tuple[list[str], type[BaseModel]]:
     """Keep the parts of pydantic's location that the user wrote, and find the section that they lead to."""
     keys: list[str] = []
-    section: type[BaseModel] = Config
+    section = root
     for part in location:
         if part in section.model_fields:
             keys.append(part)
@@ -179,7 +192,7 @@ def _locate(location: tuple[Any, ...]) -> tuple[list[str], type[BaseModel]]:
             if inner is None:
                 break
             section = inner
-        elif isinstance(part, int) and keys and keys[-1] in ("sources", "custom"):
+        elif isinstance(part, int) and keys and keys[-1] in ("sources", "custom", "against"):
             keys.append(str(part))
     return keys, section
 
@@ -190,7 +203,7 @@ def _section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
-def setting_keys(section: type[Section] = Config) -> list[str]:
+def setting_keys(section: type[BaseModel] = Config) -> list[str]:
     """The dotted key of every setting, shallow ones first."""
     keys = list(section.model_fields)
     for name, field in section.model_fields.items():

@@ -19,6 +19,7 @@ from beam_tok.config.values import (
     Positive,
     Share,
     Size,
+    Steps,
     Text,
     Texts,
     Whole,
@@ -114,7 +115,9 @@ class SourceConfig(Section):
     weight: Positive | None = None
     max_epochs: Epochs | None = None
     to_split: Annotated[Literal["train", "validation"], AnyCase] | None = None
+    normalize: NormalizeConfig | None = None
     filter: FilterConfig | None = None
+    curate: Steps | None = None
     block_size: BlockSize | None = None
     memory: Size | None = None
     storage_options: StorageOptions = Field(default_factory=dict, repr=False)
@@ -230,6 +233,7 @@ class Config(Section):
     max_record_size: Annotated[Size, Field(le=2 * 10**9)] = 256 * 10**6
     normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
     filter: FilterConfig = Field(default_factory=FilterConfig)
+    curate: Steps = ()
     dedup: Annotated[Literal["none", "exact"], AnyCase] = "none"
     save_documents: Annotated[Literal[False, True, "only"], AnyCase] = False
     save_dropped: bool = False
@@ -282,6 +286,16 @@ class Config(Section):
         """The filter for all sources, with the keys that this source sets in their place."""
         own = source.filter or FilterConfig()
         return self.filter.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+
+    def normalize_for(self, source: SourceConfig) -> NormalizeConfig:
+        return self.normalize if source.normalize is None else source.normalize
+
+    def curate_for(self, source: SourceConfig) -> Steps:
+        return self.curate if source.curate is None else source.curate
+
+    @property
+    def curates(self) -> bool:
+        return any(map(self.curate_for, self.sources))
 
     @property
     def tokenizes(self) -> bool:

@@ -3,10 +3,12 @@
 import codecs
 import os
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic_core import to_jsonable_python
 
 _NUMBER = re.compile(r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
 _THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}(?!\d))|(?<=\d)_(?=\d)")
@@ -118,6 +120,25 @@ def _condition(text: str) -> str:
     return text
 
 
+def _steps(given: Any) -> Any:
+    """A list of names and {name: settings}, with each in the second form."""
+    items = [dict([pair]) for pair in given.items()] if isinstance(given, Mapping) else _comma_list(given)
+    steps = []
+    for item in items:
+        step = {item: {}} if isinstance(item, str) else item
+        if not isinstance(step, Mapping) or len(step) != 1 or not isinstance(name := next(iter(step)), str):
+            raise ValueError("give each step as a name, or as {name: {setting: value}}; indent settings under the name")
+        if not isinstance(step[name], Mapping | None):
+            raise ValueError(f"the settings of {name} must be keys and values, as in {{{name}: {{setting: value}}}}")
+        steps.append({name.strip(): to_jsonable_python(step[name] or {})})
+    return steps
+
+
+def is_dotted(step: str) -> bool:
+    """Whether a step's name is the path of one of the user's own."""
+    return "." in step or ":" in step
+
+
 # "2k" is no length: it could mean 2000 or 2048.
 Whole = Annotated[int, _whole_number({"": 1}, "2048")]
 Length = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
@@ -131,6 +152,7 @@ Words = Annotated[tuple[Text, ...], BeforeValidator(_comma_list)]
 Delimiter = Annotated[Text, AfterValidator(_delimiter)]
 Encoding = Annotated[Text, AfterValidator(_encoding)]
 Conditions = Annotated[tuple[Annotated[Text, AfterValidator(_condition)], ...], BeforeValidator(_as_list)]
+Steps = Annotated[tuple[dict[str, dict[str, JsonValue]], ...], BeforeValidator(_steps)]
 AnyCase = BeforeValidator(_choice)
 OneOrMany = BeforeValidator(_as_list)
 

@@ -50,15 +50,33 @@ def named_files(arguments: Mapping[str, Any], watch: Watch) -> dict[str, str]:
     return digests
 
 
+def single_files(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """The arguments that name one local file, by their dotted keys."""
+    paths = ((key, given) for key, given in _strings(arguments, "") if _may_be_path(given))
+    return {key: given for key, given in paths if is_local(given) and os.path.isfile(absolute(given))}
+
+
+def with_strings(value: Any, others: Mapping[str, str], key: str = "") -> Any:
+    """Arguments in which the strings at these dotted keys are replaced."""
+    if isinstance(value, Mapping):
+        return {inner: with_strings(item, others, _below(key, inner)) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [with_strings(item, others, _below(key, index)) for index, item in enumerate(value)]
+    return others.get(key, value)
+
+
+def _below(key: str, inner: str | int) -> str:
+    return f"{key}.{inner}" if key else str(inner)
+
+
 def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, Mapping | list):
         for inner, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            below = f"{key}.{inner}" if key else str(inner)
             if key and isinstance(inner, str):  # as in {lists: {banned.txt: 0.5}}
-                yield f"{below}'s key", inner
-            yield from _strings(item, below)
+                yield f"{_below(key, inner)}'s key", inner
+            yield from _strings(item, _below(key, inner))
 
 
 def _may_be_path(text: Any) -> bool:

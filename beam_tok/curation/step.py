@@ -31,7 +31,7 @@ Judge = Callable[[pa.Table], Outcome]
 class Launch(Protocol):
     """What a step may read at launch. A failure is a `ConfigError` or an `InputError` that names the file."""
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, *, unpack: bool = True) -> bytes:
         """A local file or a URL, unpacked if its name says that it is compressed."""
 
     def documents(self, source: SourceConfig) -> Iterator[pa.Table]:

@@ -13,7 +13,16 @@ from beam_tok.shards.parquet import read_shard
 
 logger = logging.getLogger(__name__)
 
-_FOR_DOCUMENTS = {"normalize", "filter", "dedup", "save_documents", "save_dropped", "on_bad_record", "max_bad_share"}
+_FOR_DOCUMENTS = {
+    "normalize",
+    "filter",
+    "curate",
+    "dedup",
+    "save_documents",
+    "save_dropped",
+    "on_bad_record",
+    "max_bad_share",
+}
 _FOR_TOKENS = {"tokenizer", "mix", "validation", "shuffle", "pack"}
 _SOURCE_FOR_TOKENS = {"weight", "max_epochs", "sample_limit"}
 _SOURCE_FOR_BOTH = {"name", "to_split", "block_size", "memory"}

@@ -54,7 +54,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
             raise taken_over(folder)
         launch = _claim(course, folder, before)
         workspace = Workspace(while_owned(folder, launch), course.plan.run)
-        _store(course, clearing, workspace)
+        _store(draft, course, clearing, workspace)
     except RunError as error:  # no work has begun, so an output that can't be written is a mistake in the command
         raise ConfigError(str(error)) from error
     plan, config = course.plan, course.plan.config
@@ -87,7 +87,7 @@ def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
     return owner.launch
 
 
-def _store(course: Course, clearing: Clearing, workspace: Workspace) -> None:
+def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspace) -> None:
     """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
     folder = workspace.folder
     manifest = manifest_if_sound(folder)
@@ -104,6 +104,7 @@ def _store(course: Course, clearing: Clearing, workspace: Workspace) -> None:
         Ledger(digests=kept, lacks_digests=unproven).store(folder)
     for path, content in clearing.write.items():
         folder.write(path, content)
+    workspace.store_step_files(draft.step_files)
     folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
 
 

@@ -1,5 +1,6 @@
 """What a worker process loads for a job."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -49,11 +50,13 @@ class Worker:
         return self.plan.reader(source, self.job.access)
 
     def chain(self, source: str) -> list[Link]:
-        return self.once(("chain", source), lambda: [self._link(*each) for each in self.plan.steps(source).items()])
+        steps = self.plan.steps
+        return self.once(("chain", source), lambda: [self._link(source, *each) for each in steps(source).items()])
 
-    def _link(self, label: str, step: Step) -> Link:
+    def _link(self, source: str, label: str, step: Step) -> Link:
         """Sources that share a step share its set-up too."""
-        return Link(label, self.once(step.identity, lambda: step.load({})))
+        local_path = functools.partial(self.workspace.step_file, copies=self.job.spill_folder.url)
+        return self.once(step.identity, lambda: self.plan.link(source, label, step, local_path))._replace(label=label)
 
     def meter_for(self, during: str) -> Meter:
         return lambda name, numbers: self.meter(f"{during}.{name}", numbers)

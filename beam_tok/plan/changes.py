@@ -12,7 +12,7 @@ from beam_tok.plan.model import Plan
 from beam_tok.shards.manifest import TokenizerInfo
 
 # These can't change a shard. What says where files lie is left out too: the files themselves are compared.
-_FREE = ("output", "sources", "filter", "storage_options", "max_bad_share")
+_FREE = ("output", "sources", "normalize", "filter", "curate", "storage_options", "max_bad_share")
 _FREE_IN_SOURCE = ("name", "path", "extensions", "exclude", "data_files", "memory", "storage_options")
 _FREE_IN_TOKENIZER = ("path", "revision", "engine")
 _FREE_IN_FILTER: Any = {"custom": {"__all__": {"unwatched"}}}
@@ -37,6 +37,8 @@ def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
         settings[f"sources.{name}"] = source.model_dump(mode="json", exclude=set(_FREE_IN_SOURCE))
         filters = config.filter_for(source)
         settings[f"sources.{name}"]["filter"] = filters.model_dump(mode="json", exclude=_FREE_IN_FILTER)
+        settings[f"sources.{name}"]["normalize"] = config.normalize_for(source).model_dump(mode="json")
+        settings[f"sources.{name}"]["curate"] = config.curate_for(source)
         for custom in filters.custom:
             settings[f"the code of the filter {custom.path}"] = plan.filter_code[custom.path]
     if config.corpus_decisions:
@@ -83,8 +85,10 @@ def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
         for fact in before | after:
             if before.get(fact) == after.get(fact):
                 continue
-            if not (argument := _ARGUMENT.match(fact)):
+            if not fact.startswith(FILE_OF):
                 yield f"{fact} was {_shown(before.get(fact))} and is now {_shown(after.get(fact))}"
+            elif not (argument := _ARGUMENT.match(fact)):
+                yield f"{fact} has changed"
             elif argument.groups() not in unwatched:
                 yield (
                     f"{fact} has changed (if the filter only writes there, "

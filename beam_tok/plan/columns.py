@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from beam_tok.blocks import DETAIL
 from beam_tok.config import Config, SourceConfig
 from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import field_column
@@ -16,11 +17,31 @@ def kept_name(field: str) -> str:
     return f"original_{field}" if field.lower() in _OURS or field.startswith("_") else field
 
 
+def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
+    """Each field that the source's steps read, and the setting that names it."""
+    return {field: f"the column of {step.title}" for step in steps_for(config, source).values() for field in step.reads}
+
+
+def _added_columns(config: Config, kept: list[str]) -> list[Column]:
+    """Every source has them all; one that lacks a step has nulls in its column."""
+    types: dict[str, str] = {}
+    for source in config.sources:
+        taken = {*kept, *_OURS, DETAIL, "drop"}
+        for step in steps_for(config, source).values():
+            for name, type in step.adds.items():
+                alike = (other for other in types if other.lower() == name.lower())
+                if name.lower() in taken or name.startswith("_") or any((o, types[o]) != (name, type) for o in alike):
+                    raise ConfigError(
+                        f'The step {step.title} adds the column "{name}", but that name is taken. Give another.'
+                    )
+                taken.add(name.lower())
+                types[name] = type
+    return [Column(name, None, type) for name, type in types.items()]
+
+
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Each field that the source's records must have, and the setting that names it."""
-    others = {
-        field: f"the column of {step.title}" for step in steps_for(config, source).values() for field in step.reads
-    }
+    others = step_fields(config, source)
     # A column whose type is given may be too rare for the launch to see.
     others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
     if source.id_field and source.id_field != "id":  # records without the usual id get a hash
@@ -41,7 +62,9 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
     names = [kept_name(field).lower() for field in types]
     if clash := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
-    columns = {}
+    if config.curates and DETAIL in names:
+        raise ConfigError(f'keep_columns has "{DETAIL}", a name that curate needs for dropped documents. Leave it out.')
+    added, columns = _added_columns(config, names), {}
     for source in config.sources:
         kept = [
             Column(kept_name(field), field if field in source.keep_columns else None, common_type(found))
@@ -49,5 +72,5 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         ]
         steps = steps_for(config, source).values()
         read = [Column(field_column(*field), *field) for step in steps for field in step.reads.items()]
-        columns[source.name] = tuple(dict.fromkeys(kept + read))
+        columns[source.name] = tuple(dict.fromkeys(kept + added + read))
     return columns

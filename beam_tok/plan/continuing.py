@@ -89,7 +89,7 @@ def _has_ended(old: Plan, workspace: Workspace) -> bool:
 def _without_plan(draft: Draft, folder: Folder) -> Course:
     """A run's name starts with a hash of its plan, so a lost plan can be stored again by the same command."""
     owner, is_finished = read_owner(folder), is_our_manifest(folder.read_if_present(MANIFEST) or b"")
-    runs = [run for run, names in stored_runs(folder).items() if names - {"units", "ended"}]
+    runs = [run for run, names in stored_runs(folder).items() if names - {"units", "files", "ended"}]
     if owner and owner.run not in runs and not is_finished:  # it was stopped as it cleared the output
         runs = []
     # A run that trained its tokenizer finds it at tokenizer.path the next time.

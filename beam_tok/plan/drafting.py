@@ -10,10 +10,10 @@ from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
 from beam_tok.plan import stored_sources
-from beam_tok.plan.columns import named_fields, plan_columns
-from beam_tok.plan.launching import filter_code, step_dependencies
+from beam_tok.plan.columns import named_fields, plan_columns, step_fields
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
 from beam_tok.plan.rules import look_by_any_rules
+from beam_tok.plan.step_files import StepFiles, filter_code
 from beam_tok.plan.units import cut_units, default_block_size, text_size
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import TokenizerInfo
@@ -51,6 +51,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
     columns = plan_columns(config, seen)
     watch = _watch(config, access, found)
+    step_files = StepFiles(config, access, watch)
     units: list[Unit] = []
     sources = {}
     for source in config.sources:
@@ -69,7 +70,8 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
             if source.name in stored
             else None,
             reading_rules=found[source.name].rules,
-            depends_on=step_dependencies(config, source, watch),
+            depends_on=step_files.dependencies_of(source),
+            step_files=step_files.files_of(source),
         )
     plan = Plan(
         settings=config.model_dump(mode="json", exclude_unset=True),
@@ -80,7 +82,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
         inherits_cut_documents=any(manifest.may_hold_cut_documents for _, manifest in all_outputs),
         has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
     )
-    return Draft(plan, units, found, tokenizer_files, access, tuple(watch.seen))
+    return Draft(plan, units, found, tokenizer_files, access, tuple(watch.seen), step_files.contents)
 
 
 def _with_sources(config: Config, record_groups: int | None) -> Config:
@@ -129,13 +131,13 @@ def _look_at(
     storage = access.source(source.name)
     if stored:
         found = stored_sources.stored_files(source, stored)
-        return found, stored_types(found.files[0], source, storage)
+        return found, stored_types(found.files[0], source, storage, step_fields(config, source))
     if not (source.path or source.dataset):
         return Found([], [], 1), {}
     files, skipped, passed_over = list_files(source, storage, config.output)
     named = named_fields(config, source)
     columns = tuple(Column(field, field, "string") for field in named)
-    skips, removes_nuls = config.on_bad_record == "skip", config.normalize.control_characters
+    skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = Reader(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
     seen, rules, refusal = look_by_any_rules(lambda r: preview(files, r, named, _PREVIEW_SIZE), reader, config, access)
     warn_anew(source, seen.warnings)

@@ -1,7 +1,8 @@
 """What a plan holds."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic import Field
 from beam_tok.blocks import BlockKey, File, Unit
 from beam_tok.config import Config
 from beam_tok.config.access import Access
+from beam_tok.curation.chain import Link
 from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import Step
 from beam_tok.shards.manifest import FORMAT_VERSION, Stored, TokenizerInfo
@@ -29,6 +31,7 @@ class SourcePlan(Stored):
     columns: tuple[Column, ...]
     bytes_per_token: float | None = None  # set where the source is a finished output's tokens
     depends_on: dict[str, str] | None = None  # the files and libraries of its steps; the first release noted none
+    step_files: dict[str, dict[str, str]] = Field(default_factory=dict)  # by step and name: the stored name
     reading_rules: int = 1  # see READING_RULES
     rules_from: dict[int, int] = Field(default_factory=dict)  # those that hold instead from a unit's number on
 
@@ -65,6 +68,11 @@ class Plan(Stored):
         steps, has_text = steps_for(self.config, self.config.source(name)), not self.sources[name].bytes_per_token
         return {label: step for label, step in steps.items() if has_text or not step.needs_text}
 
+    def link(self, name: str, label: str, step: Step, local_path: Callable[[str], str]) -> Link:
+        """Load one of a source's steps. `local_path` finds a file by its stored name."""
+        files = self.sources[name].step_files.get(label, {})
+        return Link(label, step.load({key: local_path(stored) for key, stored in files.items()}))
+
     @property
     def all_steps(self) -> list[Step]:
         return [step for name in self.sources for step in self.steps(name).values()]
@@ -81,7 +89,7 @@ class Plan(Stored):
             skips_bad_records=config.on_bad_record == "skip",
             rules=source.reading_rules,
             piece_size=_BYTES_IN_TOKEN * config.pack.seq_len if cuts_documents else None,
-            removes_nuls=config.normalize.control_characters,
+            removes_nuls=config.normalize_for(config.source(name)).control_characters,
             rules_from=source.rules_from,
         )
 
@@ -115,4 +123,5 @@ class Draft:
     found: dict[str, Found]
     tokenizer_files: TokenizerFiles | None
     access: Access
-    also_reads: tuple[str, ...] = ()  # the files that filters name
+    also_reads: tuple[str, ...] = ()  # the files that steps name
+    step_files: dict[str, bytes] = field(default_factory=dict)  # by their stored names

@@ -10,9 +10,11 @@ import shlex
 from typing import Any
 
 from beam_tok.blocks import File
-from beam_tok.config import Config, FilterConfig, NormalizeConfig, SourceConfig, TokenizerConfig
+from beam_tok.config import Config, NormalizeConfig, SourceConfig, TokenizerConfig
 from beam_tok.config.access import Access
 from beam_tok.config.settings import default_name
+from beam_tok.curation.normalize import Normalize
+from beam_tok.curation.registry import steps_for
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.plan.columns import kept_name
 from beam_tok.plan.model import Draft, Found
@@ -213,9 +215,15 @@ def _warn_of_dropped_settings(index: int, config: Config, outputs: Outputs) -> N
 def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
     is_mixed = len(stored) < len(config.sources)
     for name in stored:
+        source = config.source(name)
+        # Beside sources of text, the shared normalize is meant for those.
+        normalizes = config.normalize_for(source).model_dump() != NormalizeConfig().model_dump()
         needing_text = {
-            "filter": config.filter_for(config.source(name)).model_dump() != FilterConfig().model_dump(),
-            "normalize": config.normalize.model_dump() != NormalizeConfig().model_dump() and not is_mixed,
+            step.title: step.needs_text
+            for step in steps_for(config, source).values()
+            if not isinstance(step, Normalize)
+        } | {
+            "normalize": normalizes and (source.normalize is not None or not is_mixed),
             "save_documents": config.save_documents,
             "tokenizer.train": config.tokenizer.train,
             "dedup beside sources of text": is_mixed and config.dedup != "none",

@@ -1,8 +1,10 @@
 """The hidden folder in which a run keeps its plan, receipts and decisions."""
 
+import contextlib
+import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import xxhash
@@ -15,10 +17,11 @@ from beam_tok.shards.checksums import sealed, unsealed, unsealed_json
 from beam_tok.shards.folder import PLAN, TOKENIZER, WORK, Folder, digest_of
 from beam_tok.shards.manifest import FORMAT_VERSION, TokenizerInfo
 from beam_tok.shards.ownership import RUN_FOLDER
+from beam_tok.storage import Storage, is_local, join
 
 REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
 _UNITS_IN_PAGE = 10_000
-_FOLDERS = ("scratch", "copies", "failed", "units", "receipts")
+_FOLDERS = ("scratch", "copies", "failed", "files", "units", "receipts")
 _FILES = ("decision.json", "trained.json", "ended")
 
 
@@ -51,6 +54,12 @@ def stored_runs(folder: Folder) -> dict[str, set[str]]:
         if (name := match[2].partition("/")[0]) in (*_FOLDERS, *_FILES):
             runs[match[1]].add(name)
     return dict(runs)
+
+
+def _has_digest(file: str, name: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
+        return name.startswith(f"{hashlib.file_digest(stream, 'sha256').hexdigest()}/")
+    return False
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,20 @@ class Workspace:
 
     def failure_path(self, input_file: str) -> str:
         return self.path(f"failed/{xxhash.xxh3_128_hexdigest(input_file.encode())}")
+
+    def store_step_files(self, contents: Mapping[str, bytes]) -> None:
+        for name, content in contents.items():
+            self.folder.update(self.path(f"files/{name}"), content)
+
+    def step_file(self, name: str, copies: str) -> str:
+        """A local path to a step's file, whose name starts with its digest. A remote one is fetched into `copies`."""
+        path = self.path(f"files/{name}")
+        local = self.folder.url_of(path) if is_local(self.folder.url) else join(copies, f"files/{name}")
+        if not is_local(self.folder.url) and not _has_digest(local, name):
+            Folder(copies, Storage()).write(f"files/{name}", self.folder.read_if_present(path) or b"")
+        if not _has_digest(local, name):
+            raise self.lost(path)
+        return local
 
     def write_checked(self, path: str, content: bytes) -> None:
         self.folder.write(path, sealed(path, content))

@@ -1,18 +1,18 @@
 """Reading a finished output's tokens as a source, to pack, mix or shuffle them again."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import COLUMN_TYPES, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, File, Unit, runs_of
+from beam_tok.blocks import COLUMN_TYPES, FIELD, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, File, Unit, runs_of
 from beam_tok.config import SourceConfig
-from beam_tok.errors import ConfigError
+from beam_tok.errors import ConfigError, InputError
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import StoredFile
-from beam_tok.shards.parquet import ROW_COLUMNS, open_shard, read_shard, unpack_documents
-from beam_tok.sources.fields import missing_field
+from beam_tok.shards.parquet import ROW_COLUMNS, open_shard, reading, unpack_documents
+from beam_tok.sources.fields import Column, missing_field
 from beam_tok.sources.reader import Reader, file_place
 from beam_tok.storage import Storage
 
@@ -24,21 +24,44 @@ def _shard(file: File, storage: Storage) -> tuple[Folder, StoredFile]:
     return folder, StoredFile(path=file.name, bytes=file.size, digest=file.version)
 
 
-def stored_types(file: File, source: SourceConfig, storage: Storage) -> dict[str, set[str]]:
-    """The type of each column that the source keeps."""
-    if not source.keep_columns:
+def _column_of(field: str, columns: Collection[str]) -> str | None:
+    """The label that holds a field which a step reads."""
+    return next((name for name in (f"original_{field}", field) if name in (*columns, "id", "source")), None)
+
+
+def stored_types(file: File, source: SourceConfig, storage: Storage, read: Mapping[str, str]) -> dict[str, set[str]]:
+    """The type of each column that the source keeps. `read` has the fields of its steps, with their settings."""
+    if not (source.keep_columns or read):
         return {}
     schema = open_shard(*_shard(file, storage)).schema_arrow
     lists = {field.name: field.type.value_type for field in schema if field.name not in ROW_COLUMNS}
     if absent := [name for name in source.keep_columns if name not in lists]:
         raise ConfigError(f"{file.path} {missing_field(absent[0], 'keep_columns', lists)}")
+    if absent := [field for field in read if not _column_of(field, lists)]:
+        raise ConfigError(f"{file.path} {missing_field(absent[0], read[absent[0]], ['id', 'source', *lists])}")
     names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
     return {name: {names.get(lists[name], "string")} for name in source.keep_columns}
 
 
+def _typed(labels: pa.Table, name: str | None, column: Column, file: File) -> pa.ChunkedArray:
+    try:
+        return labels[name].cast(COLUMN_TYPES[column.type])
+    except (KeyError, TypeError, pa.ArrowException) as error:
+        raise InputError(
+            f'{file.path} has no column "{column.field}" of {column.type} values ({error}). '
+            "Mend the condition or keep_columns, or give each output a source of its own."
+        ) from None
+
+
 def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
-    kept = [column.field for column in reader.columns if column.field]
-    tokens, labels = unpack_documents(read_shard(*_shard(file, reader.storage), [*ROW_COLUMNS, *kept]))
+    shard = open_shard(*_shard(file, reader.storage))
+    present = [name for name in shard.schema_arrow.names if name not in ROW_COLUMNS]
+    wanted = {
+        c: _column_of(c.field, present) if c.name.startswith(FIELD) else c.field for c in reader.columns if c.field
+    }
+    kept = [name for name in present if name in wanted.values()]
+    with reading(*_shard(file, reader.storage)):
+        tokens, labels = unpack_documents(shard.read([*ROW_COLUMNS, *kept], use_threads=False))
     count = len(labels)
     columns = {
         "id": labels["id"].cast(pa.large_string()),
@@ -46,8 +69,9 @@ def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
         "source": pa.repeat(pa.scalar(reader.source.name, pa.large_string()), count),
     }
     for column in reader.columns:
-        values = labels[column.field] if column.field else pa.nulls(count)
-        columns[column.name] = values.cast(COLUMN_TYPES[column.type])
+        columns[column.name] = (
+            _typed(labels, wanted[column], column, file) if column.field else pa.nulls(count, COLUMN_TYPES[column.type])
+        )
     columns[PLACE] = np.arange(count, dtype=np.uint64) + np.uint64(file_place(reader.source.name, file))
     columns[SIZE] = np.ceil(tokens.lengths * bytes_per_token).astype(np.int64)  # the text itself is not stored
     columns[VALIDATION] = np.full(count, file.name.startswith("validation/"))

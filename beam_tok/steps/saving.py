@@ -16,7 +16,8 @@ def keeping_dropped(block: Block, config: Config) -> Block:
 
 def with_saved_documents(block: Block, config: Config) -> Block:
     if block.dropped:
-        block = _with_file(block, DROPPED_DOCUMENTS, pa.concat_tables(block.dropped).drop_columns([DETAIL]))
+        dropped = pa.concat_tables(block.dropped)
+        block = _with_file(block, DROPPED_DOCUMENTS, dropped if config.curates else dropped.drop_columns([DETAIL]))
     if config.save_documents and len(block):
         block = _with_file(block, DOCUMENTS, document_columns(block.table))
     return replace(block, dropped=None)

@@ -55,6 +55,8 @@ def verify_output(
         problems += [*tokenizer_check.result(), *check_companions(output)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # so that an interrupt doesn't wait for every shard
+        if comparison:
+            comparison.close()
     return Verification(
         problems=[_with_true_fix(problem, output) for problem in dict.fromkeys(problems)],
         shards=len(manifest.shards),

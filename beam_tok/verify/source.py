@@ -1,6 +1,8 @@
 """Reading the source again, and encoding it with the reference library."""
 
+import functools
 import itertools
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -11,12 +13,14 @@ import pyarrow.compute as pc
 from beam_tok.blocks import Block, Ints, Unit, runs_of
 from beam_tok.config.access import Access
 from beam_tok.curation.chain import Link, run_chain
+from beam_tok.curation.user_step import UserStep
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.inspection.output import Output
 from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import PLAN
 from beam_tok.shards.manifest import Shard, TokenizerInfo
 from beam_tok.steps.reading import unit_blocks
+from beam_tok.storage import absolute
 from beam_tok.verify.files import unit_of
 from beam_tok.verify.findings import Problem
 from beam_tok.verify.matching import Checklist, Pick, kept_hashes, labels_of, text_content
@@ -43,6 +47,24 @@ class Comparison:
             )
         self._output, self._plan, self._config = output, plan, plan.config
         self._access = Access(output.folder.storage, {})
+        self._copies = tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True)
+        self._chains = {name: self._chain(name) for name in plan.sources}
+
+    def _chain(self, source: str) -> list[Link]:
+        """The steps that change a document. The others only take documents away."""
+        plan, workspace = self._plan, Workspace(self._output.folder, self._plan.run)
+        steps = {label: step for label, step in plan.steps(source).items() if step.rewrites or step.adds}
+        for step in steps.values():
+            if isinstance(step, UserStep) and not step.code.items() <= (plan.sources[source].depends_on or {}).items():
+                raise ConfigError(
+                    f"The step {step.title}, or something that it imports, has changed since the run. "
+                    f"Restore it, to compare with the source. Or: {_WITHOUT}"
+                )
+        local_path = functools.partial(workspace.step_file, copies=absolute(self._copies.name))
+        return [plan.link(source, label, step, local_path) for label, step in steps.items()]
+
+    def close(self) -> None:
+        self._copies.cleanup()
 
     def run(self, picks: list[Pick], pool: Executor) -> tuple[int, list[Problem]]:
         """Return how many documents were compared, and the problems. The picks are all shards, or all saved texts."""
@@ -85,9 +107,7 @@ class Comparison:
         source = itertools.repeat(block.key.source)
         block = block.with_table(block.table.filter(checklist.awaits(labels_of(block.array("id"), source))))
         if len(block):
-            # Other steps only take documents away, and a user's filter would run code that the output names.
-            steps = self._plan.steps(block.key.source)
-            block = run_chain(block, [Link(label, step.load({})) for label, step in steps.items() if step.rewrites])
+            block = run_chain(block, self._chains[block.key.source])
             labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
             for document in zip(labels, kept, self._contents(block, checklist), strict=True):
                 checklist.tick(*document)

@@ -1,0 +1,192 @@
+"""A step of the user's own, named in `curate` by its dotted path.
+
+It is given a document, or with `batched = True` a table of them, and returns what changes: a dict of `drop`, `text`
+and columns.
+"""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import JsonValue
+
+from beam_tok.blocks import COLUMN_TYPES, Mask, document_columns, to_mask
+from beam_tok.curation.columns import masks_by_reason
+from beam_tok.curation.dependencies import FILE_OF, Watch, imported_code, named_files, single_files, with_strings
+from beam_tok.curation.step import Judge, Launch, Outcome, Step, field_column
+from beam_tok.curation.users_code import REASON, code_digest, find_target, set_up, short_name
+from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
+
+_CONTRACT = 'Return None to keep a document, or a dict of what changes: "drop" with a reason, "text", or a column.'
+
+
+class UserStep(Step):
+    name = "user's step"
+    rewrites = True
+    holds_gil = True
+
+    path: str
+    arguments: dict[str, JsonValue]
+
+    @property
+    def title(self) -> str:
+        return self.path
+
+    @cached_property
+    def target(self) -> Any:
+        target = find_target("step", self.path, self.arguments)
+        is_pythons = (getattr(target, "__module__", None) or "").partition(".")[0] in sys.stdlib_module_names
+        if is_pythons or (inspect.isclass(target) and not any("__call__" in vars(base) for base in target.__mro__)):
+            raise ConfigError(f'"{self.path}" is no step. Give a function of yours, or a class that has __call__.')
+        return target
+
+    @property
+    def reads(self) -> dict[str, str]:
+        return self._declared("reads")
+
+    @property
+    def adds(self) -> dict[str, str]:
+        return self._declared("adds")
+
+    def _declared(self, attribute: str) -> dict[str, str]:
+        given = getattr(self.target, attribute, {})
+        names = {str: "string", int: "int", float: "float", bool: "bool", **{name: name for name in COLUMN_TYPES}}
+        if not isinstance(given, Mapping) or any(kind not in list(names) for kind in given.values()):
+            raise ConfigError(
+                f'{attribute} of the step "{self.path}" must map names to types, as in {{"score": "float"}}. '
+                f"The types are {listed(COLUMN_TYPES)}."
+            )
+        return {str(name): names[kind] for name, kind in given.items()}
+
+    @property
+    def _watched(self) -> dict[str, JsonValue]:
+        return {key: own for key, own in self.arguments.items() if key not in getattr(self.target, "unwatched", ())}
+
+    def depends_on(self, watch: Watch) -> dict[str, str]:
+        files = {f"{FILE_OF}{self.path}'s {key}": own for key, own in named_files(self._watched, watch).items()}
+        return files | self.code
+
+    @property
+    def code(self) -> dict[str, str]:
+        module = inspect.getmodule(self.target)
+        return {f"the code of the step {self.path}": code_digest(self.target)} | (
+            imported_code(module) if module else {}
+        )
+
+    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+        """Each copy keeps its file's name, by which some libraries tell its format."""
+        named = single_files(self._watched)
+        return {f"{key}/{os.path.basename(path)}": launch.read(path, unpack=False) for key, path in named.items()}
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        copies = {name.rpartition("/")[0]: path for name, path in files.items()}
+        function, lock = set_up("step", self.path, with_strings(self.arguments, copies)), threading.Lock()
+        call = self._on_table if getattr(self.target, "batched", False) else self._on_each
+        reads = self.reads
+
+        def judge(table: pa.Table) -> Outcome:
+            documents = document_columns(table)
+            writable = {field.name: field.type for field in documents.schema if field.name not in ("id", "source")}
+            for name in (name for name in reads if name not in documents.column_names):
+                documents = documents.append_column(name, table[field_column(name, reads[name])])
+            with lock:
+                changes = call(function, documents)
+            return self._outcome(changes, documents, writable)
+
+        return judge
+
+    def _call(self, function: Callable[[Any], Any], given: Any, about: str) -> Any:
+        try:
+            return function(given)
+        except Exception as error:
+            raise RunError(
+                f'The step "{self.path}", on {about}, raised {type(error).__name__}: {error}. Mend the step.'
+            ) from error
+
+    def _on_each(self, function: Callable[[Any], Any], documents: pa.Table) -> dict[str, Any]:
+        """Return the changes as columns, as a batched step does."""
+        before, after, drops = documents.to_pylist(), [], []
+        for document in before:
+            about, own = f'document "{document["id"]}" of source "{document["source"]}"', dict(document)
+            result = self._call(function, own, about)
+            if isinstance(result, bool | np.bool_):
+                result = {"drop": not result}
+            if not isinstance(result, Mapping | None):
+                raise RunError(f'The step "{self.path}", on {about}, returned {result!r:.80}. {_CONTRACT}')
+            own |= result or {}
+            drops.append(own.pop("drop", None))
+            after.append(own)
+        pairs = list(zip(before, after, strict=True))
+        names = {name for old, new in pairs for name in new if name not in old or new[name] is not old[name]}
+        return {name: [new.get(name, old.get(name)) for old, new in pairs] for name in names} | {"drop": drops}
+
+    def _on_table(self, function: Callable[[Any], Any], documents: pa.Table) -> dict[str, Any]:
+        about = f'a block of source "{documents["source"][0]}"'
+        result = self._call(function, documents, about)
+        if isinstance(result, pa.Table):
+            return dict(zip(result.column_names, result.columns, strict=True))
+        if not isinstance(result, Mapping | None):
+            raise RunError(f'The step "{self.path}", on {about}, returned a {type(result).__name__}. {_CONTRACT}')
+        return dict(result or {})
+
+    def _outcome(self, changes: dict[str, Any], documents: pa.Table, writable: Mapping[str, pa.DataType]) -> Outcome:
+        drops = self._drops(changes.pop("drop", {}), len(documents))
+        columns = {}
+        for name, values in changes.items():
+            if name not in documents.column_names:
+                raise RunError(
+                    f'The step "{self.path}" returned "{name}", which is no column. '
+                    f'Declare it with its type, as in: adds = {{"{name}": "float"}}'
+                )
+            column = self._column(name, values, documents[name])
+            if name in writable:
+                columns[name] = column
+            elif not column.equals(documents[name].chunk(0)):
+                raise RunError(f'The step "{self.path}" changed "{name}". It may change only text and columns.')
+        return Outcome(drops, columns.pop("text").fill_null("") if "text" in columns else None, columns)
+
+    def _column(self, name: str, values: Any, old: pa.ChunkedArray) -> pa.Array:
+        try:
+            column = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else pa.array(values)
+            if name == "text" and not (pa.types.is_null(column.type) or "string" in str(column.type)):
+                raise TypeError(f"it holds {column.type}")
+            column = column.cast(old.type)
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise RunError(f'The step "{self.path}" gave "{name}" a value of the wrong type: {error}.') from None
+        if len(column) != len(old):
+            raise self._wrong_count(name, len(column), len(old))
+        return column
+
+    def _wrong_count(self, name: str, values: int, documents: int) -> RunError:
+        return RunError(
+            f'The step "{self.path}" gave {values:,} values of "{name}" for {documents:,} documents. '
+            'Give one for each, in order, and remove documents only through "drop".'
+        )
+
+    def _drops(self, given: Any, documents: int) -> dict[str, Mask]:
+        """`given` maps reasons to masks, or has for each document a reason or a truth value."""
+        if isinstance(given, Mapping):
+            try:
+                return {str(self._reason(reason)): to_mask(mask, documents) for reason, mask in given.items()}
+            except BeamTokError as error:
+                raise RunError(f'The step "{self.path}" returned a wrong "drop". {error}') from None
+        values = given.to_pylist() if hasattr(given, "to_pylist") else given
+        if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != documents:
+            raise self._wrong_count("drop", len(values) if isinstance(values, Sequence | np.ndarray) else 1, documents)
+        return masks_by_reason([self._reason(value) for value in values])
+
+    def _reason(self, given: Any) -> str | None:
+        name = short_name(self.path)
+        if given is None or isinstance(given, bool | np.bool_):
+            return name if given else None
+        if isinstance(given, str) and REASON.fullmatch(given):
+            return f"{name}_{given}"
+        raise RunError(
+            f'The step "{self.path}" gave {given!r:.80} as a reason. Give a short one, such as "too_many_links".'
+        )

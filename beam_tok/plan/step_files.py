@@ -1,0 +1,122 @@
+"""Getting the document steps ready at launch: their files, and all else that a resume must compare."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from beam_tok.blocks import File, Span, Unit
+from beam_tok.config import Config, SourceConfig
+from beam_tok.config.access import Access
+from beam_tok.curation.custom import Custom
+from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
+from beam_tok.curation.registry import steps_for
+from beam_tok.curation.step import Step
+from beam_tok.curation.users_code import code_digest
+from beam_tok.errors import ConfigError, InputError, listed
+from beam_tok.plan.units import DEFAULT_BLOCK_SIZE
+from beam_tok.shards.folder import digest_of
+from beam_tok.sources.formats.registry import describe_name
+from beam_tok.sources.listing import list_files
+from beam_tok.sources.preview import preview
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.streams import as_utf8, open_stored
+from beam_tok.storage import absolute
+from beam_tok.storage.urls import base_name
+
+_PREVIEW_SIZE = 100_000
+
+
+@dataclass
+class _Launch:
+    """What one step reads."""
+
+    config: Config
+    access: Access
+    watch: Watch
+    step: str
+    named: list[str] = field(default_factory=list)
+
+    def read(self, path: str, *, unpack: bool = True) -> bytes:
+        url, storage = absolute(path), self.access.storage
+        self.named.append(path)
+        self.watch.seen.add(url)
+        try:
+            if (entry := storage.stat(url)) is None:
+                raise ConfigError(
+                    f"The step {self.step} names {path}, but there is no such file. "
+                    "Paths are relative to the working folder."
+                )
+            compression = describe_name(base_name(url))[2] if unpack else "none"
+            file = File(url, path, entry.size or 0, entry.version, "", compression, download=entry.size is None)
+            with open_stored(file, storage, is_text=True) as stored, as_utf8(stored, compression, "utf-8") as stream:
+                return stream.read()
+        except ConfigError:
+            raise
+        except Exception as error:  # each decompressor's library has an error class of its own
+            raise InputError(
+                f"The step {self.step} can't read {path}: {error}. Check your access to it, or fetch it again."
+            ) from None
+
+    def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
+        if not (source.path or source.dataset):
+            raise ConfigError(f'"{source.name}" of the step {self.step} has no path or dataset. Give it one.')
+        storage = self.access.step_source(source.name)
+        files = list_files(source, storage, self.config.output).files
+        self.named += [source.name]
+        self.watch.seen.update(file.path for file in files)
+        reader = Reader(source, storage, (), DEFAULT_BLOCK_SIZE, self.config.max_record_size, skips_bad_records=False)
+        preview(files, reader, dict.fromkeys(source.text_field, "text_field"), _PREVIEW_SIZE)
+        for block in reader.blocks(Unit(source.name, 0, tuple(map(Span, files)), DEFAULT_BLOCK_SIZE)):
+            yield block.table.select(["id", "text"])
+
+
+class _Ready(NamedTuple):
+    files: dict[str, str]
+    named: list[str]  # what the user called those that it was made from
+
+
+class StepFiles:
+    """Each distinct step is got ready once, however many sources share it."""
+
+    def __init__(self, config: Config, access: Access, watch: Watch) -> None:
+        self._config, self._access, self._watch = config, access, watch
+        self._ready: dict[str, _Ready] = {}
+        self.contents: dict[str, bytes] = {}  # by their stored names, each of which starts with its digest
+
+    def files_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
+        """For each step that has files, the stored name of each."""
+        steps = steps_for(self._config, source)
+        return {label: files for label, step in steps.items() if (files := self._get_ready(step).files)}
+
+    def dependencies_of(self, source: SourceConfig) -> dict[str, str]:
+        facts: dict[str, str] = {}
+        for label, step in steps_for(self._config, source).items():
+            files, named = self._get_ready(step)
+            facts[f"the version of the step {label}"] = str(step.version)
+            if files:
+                facts[f"{FILE_OF}{listed(named, 5)}, for {label},"] = digest_of(repr(sorted(files.items())).encode())[
+                    :16
+                ]
+            facts |= library_versions(*step.libraries) | step.depends_on(self._watch)
+        return facts
+
+    def _get_ready(self, step: Step) -> _Ready:
+        if step.identity not in self._ready:
+            launch, files = _Launch(self._config, self._access, self._watch, step.title), {}
+            for name, content in step.pack_files(launch).items():
+                files[name] = f"{digest_of(content)}/{_plain(base_name(name))}"
+                self.contents[files[name]] = content
+            self._ready[step.identity] = _Ready(files, launch.named)
+        return self._ready[step.identity]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w.+-]|^\.", "_", name[-100:])
+
+
+def filter_code(config: Config) -> dict[str, str]:
+    steps = (step for source in config.sources for step in steps_for(config, source).values())
+    return {step.title: code_digest(step.target) for step in steps if isinstance(step, Custom)}
