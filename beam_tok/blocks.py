@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -73,6 +74,14 @@ class BlockKey(NamedTuple):
         return f"{self.source}-{self.unit:05}-{self.part:03}"
 
 
+class Reached(IntEnum):
+    """How far a block has come."""
+
+    READ = 0
+    CHOSEN = 1  # curated, with the decisions over the whole corpus applied
+    TOKENIZED = 2
+
+
 @dataclass(frozen=True)
 class Block:
     """Documents or packed rows, with the counts so far. Its content depends on the input and the config alone."""
@@ -83,6 +92,8 @@ class Block:
     last: bool = True  # of its unit
     made_from: str = ""  # fingerprint of its unit
     side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
+    reached: Reached = Reached.READ
+    as_read: str = ""  # a digest of its documents, where a user's step must not change them yet
     steps: int = 0  # how many document steps it has passed
     dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
 

@@ -31,6 +31,8 @@ def print_summary(manifest: Manifest) -> None:
     )
     if totals.dropped:
         print_line(f"Dropped: {', '.join(f'{number:,} {reason}' for reason, number in totals.dropped.items())}")
+    if manifest.config.get("curate") or any(source.get("curate") for source in manifest.config.get("sources", ())):
+        _print_steps(manifest)
     if totals.tokens_dropped:
         print_line(f"Tokens dropped by max_tokens or tail: {totals.tokens_dropped:,}")
     for name, source in manifest.sources.items():
@@ -60,6 +62,15 @@ def print_summary(manifest: Manifest) -> None:
     if manifest.tokenizer:
         print_line()
         print_tokenizer(manifest.tokenizer)
+
+
+def _print_steps(manifest: Manifest) -> None:
+    for name, source in manifest.sources.items():
+        print_line()
+        rows = [[s.name, s.documents_in, s.documents_in - s.documents_out, s.documents_changed] for s in source.steps]
+        print_table([f"Steps of {name}", "In", "Dropped", "Changed"], rows)
+        for step in (step for step in source.steps if step.counts):
+            print_line(f"{step.name}: {', '.join(f'{number:,} {what}' for what, number in step.counts.items())}")
 
 
 def print_tokenizer(info: TokenizerInfo) -> None:

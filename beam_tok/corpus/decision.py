@@ -43,6 +43,7 @@ class Decision(Stored):
     validation_cutoff: int = 0
     shares: dict[str, Share] = Field(default_factory=dict)
     groups: list[Group] = Field(default_factory=list)
+    planned_tokens: dict[str, int] = Field(default_factory=dict)  # by source in a mix; under "", for validation
     narrowed: dict[str, Narrowed] = Field(default_factory=dict)  # between the two passes that find a cutoff
 
     @property

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from beam_tok.blocks import Block
+from beam_tok.blocks import Block, Reached
 from beam_tok.curation.chain import Link, run_chain, run_step
 from beam_tok.curation.mapping import mapping
 from beam_tok.errors import RunError
 from beam_tok.job.worker import Worker
+from beam_tok.steps.guarding import accounted, check_as_read
 
 
 def curated(worker: Worker, block: Block, during: str) -> Block:
@@ -16,7 +17,11 @@ def curated(worker: Worker, block: Block, during: str) -> Block:
 
 
 def curate(worker: Worker, block: Block) -> Iterator[Block]:
-    yield curated(worker, block.reconciled(), "curate")
+    if not (block.has_text or worker.plan.sources[block.key.source].bytes_per_token):
+        raise RunError("Normalize needs text. Put it before Tokenize, and before any step that removes the text.")
+    if block.reached == Reached.READ:
+        check_as_read(worker, block)
+    yield curated(worker, accounted(worker, block), "curate")
 
 
 def map_documents(

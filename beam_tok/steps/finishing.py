@@ -15,6 +15,7 @@ from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKEN
 from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals
 from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
 from beam_tok.shards.receipts import Receipt, step_reports, sum_counts, totals_of
+from beam_tok.steps.guarding import check_planned_tokens
 from beam_tok.steps.regrouping import bucket_key
 from beam_tok.tokenization.encoder import read_tokenizer
 
@@ -97,6 +98,7 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
 
 def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manifest:
     counts = sum_counts(receipts)
+    check_planned_tokens(worker, counts)
     shards = sorted((shard for receipt in receipts for shard in receipt.shards), key=lambda shard: shard.split)
     by_split = {split: [shard for shard in shards if shard.split == split] for split in SPLITS}
     everything = _split_totals(shards)

@@ -20,6 +20,7 @@ from beam_tok.shards.receipts import Receipt, read_receipt
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.sources.stored import stored_blocks
+from beam_tok.steps.guarding import stamped
 from beam_tok.steps.saving import keeping_dropped
 
 
@@ -64,11 +65,12 @@ def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:
     return stored_blocks(unit, reader, bytes_per_token) if bytes_per_token else reader.blocks(unit)
 
 
-def read_blocks(worker: Worker, unit: Unit) -> Iterator[Block]:
+def read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
     made_from = fingerprint(unit)
     try:
         for block in unit_blocks(worker.plan, worker.reader(unit.source), unit):
             worker.job.check_not_stopped()
+            worker.meter(during, {name: block.counts[unit.source, name] for name in ("documents_read", "bytes_read")})
             yield replace(block, made_from=made_from)
     except FileError as error:
         with contextlib.suppress(RunError):  # so that the next launch lets the user replace this file
@@ -109,5 +111,7 @@ def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
         yield receipt
         if receipt.last:
             return
-    for block in itertools.islice(read_blocks(worker, unit), done, None):
-        yield (block.key.part > done and finished(block.key.part)) or keeping_dropped(block, worker.config)
+    for block in itertools.islice(read_blocks(worker, unit, "read"), done, None):
+        yield (block.key.part > done and finished(block.key.part)) or keeping_dropped(
+            stamped(worker, block), worker.config
+        )

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
-from beam_tok.blocks import COPIES, Block, BlockKey
+from beam_tok.blocks import COPIES, Block, BlockKey, Reached
 from beam_tok.corpus.regroup import gather, scatter
 from beam_tok.corpus.spill import read_spills, write_spill
 from beam_tok.job.worker import Worker
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.receipts import Receipt
+from beam_tok.steps.guarding import accounted
 from beam_tok.steps.reading import Findings, finished_receipt
 from beam_tok.steps.writing import write_block
 
@@ -39,12 +40,13 @@ def send(worker: Worker, item: Block | Receipt, on_written: Callable[[Receipt], 
     """Yield a block's parts by bucket. Locally they go into a file, and only the receipt travels."""
     decision, origin = worker.decision, worker.plan.origin_of(item.key)
     if isinstance(item, Block):
-        block = item.reconciled()
+        block = accounted(worker, item)
         parts = scatter(block, origin, decision.groups, worker.config.seed, worker.tokenizer.vocab_size)
         if worker.job.local:
             write_spill(worker.job.spill_folder, block.key.name, parts, decision.buckets)
         else:
             yield from parts
+        worker.meter("regroup", {"documents_sent": int(block.values(COPIES).sum())})
         sent = block.counted(documents_repeated=block.values(COPIES).sum() - len(block))
         item = write_block(worker, sent.with_table(pa.table({})))
         on_written(item)
@@ -63,4 +65,4 @@ def receive(worker: Worker, group: tuple[int, Iterable[bytes]]) -> Iterator[Bloc
         yield receipt
         return
     table = gather(read_spills(worker.job.spill_folder, bucket, worker.decision) if worker.job.local else parts)
-    yield Block(key, pa.table({}) if table is None else table, made_from=REGROUPED)
+    yield Block(key, pa.table({}) if table is None else table, made_from=REGROUPED, reached=Reached.TOKENIZED)

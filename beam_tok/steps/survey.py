@@ -71,7 +71,7 @@ def _stored(worker: Worker, unit: Unit) -> Iterator[tuple[BlockKey, Survey, bool
 def survey_unit(worker: Worker, task: Task) -> Iterator[Unit]:
     are_last = [is_last for _, _, is_last in _stored(worker, task.unit)]
     if not any(are_last):
-        for block in itertools.islice(read_blocks(worker, task.unit), len(are_last), None):
+        for block in itertools.islice(read_blocks(worker, task.unit, "survey"), len(are_last), None):
             table = pa.table(_take(worker, block)._asdict(), metadata={"last": str(block.last)})
             worker.workspace.write_checked(worker.workspace.survey_path(block.key), to_ipc(table))
     yield task.unit
@@ -110,5 +110,7 @@ def find_copies(worker: Worker, bucket: tuple[int, Iterable[bytes]]) -> Iterator
 
 def store_copies(worker: Worker, found: tuple[int, Iterable[bytes]]) -> Iterator[None]:
     origin, rows = found
-    worker.workspace.write_checked(worker.workspace.copies_path(worker.plan.key_at(origin)), dedup.join_rows(rows))
+    verdict = dedup.join_rows(rows)
+    worker.workspace.write_checked(worker.workspace.copies_path(worker.plan.key_at(origin)), verdict)
+    worker.meter("dedup", {"blocks": 1, "copies_of_other_blocks": len(verdict) // 4})
     yield None

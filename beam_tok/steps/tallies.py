@@ -29,6 +29,7 @@ from beam_tok.steps.survey import Survey, survivors
 Values = dict[Any, Any]
 Measured = tuple[Decision | None, Values]
 _VALIDATION = ""  # in the place of a source's name: the validation split is drawn from all
+_BLOCKS = " blocks"  # no source has such a name
 
 
 class Tally(NamedTuple):
@@ -51,6 +52,7 @@ class Tally(NamedTuple):
 def measure_unit(worker: Worker, task: Task, tally: Tally) -> Iterator[Measured]:
     decision = task.findings.decision or Decision()
     for key, survey in survivors(worker, task.unit):
+        worker.meter(f"decide.{tally.name}", {"documents": len(survey.row)})
         yield decision, tally.measure(worker.config, decision, key, survey)
 
 
@@ -136,20 +138,24 @@ def _plan_buckets(worker: Worker, decision: Decision, total: Values) -> Decision
     return decision.model_copy(update={"groups": plan_groups(in_order, block_sizes, worker.config.shuffle)})
 
 
-def _one_block(config: Config, decision: Decision, key: BlockKey, survey: Survey) -> Values:
-    return {"blocks": 1}
+def _totals(config: Config, decision: Decision, key: BlockKey, survey: Survey) -> Values:
+    validation = _validation(config, decision, key, survey)
+    tokens = survey.tokens * copies_wanted(survey.place, validation, decision.shares.get(key.source), config.seed)
+    in_mix = {key.source: int(tokens[~validation].sum())} if key.source in decision.shares else {}
+    return {_BLOCKS: 1} | in_mix | ({_VALIDATION: int(tokens[validation].sum())} if config.validation.tokens else {})
 
 
-def _note_blocks(worker: Worker, decision: Decision, total: Values) -> Decision:
-    return decision.model_copy(update=total)
+def _note_totals(worker: Worker, decision: Decision, total: Values) -> Decision:
+    planned = {pool: tokens for pool, tokens in total.items() if pool != _BLOCKS}
+    return decision.model_copy(update={"blocks": total[_BLOCKS], "planned_tokens": planned})
 
 
 def tallies_for(config: Config) -> list[Tally]:
-    tallies = [Tally("CountBlocks", _one_block, operator.add, _note_blocks)]
+    tallies = []
     if "validation.tokens" in config.corpus_decisions:
         tallies += _cutoff_tallies("Validation", _for_validation, _narrow_validation, _settle_validation)
     if config.mixes:
         tallies += _cutoff_tallies("Mix", _for_mix, _narrow_mix, _settle_mix)
     if config.regroups:
         tallies.append(Tally("PlanBuckets", _sizes, max, _plan_buckets))
-    return tallies
+    return [*tallies, Tally("AddUp", _totals, operator.add, _note_totals)]

@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Tokens, document_columns
+from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Reached, Tokens, document_columns
 from beam_tok.curation.columns import is_blank
 from beam_tok.draws import draw
 from beam_tok.job.worker import Worker
 from beam_tok.packing.rows import build_rows, reorder_rows
 from beam_tok.packing.strategies import Pieces, lay_out
-from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.receipts import CHECKED, LENGTH
+from beam_tok.steps.choosing import choose, only_mixed
+from beam_tok.steps.curating import curate
+from beam_tok.steps.guarding import PACKED, accounted
 from beam_tok.steps.saving import with_saved_documents
 from beam_tok.tokenization.encoder import Encoder, truncate
 from beam_tok.tokenization.losses import count_unknown
@@ -40,31 +43,36 @@ def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
     return block.drop(tokens.lengths <= ends, "no_tokens")
 
 
-def _without_blanks(block: Block) -> Block:
-    """A user's step may have emptied texts, or stand in the place of Normalize."""
-    block = block.reconciled()
-    return block.drop(is_blank(block.array("text")), "empty_text") if block.has_text else block
+def _with_all_steps(worker: Worker, block: Block) -> Block:
+    """A user's pipeline may have left out Normalize, and its own steps may have emptied texts."""
+    if block.reached == Reached.READ:
+        (block,) = curate(worker, block)
+        (block,) = choose(worker, block)
+    block = accounted(worker, block)
+    may_be_blank = block.has_text and worker.plan.is_users_pipeline
+    return block.drop(is_blank(block.array("text")), "empty_text") if may_be_blank else block
 
 
 def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
-    if worker.config.tokenizes:
-        block = _without_blanks(block)
+    """Documents are saved here, after every step, so what is saved is what is tokenized."""
+    block = _with_all_steps(worker, block)
+    if worker.config.tokenizes and block.reached < Reached.TOKENIZED:
+        block = only_mixed(with_saved_documents(block, worker.config))
         if block.has_text:
             block = block.counted(characters_skipped=worker.encoder.count_skipped(block.array("text")))
-        yield encode(block, worker.encoder, worker.config.tokenizer.max_tokens)
-    else:
-        yield block
+        block = replace(encode(block, worker.encoder, worker.config.tokenizer.max_tokens), reached=Reached.TOKENIZED)
+        worker.meter("tokenize", {"documents": len(block), "tokens": len(block.tokens().ids)})
+    yield block
 
 
 def pack(worker: Worker, block: Block) -> Iterator[Block]:
     """Turn documents into rows, each split on its own, and count what is written."""
+    block = _with_all_steps(worker, block)
     if not worker.config.tokenizes:
-        block = with_saved_documents(_without_blanks(block), worker.config)
-        yield block.counted(documents_written=len(block), bytes_written=text_sizes(block).sum()).with_table(
-            pa.table({})
-        )
+        block = with_saved_documents(block, worker.config)
+        counted = block.counted(documents_written=len(block), bytes_written=text_sizes(block).sum())
+        yield counted.with_table(pa.table({}))
         return
-    block = block.reconciled()
     tables = []
     validation = block.in_validation
     for is_validation in np.unique(validation).tolist():
@@ -85,10 +93,11 @@ def _pack_split(worker: Worker, block: Block) -> tuple[pa.Table, Counts]:
         pieces = reorder_rows(pieces, draw(rows, config.seed, "rows"))
     labels = document_columns(block.table).drop_columns(["input_ids"])
     rows = build_rows(tokens, labels, pieces, config.pack, worker.tokenizer.pad_id)
-    return rows, _count(block, tokens, pieces, worker.tokenizer)
+    return rows, _count(block, tokens, pieces, worker)
 
 
-def _count(block: Block, tokens: Tokens, pieces: Pieces, info: TokenizerInfo) -> Counts:
+def _count(block: Block, tokens: Tokens, pieces: Pieces, worker: Worker) -> Counts:
+    info = worker.tokenizer
     written = np.bincount(pieces.document, pieces.length, len(block)).astype(np.int64)
     by_document = {
         "documents_written": written > 0,
@@ -100,6 +109,8 @@ def _count(block: Block, tokens: Tokens, pieces: Pieces, info: TokenizerInfo) ->
     }
     if info.counts_losses:
         by_document |= {CHECKED: written, "tokens_unknown": count_unknown(tokens, written, info)}
+    if worker.plan.is_users_pipeline and worker.config.counts_tokens_first:
+        by_document[PACKED[bool(block.in_validation[0])]] = tokens.lengths
     sources = block.array("source").dictionary_encode()
     counts: Counts = Counter()
     for index, source in enumerate(sources.dictionary.to_pylist()):

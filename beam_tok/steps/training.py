@@ -47,7 +47,7 @@ def quotas_for(plan: Plan) -> dict[Pool, Quota]:
 
 def sample_unit(worker: Worker, task: Task, quotas: dict[Pool, Quota]) -> Iterator[Samples]:
     config, name = worker.config, task.unit.source
-    for block in read_blocks(worker, task.unit):
+    for block in read_blocks(worker, task.unit, "training"):
         block = curated(worker, block, "training")
         hashes = content_hashes(block)
         cutoff = validation_cutoff(config, Decision())

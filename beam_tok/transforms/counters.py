@@ -1,6 +1,6 @@
 """Beam counters, for the runner's own UI. Totals never come from them: they drift under retries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,6 +12,11 @@ from beam_tok.shards.receipts import LENGTH, Receipt, is_step_count
 from beam_tok.steps.writing import write_block
 
 NAMESPACE = "beam_tok"
+
+
+def count_live(name: str, numbers: Mapping[str, int]) -> None:
+    for key, number in numbers.items():
+        Metrics.counter(NAMESPACE, f"{name}.{key}").inc(int(number))
 
 
 def count_receipt(receipt: Receipt) -> None:

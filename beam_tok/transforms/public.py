@@ -85,6 +85,7 @@ class Pack(_OfJob):
     """Pack tokenized documents into rows, after regrouping them if the config mixes or shuffles."""
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        blocks = blocks | block_step(self._job, tokens.tokenize)  # only those that Tokenize has not had
         if self._job.read_plan().config.regroups:
             blocks = blocks | stages.send_to_buckets(self._job) | stages.receive_buckets(self._job)
         return blocks | stages.pack_rows(self._job)

@@ -13,6 +13,7 @@ from beam_tok.job.worker import Worker
 from beam_tok.shards.receipts import Receipt
 from beam_tok.steps.reading import claim_tasks, list_lanes, list_tasks
 from beam_tok.transforms.coder import BlockCoder
+from beam_tok.transforms.counters import count_live
 
 beam.coders.registry.register_coder(Block, BlockCoder)
 
@@ -33,7 +34,7 @@ class _Step(beam.DoFn):
 
     def setup(self) -> None:
         with self._job.reporting_failure():
-            self._worker = self._handle.acquire(lambda: Worker(self._job))
+            self._worker = self._handle.acquire(lambda: Worker(self._job, count_live))
             if self._tokenizes and self._worker.config.tokenizes and not self._job.trains:
                 _ = self._worker.encoder
 

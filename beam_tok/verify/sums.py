@@ -70,8 +70,8 @@ def _drop_faults(output: Output, name: str, held: dict[str, int]) -> list[str]:
     """Each drop that the run saves or lists is in a file, and no other is."""
     stated = output.manifest.sources.get(name, SourceReport()).dropped
     reasons = {*held, *(reason for reason in stated if _is_stored(reason, output, name))}
-    if not _has_only_our_steps(output):  # then the blank ones may also be a step's
-        reasons -= {"empty_text"} if held.get("empty_text", 0) <= stated.get("empty_text", 0) else set()
+    if not _has_only_our_steps(output):  # then these may also be of documents that a step removed without a word
+        reasons -= {reason for reason in ("empty_text", "user_step") if held.get(reason, 0) <= stated.get(reason, 0)}
     return differences(
         {f"dropped.{reason}": held.get(reason, 0) for reason in sorted(reasons)},
         {f"dropped.{reason}": stated.get(reason, 0) for reason in reasons},
@@ -83,15 +83,19 @@ def _is_stored(reason: str, output: Output, source: str) -> bool:
         return True
     if not output.settings.save_dropped or reason in (*_DROPS_AFTER_SAVING, "not_sampled"):
         return False
-    if reason == "duplicate":
-        return _holds_text(output, source)
-    return _has_only_our_steps(output) or reason in _FILTER_REASONS or reason.startswith("where_")
+    if reason in _FILTER_REASONS:
+        return True
+    steps = output.manifest.sources[source].steps
+    is_ours = reason == "duplicate" or reason.startswith("where_") or any(reason in step.dropped for step in steps)
+    return (is_ours or _has_only_our_steps(output)) and _holds_text(output, source)
 
 
 def _holds_text(output: Output, name: str) -> bool:
     """A source of another output's tokens has no text to save. Without the plan, only some settings rule that out."""
     if output.plan and name in output.plan.sources:
         return not output.plan.sources[name].bytes_per_token
+    if steps := output.manifest.sources[name].steps:
+        return any(step.name == "normalize" for step in steps)
     from_hub = any(source.dataset for source in output.settings.sources if source.name == name)
     return from_hub or bool(output.settings.save_documents)
 

@@ -179,7 +179,7 @@ def worker_for(**flags):
 
 def packed_blocks(worker):
     for unit in worker.workspace.units(worker.plan):
-        for block in reading.read_blocks(worker, unit):
+        for block in reading.read_blocks(worker, unit, "read"):
             for step in (curating.curate, choosing.choose, tokens.tokenize, tokens.pack):
                 (block,) = step(worker, block)
             yield block
