@@ -1,0 +1,137 @@
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import beam_tok
+from beam_tok import ConfigError, RunError
+from tests.support import write_jsonl
+
+MODULE = """
+import pathlib
+import pyarrow as pa
+import pyarrow.compute as pc
+
+class Clean:
+    adds = {"words": int}
+    reads = {"meta.lang": "string"}
+
+    def __init__(self, banned):
+        self.path, self.banned = banned, pathlib.Path(banned).read_text().split()
+        opened.append(banned)
+
+    def __call__(self, document):
+        if document["meta.lang"] != "en":
+            return False
+        if document["text"] in self.banned:
+            return {"drop": "banned"}
+        return {"text": document["text"].upper(), "words": len(document["text"].split())}
+
+class Batched(Clean):
+    batched = True
+
+    def __call__(self, table):
+        drops = {True: pc.not_equal(table["meta.lang"], "en"), "banned": pc.is_in(table["text"], pa.array(self.banned))}
+        words = pc.list_value_length(pc.utf8_split_whitespace(table["text"]))
+        return {"drop": drops, "text": pc.utf8_upper(table["text"]), "words": words}
+
+def in_place(document):
+    document["text"] = document["text"].replace("one", "")
+
+def returns(document, value):
+    return value
+
+def fails(document):
+    return 1 / 0
+
+def loses_rows(table):
+    return table.slice(1)
+
+def wrong_mask(table):
+    return {"drop": {"odd": [1] * len(table)}}
+
+loses_rows.batched = wrong_mask.batched = True
+
+def undeclared(document): ...
+undeclared.adds = ["score"]
+
+def takes_a_name(document): ...
+takes_a_name.adds = {"ID": "int"}
+
+opened = []
+"""
+TEXTS = {"a": "one two", "b": "spam", "c": "eins", "d": "one"}
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "own_steps.py").write_text(MODULE)
+    (tmp_path / "banned.txt").write_text("spam")
+    records = [{"id": id, "text": text, "meta": {"lang": "de" if id == "c" else "en"}} for id, text in TEXTS.items()]
+    yield write_jsonl(tmp_path / "a.jsonl", records)
+    sys.modules.pop("own_steps", None)
+
+
+@pytest.mark.parametrize("name", ["Clean", "Batched"])
+def test_it_drops_rewrites_and_adds_columns_and_is_counted_saved_and_verified(run, data, tmp_path, name):
+    curate = [{f"own_steps.{name}": {"banned": "banned.txt"}}]
+    output = run(data, curate=curate, save_documents=True, save_dropped=True)
+    assert output.texts() == ["ONE TWO", "ONE"]
+    assert output.rows()[0]["words"] == [2, 1]
+    assert output.manifest["sources"]["data"]["steps"][-1] == {
+        "name": f"own_steps.{name}",
+        "documents_in": 4,
+        "documents_out": 2,
+        "dropped": {name: 1, f"{name}_banned": 1},
+        "documents_changed": 2,
+        "counts": {},
+    }
+    assert pq.read_table(output.path / "documents")["text"].to_pylist() == output.texts()
+    dropped = pq.read_table(output.path / "dropped").select(["text", "reason"]).to_pylist()
+    assert dropped == [{"text": "eins", "reason": name}, {"text": "spam", "reason": f"{name}_banned"}]
+    (copy,) = sys.modules["own_steps"].opened
+    assert copy.startswith(f"{output.path}/.beam_tok/") and copy.endswith("/banned.txt")
+
+    (tmp_path / "banned.txt").write_text("spam one")
+    result = beam_tok.verify_output(output.path, against_source="all")
+    assert (result.problems, result.documents_compared) == ([], 2)
+    with pytest.raises(ConfigError, match=r"banned\.txt.* has changed"):
+        run(data, output=output.path, curate=curate, save_documents=True, save_dropped=True)
+
+
+def test_it_resumes_until_its_code_changes(run, data, tmp_path):
+    output = run(data, curate="own_steps.in_place")
+    assert (output.texts(), output.totals["dropped"]) == ([" two", "spam", "eins"], {"empty_text": 1})
+    digests = output.digests()
+    output.shards()[0].unlink()
+    assert run(data, output=output.path, curate="own_steps.in_place").digests() == digests
+    (tmp_path / "own_steps.py").write_text(MODULE.replace('"one"', '"three"'))
+    with pytest.raises(ConfigError, match=r"the code of the step own_steps\.in_place"):
+        run(data, output=output.path, curate="own_steps.in_place")
+    with pytest.raises(ConfigError, match="has changed since the run"):
+        beam_tok.verify_output(output.path, against_source=1)
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "message"),
+    [
+        ("own_steps.absent", ConfigError, "Can't import the step"),
+        ({"own_steps.Clean": {"band": 1}}, ConfigError, "doesn't fit its args"),
+        ({"subprocess.Popen": {"args": "true"}}, ConfigError, "is no step"),
+        ("own_steps.undeclared", ConfigError, "must map names to types"),
+        ("own_steps.takes_a_name", ConfigError, "that name is taken"),
+        ("own_steps.fails", RunError, 'on document "a" .* raised ZeroDivisionError'),
+        ({"own_steps.returns": {"value": "new text"}}, RunError, "returned 'new text'. Return None to keep"),
+        ({"own_steps.returns": {"value": {"score": 1}}}, RunError, 'adds = {"score"'),
+        ({"own_steps.returns": {"value": {"id": "x"}}}, RunError, 'changed "id"'),
+        ({"own_steps.returns": {"value": {"text": 5}}}, RunError, "a value of the wrong type"),
+        ({"own_steps.returns": {"value": {"drop": 0.5}}}, RunError, "gave 0.5 as a reason"),
+        ("own_steps.loses_rows", RunError, "gave 3 values of .* for 4 documents"),
+        ("own_steps.wrong_mask", RunError, "must hold True or False"),
+    ],
+)
+def test_a_broken_step_is_named(gpt2, data, step, error, message):
+    with pytest.raises(error, match=message):
+        beam_tok.plan_run({"curate": [step]}, input=data, tokenizer=gpt2)
