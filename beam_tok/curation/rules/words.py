@@ -1,0 +1,138 @@
+"""Splitting texts into words as spaCy's English tokenizer does. Punctuation marks are words; whitespace is not."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy import uint64
+
+from beam_tok.curation.columns import Bytes, Offsets
+from beam_tok.curation.rules.chunks import LONGEST_CHUNK, MARKS, chunk_end, is_marked, letters_end, mark_chunk
+from beam_tok.curation.rules.compiling import entry, part
+from beam_tok.curation.rules.lexicon import (
+    LETTER,
+    NOT_PUNCTUATION,
+    NOT_SYMBOL,
+    SPECIAL,
+    entry_for,
+    entry_of,
+    first_kind,
+    load_lexicon,
+)
+from beam_tok.curation.rules.scanning import LF, Record, byte_at, hash_of, new_record, next_character, padded_utf8
+
+MOST_WORDS = 2**20  # of one text in one batch; the rest of it comes in the next
+_BATCH_WORDS = 2**18  # a batch ends with the text that passes this
+CAPACITY = _BATCH_WORDS + MOST_WORDS + LONGEST_CHUNK
+
+_WORDS = np.dtype([("hashes", "u8", CAPACITY), ("lengths", "i4", CAPACITY), ("kinds", "i4", CAPACITY)])
+_PLAIN = LETTER | NOT_PUNCTUATION | NOT_SYMBOL
+_BLANK, _COMMA, _DOT, _LOWER_A = b" ,.a"
+
+
+class Batch(NamedTuple):
+    texts: slice
+    bounds: Offsets  # the words of its text n are those from bounds[n] to bounds[n + 1]
+    words: Record  # each one's hash, length in characters, and kind; the next batch overwrites them
+
+
+def split_words(texts: pa.Array, wanted: Offsets | None = None) -> Iterator[Batch]:
+    """A text is read only until it has given the number of words that is wanted of it."""
+    data, offsets = padded_utf8(texts)
+    starts, ends = offsets[:-1].copy(), offsets[1:]
+    wanted = ends - starts if wanted is None else wanted.copy()
+    words, marks, bounds = new_record(_WORDS), new_record(MARKS), np.zeros(len(offsets), np.int64)
+    first = 0
+    while first < len(texts):
+        taken = _fill(data, starts[first:], ends[first:], wanted[first:], load_lexicon(), marks, words, bounds)
+        yield Batch(slice(first, first + taken), bounds[: taken + 1], words)
+        last = first + taken - 1
+        first = last if starts[last] < ends[last] and wanted[last] > 0 else last + 1
+
+
+@entry
+def _fill(
+    data: Bytes,
+    starts: Offsets,
+    ends: Offsets,
+    wanted: Offsets,
+    lexicon: Record,
+    marks: Record,
+    words: Record,
+    bounds: Offsets,
+) -> int:
+    """Returns how many texts it took words from, and leaves in `starts` and `wanted` what remains of them."""
+    taken = count = 0
+    while taken < len(starts) and count < _BATCH_WORDS:
+        at, end, most = starts[taken], ends[taken], count + min(wanted[taken], MOST_WORDS)
+        while True:
+            at, count = _add_plain_chunks(data, at, end, lexicon, words, count, most)
+            if at >= end or count >= most:
+                break
+            stop = chunk_end(data, at, end, lexicon)
+            if at < stop <= at + LONGEST_CHUNK:
+                mark_chunk(data, at, stop, lexicon, marks)
+            count = _add_marked_chunk(data, at, stop, lexicon, marks, words, count)
+            at = next_character(data, stop) if stop < end else end
+        starts[taken], bounds[taken + 1] = at, count
+        wanted[taken] -= count - bounds[taken]
+        taken += 1
+    return taken
+
+
+@part
+def _add_plain_chunks(
+    data: Bytes, at: int, end: int, lexicon: Record, words: Record, count: int, most: int
+) -> tuple[int, int]:
+    """The short way for most chunks of English: letters, perhaps with a comma or a full stop. It stops at any other."""
+    while at < end and count < most:
+        stop = letters_end(data, at, end)
+        if stop + 1 >= end:
+            break
+        if stop == at:
+            if not _is_gap(data, at):
+                break
+            at += 1
+            continue
+        key, has_mark = hash_of(data, at, stop), not _is_gap(data, stop)
+        if entry_for(lexicon, key) & SPECIAL or (has_mark and not _is_plain_mark(data, at, stop, lexicon)):
+            break
+        count, at = _put(words, count, key, stop - at, _PLAIN), stop + 1
+        if has_mark:
+            count, at = _put(words, count, hash_of(data, stop, at), 1, lexicon.kinds[byte_at(data, stop)]), at + 1
+    return at, count
+
+
+@part
+def _is_gap(data: Bytes, at: int) -> bool:
+    return (byte_at(data, at) == _BLANK) | (byte_at(data, at) == LF)
+
+
+@part
+def _is_plain_mark(data: Bytes, start: int, at: int, lexicon: Record) -> bool:
+    """Whether what follows these letters ends the chunk, and surely comes off them."""
+    mark = byte_at(data, at)
+    may_come_off = (mark == _COMMA) | (mark == _DOT) & (byte_at(data, at - 1) >= _LOWER_A)
+    return may_come_off and _is_gap(data, at + 1) and not entry_of(data, start, at + 1, lexicon) & SPECIAL
+
+
+@part
+def _add_marked_chunk(
+    data: Bytes, start: int, end: int, lexicon: Record, marks: Record, words: Record, count: int
+) -> int:
+    at, length, kind, has_marks = start, 0, 0, end - start <= LONGEST_CHUNK
+    while at < end:
+        length, kind = length + 1, kind | first_kind(data, at, end, lexicon)
+        at = next_character(data, at)
+        if at >= end or (has_marks and is_marked(marks, at)):
+            count = _put(words, count, hash_of(data, start, min(at, end)), length, kind)
+            start, length, kind = at, 0, 0
+    return count
+
+
+@part
+def _put(words: Record, count: int, key: uint64, length: int, kind: int) -> int:
+    index = uint64(count)
+    words.hashes[index], words.lengths[index], words.kinds[index] = key, length, kind
+    return count + 1
