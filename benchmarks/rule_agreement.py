@@ -83,7 +83,9 @@ def main() -> None:
     options = parser.parse_args()
     with (gzip.open if options.pages.endswith(".gz") else open)(options.pages, "rb") as lines:
         texts = [json.loads(line)[options.field] for line in itertools.islice(lines, options.limit)]
-    answer = subprocess.check_output([options.python, "-I", __file__, "--as-datatrove"], input=json.dumps(texts).encode())
+    answer = subprocess.check_output(
+        [options.python, "-I", __file__, "--as-datatrove"], input=json.dumps(texts).encode()
+    )
     report(our_verdicts(texts), json.loads(answer))
 
 

@@ -27,5 +27,5 @@ class FineWeb(Section):
 
 
 def fineweb_steps(settings: Mapping[str, Any]) -> list[Step]:
-    """`settings` has each step's own under its name. A wrong one raises pydantic's `ValidationError`, with its place."""
+    """`settings` has each step's own under its name. A wrong one is a `ValidationError`, with its place."""
     return [step for _, step in FineWeb.model_validate(settings)]

@@ -53,7 +53,7 @@ def prefix_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
         return next_character(data, start)
     if first == DOT and second == DOT:
         return _run_end(data, start, end, DOT)
-    if second == DOLLAR and (first == _A or first == _C):
+    if second == DOLLAR and (first in (_A, _C)):
         return start + 2
     return start + 3 if holds(data, start, end, _US_DOLLAR, 3) else start
 
@@ -69,7 +69,7 @@ def suffix_start(data: Bytes, start: int, end: int, lexicon: Record) -> int:
         return _dots_start(data, start, last, lexicon)
     if lexicon.kinds[code] & SUFFIX:
         return last - 3 if code == before == _ELLIPSIS else last
-    if code & _UPPER_CASE == _S and (before == _APOSTROPHE or before == _CURLY_APOSTROPHE):
+    if code & _UPPER_CASE == _S and (before in (_APOSTROPHE, _CURLY_APOSTROPHE)):
         return last_character(data, start, last)
     return _unit_start(data, start, end, lexicon)
 
@@ -87,7 +87,7 @@ def _dots_start(data: Bytes, start: int, dot: int, lexicon: Record) -> int:
         return dot + 1
     letter = last_character(data, start, dot)
     before, scale = _last_code(data, start, letter), byte_at(data, letter)
-    is_temperature = before == _DEGREE and (scale == _C or scale == _F or scale == _K)
+    is_temperature = before == _DEGREE and (scale in (_C, _F, _K))
     return dot if lexicon.kinds[before] & UPPER or is_temperature else dot + 1
 
 

@@ -22,7 +22,7 @@ from beam_tok.curation.rules.scanning import (
 from beam_tok.curation.rules.urls import is_url
 
 LONGEST_CHUNK = 2**18  # in bytes; a longer one is one word, which bounds the memory for marks and words
-MARKS = np.dtype([("origin", "i8"), ("flags", "u1", LONGEST_CHUNK + 8)])
+MARKS = np.dtype([("origin", "i8"), ("flags", "u1", LONGEST_CHUNK + 16)])
 _A, _Z, _FIRST_VISIBLE = b"az!"
 
 
@@ -62,15 +62,18 @@ def is_marked(marks: Record, at: int) -> bool:
 @part
 def mark_chunk(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> None:
     marks.origin = start
-    for at in range(start, end):
-        _mark(marks, at, False)
+    at = start
+    while at < end:
+        for n in range(16):  # one store
+            _mark(marks, at + n, False)
+        at += 16
     _mark(marks, end, True)
     first, last, entry = _peel(data, start, end, lexicon, marks)
     if entry & SPECIAL:
         _mark_special(marks, first, last, entry)
-    elif letters_end(data, first, last) < last:
-        _mark_infixes(data, first, last, lexicon, marks)
-    _rejoin_specials(data, start, end, lexicon, marks)
+    is_cut = not entry & SPECIAL and _mark_infixes(data, first, last, lexicon, marks)
+    if is_cut or first - start + end - last > 1:
+        _rejoin_specials(data, start, end, lexicon, marks)
 
 
 @part
@@ -102,18 +105,20 @@ def _mark_special(marks: Record, start: int, end: int, entry: int) -> None:
 
 
 @part
-def _mark_infixes(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> None:
-    at, may_be_url = start, True
+def _mark_infixes(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> bool:
+    """Returns whether there were any."""
+    at, is_cut = letters_end(data, start, end), False
     while at < end:
         stop = infix_end(data, start, at, end, lexicon) if first_kind(data, at, end, lexicon) & INFIX else at
         if stop == at:
-            at = next_character(data, at)
+            at = letters_end(data, next_character(data, at), end)
             continue
-        if may_be_url and is_url(data, start, end, lexicon):
-            return
+        if not is_cut and is_url(data, start, end, lexicon):
+            break
         _mark(marks, at, True)
         _mark(marks, stop, True)
-        at, may_be_url = stop, False
+        at, is_cut = stop, True
+    return is_cut
 
 
 @part

@@ -91,7 +91,7 @@ def _clean(
             fates[n, fate] += 1
             if fate == _KEPT:
                 out[line_end], to = LF, line_end + 1
-            at = end if fate == _LOREM_IPSUM or fate == _CURLY_BRACKET else following
+            at = end if fate in (_LOREM_IPSUM, _CURLY_BRACKET) else following
         first, last = trim(written, ends[n], to, lexicon)
         ends[n + 1] = last if first == ends[n] else _copy(written, first, last, out, ends[n])
 
@@ -150,7 +150,7 @@ def _ends_well(data: Bytes, start: int, end: int) -> bool:
     last = byte_at(data, end - 1) if start < end else 0
     if last == _DOT:
         return not holds(data, max(start, end - 3), end, _DOTS, 3)
-    return last == _QUESTION_MARK or last == _EXCLAMATION_MARK or last == _QUOTE or last == _APOSTROPHE
+    return last in (_QUESTION_MARK, _EXCLAMATION_MARK, _QUOTE, _APOSTROPHE)
 
 
 @part

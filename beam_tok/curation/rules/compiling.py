@@ -1,10 +1,13 @@
 """Two kinds of compiled function: the few that Python calls, and the many small ones that those are made of."""
 
+import importlib
 import zlib
 from pathlib import Path
 from typing import cast
 
 from beam_tok.curation.compiled import F, kernel, numba
+
+trailing_zeros = importlib.import_module("numba.cpython.unsafe.numbers").trailing_zeros
 
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 

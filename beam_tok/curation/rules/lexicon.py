@@ -9,7 +9,7 @@ from numpy import uint64
 from beam_tok.curation.columns import Bytes
 from beam_tok.curation.rules import tables
 from beam_tok.curation.rules.compiling import part
-from beam_tok.curation.rules.scanning import Record, code_at, hash_of, hashes_of, last_character
+from beam_tok.curation.rules.scanning import Record, code_at, hash_of, hashes_of, last_character, signed
 
 # A character's kind is a set of these bits. A word's kind is the union of its characters' kinds.
 SPACE = 1 << 0
@@ -39,10 +39,11 @@ LONGEST_ENTRY = 16
 SPECIAL = 1 << LONGEST_ENTRY
 UNIT = 2 << LONGEST_ENTRY
 
-_SLOTS = 2**16
-_ENTRIES = 2048
+# `sieve` has a bit for each value of a hash's top 16 bits. It stays in the cache, and turns most words away.
+_SLOT_BITS = 12
+_SLOTS = 2**_SLOT_BITS
 _LAYOUT = np.dtype(
-    [("keys", "u8", _ENTRIES), ("entries", "i4", _ENTRIES), ("slots", "u2", _SLOTS), ("kinds", "i4", 0x110000)]
+    [("keys", "u8", _SLOTS), ("entries", "i4", _SLOTS), ("sieve", "u1", 2**13), ("kinds", "i4", 0x110000)]
 )
 _RANGES = {
     SPACE: tables.SPACE,
@@ -72,13 +73,12 @@ def load_lexicon() -> Record:
     lexicon = np.zeros(1, _LAYOUT)[0]
     _fill_kinds(lexicon["kinds"])
     entries = _entries()
-    lexicon["keys"][1 : len(entries) + 1] = keys = hashes_of(list(entries))
-    lexicon["entries"][1 : len(entries) + 1] = list(entries.values())
-    slots = lexicon["slots"]
-    for number, slot in enumerate((keys >> 48).tolist(), start=1):
-        while slots[slot]:
+    for key, entry in zip(hashes_of(list(entries)).tolist(), entries.values(), strict=True):
+        slot = key >> (64 - _SLOT_BITS)
+        while lexicon["entries"][slot]:
             slot = (slot + 1) % _SLOTS
-        slots[slot] = number
+        lexicon["keys"][slot], lexicon["entries"][slot] = key, entry
+        lexicon["sieve"][key >> 51] |= 1 << (key >> 48 & 7)
     return lexicon
 
 
@@ -104,10 +104,13 @@ def _entries() -> dict[str, int]:
 @part
 def entry_for(lexicon: Record, key: uint64) -> int:
     """By a text's hash. It is 0 for most."""
-    slot = np.int64(key >> uint64(48))
-    while lexicon.slots[slot] and lexicon.keys[lexicon.slots[slot]] != key:
+    top = signed(key >> uint64(48))
+    if not lexicon.sieve[top >> 3] >> (top & 7) & 1:
+        return 0
+    slot = top >> (16 - _SLOT_BITS)
+    while lexicon.entries[slot] and lexicon.keys[slot] != key:
         slot = (slot + 1) % _SLOTS
-    return lexicon.entries[lexicon.slots[slot]]
+    return lexicon.entries[slot]
 
 
 @part

@@ -4,27 +4,29 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PlainValidator, TypeAdapter
+from pydantic import PlainValidator, TypeAdapter
 
 from beam_tok.blocks import Mask
-from beam_tok.config.values import Count, Share
+from beam_tok.config.values import Count, Positive, Share
 
 # Not null, which means the default, and not False, which compares equal to a limit of 0.
 Off = Literal["off"]
 
 
 def _or_off(kind: Any) -> PlainValidator:
+    """A value of that kind, or 0, or off."""
+
     def parse(value: Any) -> Any:
         if value is False or (isinstance(value, str) and value.strip().lower() in ("off", "false", "no", "none")):
             return "off"
-        return TypeAdapter(kind).validate_python(value)
+        return 0 if value in (0, "0") else TypeAdapter(kind).validate_python(value)
 
     return PlainValidator(parse)
 
 
 ShareLimit = Annotated[float | Off, _or_off(Share)]
-RatioLimit = Annotated[float | Off, _or_off(Annotated[Share, Field(le=10**9)])]
-CountLimit = Annotated[int | Off, _or_off(Annotated[Count, Field(ge=0)])]
+RatioLimit = Annotated[float | Off, _or_off(Positive)]
+CountLimit = Annotated[int | Off, _or_off(Count)]
 
 
 def ratio(parts: NDArray[Any], wholes: NDArray[Any]) -> NDArray[np.float64]:

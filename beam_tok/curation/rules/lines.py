@@ -18,6 +18,7 @@ from beam_tok.curation.rules.scanning import (
     flag_range,
     last_character,
     next_character,
+    signed,
 )
 
 # A set of hashes, of which one document uses the first 2**bits slots.
@@ -94,7 +95,7 @@ def forget(seen: Record, expected: int) -> None:
 def is_repeat(seen: Record, key: uint64) -> bool:
     """A new key is remembered, while there is room."""
     key |= uint64(1)  # 0 is an empty slot
-    slot = np.int64(key >> uint64(64 - seen.bits))
+    slot = signed(key >> uint64(64 - seen.bits))
     while seen.keys[slot]:
         if seen.keys[slot] == key:
             return True

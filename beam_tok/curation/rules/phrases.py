@@ -9,7 +9,7 @@ import numpy as np
 
 from beam_tok.curation.columns import Bytes
 from beam_tok.curation.rules.compiling import part
-from beam_tok.curation.rules.scanning import Record, byte_at, bytes_at
+from beam_tok.curation.rules.scanning import Record, byte_at, bytes_at, signed
 
 _POLICIES = b"terms of use", b"privacy policy", b"cookie policy", b"uses cookies", b"use of cookies", b"use cookies"
 _PHRASES = b"lorem ipsum", b"javascript", *_POLICIES
@@ -18,7 +18,7 @@ LOREM_IPSUM, JAVASCRIPT, POLICY = 0b1, 0b10, 0b11111100  # a bit for each phrase
 _COUNT = len(_PHRASES)
 _PIECE = 4
 _STRIDE = min(map(len, _PHRASES)) - _PIECE + 1
-_SLOTS = 2**15
+_SLOTS = 2**13
 _LAYOUT = np.dtype([("sizes", "i8", _COUNT), ("letters", "u1", (_COUNT, 16)), ("by_piece", "u1", _SLOTS)])
 _A, _Z = b"AZ"
 
@@ -44,7 +44,7 @@ def _slot(piece: int) -> int:
 def phrases_in(data: Bytes, start: int, end: int, phrases: Record) -> int:
     found = 0
     for at in range(start, end - _PIECE + 1, _STRIDE):
-        likely = phrases.by_piece[_slot(np.int64(bytes_at(data, at, _PIECE)))]
+        likely = phrases.by_piece[_slot(signed(bytes_at(data, at, _PIECE)))]
         if likely:
             found |= _starting_in(data, max(start, at - _STRIDE + 1), at, end, phrases, likely)
     return found

@@ -11,7 +11,7 @@ from beam_tok.curation.columns import Bytes, Offsets
 from beam_tok.curation.rules.compiling import entry, part
 from beam_tok.curation.rules.lexicon import LETTER, NOT_SYMBOL, load_lexicon
 from beam_tok.curation.rules.lines import trim, unicode_line
-from beam_tok.curation.rules.scanning import Record, find, hashes_of, holds, packed, padded_utf8
+from beam_tok.curation.rules.scanning import Record, find, hashes_of, holds, packed, padded_utf8, signed
 from beam_tok.curation.rules.words import split_words
 
 _COUNTS = "words real_words real_chars alpha_words stop_words hashes ellipses lines bullet_lines ellipsis_lines"
@@ -68,7 +68,7 @@ def _occurrences(data: Bytes, at: int, end: int, text: uint64, size: int) -> int
     """Those that don't overlap."""
     count = 0
     while at < end:
-        at = find(data, at, end, np.int64(text) & 0xFF)
+        at = find(data, at, end, signed(text) & 0xFF)
         is_here = holds(data, at, end, text, size)
         count, at = count + is_here, at + (size if is_here else 1)
     return count

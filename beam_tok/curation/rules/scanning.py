@@ -1,5 +1,7 @@
 """Reading UTF-8, eight bytes at a time where that pays. A span is `data[start:end]`, and `at` is a place in `data`."""
 
+import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,12 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets, utf8_of
-from beam_tok.curation.rules.compiling import entry, part
+from beam_tok.curation.rules.compiling import entry, part, trailing_zeros
 
 # A NumPy record, whose fields may be arrays. Kernels pass it as one pointer.
 Record = Any
+# Hashes and blocks are unsigned, so that they may overflow. All else is signed, since numba makes a float of a mix.
+signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 LF, CR = 10, 13
 ONES = uint64(0x0101010101010101)
@@ -29,8 +33,8 @@ def padded_utf8(texts: pa.Array) -> tuple[Bytes, Offsets]:
 
 
 def new_record(layout: np.dtype[Any]) -> Record:
-    """Not cleared, so that its arrays take memory only as far as they are used."""
-    return np.empty(1, layout)[0]
+    """Its arrays take memory only as far as they are used. NumPy's own would each take a huge page."""
+    return np.frombuffer(mmap.mmap(-1, layout.itemsize, access=mmap.ACCESS_COPY), layout)[0]
 
 
 def packed(text: str) -> uint64:
@@ -39,8 +43,8 @@ def packed(text: str) -> uint64:
 
 
 @part
-def byte_at(data: Bytes, at: int) -> Any:
-    return np.int64(data[uint64(at)])  # an unsigned index spares the test for a negative one
+def byte_at(data: Bytes, at: int) -> int:
+    return signed(data[uint64(at)])  # an unsigned index spares the test for a negative one
 
 
 @part
@@ -66,15 +70,15 @@ def holds(data: Bytes, at: int, end: int, text: uint64, size: int) -> bool:
 
 
 @part
-def count_flags(flags: uint64) -> int:
-    """A flag is the high bit of a byte."""
-    return np.int64((((flags >> uint64(7)) & ONES) * ONES) >> uint64(56))  # type: ignore[return-value]
+def _count_continuations(block: uint64) -> int:
+    """Bytes that begin with the bits 10."""
+    return signed((((block >> uint64(7)) & ~(block >> uint64(6)) & ONES) * ONES) >> uint64(56))
 
 
 @part
 def first_flag(flags: uint64) -> int:
-    """Which byte is the first to be flagged; 8 if none is."""
-    return count_flags((flags - uint64(1)) & ~flags)
+    """Which byte is the first to be flagged by its high bit; 8 if none is."""
+    return signed(trailing_zeros(flags)) >> 3
 
 
 @part
@@ -98,11 +102,12 @@ def find(data: Bytes, at: int, end: int, byte: int) -> int:
 @part
 def count_characters(data: Bytes, at: int, end: int) -> int:
     count = end - at
-    while at < end:
-        block = bytes_at(data, at, min(end - at, 8))
-        count -= count_flags(block & ~(block << uint64(1)))
+    while at + 8 < end:
+        block = block_at(data, at)
+        if block & HIGH_BITS:
+            count -= _count_continuations(block)
         at += 8
-    return count
+    return count - _count_continuations(bytes_at(data, at, end - at)) if at < end else count
 
 
 @part
@@ -154,7 +159,7 @@ def code_at(data: Bytes, at: int) -> int:
     lead = byte_at(data, at)
     if lead < 0x80:
         return lead
-    block = np.int64(block_at(data, at))
+    block = signed(block_at(data, at))
     more = 1 + (lead >= 0xE0) + (lead >= 0xF0)
     bits = (lead & 63 >> more) << 18 | (block >> 8 & 63) << 12 | (block >> 16 & 63) << 6 | block >> 24 & 63
     return min(bits >> 6 * (3 - more), 0x10FFFF)

@@ -14,7 +14,7 @@ _LONGEST_LABEL = 64
 def is_url(data: Bytes, start: int, end: int, lexicon: Record) -> bool:
     after_scheme = _scheme_end(data, start, end, lexicon)
     for at in range(start, end):
-        may_begin = at == start or at == after_scheme or (at > start + 1 and byte_at(data, at - 1) == _AT)
+        may_begin = at in (start, after_scheme) or (at > start + 1 and byte_at(data, at - 1) == _AT)
         if may_begin and _is_location(data, at, end, lexicon):
             return True
     return False
@@ -25,7 +25,7 @@ def _scheme_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     at = start
     while at < end:
         byte = byte_at(data, at)
-        is_mark = byte == _DOT or byte == _HYPHEN or byte == _UNDERSCORE or byte == _PLUS
+        is_mark = byte in (_DOT, _HYPHEN, _UNDERSCORE, _PLUS)
         if not (is_mark or first_kind(data, at, end, lexicon) & (LETTER | DECIMAL)):
             break
         at = next_character(data, at)
@@ -38,7 +38,7 @@ def _label(data: Bytes, at: int, end: int, lexicon: Record) -> tuple[int, int, i
     length, shared, last = 0, -1, 0
     while at < end:
         kind, byte = first_kind(data, at, end, lexicon), byte_at(data, at)
-        if not (kind & HOST or (length and (byte == _HYPHEN or byte == _UNDERSCORE))):
+        if not (kind & HOST or (length and (byte in (_HYPHEN, _UNDERSCORE)))):
             break
         at, length, shared, last = next_character(data, at), length + 1, shared & kind, kind
     return at, length if last & HOST and length <= _LONGEST_LABEL else 0, shared
@@ -67,4 +67,4 @@ def _is_port_and_path(data: Bytes, at: int, end: int, lexicon: Record) -> bool:
         if not (2 <= length <= 5 and shared & DECIMAL):
             return False
     mark = byte_at(data, at) if at < end else _SLASH
-    return mark == _SLASH or mark == _QUESTION_MARK or mark == _HASH
+    return mark in (_SLASH, _QUESTION_MARK, _HASH)

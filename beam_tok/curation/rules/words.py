@@ -23,30 +23,39 @@ from beam_tok.curation.rules.lexicon import (
 from beam_tok.curation.rules.scanning import LF, Record, byte_at, hash_of, new_record, next_character, padded_utf8
 
 MOST_WORDS = 2**20  # of one text in one batch; the rest of it comes in the next
-_BATCH_WORDS = 2**18  # a batch ends with the text that passes this
-CAPACITY = _BATCH_WORDS + MOST_WORDS + LONGEST_CHUNK
+_BATCH_WORDS = 2**16  # a batch ends with the text that passes this
+CAPACITY = _BATCH_WORDS + MOST_WORDS + LONGEST_CHUNK + 8
 
 _WORDS = np.dtype([("hashes", "u8", CAPACITY), ("lengths", "i4", CAPACITY), ("kinds", "i4", CAPACITY)])
+# The words of recent chunks, by the chunk's hash. Numbers, dashes and contractions come again and again.
+_MEMO_BITS, _MEMO_WORDS = 9, 3
+_MEMO = np.dtype(
+    [
+        ("key", "u8"),
+        ("count", "i8"),
+        *((name, _WORDS[name].base, _MEMO_WORDS) for name in ("hashes", "lengths", "kinds")),
+    ]
+)
 _PLAIN = LETTER | NOT_PUNCTUATION | NOT_SYMBOL
 _BLANK, _COMMA, _DOT, _LOWER_A = b" ,.a"
 
 
-class Batch(NamedTuple):
+class WordBatch(NamedTuple):
     texts: slice
     bounds: Offsets  # the words of its text n are those from bounds[n] to bounds[n + 1]
     words: Record  # each one's hash, length in characters, and kind; the next batch overwrites them
 
 
-def split_words(texts: pa.Array, wanted: Offsets | None = None) -> Iterator[Batch]:
+def split_words(texts: pa.Array, wanted: Offsets | None = None) -> Iterator[WordBatch]:
     """A text is read only until it has given the number of words that is wanted of it."""
     data, offsets = padded_utf8(texts)
     starts, ends = offsets[:-1].copy(), offsets[1:]
     wanted = ends - starts if wanted is None else wanted.copy()
     words, marks, bounds = new_record(_WORDS), new_record(MARKS), np.zeros(len(offsets), np.int64)
-    first = 0
+    memos, first = np.zeros(2**_MEMO_BITS, _MEMO), 0
     while first < len(texts):
-        taken = _fill(data, starts[first:], ends[first:], wanted[first:], load_lexicon(), marks, words, bounds)
-        yield Batch(slice(first, first + taken), bounds[: taken + 1], words)
+        taken = _fill(data, starts[first:], ends[first:], wanted[first:], load_lexicon(), marks, memos, words, bounds)
+        yield WordBatch(slice(first, first + taken), bounds[: taken + 1], words)
         last = first + taken - 1
         first = last if starts[last] < ends[last] and wanted[last] > 0 else last + 1
 
@@ -59,6 +68,7 @@ def _fill(
     wanted: Offsets,
     lexicon: Record,
     marks: Record,
+    memos: np.ndarray,
     words: Record,
     bounds: Offsets,
 ) -> int:
@@ -71,9 +81,15 @@ def _fill(
             if at >= end or count >= most:
                 break
             stop = chunk_end(data, at, end, lexicon)
-            if at < stop <= at + LONGEST_CHUNK:
-                mark_chunk(data, at, stop, lexicon, marks)
-            count = _add_marked_chunk(data, at, stop, lexicon, marks, words, count)
+            key = hash_of(data, at, stop)
+            memo = memos[key >> uint64(64 - _MEMO_BITS)]
+            if memo.key == key and memo.count:
+                count = _recall(memo, words, count)
+            elif at < stop:
+                if stop - at <= LONGEST_CHUNK:
+                    mark_chunk(data, at, stop, lexicon, marks)
+                first, count = count, _add_marked(data, at, stop, lexicon, marks, words, count)
+                _remember(memo, key, words, first, count)
             at = next_character(data, stop) if stop < end else end
         starts[taken], bounds[taken + 1] = at, count
         wanted[taken] -= count - bounds[taken]
@@ -118,9 +134,7 @@ def _is_plain_mark(data: Bytes, start: int, at: int, lexicon: Record) -> bool:
 
 
 @part
-def _add_marked_chunk(
-    data: Bytes, start: int, end: int, lexicon: Record, marks: Record, words: Record, count: int
-) -> int:
+def _add_marked(data: Bytes, start: int, end: int, lexicon: Record, marks: Record, words: Record, count: int) -> int:
     at, length, kind, has_marks = start, 0, 0, end - start <= LONGEST_CHUNK
     while at < end:
         length, kind = length + 1, kind | first_kind(data, at, end, lexicon)
@@ -129,6 +143,22 @@ def _add_marked_chunk(
             count = _put(words, count, hash_of(data, start, min(at, end)), length, kind)
             start, length, kind = at, 0, 0
     return count
+
+
+@part
+def _remember(memo: Record, key: uint64, words: Record, first: int, end: int) -> None:
+    if end - first <= _MEMO_WORDS:
+        memo.key, memo.count = key, end - first
+        for n in range(_MEMO_WORDS):
+            word = uint64(first + n)
+            memo.hashes[n], memo.lengths[n], memo.kinds[n] = words.hashes[word], words.lengths[word], words.kinds[word]
+
+
+@part
+def _recall(memo: Record, words: Record, count: int) -> int:
+    for n in range(_MEMO_WORDS):  # all of them, to spare a branch
+        _put(words, count + n, memo.hashes[n], memo.lengths[n], memo.kinds[n])
+    return count + memo.count
 
 
 @part
