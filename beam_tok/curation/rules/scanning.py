@@ -48,13 +48,18 @@ def byte_at(data: Bytes, at: int) -> int:
 
 
 @part
-def block_at(data: Bytes, at: int) -> uint64:
-    """Eight bytes, the first lowest, in one load. They may run into the next text; past the last they are zeros."""
-    start = min(at, len(data) - 8)
+def _load(data: Bytes, at: int) -> uint64:
     block = uint64(0)
-    for n in range(8):
-        block |= uint64(data[uint64(start + n)]) << uint64(8 * n)
-    return block >> uint64(8 * (at - start))
+    for n in range(8):  # the compiler makes one instruction of this
+        block |= uint64(data[uint64(at + n)]) << uint64(8 * n)
+    return block
+
+
+@part
+def block_at(data: Bytes, at: int) -> uint64:
+    """Eight bytes, the first lowest. They may run into the next text; past the last they are zeros."""
+    last = len(data) - 8
+    return _load(data, at) if at <= last else _load(data, last) >> uint64(8 * (at - last))
 
 
 @part
@@ -119,10 +124,10 @@ def mix(key: uint64, more: uint64) -> uint64:
 @part
 def hash_of(data: Bytes, at: int, end: int) -> uint64:
     key = uint64(end - at) * _GOLDEN
-    while at < end:
-        key = mix(key, bytes_at(data, at, min(end - at, 8)))
+    while at + 8 < end:
+        key = mix(key, block_at(data, at))
         at += 8
-    return key
+    return mix(key, bytes_at(data, at, end - at)) if at < end else key
 
 
 @entry
