@@ -1,0 +1,68 @@
+"""Store how `decontaminate` folds each code point, so that results don't follow Python's version of Unicode.
+
+    python -m benchmarks.folding_table
+
+The stored table is from Unicode 14.0 (Python 3.11). With another one, raise `Decontaminate.version`.
+"""
+
+import sys
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+
+from beam_tok.curation import ngram_kernels
+from beam_tok.curation.ngram_kernels import HALF_WORD, IS_LETTER, JOINER, PUNCTUATION, QUARTER_WORD, SPACE
+
+JOINERS = "'`‘’ʼ-‐._/&"
+# Scripts without spaces, by how their characters' names start.
+SYLLABLES = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "BOPOMOFO", "YI ")
+ALPHABETS = ("THAI", "LAO", "KHMER", "MYANMAR", "TAI ", "NEW TAI")
+IDEOGRAPHIC_PLANES = range(0x20000, 0x40000)
+INVISIBLE_LETTERS = ("FILLER", "TATWEEL")
+
+
+def is_mark(character: str) -> bool:
+    return unicodedata.category(character).startswith("M")
+
+
+def fold(character: str) -> str:
+    """Plain forms in one case, with no accents or vowel signs, and ASCII digits."""
+    if character == "´":  # typed for an apostrophe, but it decomposes to a space
+        return "'"
+    for _ in range(2):  # a change of case can leave more to decompose, and the reverse
+        bare = (part for part in unicodedata.normalize("NFKD", character) if not is_mark(part))
+        character = "".join(bare).upper().casefold()
+    return "".join(str(unicodedata.decimal(part, part)) for part in character)
+
+
+def flags_of(character: str) -> int:
+    category, name = unicodedata.category(character), unicodedata.name(character, "")
+    if character.isspace():
+        return SPACE
+    if character in JOINERS or category == "Cf" or any(word in name for word in INVISIBLE_LETTERS):
+        return JOINER
+    if ord(character) in IDEOGRAPHIC_PLANES:  # also those that are yet to be assigned
+        return IS_LETTER | SPACE | HALF_WORD
+    if category[0] not in "LN":
+        return PUNCTUATION
+    if name.startswith(SYLLABLES):
+        return IS_LETTER | SPACE | HALF_WORD
+    if name.startswith(ALPHABETS):
+        return IS_LETTER | SPACE | QUARTER_WORD
+    return IS_LETTER
+
+
+def main() -> None:
+    folded = [fold(chr(code)) for code in range(sys.maxunicode + 1)]
+    np.savez_compressed(
+        Path(ngram_kernels.__file__).with_name("folding.npz"),
+        lengths=np.array([len(parts) for parts in folded], np.uint8),
+        flags=np.array([flags_of(part) for parts in folded for part in parts], np.uint8),
+        # Mostly zeros, which take no room.
+        shifts=np.array([ord(part) - code for code, parts in enumerate(folded) for part in parts], np.int32),
+    )
+
+
+if __name__ == "__main__":
+    main()
