@@ -1,0 +1,93 @@
+"""Scoring documents with a user's fastText classifier, of quality or of language."""
+
+import re
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Annotated, Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field, model_validator
+
+from beam_tok.config.values import Length, Share, Text, Texts
+from beam_tok.curation.columns import texts_of
+from beam_tok.curation.fasttext_file import model_labels
+from beam_tok.curation.step import Judge, Launch, Outcome, Step
+from beam_tok.errors import ConfigError, import_extra, listed, suggest
+
+_PREFIX = "__label__"
+# fastText stops reading at this word, as it does at a newline.
+_END_WORD = re.compile(r"</s>(?<![^ \t-\r\0]</s>)(?![^ \t-\r\0])")
+
+
+class FastText(Step):
+    name = "fasttext"
+    holds_gil = True
+    libraries = ("fasttext-community",)
+
+    model: Text
+    label: Annotated[Texts, Field(min_length=1)]
+    min: Share | None = None
+    max: Share | None = None
+    column: Text | None = None
+    max_chars: Length = 1_000_000  # fastText adds up all of a text's vectors in 32 bits, and holds a list of them
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is None and self.max is None and not self.column:
+            raise ValueError("the score would go unused; set min or max to drop by it, or column to keep it")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); swap them")
+        return self
+
+    @property
+    def adds(self) -> dict[str, str]:
+        return {self.column: "float"} if self.column else {}
+
+    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+        _library()
+        content = launch.read(self.model)
+        self._wanted(model_labels(content, self.model))
+        return {"model": content}
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        model = _library().load_model(files["model"])
+        wanted = self._wanted(model.get_labels(on_unicode_error="replace"))
+
+        def judge(documents: pa.Table) -> Outcome:
+            heads = pc.utf8_slice_codeunits(texts_of(documents), 0, self.max_chars)
+            scores = np.array([_score(model, head.as_py(), wanted) for head in heads], np.float64)
+            return Outcome(
+                drops={
+                    "fasttext_below_min": scores < (self.min or 0),
+                    "fasttext_above_max": scores > (1 if self.max is None else self.max),
+                },
+                columns=dict.fromkeys(self.adds, pa.array(scores)),
+                details=pa.array([f"{'+'.join(self.label)} {score:.6f}" for score in scores], pa.large_string()),
+            )
+
+        return judge
+
+    def _wanted(self, labels: Sequence[str]) -> set[str]:
+        """The model's own names for the labels in the settings."""
+        short = {label.removeprefix(_PREFIX): label for label in labels}
+        known = short | {label: label for label in labels}
+        for label in self.label:
+            if label not in known:
+                raise ConfigError(
+                    f'The fastText model {self.model} has no label "{label}" (found: {listed(short)}). '
+                    f"Set fasttext.label to one of those.{suggest(label.removeprefix(_PREFIX), short)}"
+                )
+        return {known[label] for label in self.label}
+
+
+def _library() -> ModuleType:
+    return import_extra("fasttext", feature="The fasttext step", extra="curate")
+
+
+def _score(model: Any, text: str, wanted: set[str]) -> float:
+    """A label that `predict` leaves out, as hierarchical softmax does with unlikely ones, scores 0."""
+    labels, scores = model.predict(_END_WORD.sub(" ", text).replace("\n", " "), k=-1, on_unicode_error="replace")
+    total = scores[[label in wanted for label in labels]].sum() if labels else 0
+    return min(float(total), 1.0)  # fastText adds 0.00001 to each probability
