@@ -1,0 +1,193 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from beam_tok.curation.code import Code
+from beam_tok.curation.code_kernel import alphanumeric_table, measure
+from beam_tok.curation.step import field_column
+from tests.curation.launching import reasons_of, table_of
+
+PROGRAM = "".join(f"def double_{n}(value):\n    return value * {n}\n\n" for n in range(40))
+MINIFIED = "function a(b,c){for(var d=0;d<b.length;d++)c[d]=b[d];return c};" * 8
+PROSE = "Visible words of a page, for a reader.\n" * 5
+XML = '<?xml version="1.0"?>\n<items>\n<item>one</item>\n</items>\n'
+TABLE = alphanumeric_table()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_table():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("beam_tok.curation.code_kernel.alphanumeric_table", lambda: TABLE)
+        yield
+
+
+def reasons(files, **settings):
+    return reasons_of(Code(**settings).load({})(table_of({"id": list(files), "text": list(files.values())})))
+
+
+def reason(text, path="a.py", **settings):
+    return reasons({path: text}, **settings)[0]
+
+
+def page(body):
+    return f"<!DOCTYPE html>\n<html>\n<body>\n{body}</body>\n</html>\n"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (PROGRAM, None),
+        (PROGRAM + "é" * 1000, None),
+        (PROGRAM + "é" * 1001 + "\n" + PROGRAM, "code_long_line"),
+        ("a" * 150 + "\n" + "a" * 50 + "\n", None),
+        ("a" * 150 + "\n" + "a" * 51 + "\n", "code_mean_line"),
+        ("a--\n" * 9, None),
+        ("語--\n" * 9, None),
+        ("a--\n" * 9 + "-", "code_alphanumeric"),
+        ("😀—a\n" * 9 + "…", "code_alphanumeric"),
+        ("", "code_alphanumeric"),
+    ],
+)
+def test_starcoders_limits_are_strict_and_count_characters(text, expected, end):
+    assert reason(text.replace("\n", end)) == expected
+
+
+@given(st.lists(st.text("ab1 \t\r\n\0;é語𝒳😀—"), min_size=1))
+def test_measures_are_pythons(texts):
+    found = measure(table_of({"text": texts})["text"].chunk(0), TABLE, 200, 0.08, 0.04)
+    for n, text in enumerate(texts):
+        lines = [len(line) for line in text.splitlines()]
+        length = len(text.replace("\r\n", "\n"))
+        expected = [length, sum(map(str.isalnum, text)), len(lines), max(lines, default=0), sum(lines), 0]
+        assert [values[n] for values in found] == expected
+
+
+def test_xml_is_dropped_unless_it_is_a_program():
+    late = "# " + "x" * 85 + "\n" + XML
+    files = {"a.xml": XML, "b.ts": "\ufeff" + XML, "c.XSLT": XML, "d.py": late}
+    assert reasons(files) == ["code_xml", "code_xml", None, None]
+    assert reason(late, xml_within=200) == "code_xml"
+    assert reason(XML, drop_xml=False) is None
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        f"<script type='module'>\n{PROGRAM}</SCRIPT >",
+        f"<style>\n{PROGRAM}</style>",
+        f"<!-- a > b\n{PROGRAM}-->",
+        f'<div title="a > b\n{PROGRAM}"></div>',
+        f"<script>\n{PROGRAM}",
+        "<div>\n            <span></span>\n            </div>\n" * 50,
+    ],
+)
+def test_a_page_must_show_a_fifth_of_itself(hidden):
+    assert reason(page(PROSE), "a.html") is None
+    assert reason(page(PROSE + hidden), "a.html") == "code_html"
+    assert reason(page(PROSE + hidden), "a.html", html_text_share=0.01) is None
+    assert reason(page(PROSE + hidden), "a.html", drop_html=False) is None
+
+
+def test_a_page_must_show_over_a_hundred_characters():
+    def shown(length):
+        return f"<p>{'a' * 50}\n&amp;{'b' * (length - 52)}</p>"
+
+    assert reasons({"a.htm": shown(100), "b.htm": shown(101)}) == ["code_html", None]
+    assert reason(shown(100), "a.htm", html_text_length=99) is None
+
+
+def test_only_a_file_without_extension_is_taken_for_a_page_by_its_text():
+    bare = page("hello")
+    files = {"17": bare, "v1.2/index": bare, "a.php": bare, "18": "print('<html>')"}
+    assert reasons(files) == ["code_html", "code_html", None, None]
+
+
+def test_minified_files_are_known_by_name_or_by_dense_lines():
+    licensed = "/*\n" + " * Use it freely.\n" * 20 + " */\n" + MINIFIED
+    files = {"a.js": licensed, "b.MIN.js": PROGRAM, "c-min.css": PROGRAM, "admin.js": PROGRAM + MINIFIED}
+    assert reasons(files) == ["code_minified"] * 3 + [None]
+    assert reasons(files, drop_minified=False) == [None] * 4
+    for lenient in ("minified_share", 0.9), ("minified_line_length", 600), ("minified_blanks", 0.01):
+        assert reason(licensed, **dict([lenient])) is None
+    assert reason(licensed, minified_syntax=0.5) is None
+
+
+@pytest.mark.parametrize(
+    "line", ["長い文には空白がありません。" * 30, "A long sentence (with marks): it goes on; " * 20]
+)
+def test_long_lines_of_prose_are_not_minified(line):
+    assert reason(line, max_mean_line_length=1000) is None
+
+
+@pytest.mark.parametrize(
+    "notice",
+    [
+        "// Code generated by stringer. DO NOT EDIT.",
+        "# Generated by Django 5.0 on a Monday",
+        "\ufeff// <auto-generated>",
+        "/*\n * A licence.\n *\n * NOTE: This file was automatically generated.\n */",
+        "/* WARNING: do not edit!\r\n * It was generated with a tool. */",
+        "# Generated from Query.g4 by ANTLR 4",
+        '"""\n@generated by a plugin\n"""',
+        "-- Autogenerated from the schema",
+        "<!-- This page: generated, so don't edit -->",
+        "/* A Bison parser, made by GNU Bison 3.8.  */",
+    ],
+)
+def test_a_generators_notice_drops_a_file(notice):
+    text = f"{notice}\n{PROGRAM}"
+    assert reason(text) == "code_generated"
+    assert reason(text, drop_generated=False) is None
+    assert reason(PROGRAM * 2 + text) is None
+    assert reason(PROGRAM * 2 + text, generated_within=5000) == "code_generated"
+
+
+@pytest.mark.parametrize(
+    "remark",
+    [
+        "# Handles the interrupts that are\n# generated by the timer.",
+        "# Returns an auto-generated name.",
+        "# Do not edit without measuring.",
+        'out.write("// Code generated by me. DO NOT EDIT.")',
+        "@GeneratedValue\nlong id;",
+        "// Auto-generated method stub",
+    ],
+)
+def test_talk_of_generating_does_not(remark):
+    assert reason(f"{remark}\n{PROGRAM}") is None
+
+
+def test_lock_files_and_source_maps_are_generated():
+    paths = ["Cargo.lock", "web/package-lock.json", "web\\yarn.lock", "app.js.map", "lock.py", "no-go.sum"]
+    assert reasons(dict.fromkeys(paths, PROGRAM)) == ["code_generated"] * 4 + [None] * 2
+
+
+def test_an_extension_may_have_its_own_limits():
+    paragraph = "word " * 300
+    own = {"MD": {"max_line_length": "5000", "max_mean_line_length": 5000}, "*.svg": {"drop_xml": False}}
+    files = {"a.md": paragraph, "b.py": paragraph, "c.svg": XML, "d.md": XML}
+    stored = Code(by_extension=own).model_dump(mode="json")
+    assert reasons(files, **stored) == [None, "code_long_line", None, "code_xml"]
+
+
+@pytest.mark.parametrize(("keys", "message"), [(["md", ".MD"], "twice"), ([".d.ts"], "no extension")])
+def test_a_wrong_extension_is_refused(keys, message):
+    with pytest.raises(ValidationError, match=message):
+        Code(by_extension={key: {} for key in keys})
+
+
+def test_the_path_may_come_from_a_field():
+    step = Code(path_column="path")
+    table = table_of({"id": ["1", "a.min.js"], "text": [PROGRAM] * 2, field_column("path"): ["a.min.js", None]})
+    assert (Code().reads, step.reads) == ({}, {"path": "string"})
+    assert reasons_of(step.load({})(table)) == ["code_minified", None]
+
+
+def test_a_files_fate_does_not_depend_on_its_neighbours():
+    texts = [PROGRAM, MINIFIED, XML, page("hi"), page(PROSE), "a\r", "\nb", "", "# @generated"]
+    files = {str(n): text for n, text in enumerate(random.Random(0).choices(texts, k=60))}
+    assert reasons(files) == [reason(text, path) for path, text in files.items()]
