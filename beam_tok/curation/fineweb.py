@@ -10,7 +10,6 @@ from beam_tok.curation.c4 import C4
 from beam_tok.curation.fineweb_quality import FineWebQuality
 from beam_tok.curation.gopher_quality import GopherQuality
 from beam_tok.curation.gopher_repetition import GopherRepetition
-from beam_tok.curation.step import Step
 
 
 class FineWeb(Section):
@@ -24,8 +23,3 @@ class FineWeb(Section):
     def _without_terminal_mark(cls, given: Any) -> Any:
         is_unset = isinstance(given, Mapping) and given.get("terminal_mark") is None
         return {**given, "terminal_mark": False} if is_unset else given
-
-
-def fineweb_steps(settings: Mapping[str, Any]) -> list[Step]:
-    """`settings` has each step's own under its name. A wrong one is a `ValidationError`, with its place."""
-    return [step for _, step in FineWeb.model_validate(settings)]
