@@ -29,6 +29,7 @@ WordCount = Annotated[Whole, Field(ge=1, le=50)]  # the index's keys have room f
 class Decontaminate(Step):
     name: ClassVar[str] = "decontaminate"
     libraries: ClassVar[tuple[str, ...]] = ("numba",)
+    trial_settings: ClassVar[Mapping[str, object]] = {"against": [{"name": "trial"}]}
 
     against: Annotated[tuple[SourceConfig, ...], OneOrMany]
     words: WordCount = 13

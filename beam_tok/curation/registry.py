@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.loading import explained
+from beam_tok.config.settings import Section
 from beam_tok.config.values import is_dotted
 from beam_tok.curation.custom import Custom
 from beam_tok.curation.language import Language
@@ -44,13 +45,18 @@ def steps_for(config: Config, source: SourceConfig) -> dict[str, Step]:
     return labelled
 
 
+def step_class(name: str) -> type[Section]:
+    kind: type[Section] = pkgutil.resolve_name(f"{__package__}.{STEPS[name].replace('.', ':')}")
+    return kind
+
+
 def steps_named(name: str, settings: Mapping[str, Any]) -> list[Step]:
     if is_dotted(name):
         return [UserStep(path=name, arguments=dict(settings))]
     if (known := name.lower().replace("-", "_")) not in STEPS:
         hint = suggest(name, STEPS) or f" The steps are {listed(STEPS)}; name one of your own as module.name."
         raise ConfigError(f'curate has "{name}", which is no step.{hint}')
-    kind = pkgutil.resolve_name(f"{__package__}.{STEPS[known].replace('.', ':')}")
+    kind = step_class(known)
     try:
         checked = kind.model_validate(settings)
     except ValidationError as error:

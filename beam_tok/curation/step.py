@@ -50,6 +50,8 @@ class Step(Section):
     rewrites: ClassVar[bool] = False
     holds_gil: ClassVar[bool] = False
     libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
+    extra: ClassVar[str] = "curate"  # which installs them
+    trial_settings: ClassVar[Mapping[str, object]] = {}  # for `warm`, if it has kernels and required settings
 
     @property
     def title(self) -> str:

@@ -21,6 +21,7 @@ from apache_beam.runners.runner import PipelineResult
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from beam_tok.cores import usable_cores
+from beam_tok.curation.warm import warm
 from beam_tok.errors import RunError
 from beam_tok.job.job import Job, Local
 from beam_tok.plan.model import Plan
@@ -59,6 +60,8 @@ def run_locally(build: Build, job: Job, options: PipelineOptions, workers: int |
     lanes = cores if plan.config.regroups else min(cores, plan.units)
     mode = given.get("direct_running_mode")
     in_processes = mode == "multi_processing" if mode else prefers_processes(plan, lanes)
+    if in_processes:  # or each would compile the same kernels, and out of the user's sight
+        warm(map(type, plan.all_steps))
     # Given several workers, the in-memory mode runs them as threads, and opens no port.
     direct.direct_num_workers, direct.direct_running_mode = lanes, "in_memory"
     options.view_as(StandardOptions).runner = None

@@ -12,9 +12,13 @@ COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/d
 ARG BEAM_VERSION
 WORKDIR /opt/beam-tok
 COPY . .
-RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM_VERSION}" ".[fast,gcs,language,s3]" \
+RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM_VERSION}" ".[curate,fast,gcs,language,s3]" \
     && pip check \
     && rm -rf beam_tok build
+
+# numba's cache is for one kind of processor, and the workers' may not be the builder's. -P imports the installed package.
+ENV NUMBA_CPU_NAME=generic
+RUN python -P -m beam_tok.curation.warm
 
 # The launcher tells Dataflow to run the workers from this same image, so it has to know the image's name.
 ARG IMAGE

@@ -9,7 +9,12 @@ WORKDIR /opt/beam-tok
 COPY . .
 RUN pip install --no-cache-dir ".[all]"
 
+# Away from the copied source, Python imports the installed package.
 WORKDIR /
+# numba's cache is for one kind of processor, and the workers' may not be the builder's.
+ENV NUMBA_CPU_NAME=generic
+RUN python -m beam_tok.curation.warm
+
 # Beam's own entry point would fetch staged files from a folder on the submitting machine. Everything is installed
 # already, so the pool starts workers directly.
 ENTRYPOINT ["python", "-m", "apache_beam.runners.worker.worker_pool_main"]
