@@ -24,6 +24,7 @@ class Language(Step):
     name = "filter.languages"
     holds_gil = True
     libraries = ("pycld2",)
+    extra = "language"
 
     languages: tuple[str, ...]
     threshold: float
@@ -39,7 +40,7 @@ class Language(Step):
 
 class _Detector:
     def __init__(self, languages: Sequence[str], threshold: float) -> None:
-        self._detector = import_extra("pycld2", feature="filter.languages", extra="language")
+        self._detector = import_extra("pycld2", feature="filter.languages", extra=Language.extra)
         by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in self._detector.LANGUAGES}
         known = by_name | {code: code for code in by_name.values()} | _ALIASES
         for language in languages:

@@ -56,7 +56,8 @@ class UserStep(Step):
 
     def _declared(self, attribute: str) -> dict[str, str]:
         given = getattr(self.target, attribute, {})
-        names = {str: "string", int: "int", float: "float", bool: "bool", **{name: name for name in COLUMN_TYPES}}
+        names: dict[object, str] = {str: "string", int: "int", float: "float", bool: "bool"}
+        names |= {name: name for name in COLUMN_TYPES}
         if not isinstance(given, Mapping) or any(kind not in list(names) for kind in given.values()):
             raise ConfigError(
                 f'{attribute} of the step "{self.path}" must map names to types, as in {{"score": "float"}}. '

@@ -9,7 +9,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.storage.secrets import reveal
@@ -42,10 +42,10 @@ def find_target(kind: str, path: str, arguments: Mapping[str, Any]) -> Any:
 def set_up(kind: str, path: str, arguments: Mapping[str, Any]) -> Callable[[Any], Any]:
     target, given = find_target(kind, path, arguments), reveal(arguments)
     try:
-        ready: Callable[[Any], Any] = target(**given) if inspect.isclass(target) else functools.partial(target, **given)
+        ready = target(**given) if inspect.isclass(target) else functools.partial(target, **given)
     except Exception as error:
         raise RunError(f'The {kind} "{path}" failed to set up: {type(error).__name__}: {error}') from error
-    return ready
+    return cast(Callable[[Any], Any], ready)
 
 
 def code_digest(target: Any) -> str:

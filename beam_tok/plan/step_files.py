@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
 from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import Step
 from beam_tok.curation.users_code import code_digest
-from beam_tok.errors import ConfigError, InputError, listed
+from beam_tok.errors import ConfigError, InputError, listed, missing_extra
 from beam_tok.plan.units import DEFAULT_BLOCK_SIZE
 from beam_tok.shards.folder import digest_of
 from beam_tok.sources.formats.registry import describe_name
@@ -97,10 +98,9 @@ class StepFiles:
             files, named = self._get_ready(step)
             facts[f"the version of the step {label}"] = str(step.version)
             if files:
-                facts[f"{FILE_OF}{listed(named, 5)}, for {label},"] = digest_of(repr(sorted(files.items())).encode())[
-                    :16
-                ]
-            facts |= library_versions(*step.libraries) | step.depends_on(self._watch)
+                digest = digest_of(repr(sorted(files.items())).encode())
+                facts[f"{FILE_OF}{listed(named, 5)}, for {label},"] = digest[:16]
+            facts |= _library_versions(step) | step.depends_on(self._watch)
         return facts
 
     def _get_ready(self, step: Step) -> _Ready:
@@ -111,6 +111,13 @@ class StepFiles:
                 self.contents[files[name]] = content
             self._ready[step.identity] = _Ready(files, launch.named)
         return self._ready[step.identity]
+
+
+def _library_versions(step: Step) -> dict[str, str]:
+    try:
+        return library_versions(*step.libraries)
+    except PackageNotFoundError:
+        raise missing_extra(f"The step {step.title}", step.extra) from None
 
 
 def _plain(name: str) -> str:

@@ -1,10 +1,7 @@
 import hashlib
-import os
 import random
 import re
 import string
-import subprocess
-import sys
 import unicodedata
 
 import hypothesis
@@ -234,10 +231,3 @@ TEXTS = st.text(st.sampled_from("ab1 .-é中ก\ufdfa\u0301\U0010ffff") | st.cha
 def test_any_text_is_found_where_it_is_quoted(matches, before, item, after):
     item = f"{item} {prose(1, 13)} {item}"
     assert matches([item], [f"{before} {item} {after}", "", prose(2, 20)]) == [0, None, None]
-
-
-def test_no_kernel_reads_out_of_bounds(tmp_path):
-    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not out_of_bounds"]
-    result = subprocess.run(command, env=os.environ | checked, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_tok.curation.c4 import C4
-from beam_tok.curation.fineweb import fineweb_steps
 from beam_tok.curation.fineweb_quality import FineWebQuality
 from beam_tok.curation.gopher_quality import GopherQuality
 from beam_tok.curation.gopher_repetition import GopherRepetition
+from beam_tok.curation.registry import steps_named
+from beam_tok.errors import ConfigError
 from tests.curation import plain_rules
 from tests.curation.rule_texts import judge, jumbles, prose, reason, reasons, texts
 
@@ -190,13 +191,20 @@ def test_texts_larger_than_the_kernels_tables(name):
 
 
 def test_the_preset_has_finewebs_order_and_no_terminal_mark_rule():
-    assert fineweb_steps({}) == [GopherRepetition(), GopherQuality(), C4(terminal_mark=False), FineWebQuality()]
+    assert steps_named("fineweb", {}) == [
+        GopherRepetition(),
+        GopherQuality(),
+        C4(terminal_mark=False),
+        FineWebQuality(),
+    ]
 
 
 def test_the_preset_takes_settings_for_each_part():
-    steps = fineweb_steps({"gopher_quality": {"min_words": 20}, "c4": {"policy": False}, "fineweb_quality": None})
+    steps = steps_named(
+        "fineweb", {"gopher_quality": {"min_words": 20}, "c4": {"policy": False}, "fineweb_quality": None}
+    )
     assert steps[1:] == [GopherQuality(min_words=20), C4(terminal_mark=False, policy=False), FineWebQuality()]
-    assert fineweb_steps({"c4": {"terminal_mark": True}})[2] == C4()
+    assert steps_named("fineweb", {"c4": {"terminal_mark": True}})[2] == C4()
 
 
 @pytest.mark.parametrize(
@@ -205,17 +213,17 @@ def test_the_preset_takes_settings_for_each_part():
         ({"min_words": 20}, "min_words"),
         ({"c4": {"min_words": 20}}, r"c4\.min_words"),
         ({"gopher_quality": {"min_words": True}}, "whole number"),
-        ({"gopher_quality": {"min_words": -1}}, "greater than"),
+        ({"gopher_quality": {"min_words": -1}}, "min_words is -1; set it to 1 or more"),
         ({"gopher_quality": {"min_words": 9, "max_words": 8}}, r"min_words \(9\) is above max_words"),
         ({"gopher_quality": {"stop_words": ["der"]}}, "lower min_stop_words"),
         ({"gopher_quality": {"stop_words": "der die das"}}, "put commas"),
         ({"gopher_quality": {"max_hashes_per_word": math.nan}}, "max_hashes_per_word"),
-        ({"gopher_repetition": {"max_dup_lines": 30}}, "less than or equal to 1"),
+        ({"gopher_repetition": {"max_dup_lines": 30}}, "max_dup_lines is 30; set it to 1.* or less"),
     ],
 )
 def test_wrong_settings_are_refused(settings, message):
-    with pytest.raises(ValueError, match=message):
-        fineweb_steps(settings)
+    with pytest.raises(ConfigError, match=message):
+        steps_named("fineweb", settings)
 
 
 @pytest.mark.filterwarnings("error")
@@ -228,5 +236,5 @@ def test_settings_are_read_as_people_type_them_and_survive_storing():
 
 
 def test_settings_need_no_numba():
-    code = "import sys, beam_tok.curation.fineweb as f; f.fineweb_steps({}); sys.exit('numba' in sys.modules)"
+    code = "import sys, beam_tok.curation.registry as r; r.steps_named('fineweb', {}); sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

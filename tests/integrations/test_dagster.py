@@ -54,6 +54,18 @@ def receiver(asset, split="train"):
     return received
 
 
+def test_curate_runs_once_in_the_first_asset(config, materialize, tmp_path):
+    (tmp_path / "takedowns.txt").write_text("k3\n")
+    config["curate"] = [{"blocklist": {"values": str(tmp_path / "takedowns.txt")}}]
+    config["sources"][1] |= {"curate": [], "normalize": {"strip": True}}
+    materialize(corpus_assets(config, workers=1))
+    documents, tokens = (folder(config, stage).manifest["sources"] for stage in ("documents", "tokens"))
+    assert [own["dropped"].get("blocklist_value") for own in documents.values()] == [1, None]
+    assert [step["name"] for step in tokens["web"]["steps"]] == ["normalize"]
+    assert "blocklist" not in [step["name"] for step in documents["web-1"]["steps"]]
+    assert folder(config, "tokens").totals["documents_written"] == 59
+
+
 def test_two_assets_give_the_rows_of_one_run(config, materialize, tmp_path):
     config["validation"] = {"fraction": 0.2}
     readers = [receiver("corpus_documents"), receiver("corpus_tokens"), receiver("corpus_tokens", "validation")]

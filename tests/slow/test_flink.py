@@ -11,6 +11,7 @@ import yaml
 
 from beam_tok import load_config
 from beam_tok.runners.launch import launch
+from tests.curation.rule_texts import prose
 from tests.services.flink import flink_cluster
 from tests.support import COMMAND, Output, make_texts, run_job, write_jsonl
 
@@ -25,6 +26,13 @@ def keep(document, marker):
     if document["text"] == "Hold here." and not os.path.exists(marker):
         pathlib.Path(marker).write_text(str(os.getpid()))
         threading.Event().wait()
+"""
+
+COUNT_LINES = """
+def count(document):
+    return {"drop": document["id"].endswith("9"), "lines": len(document["text"].splitlines())}
+
+count.adds = {"lines": "int"}
 """
 
 
@@ -136,6 +144,40 @@ def test_training_dedup_mix_validation_and_shuffle_equal_the_local_run(command, 
     assert output.manifest["sources"]["books"]["dropped"]["duplicate"] == 50
     assert output.totals["documents_repeated"] > 0
     assert output.shards("validation")
+
+
+def test_the_chain_of_steps_equals_the_local_run(cluster, command, config, tmp_path, monkeypatch):
+    (cluster.work_dir / "lines.py").write_text(COUNT_LINES)
+    monkeypatch.chdir(cluster.work_dir)
+    question = "A baker sells twelve rolls each morning and nine each evening, so how many does she sell in a week?"
+    endings = ["Menu", question, "Write to ann@firm.com today.", "Then comes lorem ipsum again."]
+    pages = [
+        {"id": f"page-{n}", "text": f"{prose(seed=n)}\n{endings[n % 4]}", "url": f"https://site{n % 7}.example/"}
+        for n in range(400)
+    ]
+    for number in range(4):
+        write_jsonl(tmp_path / f"web/part{number}.jsonl", pages[100 * number : 100 * (number + 1)])
+    (tmp_path / "blocked.txt").write_text("site3.example\n")
+    config["save_dropped"] = True
+    config["curate"] = [
+        {"blocklist": {"domains": str(tmp_path / "blocked.txt")}},
+        "fineweb",
+        {
+            "decontaminate": {
+                "against": [{"name": "sums", "path": str(write_jsonl(tmp_path / "sums.jsonl", [question]))}]
+            }
+        },
+        "pii",
+        "lines.count",
+    ]
+    done = finish(command())
+    assert (done.returncode, [line for line in noise(done.stderr) if "Compiling" not in line]) == (0, [])
+    output = assert_equals_a_local_run(config, tmp_path)
+    assert {"blocklist_domain", "c4_lorem_ipsum", "contaminated_sums", "count"} <= output.totals["dropped"].keys()
+    texts = "".join(output.texts())
+    assert "email@example.com" in texts
+    assert "ann@firm.com" not in texts
+    assert {lines for row in output.rows() for lines in row["lines"]} == {12, 13}
 
 
 def test_a_workers_error_arrives_as_our_own_line(command, tmp_path):
