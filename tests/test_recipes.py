@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 import beam_tok
+from tests.curation import rule_texts
 from tests.services.hub import TOKEN, hub_server
 from tests.support import TOKENIZERS, tokenizer_folder
 
@@ -103,6 +104,26 @@ def test_fineweb_gives_one_bert_row_a_document(hub, run_recipe):
     assert written_ids() == {page["id"] for page in pages[:1000]}
     assert max(map(len, rows)) == 512
     assert {(ids[0], ids[-1]) for ids in rows} == {(101, 102)}
+
+
+def test_fineweb_cleans_a_crawl(hub, run_recipe):
+    question = "A baker sells twelve rolls each morning and nine each evening, so how many does she sell in a week?"
+    subsets = {name: {split: f"{name}/{split}-*" for split in ("train", "test")} for name in ("main", "socratic")}
+    files = {f"main/{split}-00000-of-00001.parquet": parquet([{"question": question}]) for split in ("train", "test")}
+    hub.push("openai/gsm8k", {"README.md": card(subsets), **files})
+    page = rule_texts.prose()
+    texts = [
+        page,
+        page,
+        GERMAN,
+        f"{page}\n{question}",
+        f"{page}\nThe code is f() {{ return }}.",
+        f"{page} Ask a@firm.com.",
+    ]
+    save("data/crawl/pages.jsonl", jsonl({"id": str(n), "text": text} for n, text in enumerate(texts)))
+    manifest = run_recipe("fineweb")
+    assert manifest.totals.dropped == {"language": 1, "c4_curly_bracket": 1, "contaminated_gsm8k": 1, "duplicate": 1}
+    assert (written_ids(), manifest.totals.documents_changed) == ({"0", "5"}, 1)
 
 
 def test_starcoder2_extras_reads_the_parquet_files_of_six_subsets(hub, run_recipe):
