@@ -21,6 +21,12 @@ def our_documents(out: Path) -> Iterator[Ids]:
         yield from unpack_documents(read_shard(folder, shard)).tokens.split()
 
 
+def our_ids(out: Path) -> set[str]:
+    shards = read_manifest(Folder.at(out)).shards
+    columns = (pq.read_table(out / shard.path, columns=["doc_ids"])["doc_ids"] for shard in shards)
+    return {id for column in columns for row in column.to_pylist() for id in row}
+
+
 def _peer_rows(out: Path) -> Iterator[Ids]:
     for path in sorted(out.glob("*.parquet")):
         for batch in pq.ParquetFile(path).iter_batches(1024):

@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.corpus import Corpus
 from benchmarks.timing import Command
+from benchmarks.web_corpus import WebCorpus
 from tests.services.environments import environment
 from tests.support import ROOT, tokenizer_folder
 
@@ -21,6 +22,7 @@ class Bench:
     def __init__(self, folder: Path, rounds: int) -> None:
         self.folder, self.rounds = folder, rounds
         self.corpus = Corpus(folder / "corpus")
+        self.web = WebCorpus(folder / "web")
 
     def out(self, name: str) -> Path:
         return self.folder / "out" / name
@@ -44,6 +46,12 @@ class Bench:
         file = tokenizer or tokenizer_folder("gpt2") / "tokenizer.json"
         words = [python, ROOT / "benchmarks/peers.py", peer, file, source, self.out(peer)]
         return Command(words, self.out(peer), _OLD_TOKENIZERS if old else {})
+
+    def curating_peer(self, source: Path) -> Command:
+        python = environment("datatrove==0.10.1", "orjson", "regex", "spacy==3.8.*", "tokenizers<1", "xxhash<4")
+        tokenizer, out = tokenizer_folder("gpt2") / "tokenizer.json", self.out("datatrove")
+        script = ROOT / "benchmarks/curating_peer.py"
+        return Command([python, script, tokenizer, source, self.web.questions() / "part.jsonl", out], out)
 
     def manifest(self, name: str) -> Any:
         return json.loads((self.out(name) / "manifest.json").read_text())

@@ -1,7 +1,9 @@
 """The cases. Each times whole commands side by side, and checks their ids."""
 
+import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +19,7 @@ CLEANING = (
     "normalize={unicode: nfc, line_ends: true, control_characters: true, strip: true, max_whitespace: 128}",
 )
 DECISIONS = ("dedup=exact", "shuffle=true")
+PEER_SLICE = 16_000_000
 
 
 def case(function: Callable[[Bench], Result]) -> Callable[[Bench], Result]:
@@ -132,6 +135,47 @@ def decisions(bench: Bench) -> Result:
     commands = {"plain": bench.ours("plain", source), "all": bench.ours("all", source, *DECISIONS, "mix.tokens=196M")}
     large = bench.ours("large", bench.corpus.tenfold(), *DECISIONS, "mix.tokens=1960M")
     return compare(commands, bench.rounds) | compare({"all, tenfold": large}, 1)
+
+
+def _curating(bench: Bench, name: str, source: Path) -> Command:
+    measure(Command([sys.executable, "-m", "beam_tok.curation.warm"]))
+    against = {"name": "questions", "path": str(bench.web.questions()), "text_field": "question"}
+    return bench.ours(
+        name, source, f"curate={json.dumps(['fineweb', {'decontaminate': {'against': [against]}}, 'pii'])}"
+    )
+
+
+@case
+def curation(bench: Bench) -> Result:
+    """fineweb, decontaminate and pii with tokenizing, beside the plain job, on web-shaped text."""
+    source = bench.web.jsonl()
+    result = compare(
+        {"plain": bench.ours("plain", source), "curated": _curating(bench, "curated", source)}, bench.rounds
+    )
+    totals = bench.manifest("curated")["totals"]
+    assert totals["dropped"]["contaminated_questions"]
+    assert not [id for id in agreement.our_ids(bench.out("curated")) if id.startswith("planted")]
+    return {**result, "kept %": round(100 * totals["documents_written"] / totals["documents_read"], 1)}
+
+
+@case
+def curation_peer(bench: Bench) -> Result:
+    """The same steps in datatrove on a slice of 16 MB, beside ours on the whole."""
+    sources = {"ours": bench.web.jsonl(), "datatrove": bench.web.slice(PEER_SLICE)}
+    result = compare({"ours": _curating(bench, "ours", sources["ours"])}, bench.rounds)
+    result |= compare({"datatrove": bench.curating_peer(sources["datatrove"])}, 1)
+    sizes = {name: sum(path.stat().st_size for path in source.iterdir()) for name, source in sources.items()}
+    rates = {name: sizes[name] / 1e6 / result[name].seconds for name in sources}
+    read = {record["id"] for path in sources["datatrove"].iterdir() for record in read_records(path)}
+    theirs = {id for path in bench.out("datatrove").glob("*.kept") for id in path.read_text().splitlines()}
+    alike = 1 - len((agreement.our_ids(bench.out("ours")) & read) ^ theirs) / len(read)
+    assert alike >= 0.985, f"Only {alike:.1%} of the slice's documents got the same verdict."
+    return {
+        **result,
+        **{f"{name}, MB/s": round(rate, 3) for name, rate in rates.items()},
+        "times as fast": round(rates["ours"] / rates["datatrove"], 1),
+        "same verdict %": round(100 * alike, 2),
+    }
 
 
 @case

@@ -54,9 +54,9 @@ def our_chain(steps: Sequence[Any], texts: list[str]) -> list[Verdict]:
 
 
 def our_verdicts(texts: list[str]) -> dict[str, list[Verdict]]:
-    from beam_tok.curation.fineweb import fineweb_steps
+    from beam_tok.curation.registry import steps_named
 
-    preset = fineweb_steps({})
+    preset = steps_named("fineweb", {})
     chains = {step.name: [type(step)()] for step in preset} | {"fineweb": preset}
     return {name: our_chain(steps, texts) for name, steps in chains.items()}
 

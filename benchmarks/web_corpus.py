@@ -148,6 +148,16 @@ class WebCorpus(Corpus):
 
         return self._made("jsonl", make)
 
+    def slice(self, size: int) -> Path:
+        """The start of each file, of about `size` bytes in all."""
+
+        def make(folder: Path) -> None:
+            for path in self._files():
+                with path.open("rb") as file:
+                    (folder / path.name).write_bytes(b"".join(file.readlines(size // FILES)))
+
+        return self._made(f"slice-{size}", make)
+
     def questions(self) -> Path:
         def make(folder: Path) -> None:
             records = ({"id": f"question-{n}", "question": text} for n, text in enumerate(_questions()))
