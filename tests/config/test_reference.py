@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from beam_tok.config import Config, load_config
 from beam_tok.config.loading import _locate, setting_keys
 from beam_tok.config.yaml_text import parse_yaml
+from beam_tok.curation.registry import steps_named
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")
@@ -16,8 +17,8 @@ ROWS = re.findall(r"^\| `([a-z][\w.]*)` \| (.*?) \| (.*) \|$", PAGE, re.M)
 
 
 def test_every_setting_has_one_row():
-    # A source's filter has the keys of the top-level one.
-    keys = {key for key in setting_keys() if not key.startswith("sources.0.filter.")}
+    # A source's filter and normalize have the keys of the top-level ones.
+    keys = {key for key in setting_keys() if not key.startswith(("sources.0.filter.", "sources.0.normalize."))}
     headings = {"normalize", "filter", "tokenizer", "mix", "validation", "pack"}
     assert sorted(key for key, _, _ in ROWS) == sorted(keys - headings)
 
@@ -42,9 +43,10 @@ def test_the_defaults_and_choices_are_those_of_the_code():
         assert all(f"`{choice}`" in default + meaning for choice in choices_in(field.annotation)), key
 
 
-@pytest.mark.parametrize("page", ["config.md", "sources.md"])
+@pytest.mark.parametrize("page", ["config.md", "sources.md", "cleaning.md", "steps.md"])
 def test_the_examples_load(page):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
     configs = [load_config(parse_yaml(example, page)) for example in examples]
     assert configs
     assert Config() not in configs
+    assert all(steps_named(*step) for config in configs for entry in config.curate for step in entry.items())
