@@ -15,6 +15,11 @@ class Length(Step):
     min_chars: int = 0
     max_chars: int | None = None
 
+    @property
+    def title(self) -> str:
+        """Its settings, so that a message names what the user wrote."""
+        return "filter." + "+".join(key for key in ("min_chars", "max_chars") if getattr(self, key))
+
     def load(self, files: Mapping[str, str]) -> Judge:
         def judge(documents: pa.Table) -> Outcome:
             lengths = pc.utf8_length(documents["text"]).to_numpy()

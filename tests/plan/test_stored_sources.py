@@ -102,7 +102,7 @@ def test_documents_only_needs_no_tokenizer_and_is_a_source(run, tmp_path):
 
 
 def test_what_needs_text_is_refused(first, run):
-    with pytest.raises(ConfigError, match="holds tokens, but filter needs text"):
+    with pytest.raises(ConfigError, match=r"holds tokens, but filter\.min_chars needs text"):
         run(first.path, filter={"min_chars": 5})
     with pytest.raises(ConfigError, match="both a source and the output"):
         run(first.path, output=first.path)

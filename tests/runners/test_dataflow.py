@@ -174,7 +174,7 @@ def test_a_sources_steps_share_its_hint_and_stay_fused(submit, config, tmp_path,
     config["sources"][1]["memory"] = "8GB"
     config |= settings
     graph = submit()
-    steps = ["ReadUnit", "Normalize", "Tokenize", *(["Send"] if settings else ["Pack", "WriteAndCount"])]
+    steps = ["ReadUnit", "Curate", "Choose", "Tokenize", *(["Send"] if settings else ["Pack", "WriteAndCount"])]
     for step in steps:
         assert memory_of(graph, step) == [2_200_480_000, 8 * GB]
 
