@@ -30,7 +30,7 @@ def keep(document, marker):
 
 COUNT_LINES = """
 def count(document):
-    return {"drop": document["id"].endswith("9"), "lines": len(document["text"].splitlines())}
+    return {"drop": document["id"].endswith("8"), "lines": len(document["text"].splitlines())}
 
 count.adds = {"lines": "int"}
 """
