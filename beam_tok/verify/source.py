@@ -53,7 +53,9 @@ class Comparison:
     def _chain(self, source: str) -> list[Link]:
         """The steps that change a document. The others only take documents away."""
         plan, workspace = self._plan, Workspace(self._output.folder, self._plan.run)
-        steps = {label: step for label, step in plan.steps(source).items() if step.rewrites or step.adds}
+        steps = plan.steps(source)
+        if not any(isinstance(step, UserStep) for step in steps.values()):  # which may rely on the filters before it
+            steps = {label: step for label, step in steps.items() if step.rewrites or step.adds}
         for step in steps.values():
             if isinstance(step, UserStep) and not step.code.items() <= (plan.sources[source].depends_on or {}).items():
                 raise ConfigError(
