@@ -1,7 +1,7 @@
 """The unit of work, and the block that every step takes and returns."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import pairwise
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from beam_tok.errors import RunError
@@ -20,8 +21,9 @@ Mask = NDArray[np.bool_]
 # (source, name) -> number. A drop is named "dropped_" and its reason.
 Counts = Counter[tuple[str, str]]
 DROPPED = "dropped_"
-NOT_SAMPLED, NOT_IN_MIX = "not_sampled", "not_in_mix"  # nothing is wrong with these documents, so they aren't saved
+NOT_SAMPLED, NOT_IN_MIX, NO_TOKENS = "not_sampled", "not_in_mix", "no_tokens"  # these are not saved as dropped
 DETAIL = "reason_detail"  # beside a saved document's reason: what it matched or measured
+KEEPER = "duplicate_of"  # beside a saved copy: the id of the document that dedup kept
 
 SPLITS = ("train", "validation")
 COLUMN_TYPES = {"string": pa.large_string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
@@ -78,8 +80,9 @@ class Reached(IntEnum):
     """How far a block has come."""
 
     READ = 0
-    CHOSEN = 1  # curated, with the decisions over the whole corpus applied
-    TOKENIZED = 2
+    CURATED = 1
+    CHOSEN = 2  # the decisions over the whole corpus are applied
+    TOKENIZED = 3
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,10 @@ class Block:
     side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
     reached: Reached = Reached.READ
     as_read: str = ""  # a digest of its documents, where a user's step must not change them yet
+    stage: str = ""  # the name under which its curated form is stored, for as long as it is as it was read
     steps: int = 0  # how many document steps it has passed
     dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
+    texts: pa.Table | None = None  # the table as it went into tokenizing, while it is kept for saving
 
     @property
     def has_text(self) -> bool:
@@ -105,6 +110,10 @@ class Block:
     def in_validation(self) -> Mask:
         """Until the split is chosen, this marks only the stored tokens that come from a validation split."""
         return self.values(VALIDATION) if VALIDATION in self.table.column_names else np.zeros(len(self), bool)
+
+    @property
+    def text_sizes(self) -> Ints:
+        return pc.binary_length(self.array("text")).to_numpy() if self.has_text else self.values(SIZE)
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -120,7 +129,7 @@ class Block:
         return Tokens.from_arrow(self.array("input_ids"))
 
     def with_table(self, table: pa.Table) -> Self:
-        return replace(self, table=table)
+        return replace(self, table=table, stage="")
 
     def with_column(self, name: str, values: Any) -> Self:
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
@@ -129,14 +138,14 @@ class Block:
         return self.with_table(self.table.append_column(name, array))
 
     def with_side_file(self, path: str, content: bytes) -> Self:
-        return replace(self, side_files={**self.side_files, path: content})
+        return replace(self, side_files={**self.side_files, path: content}, stage="")
 
     def counted(self, **numbers: int) -> Self:
         """Add to the counts of the block's source."""
         return self.with_counts(Counter({(self.key.source, name): int(number) for name, number in numbers.items()}))
 
     def with_counts(self, added: Counts) -> Self:
-        return replace(self, counts=self.counts + added)
+        return replace(self, counts=self.counts + added, stage="")
 
     def drop(self, unwanted: Mask | pa.Array | pa.ChunkedArray, reason: str) -> Self:
         """Remove the marked documents, and count them under `reason`. In an Arrow mask, a null marks none."""
@@ -153,9 +162,12 @@ class Block:
 
     def _noting_drop(self, unwanted: Mask, reason: str, details: pa.Array | None) -> Self:
         block = self.counted(**{DROPPED + reason: int(unwanted.sum())})
-        if self.dropped is None or reason in (NOT_SAMPLED, NOT_IN_MIX):
+        if self.dropped is None or reason in (NOT_SAMPLED, NOT_IN_MIX, NO_TOKENS):
             return block
-        documents = document_columns(self.table).filter(pa.array(unwanted))
+        table = self.table.filter(pa.array(unwanted))
+        if self.texts is not None:
+            table = self.texts.take(pc.index_in(table[ROW], self.texts[ROW]))
+        documents = document_columns(table)
         own = pa.nulls(len(documents), pa.string()) if details is None else details.filter(unwanted).cast(pa.string())
         saved = documents.append_column(DETAIL, own).append_column("reason", pa.repeat(reason, len(documents)))
         return replace(block, dropped=(*self.dropped, saved))
@@ -203,6 +215,12 @@ class Tokens(NamedTuple):
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
+    def take(self, rows: Ints) -> "Tokens":
+        """Arrow's `take` would copy id by id."""
+        lengths = self.lengths[rows]
+        views = pa.LargeListViewArray.from_arrays(self.offsets[rows], lengths, pa.array(self.ids))
+        return Tokens.from_lengths(np.asarray(views.flatten()), lengths)
+
     def split(self) -> list[Ids]:
         return [self.ids[start:end] for start, end in pairwise(self.offsets.tolist())]
 
@@ -248,12 +266,37 @@ def document_columns(table: pa.Table) -> pa.Table:
     return table.select([name for name in table.column_names if not name.startswith("_")])
 
 
+def grouped(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct key, with the indices at which it stands."""
+    order = np.argsort(keys, kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def smallest_id_type(vocab_size: int) -> type:
+    return np.uint16 if vocab_size <= 2**16 else np.int32
+
+
+def take_rows(table: pa.Table, rows: Ints) -> pa.Table:
+    if np.array_equal(rows, np.arange(len(table))):
+        return table.combine_chunks()
+    if "input_ids" not in table.column_names:
+        return table.take(rows)
+    ids = Tokens.from_arrow(table["input_ids"].combine_chunks()).take(rows).to_arrow()
+    place = table.column_names.index("input_ids")
+    return table.remove_column(place).take(rows).add_column(place, "input_ids", ids)
+
+
+def ipc_buffer(table: pa.Table, compression: str | None = None) -> pa.Buffer:
+    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
 def to_ipc(table: pa.Table) -> bytes:
     """A pickled slice would carry its parent's whole buffer; this holds only the table's own rows."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue().to_pybytes())
+    return bytes(ipc_buffer(table).to_pybytes())
 
 
 def from_ipc(content: bytes | memoryview) -> pa.Table:

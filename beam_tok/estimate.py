@@ -6,27 +6,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from beam_tok.blocks import Block, Unit
+import numpy as np
+
+from beam_tok.blocks import Block, Unit, smallest_id_type
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.decision import plan_shares
+from beam_tok.corpus.dedup import bytes_for_a_document
+from beam_tok.corpus.exchange import Exchange
 from beam_tok.curation.chain import run_chain
 from beam_tok.curation.sample import Sample
 from beam_tok.errors import RunError
 from beam_tok.plan.clearing import plan_clearing
 from beam_tok.plan.continuing import choose_course
 from beam_tok.plan.drafting import draft_plan
-from beam_tok.plan.model import Draft
+from beam_tok.plan.model import Draft, Plan
+from beam_tok.plan.stage_names import report_reuse, stores_curated, stores_ids
 from beam_tok.plan.units import text_size
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.sources.preview import preview
 from beam_tok.steps.reading import unit_blocks
-from beam_tok.steps.tokens import encode, text_sizes
+from beam_tok.steps.tokens import with_ids
 from beam_tok.tokenization.encoder import Encoder
 
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
 _UNTRAINED_BYTES_PER_TOKEN = 4
-_SURVEY_BYTES = 49  # for each document
+_PACKED_SHARE = 0.6  # of the text, in a stage
+_SURVEY_BYTES = 41  # for each document
 _PART_BYTES = 100  # for each document that is regrouped, beside its ids
 
 
@@ -67,6 +73,7 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
         course = choose_course(draft, folder, overwrite=overwrite, append=append)
         plan_clearing(draft, course, folder)
         action = course.action
+    report_reuse(plan, draft.units, draft.access.storage)
     encoder = (
         Encoder(plan.tokenizer, draft.tokenizer_files.content) if plan.tokenizer and draft.tokenizer_files else None
     )
@@ -77,11 +84,7 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
         found = [_estimate_source(draft, name, encoder, copies.url_of) for name in plan.sources]
     sources, warnings = _with_epochs(checked, found) if checked.mixes else (found, [])
     tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
-    documents = sum(source.documents for source in sources)
-    scratch = documents * _SURVEY_BYTES if checked.corpus_decisions else 0
-    if checked.regroups:
-        id_size = 2 if plan.tokenizer is None or plan.tokenizer.vocab_size <= 2**16 else 4
-        scratch += tokens * id_size + documents * _PART_BYTES
+    scratch = _scratch_size(plan, sources)
     return Estimate(checked, action, plan.tokenizer, sources, tokens, _shards(draft, sources), scratch, warnings)
 
 
@@ -92,7 +95,7 @@ def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
     if plan.sources[name].bytes_per_token:
         block = next(unit_blocks(plan, reader, next(unit for unit in draft.units if unit.source == name)))
         whole = sum(text_size(file, found.expansion) for file in found.files)
-        return [block], whole / max(text_sizes(block).sum(), 1)
+        return [block], whole / max(block.text_sizes.sum(), 1)
     seen = preview(found.files, reader, {}, _SAMPLE_SIZE, weighs=True)
     blocks = list(reader.blocks_of(seen.records, Unit(name, 0, (), 0)))
     return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
@@ -111,10 +114,10 @@ def _estimate_source(
     links = [draft.plan.link(name, label, step, local_path) for label, step in steps.items()]
     blocks = [run_chain(block, links) for block in blocks]
     scale *= source.sample or 1
-    size = sum(int(text_sizes(block).sum()) for block in blocks)
+    size = sum(int(block.text_sizes.sum()) for block in blocks)
     tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
     if encoder:
-        tokens = sum(len(encode(block, encoder, config.tokenizer.max_tokens).tokens().ids) for block in blocks)
+        tokens = sum(_tokens_in(block, encoder, config.tokenizer.max_tokens) for block in blocks)
     return SourceEstimate(
         name=name,
         files=[file.path for file in found.files],
@@ -125,6 +128,25 @@ def _estimate_source(
         text_size=round(size * scale),
         tokens=round(tokens * scale),
     )
+
+
+def _tokens_in(block: Block, encoder: Encoder, max_tokens: int | None) -> int:
+    whole = encoder.encode(block.array("text"), block.array("id")) if block.has_text else block.tokens()
+    return len(with_ids(block, whole, encoder.info, max_tokens).tokens().ids)
+
+
+def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
+    """The most that a run holds beside its output, or puts into the cache."""
+    config, documents = plan.config, sum(source.documents for source in sources)
+    id_size = np.dtype(smallest_id_type(plan.tokenizer.vocab_size if plan.tokenizer else 0)).itemsize
+    hops = 1 + Exchange.needs_relays(plan.blocks)
+    curated = (s.text_size * _PACKED_SHARE + s.documents * _PART_BYTES for s in sources if stores_curated(plan, s.name))
+    kept = sum(curated) + documents * _SURVEY_BYTES * config.surveys
+    ids = sum(source.tokens * id_size for source in sources if stores_ids(plan, source.name))
+    regrouped = sum((s.tokens * id_size + s.documents * _PART_BYTES) * (s.epochs or 1) for s in sources)
+    sketch, keys = bytes_for_a_document(config.deduplication) if config.deduplication else (0, 0)
+    # Dedup's exchanges are removed before any token is made.
+    return round(kept + documents * sketch + max(documents * keys * hops, ids + regrouped * hops * config.regroups))
 
 
 def _with_epochs(config: Config, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:

@@ -45,6 +45,8 @@ def execute(arguments: list[str], command: click.Command = commands) -> int:
     """Carry out a command, and return its exit status."""
     logger, handler = logging.getLogger("beam_tok"), WarningHandler()
     logger.addHandler(handler)
+    level = logger.level
+    logger.setLevel(logging.INFO)
     try:
         return int(command.main(arguments, command.name, standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -60,6 +62,7 @@ def execute(arguments: list[str], command: click.Command = commands) -> int:
         return INTERRUPTED
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def main(command: click.Command = commands) -> None:

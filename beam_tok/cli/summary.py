@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from beam_tok.cli.terminal import print_line, print_table
 from beam_tok.config.values import format_size
 from beam_tok.errors import listed
-from beam_tok.shards.manifest import Manifest, Packing, SourceTotals, TokenizerInfo
+from beam_tok.shards.manifest import Copies, Manifest, Packing, SourceTotals, TokenizerInfo
 from beam_tok.wording import counted
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def print_summary(manifest: Manifest) -> None:
         print_line(f"Dropped: {', '.join(f'{number:,} {reason}' for reason, number in totals.dropped.items())}")
     if manifest.config.get("curate") or any(source.get("curate") for source in manifest.config.get("sources", ())):
         _print_steps(manifest)
+    if manifest.copies and manifest.copies.by_source:
+        _print_copies(manifest.copies)
     if totals.tokens_dropped:
         print_line(f"Tokens dropped by max_tokens or tail: {totals.tokens_dropped:,}")
     for name, source in manifest.sources.items():
@@ -62,6 +64,14 @@ def print_summary(manifest: Manifest) -> None:
     if manifest.tokenizer:
         print_line()
         print_tokenizer(manifest.tokenizer)
+
+
+def _print_copies(copies: Copies) -> None:
+    print_line()
+    rows = [[name, kept_in, number] for name, own in copies.by_source.items() for kept_in, number in own.items()]
+    print_table(["Copies in", "Kept in", "Dropped"], rows)
+    sizes = ", ".join(f"{number:,} of {size:,} to {2 * size - 1:,}" for size, number in copies.groups.items())
+    print_line(f"Groups of copies, by their documents: {sizes}; the largest has {copies.largest_group:,}")
 
 
 def _print_steps(manifest: Manifest) -> None:
@@ -119,7 +129,7 @@ def print_estimate(estimate: "Estimate") -> None:
         print_line(f"Tokenizer: to be trained ({train.model_type}, {train.vocab_size:,} ids; 4 bytes a token assumed)")
     if config.tokenizes:
         print_line(f"Packing: {Packing(**config.pack.model_dump())}")
-    before_dedup = ", before dedup" if config.dedup != "none" else ""
+    before_dedup = ", before dedup" if config.deduplication else ""
     print_line(
         f"Estimated from a sample{before_dedup}: {estimate.tokens:,} tokens, {counted(estimate.shards, 'shard')}, "
         f"{format_size(estimate.scratch_size)} of scratch space."

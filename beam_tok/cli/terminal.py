@@ -23,7 +23,8 @@ def print_error(message: str) -> None:
 class WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = one_line(redact_urls(record.getMessage()))
-        click.echo(click.style("Warning: ", fg="yellow", bold=True) + message, file=sys.stderr)
+        start = click.style("Warning: ", fg="yellow", bold=True) if record.levelno >= logging.WARNING else ""
+        click.echo(start + message, file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -82,8 +82,9 @@ def separate_access(config: Config) -> tuple[Config, Access]:
         take_options(source, source["name"])
     if config.tokenizer.path:
         settings["tokenizer"]["path"] = unsigned(config.tokenizer.path)
-    if config.output and redact_urls(config.output) != config.output:
-        raise ConfigError("The output's URL holds a password or signature. Move it to storage_options.")
+    for name, url in (("output", config.output), ("cache", config.cache)):
+        if url and redact_urls(url) != url:
+            raise ConfigError(f"The {name}'s URL holds a password or signature. Move it to storage_options.")
     access = Access(
         Storage(_stashed(shared, f"{label} all"), signed),
         {name: Storage(options, signed) for name, options in own.items()},

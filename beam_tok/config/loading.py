@@ -18,7 +18,7 @@ Path = str | os.PathLike[str]
 ConfigSource = Config | Mapping[str, Any] | Path | None
 
 # What a section means when it is given as one word.
-_SHORT_FORMS = {"tokenizer": "path", "sources": "path", "custom": "path"}
+_SHORT_FORMS = {"tokenizer": "path", "sources": "path", "custom": "path", "dedup": "method"}
 _BOUNDS = {
     "greater_than_equal": "set it to {ge:,} or more",
     "greater_than": "set it to more than {gt:g}",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
 from beam_tok.config.values import (
     AnyCase,
@@ -191,6 +191,28 @@ class TokenizerConfig(Section):
         return self
 
 
+class DedupConfig(Section):
+    method: Annotated[Literal["none", "exact", "near"], AnyCase] = "near"
+    threshold: Annotated[Share, Field(ge=0.3)] | None = None
+    within: Annotated[Literal["corpus", "source"], AnyCase] = "corpus"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.threshold and self.method != "near":
+            raise ValueError("a threshold belongs to method: near; set that, or remove the threshold")
+        return self
+
+    @property
+    def similarity(self) -> float:
+        return self.threshold or 0.8
+
+
+Dedup = Annotated[
+    Annotated[Literal["none", "exact", "near"], AnyCase, Tag("word")] | Annotated[DedupConfig, Tag("section")],
+    Discriminator(lambda given: "section" if isinstance(given, Mapping | DedupConfig) else "word"),
+]
+
+
 class MixConfig(Section):
     tokens: Count | None = None
     max_epochs: Epochs = 1.0
@@ -225,6 +247,7 @@ class PackConfig(Section):
 
 class Config(Section):
     output: Text | None = None
+    cache: Text | None = None
     seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
     block_size: BlockSize | None = None
     sources: tuple[SourceConfig, ...] = ()
@@ -234,7 +257,7 @@ class Config(Section):
     normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
     filter: FilterConfig = Field(default_factory=FilterConfig)
     curate: Steps = ()
-    dedup: Annotated[Literal["none", "exact"], AnyCase] = "none"
+    dedup: Dedup = "none"
     save_documents: Annotated[Literal[False, True, "only"], AnyCase] = False
     save_dropped: bool = False
     tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
@@ -276,8 +299,9 @@ class Config(Section):
         """A plan can do without an output, but a run can't."""
         if not self.output:
             raise ConfigError("No output is given. Add --output DIR, or output in the config.")
-        if protocol_of(self.output) in ("https", "hf"):
-            raise ConfigError("The output must be a folder or an object store, such as s3:// or gs://.")
+        for name, url in (("output", self.output), ("cache", self.cache or "")):
+            if protocol_of(url) in ("https", "hf"):
+                raise ConfigError(f"The {name} must be a folder or an object store, such as s3:// or gs://.")
 
     def source(self, name: str) -> SourceConfig:
         return next(source for source in self.sources if source.name == name)
@@ -314,10 +338,25 @@ class Config(Section):
         return self.mixes or (self.tokenizes and self.validation.tokens is not None)
 
     @property
+    def deduplication(self) -> DedupConfig | None:
+        """`dedup` in its long form, if it is on."""
+        settings = DedupConfig(method=self.dedup) if isinstance(self.dedup, str) else self.dedup
+        return None if settings.method == "none" else settings
+
+    @property
+    def dedups_nearly(self) -> bool:
+        return self.deduplication is not None and self.deduplication.method == "near"
+
+    @property
+    def surveys(self) -> bool:
+        """Whether a decision rests on the sizes of all documents. New files would then change the old shards."""
+        return self.counts_tokens_first or self.regroups
+
+    @property
     def corpus_decisions(self) -> list[str]:
         """The settings in use that need a look at the whole corpus before any shard is written."""
         used = {
-            "dedup": self.dedup != "none",
+            "dedup": self.deduplication,
             "validation.tokens": self.tokenizes and self.validation.tokens,
             "mix": self.mixes,
             "shuffle": self.tokenizes and self.shuffle,

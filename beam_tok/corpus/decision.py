@@ -10,7 +10,7 @@ from beam_tok.config import Config, SourceConfig
 from beam_tok.corpus.cutoffs import Narrowed
 from beam_tok.draws import Ranks, below, cutoff_for, draw
 from beam_tok.errors import RunError
-from beam_tok.shards.manifest import Stored
+from beam_tok.shards.manifest import Copies, Stored
 
 _TOLERANCE = 1.001  # a source that falls this little short still gives its share
 
@@ -39,7 +39,9 @@ class Group(Stored):
 
 
 class Decision(Stored):
-    blocks: int = 0
+    units: int = 0  # of the plan that it was made for
+    blocks: int = 0  # that have a verdict
+    copies: Copies | None = None
     validation_cutoff: int = 0
     shares: dict[str, Share] = Field(default_factory=dict)
     groups: list[Group] = Field(default_factory=list)

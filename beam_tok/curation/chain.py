@@ -36,8 +36,20 @@ def run_chain(block: Block, links: Sequence[Link], meter: Meter = unmetered) -> 
     return block.with_table(block.table.select([n for n in block.table.column_names if not n.startswith(FIELD)]))
 
 
+def with_dropped_masked(block: Block, links: Sequence[Link]) -> Block:
+    if not (block.dropped and links):
+        return block
+    dropped = pa.concat_tables(block.dropped, promote_options="permissive").combine_chunks()
+    for link in links:
+        if (texts := link.judge(dropped).text) is not None:
+            dropped = dropped.set_column(dropped.column_names.index("text"), "text", texts)
+    return replace(block, dropped=(dropped,))
+
+
 def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
     started = time.perf_counter()
+    if block.has_text:  # a user's step may have left another type of string
+        block = block.with_column("text", block.table["text"].cast(pa.large_string()))
     documents = block.table.combine_chunks()
     outcome = link.judge(documents) if len(block) else Outcome()
     _check_rows(outcome, link.label, len(block))

@@ -20,6 +20,7 @@ from beam_tok.errors import RunError
 
 class Custom(Step):
     name = "filter.custom"
+    may_repeat = True
     holds_gil = True
 
     filter: CustomFilter

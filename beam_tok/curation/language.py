@@ -22,6 +22,7 @@ _REFUSED = rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x{{9f}}\x{{fdd0}}-\x{{fdef}}{_PLANE_E
 
 class Language(Step):
     name = "filter.languages"
+    may_repeat = True
     holds_gil = True
     libraries = ("pycld2",)
     extra = "language"

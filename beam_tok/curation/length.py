@@ -11,6 +11,7 @@ from beam_tok.curation.step import Judge, Outcome, Step
 
 class Length(Step):
     name = "filter.length"
+    may_repeat = True
 
     min_chars: int = 0
     max_chars: int | None = None

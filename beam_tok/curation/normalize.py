@@ -27,6 +27,7 @@ class Normalize(Step):
     """Every chain of text has it, if only to drop the blank texts."""
 
     name = "normalize"
+    may_repeat = True
     rewrites = True
 
     settings: NormalizeConfig

@@ -17,6 +17,7 @@ StandIn = Annotated[Text, Field(max_length=100)]
 class Pii(Step):
     name: ClassVar[str] = "pii"
     rewrites: ClassVar[bool] = True
+    masks = True
     libraries: ClassVar[tuple[str, ...]] = ("numba",)
 
     email: bool = True

@@ -48,6 +48,8 @@ class Step(Section):
     version: ClassVar[int] = 1  # rises when the same settings give other results
     needs_text: ClassVar[bool] = True  # otherwise it works on stored tokens too
     rewrites: ClassVar[bool] = False
+    masks: ClassVar[bool] = False  # then its rewriting also applies to the dropped documents that are saved
+    may_repeat: ClassVar[bool] = False  # in a second Normalize of a user's pipeline
     holds_gil: ClassVar[bool] = False
     libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
     extra: ClassVar[str] = "curate"  # which installs them

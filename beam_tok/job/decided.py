@@ -1,23 +1,33 @@
-"""The decision that a run's passes have stored."""
+"""The run's corpus step, and the decision that its passes have stored."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-from beam_tok.config import Config
 from beam_tok.corpus.decision import Decision
+from beam_tok.corpus.dedup import Dedup
+from beam_tok.corpus.step import CorpusStep
+from beam_tok.job.notes import BlockNotes
+from beam_tok.plan.model import Plan
 from beam_tok.plan.workspace import Workspace
 from beam_tok.shards.checksums import unsealed_json
 from beam_tok.shards.ownership import REQUESTS_AT_ONCE
 
 
-def stored_decision(workspace: Workspace) -> Decision | None:
-    return unsealed_json(Decision, workspace.folder.read_if_present(workspace.decision_path))
+def corpus_step(plan: Plan, workspace: Workspace) -> CorpusStep | None:
+    settings = plan.config.deduplication
+    return Dedup(settings, plan.blocks, plan.config.save_dropped, BlockNotes(plan, workspace)) if settings else None
 
 
-def is_decided(config: Config, workspace: Workspace) -> bool:
+def stored_decision(plan: Plan, workspace: Workspace) -> Decision | None:
+    """One from before an append is of no use."""
+    decision = unsealed_json(Decision, workspace.folder.read_if_present(workspace.decision_path))
+    return decision if decision and decision.units == plan.units else None
+
+
+def is_decided(plan: Plan, workspace: Workspace) -> bool:
     """Whether the decision, and each block's verdict, is stored and sound."""
-    decision = stored_decision(workspace)
-    if decision is None or config.dedup == "none":
+    decision = stored_decision(plan, workspace)
+    if decision is None or corpus_step(plan, workspace) is None:
         return decision is not None
+    paths = workspace.folder.sizes(BlockNotes(plan, workspace).folder_of("verdict"))
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        verdicts = pool.map(workspace.read_checked, workspace.folder.sizes(workspace.path("copies")))
-        return sum(verdict is not None for verdict in verdicts) == decision.blocks
+        return sum(pool.map(lambda path: workspace.read_checked(path) is not None, paths)) == decision.blocks

@@ -5,7 +5,7 @@ import os
 import tempfile
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from beam_tok.config.access import Access
 from beam_tok.errors import RunError
@@ -44,6 +44,7 @@ class Job:
     resumes: bool = False
     trains: bool = False
     decides: bool = False
+    has_main_pass: bool = True  # otherwise it only trains a tokenizer
     local: Local | None = None
 
     @property
@@ -70,6 +71,19 @@ class Job:
     @property
     def spill_folder(self) -> Folder:
         return spill_folder(self.workspace.folder, self.run)
+
+    @property
+    def exchange_folder(self) -> Folder:
+        return replace(self.spill_folder, url=self.spill_folder.url_of("exchange"))
+
+    def clear_exchanges(self) -> None:
+        if self.local:
+            self.exchange_folder.remove_folder("")
+
+    @property
+    def passes_path(self) -> str:
+        """It holds an empty file for each pass that this launch has begun."""
+        return self.workspace.path(f"scratch/passes/{self.launch}")
 
     def note_end(self) -> None:
         """No worker is going on with this launch, so a different run may take an output that it left empty."""

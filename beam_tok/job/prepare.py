@@ -12,8 +12,9 @@ from beam_tok.job.job import Job, spill_folder
 from beam_tok.plan.clearing import SET_ASIDE, Clearing, plan_clearing
 from beam_tok.plan.continuing import Course, choose_course
 from beam_tok.plan.drafting import draft_plan
-from beam_tok.plan.model import Draft
+from beam_tok.plan.model import Draft, Plan
 from beam_tok.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
+from beam_tok.plan.stage_names import cache_folder, report_reuse
 from beam_tok.plan.workspace import Workspace, stored_runs
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, Folder, digest_of
@@ -26,6 +27,7 @@ from beam_tok.shards.ownership import (
     receipts_by_block,
     recorded_among,
 )
+from beam_tok.storage import Storage
 from beam_tok.tokenization.saving import save_model
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,8 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         before = read_owner(folder)
         course = choose_course(draft, folder, overwrite=overwrite, append=append)
         clearing = plan_clearing(draft, course, folder)
+        report_reuse(course.plan, draft.units, folder.storage)
+        _check_cache(course.plan, folder.storage)
         if not overwrite and read_owner(folder) != before:
             raise taken_over(folder)
         launch = _claim(course, folder, before)
@@ -63,17 +67,24 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         save_model(folder.read(f"{TOKENIZER}/{tokenizer.file}"), config.tokenizer.path, folder.storage)
     trains = config.tokenizes and tokenizer is None
     versions = tokenizer.versions if tokenizer else {"sentencepiece": version("sentencepiece")} if trains else {}
+    libraries = {library for step in plan.all_steps for library in step.libraries}
+    libraries |= {"numba"} if config.dedups_nearly else set()
     return Job(
         output=folder.url,
         run=plan.run,
         launch=launch,
         access=draft.access,
-        versions=versions | {library: version(library) for step in plan.all_steps for library in step.libraries},
+        versions=versions | {library: version(library) for library in libraries},
         beam_tok_version=beam_tok.__version__,
         resumes=course.action != "start",
         trains=trains,
-        decides=bool(config.corpus_decisions) and not is_decided(config, workspace),
+        decides=bool(config.corpus_decisions) and not is_decided(plan, workspace),
     )
+
+
+def _check_cache(plan: Plan, storage: Storage) -> None:
+    if cache := cache_folder(plan, storage):
+        cache.update("README.txt", b"beam-tok's stages. This folder may be removed while no run uses it.\n")
 
 
 def _claim(course: Course, folder: Folder, before: Owner | None) -> str:

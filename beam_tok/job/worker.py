@@ -1,18 +1,25 @@
 """What a worker process loads for a job."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import beam_tok
 from beam_tok.config import Config
 from beam_tok.corpus.decision import Decision
+from beam_tok.corpus.exchange import Exchange
+from beam_tok.corpus.stages import Stages
+from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.chain import Link, Meter, unmetered
 from beam_tok.curation.step import Step
 from beam_tok.errors import RunError
-from beam_tok.job.decided import stored_decision
+from beam_tok.job.decided import corpus_step, stored_decision
 from beam_tok.job.job import Job
+from beam_tok.job.notes import BlockNotes
+from beam_tok.plan.stage_names import cache_folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.sources.reader import Reader
 from beam_tok.tokenization.encoder import Encoder, check_versions, read_tokenizer
@@ -35,6 +42,9 @@ class Worker:
         self.meter = meter
         self.plan = job.read_plan()
         self.config: Config = self.plan.config
+        self.notes = BlockNotes(self.plan, self.workspace)
+        own_stages = replace(self.folder, url=self.folder.url_of(self.workspace.path("scratch/stages")))
+        self.stages = Stages(cache_folder(self.plan, self.folder.storage) or own_stages)
         self._loaded: dict[Any, Any] = {}
         self._lock = threading.RLock()
 
@@ -57,6 +67,21 @@ class Worker:
         """Sources that share a step share its set-up too."""
         local_path = functools.partial(self.workspace.step_file, copies=self.job.spill_folder.url)
         return self.once(step.identity, lambda: self.plan.link(source, label, step, local_path))._replace(label=label)
+
+    @property
+    def corpus_step(self) -> CorpusStep:
+        step = self.once("corpus step", lambda: corpus_step(self.plan, self.workspace))
+        assert step is not None
+        return step
+
+    def exchange(self, receivers: int) -> Exchange:
+        scratch = self.job.exchange_folder if self.job.local else None
+        return self.once(("exchange", receivers), lambda: Exchange(self.plan.blocks, receivers, scratch))
+
+    def begin(self, name: str) -> None:
+        """Tell the launcher that a pass has begun. It is only for show, so a failure is no matter."""
+        with contextlib.suppress(RunError):
+            self.once(("pass", name), lambda: self.folder.update(f"{self.job.passes_path}/{name}", b""))
 
     def meter_for(self, during: str) -> Meter:
         return lambda name, numbers: self.meter(f"{during}.{name}", numbers)
@@ -86,6 +111,6 @@ class Worker:
         return self.once("decision", self._read_decision)
 
     def _read_decision(self) -> Decision:
-        if decision := stored_decision(self.workspace):
+        if decision := stored_decision(self.plan, self.workspace):
             return decision
         raise self.workspace.lost(self.workspace.decision_path)

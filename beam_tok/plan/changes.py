@@ -12,7 +12,7 @@ from beam_tok.plan.model import Plan
 from beam_tok.shards.manifest import TokenizerInfo
 
 # These can't change a shard. What says where files lie is left out too: the files themselves are compared.
-_FREE = ("output", "sources", "normalize", "filter", "curate", "storage_options", "max_bad_share")
+_FREE = ("output", "cache", "dedup", "sources", "normalize", "filter", "curate", "storage_options", "max_bad_share")
 _FREE_IN_SOURCE = ("name", "path", "extensions", "exclude", "data_files", "memory", "storage_options")
 _FREE_IN_TOKENIZER = ("path", "revision", "engine")
 _FREE_IN_FILTER: Any = {"custom": {"__all__": {"unwatched"}}}
@@ -32,6 +32,10 @@ def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
     config = plan.config
     settings = config.model_dump(mode="json", exclude=set(_FREE))
     settings["tokenizer"] = config.tokenizer.model_dump(mode="json", exclude=set(_FREE_IN_TOKENIZER))
+    dedup = config.deduplication
+    settings["dedup"] = dedup.method if dedup else "none"
+    settings["dedup.within"] = dedup and dedup.within
+    settings["dedup.threshold"] = dedup.similarity if dedup and dedup.method == "near" else None
     for name in sources:
         source = config.source(name)
         settings[f"sources.{name}"] = source.model_dump(mode="json", exclude=set(_FREE_IN_SOURCE))

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from beam_tok.corpus.regroup import SHUFFLED
+from beam_tok.corpus.shuffle import SHUFFLED
 from beam_tok.errors import ConfigError, listed
 from beam_tok.plan import stored_sources
 from beam_tok.plan.continuing import Course

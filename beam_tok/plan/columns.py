@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from beam_tok.blocks import DETAIL
+from beam_tok.blocks import DETAIL, KEEPER
 from beam_tok.config import Config, SourceConfig
 from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import field_column
@@ -26,7 +26,7 @@ def _added_columns(config: Config, kept: list[str]) -> list[Column]:
     """Every source has them all; one that lacks a step has nulls in its column."""
     types: dict[str, str] = {}
     for source in config.sources:
-        taken = {*kept, *_OURS, DETAIL, "drop"}
+        taken = {*kept, *_OURS, DETAIL, KEEPER, "drop"}
         for step in steps_for(config, source).values():
             for name, type in step.adds.items():
                 alike = (other for other in types if other.lower() == name.lower())
@@ -64,6 +64,8 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
     if config.curates and DETAIL in names:
         raise ConfigError(f'keep_columns has "{DETAIL}", a name that curate needs for dropped documents. Leave it out.')
+    if config.deduplication and config.save_dropped and KEEPER in names:
+        raise ConfigError(f'keep_columns has "{KEEPER}", a name that dedup needs for dropped copies. Leave it out.')
     added, columns = _added_columns(config, names), {}
     for source in config.sources:
         kept = [

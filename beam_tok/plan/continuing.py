@@ -161,7 +161,9 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
                     f"The input of {url} is not what it was: {listed((file.path for file in files), 3)} {what}. "
                     "Restore it, give another output, or start anew with --overwrite."
                 )
-    plan = plan.model_copy(update={"sources": old.sources, "pages": old.pages, "page_digests": old.page_digests})
+    plan = plan.model_copy(
+        update={"sources": old.sources, "pages": old.pages, "page_digests": old.page_digests, "appends": old.appends}
+    )
     added = {name: each.added for name, each in inputs.items() if each.added}
     if added and not append:
         raise OutputMismatchError(
@@ -187,7 +189,9 @@ def _shapes(sources: dict[str, SourcePlan]) -> dict[str, object]:
 
 def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
     config = plan.config
-    obstacles = [f"{setting} decides over the whole corpus" for setting in config.corpus_decisions]
+    obstacles = [
+        f"{setting} decides over the whole corpus" for setting in config.corpus_decisions if setting != "dedup"
+    ]
     obstacles += [
         f'source "{name}" has a limit' for name in added if name in plan.sources and config.source(name).limit
     ]
@@ -213,4 +217,5 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
         )
         new_units += units
     check_readable(draft, new_units)
-    return Course("append", plan.model_copy(update={"sources": sources}), new_units)
+    appends = (*plan.appends, {name: source.units for name, source in plan.sources.items()})
+    return Course("append", plan.model_copy(update={"sources": sources, "appends": appends}), new_units)

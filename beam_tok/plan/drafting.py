@@ -8,7 +8,7 @@ from beam_tok.blocks import Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
-from beam_tok.errors import ConfigError
+from beam_tok.errors import ConfigError, import_extra
 from beam_tok.plan import stored_sources
 from beam_tok.plan.columns import named_fields, plan_columns, step_fields
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
@@ -39,6 +39,8 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
     """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
     config, access = separate_access(_with_absolute_paths(_with_sources(config, record_groups)))
     code = filter_code(config)
+    if config.dedups_nearly:
+        import_extra("numba", feature="dedup: near", extra="curate")
     config, stored = stored_sources.find_outputs(config, access)
     if not (stored or config.tokenizer.path or config.tokenizer.train) and config.tokenizes:
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
@@ -113,7 +115,8 @@ def _with_absolute_paths(config: Config) -> Config:
     tokenizer = config.tokenizer
     if tokenizer.train and tokenizer.path:
         tokenizer = tokenizer.model_copy(update={"path": absolute(tokenizer.path)})
-    return config.model_copy(update={"output": config.output and absolute(config.output), "tokenizer": tokenizer})
+    paths = {name: absolute(path) for name in ("output", "cache") if (path := getattr(config, name))}
+    return config.model_copy(update={**paths, "tokenizer": tokenizer})
 
 
 def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:

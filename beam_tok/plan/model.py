@@ -1,5 +1,6 @@
 """What a plan holds."""
 
+import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from beam_tok.sources.selection import PassedOver
 from beam_tok.tokenization.files import TokenizerFiles
 
 _BYTES_IN_TOKEN = 4
+_PART_BITS = 22
 
 
 class SourcePlan(Stored):
@@ -46,6 +48,7 @@ class Plan(Stored):
     settings: dict[str, Any]  # the config, without secrets or storage options
     sources: dict[str, SourcePlan]
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
+    appends: tuple[dict[str, int], ...] = ()  # each source's number of units before each append
     filter_code: dict[str, str]  # a digest for each of the user's own filters
     is_users_pipeline: bool
     inherits_cut_documents: bool
@@ -62,6 +65,10 @@ class Plan(Stored):
     @property
     def size(self) -> int:
         return sum(source.size for source in self.sources.values())
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return any(source.depends_on is None for source in self.sources.values())
 
     def steps(self, name: str) -> dict[str, Step]:
         """A source's document steps, by their labels."""
@@ -95,10 +102,33 @@ class Plan(Stored):
 
     def origin_of(self, key: BlockKey) -> int:
         """A number for a block that follows the order of the corpus."""
-        return (list(self.sources).index(key.source) << 50) + (key.unit << 22) + key.part
+        return (list(self.sources).index(key.source) << 50) + (key.unit << _PART_BITS) + key.part
 
-    def key_at(self, origin: int) -> BlockKey:
-        return BlockKey(list(self.sources)[origin >> 50], (origin >> 22) % (1 << 28), origin % (1 << 22))
+    @property
+    def blocks(self) -> int:
+        """An estimate: a unit that can't be split may give many."""
+        return sum(max(source.units, source.size // source.block_size) for source in self.sources.values())
+
+    @cached_property
+    def _stretches(self) -> list[tuple[int, str, int]]:
+        """Runs of one source's units, in the order in which they came: the first one's turn, source and number."""
+        stretches, turn, before = [], 0, dict[str, int]()
+        for units in (*self.appends, {name: source.units for name, source in self.sources.items()}):
+            for name in (name for name in units if units[name] > before.get(name, 0)):
+                stretches.append((turn, name, before.get(name, 0)))
+                turn += units[name] - before.get(name, 0)
+            before = units
+        return stretches
+
+    def turn_of(self, key: BlockKey) -> int:
+        """Like `origin_of`, but appended blocks come after all that were there."""
+        turn, _, first = max(each for each in self._stretches if each[1] == key.source and each[2] <= key.unit)
+        return (turn + key.unit - first << _PART_BITS) + key.part
+
+    def key_in_turn(self, block: int) -> BlockKey:
+        unit = block >> _PART_BITS
+        turn, source, first = self._stretches[bisect.bisect_right(self._stretches, unit, key=lambda each: each[0]) - 1]
+        return BlockKey(source, first + unit - turn, block % (1 << _PART_BITS))
 
 
 @dataclass(frozen=True)

@@ -226,7 +226,8 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
             "normalize": normalizes and (source.normalize is not None or not is_mixed),
             "save_documents": config.save_documents,
             "tokenizer.train": config.tokenizer.train,
-            "dedup beside sources of text": is_mixed and config.dedup != "none",
+            "dedup beside sources of text": is_mixed and config.deduplication,
+            "dedup: near": config.dedups_nearly,
             "validation beside sources of text": is_mixed and (config.validation.fraction or config.validation.tokens),
         }
         if setting := next((setting for setting, is_used in needing_text.items() if is_used), None):

@@ -21,7 +21,7 @@ from beam_tok.storage import Storage, is_local, join
 
 REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
 _UNITS_IN_PAGE = 10_000
-_FOLDERS = ("scratch", "copies", "failed", "files", "units", "receipts")
+_FOLDERS = ("scratch", "sketches", "copies", "failed", "files", "units", "receipts")
 _FILES = ("decision.json", "trained.json", "ended")
 
 
@@ -74,12 +74,6 @@ class Workspace:
 
     def receipt_path(self, key: BlockKey, made_from: str) -> str:
         return self.path(f"receipts/{REGROUPED if made_from == REGROUPED else 'read'}/{key.name}.json")
-
-    def survey_path(self, key: BlockKey) -> str:
-        return self.path(f"scratch/survey/{key.name}.arrow")
-
-    def copies_path(self, key: BlockKey) -> str:
-        return self.path(f"copies/{key.name}.bin")
 
     @property
     def decision_path(self) -> str:

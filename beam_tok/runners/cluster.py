@@ -49,7 +49,11 @@ def check_reach(config: Config, options: PipelineOptions) -> None:
 
 def _local_paths(config: Config) -> list[str]:
     """A tokenizer that exists is not among them: the launch copies it to the output."""
-    paths = [str(config.output), *(path for source in config.sources for path in source.path)]
+    paths = [
+        str(config.output),
+        *filter(None, [config.cache]),
+        *(path for source in config.sources for path in source.path),
+    ]
     if config.tokenizer.train and (model := config.tokenizer.path) and not os.path.exists(absolute(model)):
         paths.append(model)
     return list(dict.fromkeys(filter(is_local, paths)))

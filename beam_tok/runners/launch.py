@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
@@ -182,7 +182,7 @@ def train_tokenizer(
         if draft.plan.tokenizer:
             logger.warning(f"{path} exists, so nothing was trained. To train it anew, add --overwrite.")
             return draft.plan.tokenizer
-        job = claim_output(draft, overwrite=False, append=False)
+        job = replace(claim_output(draft, overwrite=False, append=False), has_main_pass=False)
         with reporting_progress(job, on_progress):
             run_locally(lambda graph, job: pipeline.build_training(graph, job, {}), job, PipelineOptions([]), workers)
         info = job.workspace.trained_tokenizer()

@@ -68,6 +68,7 @@ def run_locally(build: Build, job: Job, options: PipelineOptions, workers: int |
     with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as folder:
         local = Local(lanes, max(1, cores // min(lanes, plan.units)), folder)
         job = replace(job, local=local)
+        job.clear_exchanges()  # those of a launch that was stopped
         pipeline = beam.Pipeline(FnApiRunner(_processes(local) if in_processes else None), options)
         build(pipeline, job)
         with _watching_processes(job):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from beam_tok.corpus.decision import Decision
 from beam_tok.errors import BeamTokError
-from beam_tok.job.decided import stored_decision
+from beam_tok.job.decided import corpus_step, stored_decision
 from beam_tok.job.job import Job
+from beam_tok.job.notes import AnyKind, BlockNotes
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.receipts import read_receipt
 
@@ -39,7 +40,7 @@ class _Watcher:
         if self._job.trains and not self._folder.exists(self._workspace.trained_path):
             return Progress("Training the tokenizer", None)
         if self._plan.config.corpus_decisions and self._decision is None:
-            self._decision = stored_decision(self._workspace)
+            self._decision = stored_decision(self._plan, self._workspace)
             if self._decision is None:
                 return self._survey()
         self._take_new_receipts()
@@ -53,12 +54,21 @@ class _Watcher:
         return Progress(stage, done / sum(self._sizes.values()), self._read.total(), self._tokens)
 
     def _survey(self) -> Progress:
-        blocks = sum(
-            max(1, round(size / self._plan.sources[name].block_size)) for (name, _), size in self._sizes.items()
-        )
-        return Progress(
-            "Surveying", min(len(self._folder.sizes(self._workspace.path("scratch/survey"))) / blocks, 0.99)
-        )
+        begun = {path.rpartition("/")[2] for path in self._folder.sizes(self._job.passes_path)}
+        step = corpus_step(self._plan, self._workspace)
+        rounds = sum(name.startswith("round") for name in begun)
+        if "tally" in begun:
+            return Progress("Surveying: deciding the split, mix and order", None)
+        if step is None or "survey" in begun:
+            counts = " and counting tokens" if self._plan.config.counts_tokens_first else ""
+            return Progress(f"Surveying{counts}", self._share_with("survey"))
+        if rounds:
+            return Progress(f"Surveying: comparing copies, round {rounds} of {len(step.rounds)}", None)
+        return Progress("Surveying for copies", self._share_with("sketch"))
+
+    def _share_with(self, kind: AnyKind) -> float:
+        stored = self._folder.sizes(BlockNotes(self._plan, self._workspace).folder_of(kind))
+        return min(len(stored) / self._plan.blocks, 0.99)
 
     def _take_new_receipts(self) -> None:
         for path in self._folder.sizes(self._workspace.path("receipts")).keys() - self._seen:

@@ -62,7 +62,7 @@ def pinning_libraries(draft: Draft, job: Job, options: PipelineOptions) -> Itera
 
 def _pins(draft: Draft, job: Job) -> list[str]:
     config = draft.plan.config
-    paths = [job.output, *(file.path for found in draft.found.values() for file in found.files)]
+    paths = [job.output, config.cache or "", *(file.path for found in draft.found.values() for file in found.files)]
     if job.trains and config.tokenizer.path:
         paths.append(config.tokenizer.path)
     names = {_STORE_LIBRARIES[each] for each in set(map(protocol_of, paths)) & _STORE_LIBRARIES.keys()}

@@ -12,13 +12,16 @@ _KEY = "checksum"
 _SIZE = 16
 
 
-def _checksum(name: str, content: bytes | memoryview) -> bytes:
+def _checksum(name: str, *pieces: bytes | memoryview) -> bytes:
     """It covers the file's name too, so that one file can't stand in for another."""
-    return xxhash.xxh3_128_digest(content, seed=xxhash.xxh3_64_intdigest(name.encode()))
+    checksum = xxhash.xxh3_128(seed=xxhash.xxh3_64_intdigest(name.encode()))
+    for piece in pieces:
+        checksum.update(piece)
+    return checksum.digest()
 
 
-def sealed(name: str, content: bytes) -> bytes:
-    return content + _checksum(name, content)
+def sealed(name: str, *pieces: bytes | memoryview) -> bytes:
+    return b"".join([*pieces, _checksum(name, *pieces)])
 
 
 def unsealed(name: str, stored: bytes | None) -> memoryview | None:

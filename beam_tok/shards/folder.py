@@ -23,6 +23,7 @@ DATA_FOLDERS = ("train", "validation", DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS
 # What a run needs in order to go on. Readers of Parquet folders pass over a hidden one.
 WORK = ".beam_tok"
 PLAN = f"{WORK}/plan.json"
+CACHE = "beam_tok_stages"  # in the folder that `cache` names
 TEMPORARY = f"{WORK}/tmp"
 
 

@@ -140,6 +140,14 @@ class Totals(SourceTotals, SplitTotals):
     unknown_rate: float | None = None
 
 
+class Copies(Stored):
+    """What dedup found. A group is a kept document and those that were dropped for it."""
+
+    by_source: dict[str, dict[str, int]]  # dropped copies, by their source and then by that of the kept document
+    groups: dict[int, int]  # n: groups of n to 2n - 1 documents, for powers of two
+    largest_group: int
+
+
 class Packing(Stored):
     strategy: str
     seq_len: PositiveInt
@@ -160,6 +168,7 @@ class Manifest(Stored):
     totals: Totals
     sources: dict[str, SourceReport]
     splits: dict[str, SplitTotals]
+    copies: Copies | None = None
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     shards: list[Shard]
     files: list[StoredFile] = Field(default_factory=list)  # saved documents, dropped ones and bad records

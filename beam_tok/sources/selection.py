@@ -9,6 +9,7 @@ from beam_tok.blocks import File
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, listed
+from beam_tok.shards.folder import CACHE
 from beam_tok.sources.formats.registry import FORMATS, describe_name
 from beam_tok.storage import Entry, is_local
 
@@ -25,7 +26,7 @@ _USUALLY_BESIDE_DATA = re.compile(
     r"|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini"
 )
 _ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|zip|7z|rar)")
-_WORK_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__MACOSX"}
+_WORK_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__MACOSX", CACHE}
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
 

@@ -16,7 +16,7 @@ from beam_tok.shards.manifest import FORMAT_VERSION, Manifest, Shard, SourceRepo
 from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
 from beam_tok.shards.receipts import Receipt, step_reports, sum_counts, totals_of
 from beam_tok.steps.guarding import check_planned_tokens
-from beam_tok.steps.regrouping import bucket_key
+from beam_tok.steps.shuffling import bucket_key
 from beam_tok.tokenization.encoder import read_tokenizer
 
 DEFAULT_BAD_SHARE = 0.1
@@ -92,7 +92,7 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
             "tokens_reached": reached,
             "epochs": round(reached / share.available, 4),
         }
-    has_all_counts = worker.plan.sources[name].depends_on is not None  # the first release's receipts have none
+    has_all_counts = not worker.plan.is_from_first_release  # its receipts have none
     return SourceReport(**totals, steps=step_reports(counts, name) if has_all_counts else [])
 
 
@@ -115,6 +115,7 @@ def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manife
         totals=Totals(**totals_of(counts), padding=everything.padding, sequences=everything.sequences),
         sources={name: _source_report(worker, counts, name) for name in worker.plan.sources},
         splits={split: _split_totals(own) for split, own in by_split.items() if own},
+        copies=worker.decision.copies,
         inherits_cut_documents=worker.plan.inherits_cut_documents,
         shards=shards,
         files=[stored for receipt in receipts for stored in receipt.files],

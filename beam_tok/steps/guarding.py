@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import xxhash
 
-from beam_tok.blocks import ROW, Block, Counts
+from beam_tok.blocks import COPIES, ROW, Block, Counts, Reached
 from beam_tok.draws import content_hashes
 from beam_tok.errors import RunError
 from beam_tok.job.worker import Worker
 
 PACKED = ("train_tokens_packed", "validation_tokens_packed")  # counts of the tokens that reach Pack
 _TOLERANCE = 0.005  # of the tokens that were planned
-_AS_A_STEP = "Name your step under curate in the config, where every pass sees it."
+_AS_A_STEP = (
+    "Name your step under curate in the config, where every pass sees it; there it returns False to drop a document, "
+    'and {"text": ...} to change one.'
+)
 
 
 def accounted(worker: Worker, block: Block) -> Block:
@@ -25,20 +28,34 @@ def accounted(worker: Worker, block: Block) -> Block:
     return reconciled
 
 
+def with_its_progress(worker: Worker, block: Block) -> Block:
+    """A block that a user's step has built anew has forgotten how far it had come. Its columns still tell."""
+    if block.reached > Reached.READ:
+        return block
+    is_chosen, config = COPIES in block.table.column_names, worker.config
+    is_tokenized = is_chosen and not block.has_text and not worker.plan.sources[block.key.source].bytes_per_token
+    if (config.save_dropped and block.dropped is None and (block.has_text or is_tokenized)) or (
+        config.save_documents and is_tokenized
+    ):
+        raise RunError("A step of yours builds a new Block, and so loses what is to be saved. Use block.with_table.")
+    return replace(block, reached=Reached.TOKENIZED if is_tokenized else Reached.CHOSEN) if is_chosen else block
+
+
 def _digest(block: Block) -> str:
     return xxhash.xxh3_128_hexdigest(content_hashes(block).tobytes() + block.values(ROW).tobytes())
 
 
-def _needs_stamp(worker: Worker) -> bool:
-    return worker.plan.is_users_pipeline and worker.config.dedup != "none"
-
-
 def stamped(worker: Worker, block: Block) -> Block:
-    return replace(block, as_read=_digest(block)) if _needs_stamp(worker) else block
+    needs_stamp = worker.plan.is_users_pipeline and (block.stage or worker.config.deduplication)
+    return replace(block, as_read=_digest(block)) if needs_stamp else block
+
+
+def is_as_read(worker: Worker, block: Block) -> bool:
+    return not worker.plan.is_users_pipeline or (bool(block.as_read) and block.as_read == _digest(block))
 
 
 def check_as_read(worker: Worker, block: Block) -> None:
-    if _needs_stamp(worker) and block.as_read != _digest(block):
+    if worker.config.deduplication and not is_as_read(worker, block):
         raise RunError(
             "A step of yours changes or removes documents before Normalize, but dedup has judged them as they were "
             f"read. Put Normalize before your step. Or: {_AS_A_STEP}"

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from beam_tok.blocks import Block, BlockKey, Unit
 from beam_tok.corpus.decision import Decision
-from beam_tok.corpus.spill import has_spill
 from beam_tok.errors import RunError
 from beam_tok.job.job import Local
 from beam_tok.job.worker import Worker
@@ -22,6 +21,7 @@ from beam_tok.sources.records import FileError
 from beam_tok.sources.stored import stored_blocks
 from beam_tok.steps.guarding import stamped
 from beam_tok.steps.saving import keeping_dropped
+from beam_tok.steps.staging import staged_block, with_stage_names
 
 
 class Findings(NamedTuple):
@@ -65,17 +65,29 @@ def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:
     return stored_blocks(unit, reader, bytes_per_token) if bytes_per_token else reader.blocks(unit)
 
 
-def read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
+def _read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
     made_from = fingerprint(unit)
     try:
         for block in unit_blocks(worker.plan, worker.reader(unit.source), unit):
             worker.job.check_not_stopped()
             worker.meter(during, {name: block.counts[unit.source, name] for name in ("documents_read", "bytes_read")})
-            yield replace(block, made_from=made_from)
+            yield keeping_dropped(replace(block, made_from=made_from), worker.config)
     except FileError as error:
         with contextlib.suppress(RunError):  # so that the next launch lets the user replace this file
             worker.folder.write(worker.workspace.failure_path(error.path), error.path.encode())
         raise
+
+
+def blocks_from(worker: Worker, unit: Unit, part: int, during: str, *, as_read: bool = False) -> Iterator[Block]:
+    """The unit's blocks from this part on. Unless `as_read`, those that are stored come curated."""
+    while not as_read and (block := staged_block(worker, unit, part)) is not None:
+        worker.job.check_not_stopped()
+        yield block
+        if block.last:
+            return
+        part += 1
+    blocks = with_stage_names(worker, _read_blocks(worker, unit, during), unit)
+    yield from (stamped(worker, block) for block in itertools.islice(blocks, part, None))
 
 
 def finished_receipt(worker: Worker, key: BlockKey, made_from: str) -> Receipt | None:
@@ -97,13 +109,8 @@ def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
 
     def finished(part: int) -> Receipt | None:
         key = BlockKey(unit.source, unit.number, part)
-        # Until all buckets are done, a sender's receipt is worth something only beside the tokens that it sent.
-        needs_tokens = worker.config.regroups and not buckets_are_done
-        if needs_tokens and not (
-            worker.job.local and has_spill(worker.job.spill_folder, key.name, worker.decision.buckets)
-        ):
-            return None
-        return finished_receipt(worker, key, made_from)
+        must_send_again = worker.config.regroups and not buckets_are_done
+        return None if must_send_again else finished_receipt(worker, key, made_from)
 
     for done in itertools.count():
         if (receipt := finished(done)) is None:
@@ -111,7 +118,5 @@ def read_unit(worker: Worker, task: Task) -> Iterator[Block | Receipt]:
         yield receipt
         if receipt.last:
             return
-    for block in itertools.islice(read_blocks(worker, unit, "read"), done, None):
-        yield (block.key.part > done and finished(block.key.part)) or keeping_dropped(
-            stamped(worker, block), worker.config
-        )
+    for block in blocks_from(worker, unit, done, "read", as_read=worker.plan.is_users_pipeline):
+        yield (block.key.part > done and finished(block.key.part)) or block

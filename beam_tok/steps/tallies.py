@@ -18,18 +18,18 @@ from beam_tok.corpus.decision import (
     validation_cutoff,
     validation_ranks,
 )
-from beam_tok.corpus.regroup import plan_groups
+from beam_tok.corpus.shuffle import plan_groups
 from beam_tok.draws import Ranks
 from beam_tok.errors import RunError
 from beam_tok.job.worker import Worker
+from beam_tok.plan.model import Plan
 from beam_tok.shards.checksums import sealed_json
 from beam_tok.steps.reading import Findings, Task
-from beam_tok.steps.survey import Survey, survivors
+from beam_tok.steps.survey import Survey, surveys
 
 Values = dict[Any, Any]
 Measured = tuple[Decision | None, Values]
 _VALIDATION = ""  # in the place of a source's name: the validation split is drawn from all
-_BLOCKS = " blocks"  # no source has such a name
 
 
 class Tally(NamedTuple):
@@ -50,9 +50,11 @@ class Tally(NamedTuple):
 
 
 def measure_unit(worker: Worker, task: Task, tally: Tally) -> Iterator[Measured]:
+    """The first tally takes the survey, and the later ones read it."""
+    worker.begin("survey" if tally.name == tallies_for(worker.plan)[0].name else "tally")
     decision = task.findings.decision or Decision()
-    for key, survey in survivors(worker, task.unit):
-        worker.meter(f"decide.{tally.name}", {"documents": len(survey.row)})
+    for key, survey in surveys(worker, task.unit):
+        worker.meter(f"decide.{tally.name}", {"documents": len(survey.place)})
         yield decision, tally.measure(worker.config, decision, key, survey)
 
 
@@ -62,7 +64,9 @@ def conclude(worker: Worker, measured: Measured, tally: Tally) -> Iterator[Findi
 
 def store_decision(worker: Worker, findings: Findings) -> Iterator[None]:
     assert findings.decision is not None
-    worker.folder.write(worker.workspace.decision_path, sealed_json(findings.decision))
+    worker.folder.write(
+        worker.workspace.decision_path, sealed_json(findings.decision.model_copy(update={"units": worker.plan.units}))
+    )
     yield None
 
 
@@ -142,20 +146,21 @@ def _totals(config: Config, decision: Decision, key: BlockKey, survey: Survey) -
     validation = _validation(config, decision, key, survey)
     tokens = survey.tokens * copies_wanted(survey.place, validation, decision.shares.get(key.source), config.seed)
     in_mix = {key.source: int(tokens[~validation].sum())} if key.source in decision.shares else {}
-    return {_BLOCKS: 1} | in_mix | ({_VALIDATION: int(tokens[validation].sum())} if config.validation.tokens else {})
+    return in_mix | ({_VALIDATION: int(tokens[validation].sum())} if config.validation.tokens else {})
 
 
 def _note_totals(worker: Worker, decision: Decision, total: Values) -> Decision:
-    planned = {pool: tokens for pool, tokens in total.items() if pool != _BLOCKS}
-    return decision.model_copy(update={"blocks": total[_BLOCKS], "planned_tokens": planned})
+    return decision.model_copy(update={"planned_tokens": total})
 
 
-def tallies_for(config: Config) -> list[Tally]:
-    tallies = []
+def tallies_for(plan: Plan) -> list[Tally]:
+    config, tallies = plan.config, []
     if "validation.tokens" in config.corpus_decisions:
         tallies += _cutoff_tallies("Validation", _for_validation, _narrow_validation, _settle_validation)
     if config.mixes:
         tallies += _cutoff_tallies("Mix", _for_mix, _narrow_mix, _settle_mix)
     if config.regroups:
         tallies.append(Tally("PlanBuckets", _sizes, max, _plan_buckets))
-    return [*tallies, Tally("AddUp", _totals, operator.add, _note_totals)]
+    if plan.is_users_pipeline and config.counts_tokens_first:
+        tallies.append(Tally("NotePlannedTokens", _totals, operator.add, _note_totals))
+    return tallies

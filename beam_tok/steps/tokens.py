@@ -6,33 +6,41 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
-from beam_tok.blocks import DROPPED, SIZE, VALIDATION, Block, Counts, Ints, Reached, Tokens, document_columns
+from beam_tok.blocks import (
+    COPIES,
+    DROPPED,
+    NO_TOKENS,
+    NOT_IN_MIX,
+    SIZE,
+    VALIDATION,
+    Block,
+    Counts,
+    Reached,
+    Tokens,
+    document_columns,
+)
 from beam_tok.curation.columns import is_blank
 from beam_tok.draws import draw
 from beam_tok.job.worker import Worker
 from beam_tok.packing.rows import build_rows, reorder_rows
 from beam_tok.packing.strategies import Pieces, lay_out
+from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.receipts import CHECKED, LENGTH
-from beam_tok.steps.choosing import choose, only_mixed
+from beam_tok.steps.choosing import choose
 from beam_tok.steps.curating import curate
-from beam_tok.steps.guarding import PACKED, accounted
-from beam_tok.steps.saving import with_saved_documents
-from beam_tok.tokenization.encoder import Encoder, truncate
+from beam_tok.steps.guarding import PACKED, accounted, with_its_progress
+from beam_tok.steps.saving import keeping_texts, with_saved_documents
+from beam_tok.steps.staging import staged_ids, whole_ids
+from beam_tok.tokenization.encoder import truncate
 from beam_tok.tokenization.losses import count_unknown
 
 
-def text_sizes(block: Block) -> Ints:
-    return pc.binary_length(block.array("text")).to_numpy() if block.has_text else block.values(SIZE)
-
-
-def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
+def with_ids(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: int | None) -> Block:
     """Put `input_ids` in the place of `text`. Stored tokens are only truncated."""
-    sizes, info = text_sizes(block), encoder.info
+    sizes = block.text_sizes
     ends = (info.bos_id is not None) + (info.eos_id is not None) if block.has_text and info.counts_losses else 0
-    whole = encoder.encode(block.array("text"), block.array("id")) if block.has_text else block.tokens()
     tokens = truncate(whole, max_tokens, info.eos_id)
     if tokens is not whole:
         sizes = sizes * tokens.lengths // np.maximum(whole.lengths, 1)
@@ -40,12 +48,13 @@ def encode(block: Block, encoder: Encoder, max_tokens: int | None) -> Block:
         block = block.counted(tokens_dropped=len(whole.ids) - len(tokens.ids), documents_truncated=truncated)
     block = block.with_table(block.table.drop_columns(["text"] if block.has_text else []))
     block = block.with_column("input_ids", tokens.to_arrow()).with_column(SIZE, sizes)
-    return block.drop(tokens.lengths <= ends, "no_tokens")
+    return block.drop(tokens.lengths <= ends, NO_TOKENS)
 
 
 def _with_all_steps(worker: Worker, block: Block) -> Block:
     """A user's pipeline may have left out Normalize, and its own steps may have emptied texts."""
-    if block.reached == Reached.READ:
+    block = with_its_progress(worker, block)
+    if block.reached < Reached.CHOSEN:
         (block,) = curate(worker, block)
         (block,) = choose(worker, block)
     block = accounted(worker, block)
@@ -54,23 +63,30 @@ def _with_all_steps(worker: Worker, block: Block) -> Block:
 
 
 def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
-    """Documents are saved here, after every step, so what is saved is what is tokenized."""
     block = _with_all_steps(worker, block)
     if worker.config.tokenizes and block.reached < Reached.TOKENIZED:
-        block = only_mixed(with_saved_documents(block, worker.config))
-        if block.has_text:
-            block = block.counted(characters_skipped=worker.encoder.count_skipped(block.array("text")))
-        block = replace(encode(block, worker.encoder, worker.config.tokenizer.max_tokens), reached=Reached.TOKENIZED)
-        worker.meter("tokenize", {"documents": len(block), "tokens": len(block.tokens().ids)})
+        block = replace(keeping_texts(_tokenized(worker, block), block, worker.config), reached=Reached.TOKENIZED)
     yield block
+
+
+def _tokenized(worker: Worker, block: Block) -> Block:
+    """Stored ids are of all documents, so that they serve another mix too."""
+    whole, is_mixed = staged_ids(worker, block), block.values(COPIES) > 0
+    block = block.drop(~is_mixed, NOT_IN_MIX)
+    if whole is None:
+        whole = whole_ids(worker, block)
+    elif not is_mixed.all():
+        whole = whole.take(np.flatnonzero(is_mixed))
+    if block.has_text:
+        block = block.counted(characters_skipped=worker.encoder.count_skipped(block.array("text")))
+    return with_ids(block, whole, worker.tokenizer, worker.config.tokenizer.max_tokens)
 
 
 def pack(worker: Worker, block: Block) -> Iterator[Block]:
     """Turn documents into rows, each split on its own, and count what is written."""
-    block = _with_all_steps(worker, block)
+    block = with_saved_documents(_with_all_steps(worker, block), worker.plan)
     if not worker.config.tokenizes:
-        block = with_saved_documents(block, worker.config)
-        counted = block.counted(documents_written=len(block), bytes_written=text_sizes(block).sum())
+        counted = block.counted(documents_written=len(block), bytes_written=block.text_sizes.sum())
         yield counted.with_table(pa.table({}))
         return
     tables = []

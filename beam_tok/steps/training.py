@@ -14,7 +14,7 @@ from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import TOKENIZER, Folder
 from beam_tok.shards.ownership import read_ledger
 from beam_tok.steps.curating import curated
-from beam_tok.steps.reading import Task, read_blocks
+from beam_tok.steps.reading import Task, blocks_from
 from beam_tok.tokenization.conversion import transformers_files
 from beam_tok.tokenization.files import MODEL_FILE, TokenizerFiles
 from beam_tok.tokenization.resolve import resolve_tokenizer
@@ -47,7 +47,7 @@ def quotas_for(plan: Plan) -> dict[Pool, Quota]:
 
 def sample_unit(worker: Worker, task: Task, quotas: dict[Pool, Quota]) -> Iterator[Samples]:
     config, name = worker.config, task.unit.source
-    for block in read_blocks(worker, task.unit, "training"):
+    for block in blocks_from(worker, task.unit, 0, "training"):
         block = curated(worker, block, "training")
         hashes = content_hashes(block)
         cutoff = validation_cutoff(config, Decision())

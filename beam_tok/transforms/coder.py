@@ -20,7 +20,7 @@ class BlockCoder(beam.coders.Coder):
 
     def decode(self, encoded: bytes) -> Block | Receipt:
         value: Block | Receipt = pickle.loads(encoded)
-        return value.with_table(from_ipc(value.table)) if isinstance(value, Block) else value
+        return replace(value, table=from_ipc(value.table)) if isinstance(value, Block) else value
 
     def estimate_size(self, value: Block | Receipt) -> int:
         return int(value.table.nbytes) if isinstance(value, Block) else len(self.encode(value))

@@ -4,9 +4,10 @@ import functools
 
 import apache_beam as beam
 
+from beam_tok.job.decided import corpus_step
 from beam_tok.job.job import Job
-from beam_tok.steps import regrouping, survey, tallies, training
-from beam_tok.transforms.wiring import ByMemory, ListUnits, MemoryHints, MergeAll, keyed_step, step
+from beam_tok.steps import rounds, shuffling, tallies, training
+from beam_tok.transforms.wiring import ByMemory, Exchanged, ListUnits, MemoryHints, MergeAll, keyed_step, step
 
 
 class _Pass(beam.PTransform):
@@ -27,38 +28,43 @@ class TrainTokenizer(_Pass):
         )
 
 
-class Decide(_Pass):
-    """Survey the corpus, and decide on copies, the validation split, the mix and the buckets."""
-
+class FindCopies(_Pass):
     def expand(self, start: beam.PCollection) -> beam.PCollection:
-        job, config = self._job, self._job.read_plan().config
-        done = start | ListUnits(job) | ByMemory(self._hints, lambda: step(job, survey.survey_unit))
-        if config.dedup == "exact":
-            done = (
-                done
-                | keyed_step(job, survey.report_hashes)
-                | "ByHash" >> beam.GroupByKey()
-                | keyed_step(job, survey.find_copies)
-                | "ByBlock" >> beam.GroupByKey()
-                | step(job, survey.store_copies)
-            )
-        decision = done | "Wait" >> MergeAll()
-        for tally in tallies.tallies_for(config):
-            decision = decision | tally.name >> (
+        job = self._job
+        own = corpus_step(job.read_plan(), job.workspace)
+        assert own is not None
+        parts = start | ListUnits(job) | ByMemory(self._hints, lambda: keyed_step(job, rounds.sketch_unit))
+        for number, each in enumerate(own.rounds):
+            exchange = Exchanged(job, rounds.relay_round, number)
+            parts = parts | each.name >> (exchange | keyed_step(job, rounds.run_round, number))
+        totals = parts | Exchanged(job, rounds.relay_round, -1) | step(job, rounds.summarize)
+        return totals | MergeAll(rounds.add_totals) | step(job, rounds.conclude_rounds)
+
+
+class Decide(_Pass):
+    """Decide on copies, and then on the validation split, the mix and the buckets."""
+
+    def expand(self, findings: beam.PCollection) -> beam.PCollection:
+        job, plan = self._job, self._job.read_plan()
+        if plan.config.deduplication:
+            findings = findings | FindCopies(job, self._hints)
+        for number, tally in enumerate(tallies.tallies_for(plan)):
+            measure = functools.partial(step, job, tallies.measure_unit, tally)
+            findings = findings | tally.name >> (
                 ListUnits(job)
-                | step(job, tallies.measure_unit, tally)
+                | ByMemory({} if number else self._hints, measure)  # only the first reads the corpus
                 | MergeAll(tally.merge)
                 | step(job, tallies.conclude, tally)
             )
-        return decision | step(job, tallies.store_decision)
+        return findings | step(job, tallies.store_decision)
 
 
 class CheckBuckets(_Pass):
     """Whether every regrouped shard is already written, so that no token has to be made again."""
 
     def expand(self, start: beam.PCollection) -> beam.PCollection:
-        buckets = start | step(self._job, regrouping.list_buckets) | beam.Reshuffle()
-        return buckets | step(self._job, regrouping.check_bucket) | MergeAll(regrouping.of_all_buckets)
+        buckets = start | step(self._job, shuffling.list_buckets) | beam.Reshuffle()
+        return buckets | step(self._job, shuffling.check_bucket) | MergeAll(shuffling.of_all_buckets)
 
 
 class PlanTasks(_Pass):

@@ -3,9 +3,9 @@
 import apache_beam as beam
 
 from beam_tok.job.job import Job
-from beam_tok.steps import finishing, reading, regrouping, tokens
+from beam_tok.steps import finishing, reading, shuffling, tokens
 from beam_tok.transforms.counters import count_receipt, write_and_count
-from beam_tok.transforms.wiring import GatherAll, block_step, keyed_step, step
+from beam_tok.transforms.wiring import Exchanged, GatherAll, block_step, keyed_step, step
 
 
 def read_units(job: Job) -> beam.PTransform:
@@ -13,11 +13,11 @@ def read_units(job: Job) -> beam.PTransform:
 
 
 def send_to_buckets(job: Job) -> beam.PTransform:
-    return keyed_step(job, regrouping.send, count_receipt)
+    return keyed_step(job, shuffling.send, count_receipt)
 
 
 def receive_buckets(job: Job) -> beam.PTransform:
-    return "Regroup" >> (beam.GroupByKey() | block_step(job, regrouping.receive))
+    return "Regroup" >> (Exchanged(job, shuffling.relay) | block_step(job, shuffling.receive))
 
 
 def pack_rows(job: Job) -> beam.PTransform:

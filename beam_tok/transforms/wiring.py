@@ -8,6 +8,7 @@ import apache_beam as beam
 from apache_beam.utils.shared import Shared
 
 from beam_tok.blocks import Block
+from beam_tok.corpus.exchange import Exchange
 from beam_tok.job.job import Job
 from beam_tok.job.worker import Worker
 from beam_tok.shards.receipts import Receipt
@@ -87,15 +88,10 @@ def _under_one_key(value: Any) -> tuple[int, Any]:
     return 0, value
 
 
-def _nothing(values: Iterable[Any]) -> None:
-    for _ in values:
-        pass
-
-
 class MergeAll(beam.PTransform):
-    """One value from all elements, once they are all there. Without `merge`, that is all it waits for."""
+    """One value from all elements, once they are all there."""
 
-    def __init__(self, merge: Callable[[Iterable[Any]], Any] = _nothing) -> None:
+    def __init__(self, merge: Callable[[Iterable[Any]], Any]) -> None:
         self._merge = merge
 
     def expand(self, values: beam.PCollection) -> beam.PCollection:
@@ -107,6 +103,18 @@ class GatherAll(beam.PTransform):
     def expand(self, values: beam.PCollection) -> beam.PCollection:
         keyed = values | "Key" >> beam.Map(_under_one_key).with_output_types(tuple[int, Any])
         return keyed | beam.GroupByKey() | beam.Values()
+
+
+class Exchanged(beam.PTransform):
+    """Group the parts of an `Exchange` by receiver. `relay` is the step between two groupings, if it needs them."""
+
+    def __init__(self, job: Job, relay: Function, *arguments: Any) -> None:
+        self._job, self._relay, self._arguments = job, relay, arguments
+
+    def expand(self, parts: beam.PCollection) -> beam.PCollection:
+        if Exchange.needs_relays(self._job.read_plan().blocks):
+            parts = parts | "ByRelay" >> beam.GroupByKey() | keyed_step(self._job, self._relay, *self._arguments)
+        return parts | "ByReceiver" >> beam.GroupByKey()
 
 
 class ListUnits(beam.PTransform):

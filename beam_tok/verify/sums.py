@@ -86,7 +86,11 @@ def _is_stored(reason: str, output: Output, source: str) -> bool:
     if reason in _FILTER_REASONS:
         return True
     steps = output.manifest.sources[source].steps
-    is_ours = reason == "duplicate" or reason.startswith("where_") or any(reason in step.dropped for step in steps)
+    is_ours = (
+        reason in ("duplicate", "near_duplicate")
+        or reason.startswith("where_")
+        or any(reason in step.dropped for step in steps)
+    )
     return (is_ours or _has_only_our_steps(output)) and _holds_text(output, source)
 
 

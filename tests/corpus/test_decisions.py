@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_tok import RunError
-from beam_tok.corpus import cutoffs, dedup
+from beam_tok.corpus import cutoffs
 from beam_tok.draws import below, draw
 from tests.support import make_texts, write_jsonl
 
@@ -49,13 +49,6 @@ def test_the_first_source_and_the_earliest_copy_survive(run, source):
         "a": {"duplicate": 180},
     }
     assert_accounted_for(output)
-
-
-def test_a_text_copied_a_million_times_is_reported_once_by_its_block():
-    hashes = np.tile(np.array([[1, 2]], np.uint64), (1_000_000, 1))
-    ((_, sent),) = dedup.sightings(hashes, 0, np.arange(len(hashes)), 8)
-    assert len(sent) < 32
-    assert np.flatnonzero(~dedup.duplicates(hashes, np.arange(len(hashes)), b"")).tolist() == [0]
 
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=300), st.floats(0, 1), st.sampled_from([0, 50]))

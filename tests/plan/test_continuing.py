@@ -140,8 +140,7 @@ def test_append_does_only_the_new_work(run, data, tmp_path):
     ("source", "settings", "reason"),
     [
         ({"limit": 70}, {}, "has a limit"),
-        ({}, {"dedup": "exact"}, "dedup decides over the whole corpus"),
-        ({}, {"shuffle": True}, "shuffle decides"),
+        ({}, {"dedup": "exact", "shuffle": True}, "shuffle decides over the whole corpus"),
         ({}, {"mix": {}}, "mix decides"),
         ({}, {"validation": {"tokens": 500}}, "validation.tokens decides"),
     ],

@@ -10,12 +10,19 @@ from beam_tok import ConfigError, RunError
 from beam_tok.steps import tallies
 from tests.support import Output, make_texts, write_jsonl
 
-# No damage in a line hides another: each file is still read when the others are lost. A verdict is read only for a
-# block whose tokens are lost, and a survey only when the decision is.
+# No damage in a line hides another: each file is still read when the others are lost. A sketch or a survey is read
+# only when the decision is lost.
 KINDS = [
     ["*/copies/*", "*/receipts/read/*", "*/units/*", "owner", "../train/*"],
-    ["*/scratch/survey/*", "*/decision.json", "*/trained.json", "plan.json", "*/receipts/regrouped/*"],
-    ["*/scratch/parts/*", "written.json"],
+    [
+        "*/scratch/survey/*",
+        "*/scratch/sketches/*",
+        "*/decision.json",
+        "*/trained.json",
+        "plan.json",
+        "*/receipts/regrouped/*",
+    ],
+    ["*/scratch/stages/text/*/*", "*/scratch/stages/ids/*/*", "*/scratch/exchange/[!.]*", "written.json"],
     ["../tokenizer/*", "../documents/*"],
 ]
 
@@ -43,7 +50,13 @@ def stopped(tmp_path_factory):
     for name in "ab":
         write_jsonl(folder / f"data/{name}.jsonl", make_texts(40, words=(5, 30)) + make_texts(9, ord(name), (5, 30)))
     config = {"sources": [folder / "data"], "tokenizer": {"train": {"vocab_size": 330}}, "block_size": "2kB"}
-    config |= {"dedup": "exact", "shuffle": True, "save_documents": True, "validation": {"fraction": 0.1}}
+    config |= {
+        "filter": {"min_chars": 2},
+        "dedup": "exact",
+        "shuffle": True,
+        "save_documents": True,
+        "validation": {"fraction": 0.1},
+    }
     beam_tok.run(config, output=folder / "clean", workers=1)
     replace, shards = os.replace, iter(range(2))
 

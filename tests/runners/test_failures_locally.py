@@ -154,7 +154,13 @@ def test_a_bad_record_in_a_worker_process_is_one_message(job, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "fails_at"),
-    [({}, "train/"), ({}, "receipts/"), ({}, "manifest"), ({"shuffle": True}, "parts/"), ({"shuffle": True}, "train/")],
+    [
+        ({}, "train/"),
+        ({}, "receipts/"),
+        ({}, "manifest"),
+        ({"shuffle": True}, "exchange/"),
+        ({"shuffle": True}, "train/"),
+    ],
 )
 def test_a_full_disk(job, tmp_path, monkeypatch, settings, fails_at):
     clean = job(**settings)
@@ -179,7 +185,7 @@ def worker_for(**flags):
 
 def packed_blocks(worker):
     for unit in worker.workspace.units(worker.plan):
-        for block in reading.read_blocks(worker, unit, "read"):
+        for block in reading.blocks_from(worker, unit, 0, "read"):
             for step in (curating.curate, choosing.choose, tokens.tokenize, tokens.pack):
                 (block,) = step(worker, block)
             yield block

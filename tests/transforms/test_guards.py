@@ -1,5 +1,7 @@
 """A user's own pipeline gives the config's result, or an error."""
 
+from collections import Counter
+
 import apache_beam as beam
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -88,6 +90,32 @@ def test_documents_that_a_mix_leaves_out_are_saved_after_the_steps_too(build):
 
 
 def test_in_the_standard_graph_a_step_that_loses_rows_is_an_error(run, sources, monkeypatch):
-    monkeypatch.setattr(choosing, "only_mixed", lambda block: block.with_table(block.table.slice(1)))
+    monkeypatch.setattr(choosing, "without_copies", lambda worker, block, during: block.with_table(block.table[1:]))
     with pytest.raises(RunError, match="which its counts don't explain"):
         run(sources)
+
+
+def test_a_drop_after_tokenize_reaches_the_saved_documents(build):
+    def without_long_ones(block: beam_tok.Block) -> beam_tok.Block:
+        return block.drop(block.tokens().lengths > 40, "long")
+
+    def retyping(block: beam_tok.Block) -> beam_tok.Block:
+        return block.with_column("text", block.array("text").to_pylist()).with_column("extra", [1] * len(block))
+
+    steps = (NORMALIZE, lambda job: beam.Map(retyping), NORMALIZE, TOKENIZE, lambda job: beam.Map(without_long_ones))
+    filters = {"min_chars": 9, "where": "id != a-0"}
+    output = build(*steps, save_documents=True, save_dropped=True, filter=filters)
+    assert pq.read_table(output.path / "documents")["text"].to_pylist() == output.texts()
+    reasons = [reason for path in output.path.glob("dropped/*") for reason in pq.read_table(path)["reason"].to_pylist()]
+    assert Counter(reasons) == output.totals["dropped"] and output.totals["dropped"]["long"] > 10
+    assert beam_tok.verify_output(output.path).ok
+
+
+def test_a_block_that_is_built_anew_goes_on_unless_something_was_to_be_saved(build, run, sources, tmp_path):
+    def rebuilding(job):
+        return beam.Map(lambda b: beam_tok.Block(b.key, b.table, b.counts, b.last, b.made_from, b.side_files))
+
+    with pytest.raises(Exception, match="builds a new Block"):
+        build(NORMALIZE, rebuilding, TOKENIZE, save_dropped=True)
+    output = build(NORMALIZE, rebuilding, TOKENIZE, rebuilding, dedup="exact")
+    assert output.digests() == run(sources, dedup="exact").digests()

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +15,14 @@ from beam_tok.blocks import (
     VALIDATION,
     Block,
     BlockKey,
-    Ids,
     Ints,
-    Tokens,
     document_columns,
-    from_ipc,
+    smallest_id_type,
     starts_of,
-    to_ipc,
+    take_rows,
 )
 from beam_tok.corpus.decision import Group
-from beam_tok.corpus.dedup import grouped
+from beam_tok.corpus.exchange import Mail
 from beam_tok.draws import RANKS, draw
 
 SHUFFLED = "shuffled"  # names the shards that hold all sources
@@ -61,34 +59,34 @@ def plan_groups(
     return groups
 
 
-def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> Iterator[tuple[int, bytes]]:
-    """Yield each bucket's part of the block, in the order of the buckets. Repeats are made here."""
-    tokens, id_type = block.tokens(), np.uint16 if vocab_size <= 2**16 else np.int32
-    documents = tokens.split()
+def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> Mail:
+    """Address each document to its bucket. Repeats are made here."""
+    tokens = block.tokens()
+    own_groups = (group for group in groups if not group.starts or group.name == block.key.source)
+    nothing = np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(0, np.int64)
+    dealt = [nothing, *(_deal(block, origin, group, seed) for group in own_groups)]
+    rows, order, buckets = map(np.concatenate, zip(*dealt, strict=True))
+    in_place = np.argsort(rows, kind="stable")  # without repeats, the table is then not copied
     labels = [name for name in document_columns(block.table).column_names if name != "input_ids"]
+    ids = tokens._replace(ids=tokens.ids.astype(smallest_id_type(vocab_size), copy=False)).to_arrow()
     table = block.table.select([*labels, ROW, SIZE, VALIDATION])  # the same order for every kind of source
-    table = table.append_column(_ORIGIN, pa.array(np.full(len(block), origin, np.uint64)))
-    for group in groups:
-        keeps_order = bool(group.starts)
-        if keeps_order and group.name != block.key.source:
-            continue
-        wanted = np.where(block.values(VALIDATION) == group.validation, block.values(COPIES), 0)
-        rows = np.repeat(np.arange(len(block)), wanted)
-        order = (np.arange(len(rows)) - starts_of(wanted)[rows]).astype(np.uint64)  # which copy it is
-        if keeps_order:
-            along = _along_source(block, rows, group)
-        else:
-            order = draw(draw(block.values(PLACE)[rows], seed, "copy") + order, seed, "shuffle")
-            turn = int(draw(np.array([origin]), seed, "turn")[0]) / RANKS
-            along = _dealt(tokens.lengths[rows], draw(order, seed, "deal"), turn)
-        for bucket, members in grouped(np.minimum((along * group.buckets).astype(np.int64), group.buckets - 1)):
-            part = table.take(rows[members]).append_column(_ORDER, pa.array(order[members]))
-            yield group.first + bucket, to_ipc(_with_ids(part, documents, rows[members], id_type))
+    table = take_rows(table.append_column("input_ids", ids), rows[in_place])
+    table = table.append_column(_ORIGIN, pa.array(np.full(len(rows), origin, np.uint64)))
+    return Mail(table.append_column(_ORDER, pa.array(order[in_place])), buckets[in_place], origin)
 
 
-def _with_ids(table: pa.Table, documents: list[Ids], rows: Ints, id_type: type) -> pa.Table:
-    """Arrow's `take` would handle these lists id by id."""
-    return table.append_column("input_ids", Tokens.join([documents[row] for row in rows.tolist()], id_type).to_arrow())
+def _deal(block: Block, origin: int, group: Group, seed: int) -> tuple[Ints, Ints, Ints]:
+    """For each copy that goes to this group: its row, its place in the bucket's order, and its bucket."""
+    wanted = np.where(block.values(VALIDATION) == group.validation, block.values(COPIES), 0)
+    rows = np.repeat(np.arange(len(block)), wanted)
+    order = (np.arange(len(rows)) - starts_of(wanted)[rows]).astype(np.uint64)  # which copy it is
+    if group.starts:
+        along = _along_source(block, rows, group)
+    else:
+        order = draw(draw(block.values(PLACE)[rows], seed, "copy") + order, seed, "shuffle")
+        turn = int(draw(np.array([origin]), seed, "turn")[0]) / RANKS
+        along = _dealt(block.tokens().lengths[rows], draw(order, seed, "deal"), turn)
+    return rows, order, group.first + np.minimum((along * group.buckets).astype(np.int64), group.buckets - 1)
 
 
 def _along_source(block: Block, rows: Ints, group: Group) -> np.ndarray:
@@ -105,12 +103,11 @@ def _dealt(lengths: Ints, order: Ints, turn: float) -> np.ndarray:
     return (along + turn) % 1
 
 
-def gather(parts: Iterable[bytes]) -> pa.Table | None:
-    """A bucket's documents in their final order. None if it got no part."""
-    tables = [from_ipc(part) for part in parts if part]
-    if not tables:
-        return None
+def gather(parts: Iterable[pa.Table]) -> pa.Table:
+    """A bucket's documents in their final order."""
+    if not (tables := list(parts)):
+        return pa.table({})
     table = pa.concat_tables(tables)
-    documents = [ids for chunk in table["input_ids"].chunks for ids in Tokens.from_arrow(chunk).split()]
     rows = np.lexsort([table[column].to_numpy() for column in (ROW, _ORIGIN, _ORDER)])
-    return _with_ids(table.drop_columns(["input_ids", _ORDER, _ORIGIN]).take(rows), documents, rows, np.int32)
+    table = take_rows(table.drop_columns([_ORDER, _ORIGIN]), rows)
+    return table.set_column(len(table.columns) - 1, "input_ids", table["input_ids"].cast(pa.large_list(pa.int32())))

@@ -1,0 +1,65 @@
+"""Linking a block's documents to those of their leaders that are close to them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from beam_tok.blocks import Ints, Mask
+from beam_tok.corpus.dedup.minhash import HASHES, Bands
+from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
+
+EXACT = "is_exact"
+_PAIRS_AT_ONCE = 1 << 15
+
+
+def keys_of(sketch: pa.Table) -> Iterator[tuple[Ints, Ints]]:
+    """Each kind of key, in two halves. Kind 0 is the text's hash, and the others are the bands."""
+    yield column(sketch, "key"), column(sketch, "rest")
+    for name in (name for name in sketch.column_names if name.startswith("band ")):
+        yield column(sketch, name), np.zeros(len(sketch), np.uint64)
+
+
+def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) -> pa.Table:
+    """By row, and then by leader. `news` has the leaders in earlier blocks, for each key's first row here."""
+    own, rows = len(sketch), column(sketch, "row")
+    leader_blocks = np.concatenate([np.full(own, block, np.int64), column(news, "leader_block")])
+    leader_rows = np.concatenate([rows, column(news, "leader_row")])
+    signatures = _signatures(sketch, news) if bands else np.zeros((0, HASHES), np.uint8)
+    found = []
+    for kind, (members, leaders) in enumerate(_candidates(sketch, news)):
+        is_close = _agree(signatures, members, leaders, bands) if kind and bands else np.ones(len(members), bool)
+        found.append((members[is_close], leaders[is_close], np.full(int(is_close.sum()), kind == 0)))
+    members, leaders, is_exact = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((~is_exact, leader_rows[leaders], leader_blocks[leaders], members))
+    order = order[starts_of_runs(members[order], leader_blocks[leaders[order]], leader_rows[leaders[order]])]
+    members, leaders = members[order], leaders[order]
+    links = {"row": rows[members], "leader_block": leader_blocks[leaders], "leader_row": leader_rows[leaders]}
+    if "id" in sketch.column_names:
+        links["id"] = pa.chunked_array([*sketch["id"].chunks, *news["id"].chunks], sketch["id"].type).take(leaders)
+    return pa.table({**links, EXACT: is_exact[order]})
+
+
+def _candidates(sketch: pa.Table, news: pa.Table) -> Iterator[tuple[Ints, Ints]]:
+    """For each kind of key, the documents that don't lead it, and their leaders: the block's own, and then the news."""
+    own = np.arange(len(sketch))
+    told, kinds = np.searchsorted(column(sketch, "row"), column(news, "row")), column(news, "kinds")
+    for kind, key in enumerate(keys_of(sketch)):
+        leader_for, about = own.copy(), np.flatnonzero(kinds >> np.uint64(kind) & np.uint64(1))
+        leader_for[told[about]] = len(own) + about
+        leaders = leader_for[first_of_each(*key)]
+        yield own[leaders != own].astype(np.int32), leaders[leaders != own].astype(np.int32)
+
+
+def _signatures(*tables: pa.Table) -> NDArray[np.uint8]:
+    joined = pa.concat_arrays([table["signature"].combine_chunks() for table in tables])
+    return np.frombuffer(joined.buffers()[1] or b"", np.uint8, len(joined) * HASHES).reshape(-1, HASHES)
+
+
+def _agree(signatures: NDArray[np.uint8], members: Ints, leaders: Ints, bands: Bands) -> Mask:
+    agreements = np.zeros(len(members), np.uint8)
+    for start in range(0, len(members), _PAIRS_AT_ONCE):
+        some = slice(start, start + _PAIRS_AT_ONCE)
+        agreements[some] = (signatures[members[some]] == signatures[leaders[some]]).sum(axis=1, dtype=np.uint8)
+    return agreements >= bands.least_agreement

@@ -1,0 +1,125 @@
+"""Grouping the rows of tables by receiver, for every corpus step and for the shuffle.
+
+If each of n senders wrote to each of n receivers, there would be n * n parts. So past a few senders, rows go through
+relays: each serves √n senders and √n receivers, and holds about as much as one of them.
+
+On a cluster, a part is its rows. The local runner would hold those in memory, so there each sender writes one file,
+and a part only says where its rows lie. Such a file never outlives its launch.
+"""
+
+import math
+import os
+import struct
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from beam_tok.blocks import Ints, from_ipc, ipc_buffer, take_rows, to_ipc
+from beam_tok.errors import RunError
+from beam_tok.shards.folder import Folder
+
+MOST_DIRECT_SENDERS = 32
+_RELAY_BYTES = 48 << 20  # a relay that gets more passes it on in several lots
+_RECEIVER = "_receiver"
+_POINTER = struct.Struct("<16sqqqq")  # a file's name, size and time; the first row and the number of rows
+
+Parts = Iterator[tuple[int, bytes]]
+
+
+class Mail(NamedTuple):
+    table: pa.Table
+    receivers: Ints  # of each row
+    sender: int  # any number that differs between senders
+
+
+def spread(numbers: Ints, receivers: int) -> Ints:
+    """A receiver for each number, evenly, whatever pattern the numbers have."""
+    return ((numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % np.uint64(receivers)).astype(
+        np.uint32
+    )
+
+
+def in_lots(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """Join tables until they have this many bytes."""
+    lot, held = [], 0
+    for table in tables:
+        lot.append(table)
+        if (held := held + table.nbytes) >= size:
+            yield pa.concat_tables(lot)
+            lot, held = [], 0
+    if lot:
+        yield pa.concat_tables(lot)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    senders: int  # an estimate will do
+    receivers: int
+    scratch: Folder | None  # on the local runner
+
+    @staticmethod
+    def needs_relays(senders: int) -> bool:
+        return senders > MOST_DIRECT_SENDERS
+
+    def send(self, mail: Mail) -> Parts:
+        if not self.needs_relays(self.senders):
+            return self._parts(mail.table, mail.receivers)
+        side = math.isqrt(self.senders)
+        row = xxhash.xxh3_64_intdigest(str(mail.sender).encode()) % side
+        relays = row * side + mail.receivers.astype(np.int64) * side // self.receivers
+        return self._parts(mail.table.append_column(_RECEIVER, pa.array(mail.receivers.astype(np.uint32))), relays)
+
+    def note(self, receiver: int, content: bytes = b"") -> tuple[int, bytes]:
+        """Bytes that reach a receiver as they are. An empty note only makes sure that it is called."""
+        return ~receiver if self.needs_relays(self.senders) else receiver, content
+
+    def relay(self, key: int, parts: Iterable[bytes]) -> Parts:
+        if key < 0:
+            yield from ((~key, note) for note in parts)
+            return
+        for table in in_lots(self.receive(parts), _RELAY_BYTES):
+            yield from self._parts(table.drop_columns([_RECEIVER]), table[_RECEIVER].to_numpy())
+
+    def receive(self, parts: Iterable[bytes]) -> Iterator[pa.Table]:
+        """In no particular order."""
+        return (self._pointed_at(part) if self.scratch else from_ipc(part) for part in parts if part)
+
+    def _parts(self, table: pa.Table, keys: Ints) -> Parts:
+        if not len(keys):
+            return
+        # NumPy sorts 16-bit numbers by radix, several times as fast as wider ones.
+        order = np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable")
+        keys, table = keys[order], take_rows(table, order)
+        starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        ranges = zip(keys[starts].tolist(), starts.tolist(), np.diff(starts, append=len(keys)).tolist(), strict=True)
+        if self.scratch is None:
+            yield from ((key, to_ipc(table.slice(start, rows))) for key, start, rows in ranges)
+            return
+        name = uuid.uuid4()
+        self.scratch.write(name.hex, memoryview(ipc_buffer(table)))
+        stamp = _stamp(self.scratch, name.hex)
+        yield from ((key, _POINTER.pack(name.bytes, *stamp, start, rows)) for key, start, rows in ranges)
+
+    def _pointed_at(self, part: bytes) -> pa.Table:
+        assert self.scratch is not None
+        name, *stamp, start, rows = _POINTER.unpack(part)
+        if _stamp(self.scratch, name.hex()) != tuple(stamp):
+            self.scratch.guard()
+            raise RunError(
+                f"{self.scratch.url_of(name.hex())} was changed or removed during the run. Run the same command again."
+            )
+        with pa.memory_map(self.scratch.url_of(name.hex())) as file:
+            return pa.ipc.open_stream(file).read_all().slice(start, rows)
+
+
+def _stamp(scratch: Folder, name: str) -> tuple[int, int]:
+    try:
+        status = os.stat(scratch.url_of(name))
+    except FileNotFoundError:
+        return -1, -1
+    return status.st_size, status.st_mtime_ns

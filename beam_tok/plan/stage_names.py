@@ -1,0 +1,104 @@
+"""Where a run's stages lie, and their names, which hold all that goes into them."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+import xxhash
+
+import beam_tok
+from beam_tok.blocks import Unit
+from beam_tok.config import NormalizeConfig
+from beam_tok.curation.columns import Bytes, Offsets
+from beam_tok.curation.normalize import Normalize
+from beam_tok.plan.model import Plan
+from beam_tok.plan.units import fingerprint
+from beam_tok.shards.folder import CACHE, Folder
+from beam_tok.shards.manifest import TokenizerInfo
+from beam_tok.storage import Storage, join
+
+logger = logging.getLogger(__name__)
+
+_LAYOUT = 1  # rises when a stage's form, or the way in which a source is read, changes
+# The unit's fingerprint covers the first line, the steps cover the second, and the third comes after curation.
+_NOT_FOR_READING = {
+    *("path", "dataset", "split", "revision", "data_files", "extensions", "exclude", "block_size", "storage_options"),
+    *("sample", "normalize", "filter", "curate"),
+    *("weight", "max_epochs", "to_split", "sample_limit", "memory"),
+}
+
+
+def _digest(facts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(orjson.dumps([_LAYOUT, beam_tok.__version__, facts], option=orjson.OPT_SORT_KEYS))
+
+
+def cache_folder(plan: Plan, storage: Storage) -> Folder | None:
+    """A run that the first release began doesn't know which files its filters read, so it shares no stage."""
+    return (
+        Folder(join(plan.config.cache, CACHE), storage)
+        if plan.config.cache and not plan.is_from_first_release
+        else None
+    )
+
+
+def stores_curated(plan: Plan, source: str) -> bool:
+    """Where there is no step to spare, reading the source again costs about as much as storing it would."""
+    config = plan.config
+    has_steps = any(step != Normalize(settings=NormalizeConfig()) for step in plan.steps(source).values())
+    has_passes = bool(config.corpus_decisions) or (config.tokenizes and plan.tokenizer is None)
+    return has_steps and (has_passes or bool(config.cache))
+
+
+def stores_ids(plan: Plan, source: str) -> bool:
+    config = plan.config
+    is_text = config.tokenizes and not plan.sources[source].bytes_per_token
+    return is_text and bool(config.cache or config.counts_tokens_first or config.regroups)
+
+
+def curated_folder(plan: Plan, name: str) -> str:
+    config, source = plan.config, plan.sources[name]
+    facts = {
+        "reading": config.source(name).model_dump(mode="json", exclude=_NOT_FOR_READING),
+        "plan": source.model_dump(mode="json", exclude={"units", "size"}),
+        "shared": [config.on_bad_record, config.max_record_size, config.save_dropped],
+        "steps": [(step.identity, plan.filter_code.get(step.title)) for step in plan.steps(name).values()],
+    }
+    return f"text/{_digest(facts)}"
+
+
+def curated_name(folder: str, unit: str, part: int, piece_size: int | None) -> str:
+    """From the first block with heavy columns on, a unit's blocks end at places that depend on the rows' length."""
+    return f"{folder}/{unit}-{part}{'' if piece_size is None else f'-{piece_size}'}.stage"
+
+
+def ids_folder(plan: Plan, source: str, tokenizer: TokenizerInfo) -> str:
+    facts = tokenizer.model_dump(mode="json", include={"sha256", "bos_id", "eos_id", "special_tokens", "versions"})
+    return f"ids/{_digest([facts, curated_folder(plan, source)])}"
+
+
+def ids_name(folder: str, unit: str, utf8: Bytes, offsets: Offsets) -> str:
+    """Named after the very texts, so it holds whatever dedup or a user's pipeline made of the block."""
+    digest = xxhash.xxh3_128(offsets.data)
+    digest.update(utf8.data)
+    return f"{folder}/{unit}-{digest.hexdigest()}.stage"
+
+
+def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
+    if (cache := cache_folder(plan, storage)) is None:
+        return
+    own: dict[str, set[str]] = {name: set() for name in plan.sources}
+    for unit in units:
+        own[unit.source].add(fingerprint(unit))
+    for name, fingerprints in own.items():
+        folders = {"curated text": curated_folder(plan, name)} if stores_curated(plan, name) else {}
+        if plan.tokenizer and stores_ids(plan, name):
+            folders["ids"] = ids_folder(plan, name, plan.tokenizer)
+        found = {
+            what: len(fingerprints & {path.rpartition("/")[2].partition("-")[0] for path in cache.sizes(folder)})
+            for what, folder in folders.items()
+        }
+        held = " and ".join(f"the {what} of {count:,}" for what, count in found.items() if count)
+        if folders:
+            outcome = f"reuses {held} of its {len(fingerprints):,} unit(s) from" if held else "has nothing yet in"
+            logger.info(f'Source "{name}" {outcome} the cache {plan.config.cache}.')

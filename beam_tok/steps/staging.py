@@ -1,0 +1,74 @@
+"""Reading a stage in the place of doing its work again."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from beam_tok.blocks import Block, BlockKey, Tokens, Unit
+from beam_tok.curation.columns import utf8_of
+from beam_tok.job.worker import Worker
+from beam_tok.plan.stage_names import curated_folder, curated_name, ids_folder, ids_name, stores_curated, stores_ids
+from beam_tok.plan.units import fingerprint
+
+
+def _curated_folder(worker: Worker, source: str) -> str | None:
+    def find() -> str | None:
+        is_stored = stores_curated(worker.plan, source) and (worker.job.has_main_pass or worker.config.cache)
+        return curated_folder(worker.plan, source) if is_stored else None
+
+    return worker.once(("curated folder", source), find)
+
+
+def with_stage_names(worker: Worker, blocks: Iterable[Block], unit: Unit) -> Iterator[Block]:
+    """`blocks` are all of the unit's, as read."""
+    folder, reader = _curated_folder(worker, unit.source), worker.reader(unit.source)
+    if folder is None:
+        yield from blocks
+        return
+    is_heavy = bool(worker.plan.sources[unit.source].bytes_per_token)
+    for block in blocks:
+        if reader.weights and not is_heavy:
+            columns = block.table.select(["id", *(column.name for column in reader.columns)])
+            is_heavy = bool(reader.weights.of_rows(columns, block.text_sizes).any())
+        piece_size = (reader.piece_size or 0) if is_heavy else None
+        yield replace(block, stage=curated_name(folder, block.made_from, block.key.part, piece_size))
+
+
+def staged_block(worker: Worker, unit: Unit, part: int) -> Block | None:
+    if (folder := _curated_folder(worker, unit.source)) is None:
+        return None
+    key, made_from = BlockKey(unit.source, unit.number, part), fingerprint(unit)
+    names = (curated_name(folder, made_from, part, size) for size in (None, worker.reader(unit.source).piece_size or 0))
+    return next((block for name in names if (block := read_curated(worker, name, key, made_from)) is not None), None)
+
+
+def read_curated(worker: Worker, name: str, key: BlockKey, made_from: str) -> Block | None:
+    if (block := worker.stages.read_curated(name, key, made_from)) is not None:
+        worker.meter("stages", {"curated_blocks_reused": 1})
+    return block
+
+
+def staged_ids(worker: Worker, block: Block) -> Tokens | None:
+    """The ids of each whole text, made now unless they are stored. None if this run stores no ids."""
+    source = block.key.source
+
+    def find() -> str | None:
+        return ids_folder(worker.plan, source, worker.tokenizer) if stores_ids(worker.plan, source) else None
+
+    if not len(block) or (folder := worker.once(("ids folder", source), find)) is None:
+        return None
+    data, offsets = utf8_of(block.array("text").cast("large_string"))
+    name = ids_name(folder, block.made_from, data[offsets[0] : offsets[-1]], offsets - offsets[0])
+    if (tokens := worker.stages.read_ids(name)) is not None:
+        worker.meter("stages", {"tokenized_blocks_reused": 1})
+        return tokens
+    tokens = whole_ids(worker, block)
+    worker.stages.write_ids(name, tokens, worker.tokenizer.vocab_size)
+    return tokens
+
+
+def whole_ids(worker: Worker, block: Block) -> Tokens:
+    if not block.has_text:
+        return block.tokens()
+    tokens = worker.encoder.encode(block.array("text"), block.array("id"))
+    worker.meter("tokenize", {"documents": len(block), "tokens": len(tokens.ids)})
+    return tokens

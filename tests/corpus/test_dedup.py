@@ -1,0 +1,145 @@
+import random
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from beam_tok.corpus.dedup.minhash import Bands, signatures
+from tests.corpus.rounds import dedup
+
+LATIN = [f"w{n}" for n in range(20_000)]
+SCRIPTS = {
+    "latin": (LATIN, " "),
+    "chinese": ([chr(0x4E00 + n) for n in range(3000)], ""),
+    "thai": ([chr(0xE01 + n) for n in range(46)], ""),
+}
+
+
+def jaccard(one, other):
+    first, second = ({tuple(words[n : n + 5]) for n in range(len(words) - 4)} for words in (one, other))
+    return len(first & second) / len(first | second)
+
+
+def edited(words, changes, rng, vocabulary=LATIN):
+    copy = list(words)
+    for place in rng.sample(range(len(words)), changes):
+        copy[place] = rng.choice(vocabulary)
+    return copy
+
+
+def planted(pairs, changes, rng, vocabulary=LATIN):
+    originals = [rng.choices(vocabulary, k=200) for _ in range(pairs)]
+    return originals + [edited(words, changes, rng, vocabulary) for words in originals]
+
+
+def joined(documents, space=" "):
+    return [space.join(words) for words in documents]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_close_pairs_go_and_distant_ones_stay(script):
+    (vocabulary, space), rng = SCRIPTS[script], random.Random(0)
+    close, distant = planted(1000, 2, rng, vocabulary), planted(1000, 17, rng, vocabulary)
+    assert min(map(jaccard, close[:1000], close[1000:])) >= 0.9
+    dropped = dedup(joined(close, space), block_size=300).dropped
+    assert len(dropped) >= 990 and all(kept == copy - 1000 for copy, (_, kept) in dropped.items())
+    assert 0.44 < np.median(list(map(jaccard, distant[:1000], distant[1000:]))) <= 0.5
+    assert len(dedup(joined(distant, space), block_size=300).dropped) < 5
+
+
+@pytest.mark.parametrize(("threshold", "above", "below"), [(0.5, 10, 40), (0.7, 5, 22), (0.9, 1, 8), (1, 0, 2)])
+def test_the_bands_follow_the_threshold(threshold, above, below):
+    rng = random.Random(1)
+    assert len(dedup(joined(planted(300, above, rng)), threshold=threshold).dropped) >= 294
+    assert len(dedup(joined(planted(300, below, rng)), threshold=threshold).dropped) <= 3
+
+
+def test_drifting_versions_are_thinned_and_each_dropped_one_is_close_to_a_kept_one():
+    rng = random.Random(2)
+    versions = [rng.choices(LATIN, k=400)]
+    for _ in range(59):
+        versions.append(edited(versions[-1], 3, rng))
+    dropped = dedup(joined(versions), block_size=7).dropped
+    assert jaccard(versions[0], versions[-1]) < 0.15 and 35 <= len(dropped) <= 54
+    for copy, (_, kept) in dropped.items():
+        assert kept < copy and kept not in dropped and jaccard(versions[copy], versions[kept]) > 0.6
+
+
+def test_short_texts_match_by_all_their_words_and_wordless_ones_only_themselves():
+    texts = [
+        "Hello, World!",
+        "hello world",
+        "world hello",
+        "hello",
+        "Ｈéllo",
+        "!!!",
+        "???",
+        "!!!",
+        "🦜",
+        "page 1",
+        "page 2",
+    ]
+    assert dedup(texts).dropped == {1: ("near_duplicate", 0), 4: ("near_duplicate", 3), 7: ("duplicate", 5)}
+
+
+def test_an_exact_copy_of_a_dropped_text_names_the_one_that_was_kept():
+    first, second = joined(planted(1, 1, random.Random(3)))
+    result = dedup([first, second, second, first], block_size=1)
+    assert result.dropped == {1: ("near_duplicate", 0), 2: ("duplicate", 0), 3: ("duplicate", 0)}
+    assert (result.copies.groups, result.copies.largest_group) == ({4: 1}, 4)
+
+
+@pytest.mark.parametrize("method", ["exact", "near"])
+def test_within_keeps_sources_apart(method):
+    given = {"texts": ["one text", "one text"] * 2, "block_size": 2, "sources": ["a", "b"], "method": method}
+    assert dedup(**given).copies.by_source == {"a": {"a": 1}, "b": {"a": 2}}
+    assert dedup(**given, within="source").dropped == {1: ("duplicate", 0), 3: ("duplicate", 2)}
+
+
+def one_by_one(texts):
+    """The rule, said plainly."""
+    bands = Bands.for_threshold(0.8)
+    marks, keys = signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64), bands, 0)
+    marks, leaders, dropped = marks.to_pylist(), {}, {}
+    for n, text in enumerate(texts):
+        own = {leaders.setdefault(key, n) for key in (text, *enumerate(keys[:, n].tolist()))} - {n}
+        close = [
+            m for m in own if sum(a == b for a, b in zip(marks[m], marks[n], strict=True)) >= bands.least_agreement
+        ]
+        if kept := [m for m in close if m not in dropped]:
+            dropped[n] = ("duplicate" if leaders[text] != n else "near_duplicate", min(kept))
+    return dropped
+
+
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**32), block_size=st.sampled_from([2, 9, 40, 1000]))
+def test_the_result_is_the_rules_whatever_the_blocks_and_later_texts_change_no_verdict(seed, block_size):
+    rng = random.Random(seed)
+    family = [rng.choices(LATIN, k=120) for _ in range(3)]
+    for _ in range(77):
+        family.append(edited(rng.choice(family[-6:]), rng.choice([0, 1, 1, 2, 3]), rng))
+    texts, result = joined(family), dedup(joined(family), block_size=block_size)
+    assert result.dropped == one_by_one(texts)
+    assert dedup(texts[:50]).dropped == {copy: why for copy, why in result.dropped.items() if copy < 50}
+    sizes = [1 + copies for copies in Counter(kept for _, kept in result.dropped.values()).values()]
+    assert result.copies.groups == Counter(1 << (size.bit_length() - 1) for size in sizes)
+    exact = {n: ("duplicate", texts.index(text)) for n, text in enumerate(texts) if texts.index(text) < n}
+    assert dedup(texts, block_size=block_size, method="exact").dropped == exact
+
+
+def test_many_near_copies_of_one_page_make_no_hot_key():
+    rng, count = random.Random(4), 20_000
+    page = rng.choices(LATIN, k=300)
+    result = dedup(joined(edited(page, 1, rng) for _ in range(count)), block_size=1000)
+    assert len(result.dropped) == count - 1 and result.copies.largest_group == count
+    assert max(result.most_rows.values()) < count / 4
+
+
+def test_a_header_that_all_documents_share_joins_none_of_them():
+    rng = random.Random(5)
+    header = rng.choices(LATIN, k=100)
+    result = dedup(joined(header + rng.choices(LATIN, k=100) for _ in range(5000)), block_size=250)
+    assert result.dropped == {} and max(result.most_rows.values()) < 1500
