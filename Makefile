@@ -28,7 +28,7 @@ test: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m tests.support
-	$(BIN)/python -m beam_tok.curation.warm
+	$(BIN)/python -m beam_tok.warm
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/slow
 	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokenization/test_engines.py tests/tokenization/test_fast.py
 

@@ -134,9 +134,15 @@ def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> A
     key, dotted = keys[0], ".".join(above)
     if isinstance(holder, str) and above[-2:-1] == ["curate"]:
         holder = {holder: {}}
+    if isinstance(holder, Mapping) and above[-2:-1] == ["curate"]:
+        key = next((name for name in holder if f"{'.'.join(keys)}.".startswith(f"{name}.")), key)
+        keys = [key, *keys[key.count(".") + 1 :]]
     if above == ["sources"] or above[-1:] == ["curate"] or isinstance(holder, list | tuple):
         items = list(holder) if isinstance(holder, list | tuple) else [holder] if holder else []
-        names = [item.get("name") if isinstance(item, Mapping) else None for item in items]
+        names = [_name_of(item, is_step=above[-1] == "curate") for item in items]
+        if above[-1] == "curate" and not key.isdecimal():  # by its name, which may hold dots
+            key = next((name for name in names if f"{'.'.join(keys)}.".startswith(f"{name}.")), key)
+            keys = [key, *keys]
         index = int(key) if key.isdecimal() and len(key) < 9 else names.index(key) if key in names else None
         if index is None or index > len(items):
             raise ConfigError(
@@ -148,6 +154,12 @@ def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> A
         holder = {short: holder}
     section = dict(holder) if isinstance(holder, Mapping) else {}
     return {**section, key: _with_value(section.get(key), keys[1:], value, [*above, key])}
+
+
+def _name_of(item: Any, *, is_step: bool) -> Any:
+    if isinstance(item, Mapping):
+        return next(iter(item), None) if is_step else item.get("name")
+    return item if is_step else None
 
 
 def _explain(problem: Any, root: type[BaseModel]) -> tuple[str, str]:

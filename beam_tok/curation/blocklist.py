@@ -15,8 +15,6 @@ from beam_tok.curation.columns import as_mask
 from beam_tok.curation.hosts import hosts_of, parents_of
 from beam_tok.curation.step import Judge, Launch, Outcome, Step, field_column
 
-_OWN_COLUMNS = ("id", "source")
-
 
 class Blocklist(Step):
     name = "blocklist"
@@ -34,7 +32,7 @@ class Blocklist(Step):
 
     @property
     def reads(self) -> dict[str, str]:
-        return {} if self.column in _OWN_COLUMNS else {self.column: "string"}
+        return {} if self.column == "id" else {self.column: "string"}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
         path = str(self.domains or self.values)

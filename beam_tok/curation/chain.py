@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import CHANGED, DROPPED, FIELD, Block
+from beam_tok.blocks import CHANGED, COLUMN_TYPES, DROPPED, FIELD, Block
 from beam_tok.curation.columns import as_mask, is_blank
-from beam_tok.curation.step import Judge, Outcome
+from beam_tok.curation.step import Judge, Outcome, field_column
 from beam_tok.errors import RunError
 from beam_tok.shards.receipts import step_count
 
@@ -73,7 +73,7 @@ def _check_rows(outcome: Outcome, label: str, documents: int) -> None:
 def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
     """Return the block after the step, and how many texts it changed. A document that it drops is saved as it came."""
     for name, values in outcome.columns.items():
-        block = block.with_column(name, values)
+        block = _with_column(block, name, values)
     if outcome.text is None:
         return block.drop_each(outcome.drops, outcome.details), 0
     stays = ~np.logical_or.reduce([np.zeros(len(block), bool), *outcome.drops.values()])
@@ -82,6 +82,17 @@ def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
     if is_new.any():
         block = _with_texts(block, outcome.text if stays.all() else outcome.text.filter(stays), is_new[stays])
     return block.drop(is_blank(block.array("text")), "empty_text"), int(is_new.sum())
+
+
+def _with_column(block: Block, name: str, values: pa.Array) -> Block:
+    """Later steps that read a field of this name get these values too."""
+    for kind, arrow_type in COLUMN_TYPES.items():
+        if field_column(name, kind) in block.table.column_names:
+            try:
+                block = block.with_column(field_column(name, kind), values.cast(arrow_type))
+            except pa.ArrowException as error:
+                raise RunError(f'A step reads the column "{name}" as {kind}, which it is not: {error}') from None
+    return block.with_column(name, values)
 
 
 def _differences(old: pa.Array, new: pa.Array) -> np.ndarray:

@@ -21,7 +21,7 @@ class _Notice(_events.Listener):
     is_given = False
 
     def on_start(self, event: Any) -> None:
-        if not self.is_given and event.data["dispatcher"].py_func.__module__.startswith(f"{__package__}."):
+        if not self.is_given and event.data["dispatcher"].py_func.__module__.startswith("beam_tok."):
             self.is_given = True
             logger.warning("Compiling the curate steps, which takes up to a minute. Later runs reuse the result.")
 

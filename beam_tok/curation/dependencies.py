@@ -50,10 +50,13 @@ def named_files(arguments: Mapping[str, Any], watch: Watch) -> dict[str, str]:
     return digests
 
 
-def single_files(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """The arguments that name one local file, by their dotted keys."""
-    paths = ((key, given) for key, given in _strings(arguments, "") if _may_be_path(given))
-    return {key: given for key, given in paths if is_local(given) and os.path.isfile(absolute(given))}
+def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string among the values, with its dotted key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping | list):
+        for inner, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from strings_in(item, _below(key, inner))
 
 
 def with_strings(value: Any, others: Mapping[str, str], key: str = "") -> Any:

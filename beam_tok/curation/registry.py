@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.loading import explained
 from beam_tok.config.settings import Section
-from beam_tok.config.values import is_dotted
+from beam_tok.config.values import Steps, is_dotted
 from beam_tok.curation.custom import Custom
 from beam_tok.curation.language import Language
 from beam_tok.curation.length import Length
@@ -38,11 +38,14 @@ STEPS = {
 def steps_for(config: Config, source: SourceConfig) -> dict[str, Step]:
     """A source's steps in order, by their labels: a name, with a number if an earlier step has it too."""
     labelled: dict[str, Step] = {}
-    named = [step for entry in config.curate_for(source) for pair in entry.items() for step in steps_named(*pair)]
-    for step in _standard_steps(config, source) + named:
+    for step in _standard_steps(config, source) + named_steps(config.curate_for(source)):
         earlier = sum(other.title == step.title for other in labelled.values())
         labelled[f"{step.title} {earlier + 1}" if earlier else step.title] = step
     return labelled
+
+
+def named_steps(curate: Steps) -> list[Step]:
+    return [step for entry in curate for pair in entry.items() for step in steps_named(*pair)]
 
 
 def step_class(name: str) -> type[Section]:

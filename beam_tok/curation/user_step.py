@@ -5,7 +5,6 @@ and columns.
 """
 
 import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -18,10 +17,12 @@ from pydantic import JsonValue
 
 from beam_tok.blocks import COLUMN_TYPES, Mask, document_columns, to_mask
 from beam_tok.curation.columns import masks_by_reason
-from beam_tok.curation.dependencies import FILE_OF, Watch, imported_code, named_files, single_files, with_strings
+from beam_tok.curation.dependencies import FILE_OF, Watch, imported_code, named_files, strings_in, with_strings
 from beam_tok.curation.step import Judge, Launch, Outcome, Step, field_column
 from beam_tok.curation.users_code import REASON, code_digest, find_target, set_up, short_name
 from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
+from beam_tok.storage.secrets import reveal
+from beam_tok.storage.urls import base_name
 
 _CONTRACT = 'Return None to keep a document, or a dict of what changes: "drop" with a reason, "text", or a column.'
 
@@ -81,9 +82,12 @@ class UserStep(Step):
         )
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
-        """Each copy keeps its file's name, by which some libraries tell its format."""
-        named = single_files(self._watched)
-        return {f"{key}/{os.path.basename(path)}": launch.read(path, unpack=False) for key, path in named.items()}
+        """Only the settings that it lists in `files`: a word may name a file by chance, and a file may be a secret."""
+        declared = getattr(self.target, "files", ())
+        keys = [declared] if isinstance(declared, str) else declared
+        named = strings_in({key: own for key, own in self.arguments.items() if key in keys})
+        # Each copy keeps its file's name, by which some libraries tell its format.
+        return {f"{key}/{base_name(reveal(path))}": launch.read(reveal(path), unpack=False) for key, path in named}
 
     def load(self, files: Mapping[str, str]) -> Judge:
         copies = {name.rpartition("/")[0]: path for name, path in files.items()}
@@ -113,6 +117,7 @@ class UserStep(Step):
     def _on_each(self, function: Callable[[Any], Any], documents: pa.Table) -> dict[str, Any]:
         """Return the changes as columns, as a batched step does."""
         before, after, drops = documents.to_pylist(), [], []
+        styles = set()
         for document in before:
             about, own = f'document "{document["id"]}" of source "{document["source"]}"', dict(document)
             result = self._call(function, own, about)
@@ -120,6 +125,12 @@ class UserStep(Step):
                 result = {"drop": not result}
             if not isinstance(result, Mapping | None):
                 raise RunError(f'The step "{self.path}", on {about}, returned {result!r:.80}. {_CONTRACT}')
+            styles.add("none" if result is None else "whole" if "source" in result else "")
+            if {"none", "whole"} <= styles:
+                raise RunError(
+                    f'The step "{self.path}" returns some documents whole and None for others. Unlike in MapDocuments, '
+                    "None keeps a document here: return False to drop it, or True to keep it."
+                )
             own |= result or {}
             drops.append(own.pop("drop", None))
             after.append(own)

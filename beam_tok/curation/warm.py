@@ -1,4 +1,4 @@
-"""`python -m beam_tok.curation.warm` compiles every step's kernels into numba's cache, so that no run has to."""
+"""Compiling steps' kernels into numba's cache, by trying each step on one document."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from beam_tok.config import SourceConfig
 from beam_tok.config.settings import Section
-from beam_tok.curation.registry import STEPS, step_class
 from beam_tok.curation.step import Step
 
 # A kernel is compiled when it is first called, so this text has something for each to find.
@@ -41,7 +40,3 @@ def warm(kinds: Iterable[type[Section]]) -> None:
         for kind in dict.fromkeys(kinds):
             if issubclass(kind, Step) and "numba" in kind.libraries:
                 _try_out(kind.model_validate(kind.trial_settings), Path(folder))
-
-
-if __name__ == "__main__":
-    warm(map(step_class, STEPS))

@@ -8,6 +8,7 @@ import orjson
 
 from beam_tok.blocks import File
 from beam_tok.curation.dependencies import FILE_OF
+from beam_tok.curation.registry import named_steps
 from beam_tok.plan.model import Plan
 from beam_tok.shards.manifest import TokenizerInfo
 
@@ -42,7 +43,10 @@ def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
         filters = config.filter_for(source)
         settings[f"sources.{name}"]["filter"] = filters.model_dump(mode="json", exclude=_FREE_IN_FILTER)
         settings[f"sources.{name}"]["normalize"] = config.normalize_for(source).model_dump(mode="json")
-        settings[f"sources.{name}"]["curate"] = config.curate_for(source)
+        steps = named_steps(config.curate_for(source))
+        settings[f"sources.{name}"]["curate"] = [step.title for step in steps]
+        for number, step in enumerate(steps):
+            settings[f"sources.{name}.curate.{number}.{step.title}"] = step.model_dump(mode="json")
         for custom in filters.custom:
             settings[f"the code of the filter {custom.path}"] = plan.filter_code[custom.path]
     if config.corpus_decisions:

@@ -6,6 +6,7 @@ from beam_tok.blocks import DETAIL, KEEPER
 from beam_tok.config import Config, SourceConfig
 from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import field_column
+from beam_tok.curation.user_step import UserStep
 from beam_tok.errors import ConfigError
 from beam_tok.shards.parquet import ROW_COLUMNS
 from beam_tok.sources.fields import Column, common_type
@@ -18,8 +19,13 @@ def kept_name(field: str) -> str:
 
 
 def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
-    """Each field that the source's steps read, and the setting that names it."""
-    return {field: f"the column of {step.title}" for step in steps_for(config, source).values() for field in step.reads}
+    """Each field that the source's steps read from its records, and the setting that names it."""
+    fields, added = {}, set[str]()
+    for step in steps_for(config, source).values():
+        setting = f"reads of {step.title}" if isinstance(step, UserStep) else f"the column of {step.title}"
+        fields |= dict.fromkeys(step.reads.keys() - added, setting)
+        added.update(step.adds)
+    return dict(sorted(fields.items()))
 
 
 def _added_columns(config: Config, kept: list[str]) -> list[Column]:
@@ -73,6 +79,8 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
             for field, found in types.items()
         ]
         steps = steps_for(config, source).values()
-        read = [Column(field_column(*field), *field) for step in steps for field in step.reads.items()]
+        fields = step_fields(config, source)
+        wanted = (pair for step in steps for pair in step.reads.items())
+        read = [Column(field_column(name, type), name if name in fields else None, type) for name, type in wanted]
         columns[source.name] = tuple(dict.fromkeys(kept + added + read))
     return columns

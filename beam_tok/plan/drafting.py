@@ -8,6 +8,7 @@ from beam_tok.blocks import Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
+from beam_tok.curation.registry import named_steps
 from beam_tok.errors import ConfigError, import_extra
 from beam_tok.plan import stored_sources
 from beam_tok.plan.columns import named_fields, plan_columns, step_fields
@@ -39,6 +40,8 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
     """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
     config, access = separate_access(_with_absolute_paths(_with_sources(config, record_groups)))
     code = filter_code(config)
+    if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
+        logger.warning("Every source has a curate of its own, so the shared one has no effect.")
     if config.dedups_nearly:
         import_extra("numba", feature="dedup: near", extra="curate")
     config, stored = stored_sources.find_outputs(config, access)

@@ -28,6 +28,10 @@ from beam_tok.storage import absolute
 from beam_tok.storage.urls import base_name
 
 _PREVIEW_SIZE = 100_000
+_NOT_IN_A_STEP = {
+    *("sample", "normalize", "filter", "curate", "keep_columns", "column_types"),
+    *("weight", "max_epochs", "to_split", "sample_limit", "block_size", "memory"),
+}
 
 
 @dataclass
@@ -64,12 +68,18 @@ class _Launch:
     def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
         if not (source.path or source.dataset):
             raise ConfigError(f'"{source.name}" of the step {self.step} has no path or dataset. Give it one.')
+        if unused := sorted(source.model_fields_set & _NOT_IN_A_STEP):
+            raise ConfigError(
+                f'"{source.name}" of the step {self.step} is read as it is, so {unused[0]} has no effect there. '
+                "Remove it; to read only a part, set split, data_files, exclude or limit."
+            )
         storage = self.access.step_source(source.name)
         files = list_files(source, storage, self.config.output).files
         self.named += [source.name]
         self.watch.seen.update(file.path for file in files)
         reader = Reader(source, storage, (), DEFAULT_BLOCK_SIZE, self.config.max_record_size, skips_bad_records=False)
-        preview(files, reader, dict.fromkeys(source.text_field, "text_field"), _PREVIEW_SIZE)
+        own_id = {source.id_field: "id_field"} if source.id_field else {}
+        preview(files, reader, dict.fromkeys(source.text_field, "text_field") | own_id, _PREVIEW_SIZE)
         for block in reader.blocks(Unit(source.name, 0, tuple(map(Span, files)), DEFAULT_BLOCK_SIZE)):
             yield block.table.select(["id", "text"])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.options.pipeline_options import PortableOptions
 from apache_beam.runners.runner import PipelineResult
 
 from beam_tok import pipeline
@@ -184,7 +184,7 @@ def train_tokenizer(
             return draft.plan.tokenizer
         job = replace(claim_output(draft, overwrite=False, append=False), has_main_pass=False)
         with reporting_progress(job, on_progress):
-            run_locally(lambda graph, job: pipeline.build_training(graph, job, {}), job, PipelineOptions([]), workers)
+            run_locally(lambda graph, job: pipeline.build_training(graph, job, {}), job, parse_options([]), workers)
         info = job.workspace.trained_tokenizer()
         assert info is not None
         if overwrite:

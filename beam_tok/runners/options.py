@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, _BeamArgumentParser
 
@@ -48,6 +48,16 @@ _JAVA_FLAGS = [
 ]
 
 
+class ViewsKept(PipelineOptions):
+    """Beam asks for a view several times for each step of a graph, and would build an argument parser for each."""
+
+    def view_as(self, cls: Any) -> Any:
+        views = vars(self).setdefault("_views", {})
+        if cls not in views:
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+
 def runner_kind(options: PipelineOptions) -> Kind:
     name = options.view_as(StandardOptions).runner or "DirectRunner"
     for known, kind in _KINDS.items():
@@ -70,14 +80,14 @@ def is_beam_flag(argument: str) -> bool:
 def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> PipelineOptions:
     """Beam drops an unknown flag silently; here it is an error that names the nearest one."""
     if not arguments:
-        return PipelineOptions([])
+        return ViewsKept([])
     parser = _beam_parser()
     try:
         _, unknown = parser.parse_known_args(list(arguments))
     except argparse.ArgumentError as error:
         error.message = hide_secret(without_secrets_of(arguments, error.message))
         raise ConfigError(f"{error}. See Beam's pipeline options.") from None
-    options = PipelineOptions(list(arguments))
+    options = ViewsKept(list(arguments))
     java_flags = [f"--{name}" for name in _JAVA_FLAGS] if runner_kind(options) in ("flink", "other") else []
     for before, argument in zip(["", *unknown], unknown, strict=False):
         flag = argument.partition("=")[0]

@@ -18,7 +18,7 @@ RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM_VERSION}" ".[curate,fas
 
 # numba's cache is for one kind of processor, and the workers' may not be the builder's. -P imports the installed package.
 ENV NUMBA_CPU_NAME=generic
-RUN python -P -m beam_tok.curation.warm
+RUN python -P -m beam_tok.warm
 
 # The launcher tells Dataflow to run the workers from this same image, so it has to know the image's name.
 ARG IMAGE

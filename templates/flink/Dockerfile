@@ -13,7 +13,7 @@ RUN pip install --no-cache-dir ".[all]"
 WORKDIR /
 # numba's cache is for one kind of processor, and the workers' may not be the builder's.
 ENV NUMBA_CPU_NAME=generic
-RUN python -m beam_tok.curation.warm
+RUN python -m beam_tok.warm
 
 # Beam's own entry point would fetch staged files from a folder on the submitting machine. Everything is installed
 # already, so the pool starts workers directly.

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 class Clean:
     adds = {"words": int}
+    files = ["banned"]
     reads = {"meta.lang": "string"}
 
     def __init__(self, banned):
@@ -57,6 +58,17 @@ undeclared.adds = ["score"]
 
 def takes_a_name(document): ...
 takes_a_name.adds = {"ID": "int"}
+
+def thins(document):
+    return None if document["id"] == "b" else document
+
+def by_name(document, names):
+    return document["text"] not in names
+
+def is_long(document):
+    return document["words"] > 1
+
+is_long.reads = {"words": "float"}
 
 opened = []
 """
@@ -128,6 +140,8 @@ def test_it_resumes_until_its_code_changes(run, data, tmp_path):
         ({"own_steps.returns": {"value": {"id": "x"}}}, RunError, 'changed "id"'),
         ({"own_steps.returns": {"value": {"text": 5}}}, RunError, "a value of the wrong type"),
         ({"own_steps.returns": {"value": {"drop": 0.5}}}, RunError, "gave 0.5 as a reason"),
+        ("own_steps.thins", RunError, "None keeps a document here"),
+        ({"decontaminate": {"against": [{"name": "b", "path": "a.jsonl", "sample": 0.5}]}}, ConfigError, "no effect"),
         ("own_steps.loses_rows", RunError, "gave 3 values of .* for 4 documents"),
         ("own_steps.wrong_mask", RunError, "must hold True or False"),
     ],
@@ -135,3 +149,32 @@ def test_it_resumes_until_its_code_changes(run, data, tmp_path):
 def test_a_broken_step_is_named(gpt2, data, step, error, message):
     with pytest.raises(error, match=message):
         beam_tok.plan_run({"curate": [step]}, input=data, tokenizer=gpt2)
+
+
+def test_a_word_that_names_a_file_stays_a_word_and_later_steps_see_earlier_ones_columns(run, data, tmp_path):
+    (tmp_path / "spam").write_text("a secret")
+    (tmp_path / "banned.txt").write_text("nothing")
+    (tmp_path / "counts.txt").write_text("1")
+    curate = [{"own_steps.by_name": {"names": ["spam"]}}, {"own_steps.Clean": {"banned": "banned.txt"}}]
+    output = run(
+        data, curate=[*curate, {"blocklist": {"column": "words", "values": "counts.txt"}}, "own_steps.is_long"]
+    )
+    assert output.totals["dropped"] == {"Clean": 1, "blocklist_value": 1, "by_name": 1}
+    assert not list(output.path.rglob("spam"))
+
+
+def test_dropped_documents_are_masked_too_and_a_blocklist_reads_the_records_source(run, tmp_path):
+    records = [{"text": "Ask bob.smith@gmail.com.", "source": name} for name in ("web", "books")]
+    (tmp_path / "blocked.txt").write_text("books")
+    curate = [{"blocklist": {"column": "source", "values": tmp_path / "blocked.txt"}}, "pii"]
+    output = run(write_jsonl(tmp_path / "a.jsonl", records), curate=curate, save_dropped=True)
+    assert pq.read_table(output.path / "dropped")["text"].to_pylist() == output.texts() != [records[0]["text"]]
+    assert run(tmp_path / "a.jsonl", output=output.path, curate=[curate[0], {"PII": {}}], save_dropped=True).totals
+
+
+@pytest.mark.parametrize("key", ["curate.1.own_steps.Clean.level", "curate.own_steps.Clean.level"])
+def test_set_reaches_a_step_by_its_number_or_name(key):
+    config = beam_tok.load_config(
+        {"curate": ["pii", "own_steps.Clean"]}, overrides=[f"{key}=3", "curate.pii.ipv6=false"]
+    )
+    assert config.curate == ({"pii": {"ipv6": False}}, {"own_steps.Clean": {"level": 3}})

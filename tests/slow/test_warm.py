@@ -22,7 +22,7 @@ def test_compiling_is_announced_once_and_no_run_compiles_after_warming(tmp_path,
     in_processes = "--workers=2", "--direct_running_mode=multi_processing"
     assert run_with("[code]", tmp_path, gpt2, *in_processes).count("Compiling") == 1
     assert run_with("[pii]", tmp_path, gpt2, "--workers=2").count("Compiling") == 1
-    printed([sys.executable, "-m", "beam_tok.curation.warm"], tmp_path)
+    printed([sys.executable, "-m", "beam_tok.warm"], tmp_path)
     against = f"[{{name: b, path: {write_jsonl(tmp_path / 'b.jsonl', [prose(2, seed=1)])}}}]"
     every_step = f"[pii, fineweb, c4, code, {{decontaminate: {{against: {against}}}}}]"
     assert "Compiling" not in run_with(every_step, tmp_path, gpt2)

@@ -40,3 +40,7 @@ def signatures(texts: pa.Array, own_hashes: Ranks, bands: Bands, salt: int) -> t
         own = np.ascontiguousarray(own_hashes)
         sign(*utf8_of(texts), *folding(), own, factors, terms, np.uint64(salt), bands.width, marks, keys)
     return pa.FixedSizeBinaryArray.from_buffers(pa.binary(HASHES), len(texts), [None, pa.py_buffer(marks)]), keys
+
+
+def warm_minhash() -> None:
+    signatures(pa.array(["a text"], pa.large_string()), np.zeros(1, np.uint64), Bands.for_threshold(0.8), 0)
