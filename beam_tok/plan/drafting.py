@@ -1,6 +1,7 @@
 """Making a plan from a config. Nothing is written here."""
 
 import functools
+import importlib.util
 import logging
 from collections.abc import Mapping
 
@@ -9,7 +10,7 @@ from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
 from beam_tok.curation.registry import named_steps
-from beam_tok.errors import ConfigError, import_extra
+from beam_tok.errors import ConfigError, missing_extra
 from beam_tok.plan import stored_sources
 from beam_tok.plan.columns import named_fields, plan_columns, step_fields
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
@@ -42,8 +43,8 @@ def draft_plan(config: Config, *, record_groups: int | None = None) -> Draft:
     code = filter_code(config)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
         logger.warning("Every source has a curate of its own, so the shared one has no effect.")
-    if config.dedups_nearly:
-        import_extra("numba", feature="dedup: near", extra="curate")
+    if config.dedups_nearly and not importlib.util.find_spec("numba"):  # importing it here would cost 100 MB
+        raise missing_extra("dedup: near", "curate")
     config, stored = stored_sources.find_outputs(config, access)
     if not (stored or config.tokenizer.path or config.tokenizer.train) and config.tokenizes:
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")

@@ -43,6 +43,8 @@ Build = Callable[[beam.Pipeline, Job], None]
 
 def prefers_processes(plan: Plan, workers: int) -> bool:
     """Whether threads would lose more time waiting for the GIL than processes take to start."""
+    if plan.config.dedups_nearly and workers <= 2:  # its work leaves the GIL free, and each process would load numba
+        return False
     is_slow_library = (
         plan.tokenizer is not None and plan.tokenizer.engine == "tokenizers" and not has_compiled_tokenizers()
     )

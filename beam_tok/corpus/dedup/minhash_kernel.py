@@ -7,12 +7,15 @@ is a word.
 import numpy as np
 from numpy.typing import NDArray
 
+from beam_tok.corpus.dedup.minhash import HASHES
 from beam_tok.curation.columns import Bytes, Offsets
 from beam_tok.curation.compiled import kernel
 from beam_tok.curation.ngram_kernels import IS_LETTER, PUNCTUATION, SPACE, Hashes, Numbers
 
 _WORDS = 5
-_SHINGLES_AT_ONCE = 1024
+_WORDS_AT_ONCE = 1024
+_MOST_FROM_A_CHARACTER = 40
+_LETTER, _ENDS_A_WORD = np.uint64(IS_LETTER), np.uint64(SPACE | PUNCTUATION)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _NOTHING = np.uint64(0)
@@ -25,62 +28,49 @@ def _mixed(value: np.uint64) -> np.uint64:
 
 
 @kernel
-def _symbols_at(data: Bytes, at: int, starts: Numbers) -> tuple[int, int, int]:
-    """Where the character's folded form starts and ends in the table, and where the next character starts."""
-    code, size = np.int64(data[at]), 1
-    if code >= 0x80:
-        size = 2 if code < 0xE0 else 3 if code < 0xF0 else 4
-        code &= 0x7F >> size
-        for following in range(at + 1, min(at + size, len(data))):
-            code = code << 6 | (data[following] & 0x3F)
-        code = min(code, np.int64(0x10FFFF))
-    return starts[code], starts[code + 1], at + size
+def _hash_words(
+    data: Bytes, at: int, end: int, starts: Numbers, symbols: Numbers, word: np.uint64, words: Hashes, count: int
+) -> tuple[int, np.uint64, int]:
+    """Add to the `count` words until the text ends or they are full. `word` is the hash of the one that is begun."""
+    while at < end and count < _WORDS_AT_ONCE:
+        code = np.uint64(data[np.uint64(at)])
+        at += 1
+        if code < 0x80:  # without a branch: a word is stored after each letter, and counted once it has ended
+            symbol = np.uint64(symbols[code])
+            words[np.uint64(count)] = word
+            has_ended = symbol & _ENDS_A_WORD != 0
+            count += has_ended & (word != 0)
+            longer = (word + symbol) * _ODD if symbol & _LETTER else word
+            word = _NOTHING if has_ended else longer
+            continue
+        size = 1 if code < 0xE0 else 2 if code < 0xF0 else 3
+        code &= np.uint64(0x3F >> size)
+        for following in range(at, min(at + size, end)):
+            code = code << np.uint64(6) | np.uint64(data[following] & 0x3F)
+        at, code = at + size, min(code, np.uint64(0x10FFFF))
+        for place in range(starts[code], starts[code + np.uint64(1)]):
+            symbol = np.uint64(symbols[place])
+            if symbol & _ENDS_A_WORD and word:
+                words[count], word = word, _NOTHING
+                count += 1
+            if symbol & _LETTER:
+                word = (word + symbol) * _ODD
+            if symbol & _ENDS_A_WORD and word:
+                words[count], word = word, _NOTHING
+                count += 1
+    return at, word, count
 
 
 @kernel
-def _shingle(recent: Hashes, words: int) -> np.uint32:
-    """Of the last five words, or of all if there are fewer."""
-    value = _NOTHING
-    for n in range(max(words - _WORDS, 0), words):
-        value = (value + recent[n & 7]) * _ODD
-    return np.uint32(_mixed(value) >> _HALF)
-
-
-@kernel
-def _lower(minima: Numbers, shingles: Numbers, factors: Numbers, terms: Numbers) -> None:
-    for n in range(len(minima)):
-        least, factor, term = minima[n], factors[n], terms[n]
-        for place in range(len(shingles)):
-            least = min(least, np.uint32(factor * shingles[place] + term))
-        minima[n] = least
-
-
-@kernel
-def _minimize(
-    text: Bytes, starts: Numbers, symbols: Numbers, own: np.uint64, factors: Numbers, terms: Numbers, minima: Numbers
-) -> None:
-    recent, shingles = np.empty(8, np.uint64), np.empty(_SHINGLES_AT_ONCE + 32, np.uint32)
-    word, words, held, at = _NOTHING, 0, 0, 0
-    while at <= len(text):
-        first, end, at = _symbols_at(text, at, starts) if at < len(text) else (starts[32], starts[33], at + 1)
-        for place in range(first, end):
-            symbol = symbols[place]
-            if symbol & IS_LETTER and not symbol & SPACE:
-                word = (word + np.uint64(symbol >> 8)) * _ODD | np.uint64(1)
-            elif symbol & (SPACE | PUNCTUATION):
-                for ended in (word, np.uint64(symbol >> 8)):
-                    if ended:
-                        recent[words & 7] = _mixed(ended)
-                        words += 1
-                        shingles[held] = _shingle(recent, words)
-                        held += words >= _WORDS
-                word = _NOTHING
-        if held >= _SHINGLES_AT_ONCE:
-            _lower(minima, shingles[:held], factors, terms)
-            held = 0
-    if words < _WORDS:
-        shingles[0], held = _shingle(recent, words) if words else np.uint32(own >> _HALF), 1
-    _lower(minima, shingles[:held], factors, terms)
+def _lower(minima: Numbers, words: Hashes, count: int, width: int, factors: Numbers, terms: Numbers) -> None:
+    """Take in each run of `width` words."""
+    for first in range(count - width + 1):
+        value = _NOTHING
+        for n in range(first, first + width):
+            value = (value ^ value >> _HALF) * _ODD + words[np.uint64(n)]
+        shingle = np.uint32(_mixed(value) >> _HALF)
+        for n in range(HASHES):
+            minima[n] = min(minima[n], np.uint32(factors[n] * shingle + terms[n]))
 
 
 @kernel
@@ -97,10 +87,20 @@ def sign(
     marks: NDArray[np.uint8],
     keys: Hashes,
 ) -> None:
-    minima = np.empty(len(factors), np.uint32)
+    minima, words = np.empty(HASHES, np.uint32), np.empty(_WORDS_AT_ONCE + _MOST_FROM_A_CHARACTER, np.uint64)
     for row in range(len(offsets) - 1):
         minima[:] = 2**32 - 1
-        _minimize(data[offsets[row] : offsets[row + 1]], starts, symbols, own_hashes[row], factors, terms, minima)
+        at, end, word, count = offsets[row], offsets[row + 1], _NOTHING, np.int64(0)
+        while True:
+            at, word, count = _hash_words(data, at, end, starts, symbols, word, words, count)
+            if at >= end:
+                break
+            _lower(minima, words, count, np.int64(_WORDS), factors, terms)
+            words[: _WORDS - 1], count = words[count - _WORDS + 1 : count], _WORDS - 1
+        words[count] = word if word or count else own_hashes[row]
+        count += word != 0 or count == 0
+        is_whole = minima.min() == 2**32 - 1  # then a text of fewer words is one shingle
+        _lower(minima, words, count, min(count, _WORDS) if is_whole else _WORDS, factors, terms)
         for n in range(len(minima)):
             marks[row, n] = np.uint64(minima[n]) * _ODD >> np.uint64(56)
         for band in range(len(keys)):
