@@ -17,7 +17,7 @@ from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
 from beam_tok.plan.rules import look_by_any_rules
 from beam_tok.plan.step_files import StepFiles, filter_code
 from beam_tok.plan.units import cut_units, default_block_size, text_size
-from beam_tok.shards.folder import Folder
+from beam_tok.shards.folder import CACHE, Folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.ownership import written_files
 from beam_tok.sources.fields import Column
@@ -128,7 +128,11 @@ def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:
     inputs = {file.path for each in found.values() for file in each.files}
     output = Folder(str(config.output), access.storage)
     ours = functools.cache(lambda: set(map(output.url_of, written_files(output))))
-    return Watch(access.storage, lambda path: path in inputs or (path.startswith(f"{output.url}/") and path in ours()))
+
+    def passes_over(path: str) -> bool:
+        return path in inputs or f"/{CACHE}/" in path or (path.startswith(f"{output.url}/") and path in ours())
+
+    return Watch(access.storage, passes_over)
 
 
 def _look_at(

@@ -60,7 +60,7 @@ def curated_folder(plan: Plan, name: str) -> str:
     config, source = plan.config, plan.sources[name]
     facts = {
         "reading": config.source(name).model_dump(mode="json", exclude=_NOT_FOR_READING),
-        "plan": source.model_dump(mode="json", exclude={"units", "size"}),
+        "plan": source.model_dump(mode="json", exclude={"units", "size", "rules_from"}),
         "shared": [config.on_bad_record, config.max_record_size, config.save_dropped],
         "steps": [(step.identity, plan.filter_code.get(step.title)) for step in plan.steps(name).values()],
     }
