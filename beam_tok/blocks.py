@@ -65,6 +65,11 @@ class Unit:
     spans: tuple[Span, ...]
     size: int  # estimated bytes of text
 
+    @property
+    def name(self) -> str:
+        """Its blocks' names start with it."""
+        return f"{self.source}-{self.number:05}"
+
 
 class BlockKey(NamedTuple):
     source: str

@@ -31,7 +31,7 @@ from beam_tok.tokenization.encoder import Encoder
 
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
 _UNTRAINED_BYTES_PER_TOKEN = 4
-_PACKED_SHARE = 0.6  # of the text, in a stage
+_PACKED_SHARE = 0.7  # of the text, in a stage
 _SURVEY_BYTES = 41  # for each document
 _PART_BYTES = 100  # for each document that is regrouped, beside its ids
 
@@ -47,6 +47,8 @@ class SourceEstimate:
     text_size: int
     tokens: int
     epochs: float | None = None  # in the mix
+    whole_tokens: int = 0  # before max_tokens
+    dropped_size: int = 0  # of the text that the steps drop
 
 
 @dataclass(frozen=True)
@@ -112,12 +114,14 @@ def _estimate_source(
     # The sample is thinned by arithmetic, since a small share of it might be no document at all.
     steps = {label: step for label, step in draft.plan.steps(name).items() if not isinstance(step, Sample)}
     links = [draft.plan.link(name, label, step, local_path) for label, step in steps.items()]
+    size_as_read = sum(int(block.text_sizes.sum()) for block in blocks)
     blocks = [run_chain(block, links) for block in blocks]
     scale *= source.sample or 1
     size = sum(int(block.text_sizes.sum()) for block in blocks)
-    tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
+    tokens = whole_tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
     if encoder:
-        tokens = sum(_tokens_in(block, encoder, config.tokenizer.max_tokens) for block in blocks)
+        counts = [_tokens_in(block, encoder, config.tokenizer.max_tokens) for block in blocks]
+        tokens, whole_tokens = map(sum, zip(*counts, strict=True))
     return SourceEstimate(
         name=name,
         files=[file.path for file in found.files],
@@ -127,12 +131,15 @@ def _estimate_source(
         documents=round(sum(map(len, blocks)) * scale),
         text_size=round(size * scale),
         tokens=round(tokens * scale),
+        whole_tokens=round(whole_tokens * scale),
+        dropped_size=round(max(size_as_read - size, 0) * scale),
     )
 
 
-def _tokens_in(block: Block, encoder: Encoder, max_tokens: int | None) -> int:
+def _tokens_in(block: Block, encoder: Encoder, max_tokens: int | None) -> tuple[int, int]:
+    """After max_tokens, and before."""
     whole = encoder.encode(block.array("text"), block.array("id")) if block.has_text else block.tokens()
-    return len(with_ids(block, whole, encoder.info, max_tokens).tokens().ids)
+    return len(with_ids(block, whole, encoder.info, max_tokens).tokens().ids), len(whole.ids)
 
 
 def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
@@ -140,9 +147,12 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
     config, documents = plan.config, sum(source.documents for source in sources)
     id_size = np.dtype(smallest_id_type(plan.tokenizer.vocab_size if plan.tokenizer else 0)).itemsize
     hops = 1 + Exchange.needs_relays(plan.blocks)
-    curated = (s.text_size * _PACKED_SHARE + s.documents * _PART_BYTES for s in sources if stores_curated(plan, s.name))
+    staged = [source for source in sources if stores_curated(plan, source.name)]
+    curated = (
+        (s.text_size + s.dropped_size * config.save_dropped) * _PACKED_SHARE + s.documents * _PART_BYTES for s in staged
+    )
     kept = sum(curated) + documents * _SURVEY_BYTES * config.surveys
-    ids = sum(source.tokens * id_size for source in sources if stores_ids(plan, source.name))
+    ids = sum(source.whole_tokens * id_size for source in sources if stores_ids(plan, source.name))
     regrouped = sum((s.tokens * id_size + s.documents * _PART_BYTES) * (s.epochs or 1) for s in sources)
     sketch, keys = bytes_for_a_document(config.deduplication) if config.deduplication else (0, 0)
     # Dedup's exchanges are removed before any token is made.

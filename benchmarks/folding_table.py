@@ -1,16 +1,18 @@
-"""Store how `decontaminate` folds each code point, so that results don't follow Python's version of Unicode.
+"""Store how `decontaminate` and near dedup fold each code point, so that results don't follow Python's Unicode.
 
     python -m benchmarks.folding_table
 
-The stored table is from Unicode 14.0 (Python 3.11). With another one, raise `Decontaminate.version`.
+The stored tables are from Unicode 14.0 (Python 3.11). With another one, raise `Decontaminate.version`.
 """
 
 import sys
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from beam_tok.corpus.dedup import minhash
 from beam_tok.curation import ngram_kernels
 from beam_tok.curation.ngram_kernels import HALF_WORD, IS_LETTER, JOINER, PUNCTUATION, QUARTER_WORD, SPACE
 
@@ -53,15 +55,38 @@ def flags_of(character: str) -> int:
     return IS_LETTER
 
 
-def main() -> None:
+def fold_finely(character: str) -> str:
+    """For near dedup, which must tell short texts apart: plain forms in one case, with their accents and signs."""
+    for _ in range(2):
+        character = unicodedata.normalize("NFKD", character).upper().casefold()
+    return character
+
+
+def fine_flags_of(character: str) -> int:
+    """A symbol is a word of its own, and a hyphen or a full stop parts two."""
+    name = unicodedata.name(character, "")
+    if character in "-‐._/":
+        return PUNCTUATION
+    if is_mark(character):
+        return JOINER if "VARIATION SELECTOR" in name else IS_LETTER
+    is_symbol = unicodedata.category(character) in ("Sm", "Sc", "So") or character in "#%&*@"
+    return IS_LETTER | SPACE if is_symbol else flags_of(character)
+
+
+def store(path: Path, fold: Callable[[str], str], flags_of: Callable[[str], int]) -> None:
     folded = [fold(chr(code)) for code in range(sys.maxunicode + 1)]
     np.savez_compressed(
-        Path(ngram_kernels.__file__).with_name("folding.npz"),
+        path,
         lengths=np.array([len(parts) for parts in folded], np.uint8),
         flags=np.array([flags_of(part) for parts in folded for part in parts], np.uint8),
         # Mostly zeros, which take no room.
         shifts=np.array([ord(part) - code for code, parts in enumerate(folded) for part in parts], np.int32),
     )
+
+
+def main() -> None:
+    store(Path(ngram_kernels.__file__).with_name("folding.npz"), fold, flags_of)
+    store(Path(minhash.__file__).with_name("folding.npz"), fold_finely, fine_flags_of)
 
 
 if __name__ == "__main__":

@@ -30,9 +30,9 @@ _ENTRY = np.dtype([("key", np.uint64), ("item", np.uint32)])
 
 
 @cache
-def folding() -> tuple[Numbers, Numbers]:
+def folding(package: str | None = __package__) -> tuple[Numbers, Numbers]:
     """Code point c folds to symbols[starts[c]:starts[c + 1]]. benchmarks/folding_table.py makes the file."""
-    with (files(__package__) / "folding.npz").open("rb") as file, np.load(file) as stored:
+    with (files(str(package)) / "folding.npz").open("rb") as file, np.load(file) as stored:
         lengths, flags, shifts = stored["lengths"], stored["flags"], stored["shifts"]
     codes = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths) + shifts
     symbols = np.where(flags & kernels.IS_LETTER, codes, 0).astype(np.uint32) << 8 | flags

@@ -9,6 +9,7 @@ from beam_tok.config import ConfigSource, load_config
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.job.decided import is_decided
 from beam_tok.job.job import Job, spill_folder
+from beam_tok.job.notes import BlockNotes
 from beam_tok.plan.clearing import SET_ASIDE, Clearing, plan_clearing
 from beam_tok.plan.continuing import Course, choose_course
 from beam_tok.plan.drafting import draft_plan
@@ -84,7 +85,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
 
 def _check_cache(plan: Plan, storage: Storage) -> None:
     if cache := cache_folder(plan, storage):
-        cache.update("README.txt", b"beam-tok's stages. This folder may be removed while no run uses it.\n")
+        cache.write("README.txt", b"beam-tok's stages. This folder may be removed while no run uses it.\n")
 
 
 def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
@@ -113,10 +114,21 @@ def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspac
         kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
         unproven = ledger.lacks_digests and bool(folder.sizes(TOKENIZER).keys() - kept.keys())
         Ledger(digests=kept, lacks_digests=unproven).store(folder)
+    if course.retracted:
+        _forget(course, workspace)
     for path, content in clearing.write.items():
         folder.write(path, content)
     workspace.store_step_files(draft.step_files)
     folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
+
+
+def _forget(course: Course, workspace: Workspace) -> None:
+    notes, names = BlockNotes(course.plan, workspace), {unit.name for unit in course.retracted}
+    workspace.folder.remove(workspace.decision_path)
+    for kind in ("sketch", "links", "verdict"):
+        for path in workspace.folder.sizes(notes.folder_of(kind)):
+            if block_name(path).rpartition("-")[0] in names:
+                workspace.folder.remove(path)
 
 
 def _outlasting(manifest: Manifest | None, ledger: Ledger, folder: Folder) -> Ledger:

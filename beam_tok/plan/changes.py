@@ -63,8 +63,8 @@ def tokenizer_facts(info: TokenizerInfo) -> dict[str, Any]:
 def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, *, appending: bool) -> list[str]:
     """One phrase for each setting that would make new shards differ from the old ones."""
     gone = [f'source "{name}" is gone' for name in old.sources if name not in new.sources]
-    before = settings_that_matter(old, [name for name in old.sources if name in new.sources])
-    after = settings_that_matter(new, [name for name in new.sources if name in old.sources])
+    before = settings_that_matter(old, [each.name for each in old.config.sources if each.name in new.sources])
+    after = settings_that_matter(new, [each.name for each in new.config.sources if each.name in old.sources])
     if old_tokenizer and new.tokenizer:
         before |= tokenizer_facts(old_tokenizer)
         after |= tokenizer_facts(new.tokenizer)

@@ -44,7 +44,7 @@ class Clearing:
 
 def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     """Refuse a launch that would harm a file, and warn of the files that aren't ours."""
-    _check_folders(folder)
+    _check_folders(folder, draft.plan.config.cache)
     clearing = Clearing(read_ledger(folder))
     is_first = not (clearing.ledger.digests or folder.exists(OWNER))
     present = [path for path in folder.data_sizes() if not is_temporary(path)]
@@ -78,12 +78,14 @@ def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     return clearing
 
 
-def _check_folders(folder: Folder) -> None:
+def _check_folders(folder: Folder, cache: str | None) -> None:
     urls = [folder.url_of(name) for name in (*DATA_FOLDERS, TOKENIZER)]
     places = real_places(urls)
     for url, place in zip(urls, places, strict=True):
         if os.path.islink(url) and not os.path.exists(url):
             raise ConfigError(f"{url} is a link to {place}, which isn't there. Make that folder, or remove the link.")
+        if cache and f"{real_places([cache])[0]}/".startswith(f"{place}/"):
+            raise ConfigError(f"The cache lies in {url}, among the output's files. Give it a folder of its own.")
         if places.count(place) > 1:
             raise ConfigError(f"{url} and another folder of the output are one place, {place}. Give each its own.")
 

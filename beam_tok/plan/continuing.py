@@ -26,7 +26,7 @@ from beam_tok.plan.units import cut_units, encode_unit
 from beam_tok.plan.workspace import DamagedPlanError, Workspace, read_plan, stored_runs
 from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
 from beam_tok.shards.manifest import TokenizerInfo
-from beam_tok.shards.ownership import is_our_manifest, read_ledger
+from beam_tok.shards.ownership import block_name, is_our_manifest, read_ledger
 from beam_tok.sources.reader import READING_RULES
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Course:
     action: Literal["start", "resume", "append"]
     plan: Plan  # with its run, and the pages that stay
     new_units: list[Unit]
+    retracted: tuple[Unit, ...] = ()  # of an append that wrote nothing; what the passes stored for them must go
 
 
 def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> Course:
@@ -70,11 +71,38 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
     try:
         return _go_on(draft, old, workspace, append=append)
     except OutputMismatchError as error:
+        if not is_finished and (course := _after_retracting(draft, old, workspace, append=append)):
+            return course
         if is_finished or folder.sizes(workspace.path("receipts")):
             raise
         if not _has_ended(old, workspace):
             raise OutputMismatchError(f"Another run has begun there, and may still be going. {error}") from None
         return _start(draft)  # the old run failed before it wrote anything, so nothing is lost
+
+
+def _after_retracting(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Course | None:
+    """An append that has written no block can be taken back, so that a bad new file doesn't lock up the output."""
+    if not (old.appends and old.pages_before_append):
+        return None
+    *earlier, before = old.appends
+    units = list(workspace.units(old))
+    retracted = tuple(unit for unit in units if unit.number >= before.get(unit.source, 0))
+    written = {block_name(path).rpartition("-")[0] for path in workspace.folder.sizes(workspace.path("receipts"))}
+    if any(unit.name in written for unit in retracted):
+        return None
+    sizes = {
+        name: sum(u.size for u in units if u.source == name and u.number < count) for name, count in before.items()
+    }
+    sources = {
+        name: old.sources[name].model_copy(update={"units": before[name], "size": sizes[name]}) for name in before
+    }
+    changes = {
+        "sources": sources,
+        "appends": tuple(earlier),
+        "pages": old.pages_before_append,
+        "pages_before_append": 0,
+    }
+    return replace(_go_on(draft, old.model_copy(update=changes), workspace, append=append), retracted=retracted)
 
 
 def _has_ended(old: Plan, workspace: Workspace) -> bool:
@@ -161,9 +189,8 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
                     f"The input of {url} is not what it was: {listed((file.path for file in files), 3)} {what}. "
                     "Restore it, give another output, or start anew with --overwrite."
                 )
-    plan = plan.model_copy(
-        update={"sources": old.sources, "pages": old.pages, "page_digests": old.page_digests, "appends": old.appends}
-    )
+    kept = ("sources", "pages", "page_digests", "appends", "pages_before_append")
+    plan = plan.model_copy(update={name: getattr(old, name) for name in kept})
     added = {name: each.added for name, each in inputs.items() if each.added}
     if added and not append:
         raise OutputMismatchError(
@@ -218,4 +245,8 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
         new_units += units
     check_readable(draft, new_units)
     appends = (*plan.appends, {name: source.units for name, source in plan.sources.items()})
-    return Course("append", plan.model_copy(update={"sources": sources, "appends": appends}), new_units)
+    return Course(
+        "append",
+        plan.model_copy(update={"sources": sources, "appends": appends, "pages_before_append": plan.pages}),
+        new_units,
+    )

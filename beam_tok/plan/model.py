@@ -49,6 +49,7 @@ class Plan(Stored):
     sources: dict[str, SourcePlan]
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
     appends: tuple[dict[str, int], ...] = ()  # each source's number of units before each append
+    pages_before_append: int = 0  # before the last
     filter_code: dict[str, str]  # a digest for each of the user's own filters
     is_users_pipeline: bool
     inherits_cut_documents: bool

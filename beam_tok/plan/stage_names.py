@@ -16,7 +16,7 @@ from beam_tok.plan.model import Plan
 from beam_tok.plan.units import fingerprint
 from beam_tok.shards.folder import CACHE, Folder
 from beam_tok.shards.manifest import TokenizerInfo
-from beam_tok.storage import Storage, join
+from beam_tok.storage import Storage, join, protocol_of
 
 logger = logging.getLogger(__name__)
 
@@ -57,24 +57,33 @@ def stores_ids(plan: Plan, source: str) -> bool:
 
 
 def curated_folder(plan: Plan, name: str) -> str:
+    return f"text/{_digest([_curation_facts(plan, name), plan.config.save_dropped])}"
+
+
+def _curation_facts(plan: Plan, name: str) -> dict[str, Any]:
     config, source = plan.config, plan.sources[name]
-    facts = {
+    return {
         "reading": config.source(name).model_dump(mode="json", exclude=_NOT_FOR_READING),
         "plan": source.model_dump(mode="json", exclude={"units", "size", "rules_from"}),
-        "shared": [config.on_bad_record, config.max_record_size, config.save_dropped],
+        "shared": [config.on_bad_record, config.max_record_size],
         "steps": [(step.identity, plan.filter_code.get(step.title)) for step in plan.steps(name).values()],
     }
-    return f"text/{_digest(facts)}"
+
+
+def unit_mark(plan: Plan, unit: Unit) -> str:
+    """A web server that gives no version can't tell a later run that its file has changed."""
+    is_unsure = any(protocol_of(span.file.path) == "https" and not span.file.version for span in unit.spans)
+    return _digest([fingerprint(unit), plan.run]) if is_unsure else fingerprint(unit)
 
 
 def curated_name(folder: str, unit: str, part: int, piece_size: int | None) -> str:
-    """From the first block with heavy columns on, a unit's blocks end at places that depend on the rows' length."""
+    """Once its columns may fill a block, a unit's blocks end at places that depend on the rows' length."""
     return f"{folder}/{unit}-{part}{'' if piece_size is None else f'-{piece_size}'}.stage"
 
 
 def ids_folder(plan: Plan, source: str, tokenizer: TokenizerInfo) -> str:
     facts = tokenizer.model_dump(mode="json", include={"sha256", "bos_id", "eos_id", "special_tokens", "versions"})
-    return f"ids/{_digest([facts, curated_folder(plan, source)])}"
+    return f"ids/{_digest([facts, _curation_facts(plan, source)])}"
 
 
 def ids_name(folder: str, unit: str, utf8: Bytes, offsets: Offsets) -> str:
@@ -89,7 +98,7 @@ def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
         return
     own: dict[str, set[str]] = {name: set() for name in plan.sources}
     for unit in units:
-        own[unit.source].add(fingerprint(unit))
+        own[unit.source].add(unit_mark(plan, unit))
     for name, fingerprints in own.items():
         folders = {"curated text": curated_folder(plan, name)} if stores_curated(plan, name) else {}
         if plan.tokenizer and stores_ids(plan, name):

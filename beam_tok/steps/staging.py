@@ -6,8 +6,20 @@ from dataclasses import replace
 from beam_tok.blocks import Block, BlockKey, Tokens, Unit
 from beam_tok.curation.columns import utf8_of
 from beam_tok.job.worker import Worker
-from beam_tok.plan.stage_names import curated_folder, curated_name, ids_folder, ids_name, stores_curated, stores_ids
+from beam_tok.plan.stage_names import (
+    curated_folder,
+    curated_name,
+    ids_folder,
+    ids_name,
+    stores_curated,
+    stores_ids,
+    unit_mark,
+)
 from beam_tok.plan.units import fingerprint
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.weights import Weights
+
+_SHORT_PIECE = 256  # bytes of text in a row. Columns that fill no block with rows so short fill none with longer ones
 
 
 def _curated_folder(worker: Worker, source: str) -> str | None:
@@ -24,20 +36,27 @@ def with_stage_names(worker: Worker, blocks: Iterable[Block], unit: Unit) -> Ite
     if folder is None:
         yield from blocks
         return
-    is_heavy = bool(worker.plan.sources[unit.source].bytes_per_token)
+    mark = unit_mark(worker.plan, unit)
+    is_heavy = bool(worker.plan.sources[unit.source].bytes_per_token) or not _shares_light_blocks(reader)
     for block in blocks:
-        if reader.weights and not is_heavy:
+        if not is_heavy:
             columns = block.table.select(["id", *(column.name for column in reader.columns)])
-            is_heavy = bool(reader.weights.of_rows(columns, block.text_sizes).any())
+            is_heavy = Weights(_SHORT_PIECE).of_rows(columns, block.text_sizes).sum() >= reader.block_size
         piece_size = (reader.piece_size or 0) if is_heavy else None
-        yield replace(block, stage=curated_name(folder, block.made_from, block.key.part, piece_size))
+        yield replace(block, stage=curated_name(folder, mark, block.key.part, piece_size))
+
+
+def _shares_light_blocks(reader: Reader) -> bool:
+    return (reader.piece_size or _SHORT_PIECE) >= _SHORT_PIECE
 
 
 def staged_block(worker: Worker, unit: Unit, part: int) -> Block | None:
     if (folder := _curated_folder(worker, unit.source)) is None:
         return None
     key, made_from = BlockKey(unit.source, unit.number, part), fingerprint(unit)
-    names = (curated_name(folder, made_from, part, size) for size in (None, worker.reader(unit.source).piece_size or 0))
+    reader = worker.reader(unit.source)
+    sizes = [*([None] if _shares_light_blocks(reader) else []), reader.piece_size or 0]
+    names = (curated_name(folder, unit_mark(worker.plan, unit), part, size) for size in sizes)
     return next((block for name in names if (block := read_curated(worker, name, key, made_from)) is not None), None)
 
 

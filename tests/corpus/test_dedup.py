@@ -1,4 +1,5 @@
 import random
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_short_texts_match_by_all_their_words_and_wordless_ones_only_themselves(
         "hello world",
         "world hello",
         "hello",
-        "Ｈéllo",
+        "Ｈello",
         "!!!",
         "???",
         "!!!",
@@ -83,6 +84,35 @@ def test_short_texts_match_by_all_their_words_and_wordless_ones_only_themselves(
         "page 2",
     ]
     assert dedup(texts).dropped == {1: ("near_duplicate", 0), 4: ("near_duplicate", 3), 7: ("duplicate", 5)}
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "किताब मिली|कातिब माली",
+        "ป่า ข้าว|ป้า ข่าว",
+        "かき|がき",
+        "má|mà",
+        "a + b|a - b",
+        "C++|C#",
+        "I feel 😀|I feel 😡",
+        "3.14|314",
+    ],
+)
+def test_marks_and_symbols_tell_short_texts_apart_but_their_encoding_does_not(pair):
+    first, second = pair.split("|")
+    assert dedup([first, second, f"{unicodedata.normalize('NFD', second).upper()}."]).dropped == {
+        2: ("near_duplicate", 1)
+    }
+
+
+def test_copies_of_a_dropped_text_still_find_each_other():
+    rng, texts = random.Random(6), []
+    for _ in range(20):
+        older = rng.choices(LATIN, k=600)
+        newer = edited(older, 20, rng)
+        texts += [older, newer, *(edited(newer, 1, rng) for _ in range(50))]
+    assert len(texts) - len(dedup(joined(texts), block_size=70).dropped) <= 2 * 20 + 2
 
 
 def test_an_exact_copy_of_a_dropped_text_names_the_one_that_was_kept():
@@ -103,14 +133,19 @@ def one_by_one(texts):
     """The rule, said plainly."""
     bands = Bands.for_threshold(0.8)
     marks, keys = signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64), bands, 0)
-    marks, leaders, dropped = marks.to_pylist(), {}, {}
+    marks, leaders, dropped, heirs = marks.to_pylist(), {}, {}, {}
+
+    def agrees(m, n):
+        return sum(a == b for a, b in zip(marks[m], marks[n], strict=True)) >= bands.least_agreement
+
     for n, text in enumerate(texts):
         own = {leaders.setdefault(key, n) for key in (text, *enumerate(keys[:, n].tolist()))} - {n}
-        close = [
-            m for m in own if sum(a == b for a, b in zip(marks[m], marks[n], strict=True)) >= bands.least_agreement
-        ]
-        if kept := [m for m in close if m not in dropped]:
+        close = [m for m in own if agrees(m, n)]
+        kept = [m for m in close if m not in dropped] or [heirs[m] for m in close if m in heirs and agrees(heirs[m], n)]
+        if kept:
             dropped[n] = ("duplicate" if leaders[text] != n else "near_duplicate", min(kept))
+        else:
+            heirs = dict.fromkeys(close, n) | heirs
     return dropped
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tok
-from beam_tok import ConfigError, RunError
+from beam_tok import ConfigError, InputError, RunError
 from beam_tok.steps import writing
 from beam_tok.tokenization.encoder import Encoder
 from tests.support import ROOT, Output, cli, make_texts, write_jsonl
@@ -153,6 +153,27 @@ def test_appended_files_are_checked_against_the_output_and_old_shards_stay(work,
     for path in (*output.path.glob(".beam_tok/*/sketches/b*"), *output.path.glob(".beam_tok/*/copies/*"), *before):
         path.unlink()
     assert work.run("out", dedup=method, save_dropped=True).digests() == digests
+    assert beam_tok.verify_output(output.path, against_source="all").ok
+
+
+def test_a_bad_new_file_can_be_mended_or_taken_out_again_and_a_new_source_may_come_first(work, tmp_path):
+    output = work.run("out", dedup="exact")
+    digests, bad = output.digests(), write_jsonl(tmp_path / "web/z.jsonl", make_texts(40, 5, (60, 70)))
+    bad.write_text(bad.read_text() + "{cut")
+    settings = {"dedup": "exact", "append": True}
+    for mend in (bad.unlink, lambda: write_jsonl(bad, ["mended", "mended"])):
+        with pytest.raises(InputError, match=r"z\.jsonl"):
+            work.run("out", **settings)
+        content = bad.read_text()
+        mend()
+        assert digests.items() <= work.run("out", **settings).digests().items()
+        if not bad.exists():
+            bad.write_text(content)
+    assert output.texts().count("MENDED") == 1
+    write_jsonl(tmp_path / "first/c.jsonl", ["mended", "first"])
+    sources = [{"name": name, "path": name} for name in ("first", "web", "books")]
+    for _ in range(2):
+        assert work.run("out", sources=sources, **settings).texts().count("MENDED") == 1
     assert beam_tok.verify_output(output.path, against_source="all").ok
 
 

@@ -11,6 +11,7 @@ from beam_tok.corpus.dedup.minhash import HASHES, Bands
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 
 EXACT = "is_exact"
+OWN_SIGNATURE, OWN_ID = "own_signature", "own_id"  # of the linked document itself, in its first link only
 _PAIRS_AT_ONCE = 1 << 15
 
 
@@ -38,6 +39,10 @@ def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) 
     links = {"row": rows[members], "leader_block": leader_blocks[leaders], "leader_row": leader_rows[leaders]}
     if "id" in sketch.column_names:
         links["id"] = pa.chunked_array([*sketch["id"].chunks, *news["id"].chunks], sketch["id"].type).take(leaders)
+    if bands:
+        firsts = pa.array(members, mask=~starts_of_runs(members))
+        links[OWN_SIGNATURE] = sketch["signature"].cast(pa.large_binary()).take(firsts)
+        links[OWN_ID] = sketch["id"].take(firsts) if "id" in sketch.column_names else pa.nulls(len(members))
     return pa.table({**links, EXACT: is_exact[order]})
 
 

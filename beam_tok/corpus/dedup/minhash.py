@@ -38,7 +38,7 @@ def signatures(texts: pa.Array, own_hashes: Ranks, bands: Bands, salt: int) -> t
     marks, keys = np.empty((len(texts), HASHES), np.uint8), np.empty((bands.number, len(texts)), np.uint64)
     if len(texts):
         own = np.ascontiguousarray(own_hashes)
-        sign(*utf8_of(texts), *folding(), own, factors, terms, np.uint64(salt), bands.width, marks, keys)
+        sign(*utf8_of(texts), *folding(__package__), own, factors, terms, np.uint64(salt), bands.width, marks, keys)
     return pa.FixedSizeBinaryArray.from_buffers(pa.binary(HASHES), len(texts), [None, pa.py_buffer(marks)]), keys
 
 

@@ -1,7 +1,7 @@
 """The loop that signs texts. It uses whole numbers only, so every processor gives the same signatures.
 
-Words are runs of letters and digits, folded as `decontaminate` folds them. In a script without spaces, each character
-is a word.
+Words are runs of letters, digits and marks, in one case and form. A symbol is a word of its own, and so is each
+character of a script without spaces.
 """
 
 import numpy as np
@@ -16,6 +16,7 @@ _WORDS = 5
 _WORDS_AT_ONCE = 1024
 _MOST_FROM_A_CHARACTER = 40
 _LETTER, _ENDS_A_WORD = np.uint64(IS_LETTER), np.uint64(SPACE | PUNCTUATION)
+_A_WORD = np.uint64(IS_LETTER | SPACE)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _NOTHING = np.uint64(0)
@@ -35,7 +36,8 @@ def _hash_words(
     while at < end and count < _WORDS_AT_ONCE:
         code = np.uint64(data[np.uint64(at)])
         at += 1
-        if code < 0x80:  # without a branch: a word is stored after each letter, and counted once it has ended
+        if code < 0x80 and symbols[code] & _A_WORD != _A_WORD:
+            # Without a branch: a word is stored after each letter, and counted once it has ended.
             symbol = np.uint64(symbols[code])
             words[np.uint64(count)] = word
             has_ended = symbol & _ENDS_A_WORD != 0
@@ -43,8 +45,8 @@ def _hash_words(
             longer = (word + symbol) * _ODD if symbol & _LETTER else word
             word = _NOTHING if has_ended else longer
             continue
-        size = 1 if code < 0xE0 else 2 if code < 0xF0 else 3
-        code &= np.uint64(0x3F >> size)
+        size = 0 if code < 0x80 else 1 if code < 0xE0 else 2 if code < 0xF0 else 3
+        code &= np.uint64(0x3F >> size if size else 0x7F)
         for following in range(at, min(at + size, end)):
             code = code << np.uint64(6) | np.uint64(data[following] & 0x3F)
         at, code = at + size, min(code, np.uint64(0x10FFFF))

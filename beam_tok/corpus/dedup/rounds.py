@@ -2,7 +2,8 @@
 
 Each document has keys: the hash of its text and, for near dedup, one for each band of its MinHash signature. The
 earliest document with a key is that key's leader. A document is linked to each of its leaders that is the same text,
-or whose signature agrees with its own, and is dropped if one of those is kept. Only order and minima decide, so
+or whose signature agrees with its own, and is dropped if one of those is kept, or a dropped one's heir
+agrees too. Only order and minima decide, so
 neither blocks nor workers change the result, and later documents never change an earlier one's verdict.
 
 A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
@@ -135,8 +136,9 @@ class Dedup:
             yield Mail(pa.table({"block": [block], "has_links": [bool(len(links))]}), np.zeros(1, np.uint32), block)
 
     def _settle(self, tables: Iterable[pa.Table]) -> Iterator[Mail]:
-        """The one serial step. It sees only links, and holds a bit for each document of the blocks that have any."""
-        blocks, settler = pa.concat_tables(tables).sort_by("block"), Settler()
+        """The one serial step. It sees only links, and holds the heirs and a bit for each document."""
+        assert self._bands is not None
+        blocks, settler = pa.concat_tables(tables).sort_by("block"), Settler(self._bands)
         numbers, has_links = column(blocks, "block"), column(blocks, "has_links")
         yield self._to_blocks(_copies(numbers[~has_links], numbers[~has_links], 0, 0), "block", 0)
         linked = numbers[has_links].tolist()

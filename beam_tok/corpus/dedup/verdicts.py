@@ -3,57 +3,84 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from itertools import groupby
+from operator import eq, itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from beam_tok.blocks import Ints, Mask, grouped
-from beam_tok.corpus.dedup.links import EXACT
+from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
+from beam_tok.corpus.dedup.minhash import Bands
 from beam_tok.corpus.dedup.sorting import column, starts_of_runs
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _FILES_AT_ONCE = 4
+_OWN = (OWN_SIGNATURE, OWN_ID)
+
+
+class _Heir(NamedTuple):
+    leader_block: int
+    leader_row: int
+    signature: bytes
+    id: str | None
 
 
 class Settler:
-    """Takes the blocks that have links, in order."""
+    """Takes the blocks that have links, in order.
 
-    def __init__(self) -> None:
+    A dropped leader would hide its followers from each other. So the first of them that stays becomes its heir, and the
+    later ones are compared with that.
+    """
+
+    def __init__(self, bands: Bands) -> None:
+        self._least_agreement = bands.least_agreement
         self._dropped: dict[int, NDArray[np.uint8]] = {}  # a bit for each row
+        self._heirs: dict[tuple[int, int], _Heir] = {}
 
     def settle(self, block: int, links: pa.Table) -> pa.Table:
-        """For each document that goes, its link to the earliest leader that stays."""
+        """For each document that goes, its link to the earliest leader that stays, or else to an heir."""
         rows, blocks, leaders = (column(links, name) for name in ("row", "leader_block", "leader_row"))
-        is_own = blocks == block
+        is_own, has_links = blocks == block, np.zeros(int(rows.max()) + 1, bool)
+        has_links[rows] = True
         stays = np.zeros(len(links), bool)
         for other, which in grouped(blocks):
-            stays[which] = other != block and ~self._were_dropped(other, leaders[which])
-        dropped = np.zeros(int(rows.max()) + 1, bool)
-        dropped[rows[stays]] = True
-        _drop_within(dropped, rows[is_own], leaders[is_own])
+            stays[which] = ~(has_links[leaders[which]] if other == block else self._were_dropped(other, leaders[which]))
+        dropped = np.zeros(len(has_links), bool)
+        dropped[rows[stays]] = True  # that settles most documents, and only the rest are taken one by one
+        to_heirs = self._settle_rest(block, links.filter(~dropped[rows]), dropped)
         stays[is_own] = ~dropped[leaders[is_own]]
         self._dropped[block] = np.packbits(dropped, bitorder="little")
-        chosen = np.flatnonzero(stays)[starts_of_runs(rows[stays])]
-        is_exact = np.isin(rows[chosen], rows[column(links, EXACT)])
-        return links.take(chosen).drop_columns([EXACT]).append_column(EXACT, pa.array(is_exact))
+        chosen = links.take(np.flatnonzero(stays)[starts_of_runs(rows[stays])]).drop_columns([EXACT, *_OWN])
+        verdict = pa.concat_tables([chosen, pa.Table.from_pylist(to_heirs, chosen.schema)]).sort_by("row")
+        return verdict.append_column(EXACT, pa.array(np.isin(column(verdict, "row"), rows[column(links, EXACT)])))
+
+    def _settle_rest(self, block: int, links: pa.Table, dropped: Mask) -> list[dict[str, Any]]:
+        """Their leaders in earlier blocks are all dropped. Return the links of those that go for an heir."""
+        to_heirs = []
+        names = ("row", "leader_block", "leader_row", *_OWN)
+        for row, group in groupby(zip(*(links[name].to_pylist() for name in names), strict=True), itemgetter(0)):
+            own = list(group)
+            leaders, me = [link[1:3] for link in own], _Heir(block, row, *own[0][3:])
+            if any(other == block and not dropped[leader] for other, leader in leaders):
+                dropped[row] = True
+            elif close := [heir for heir in map(self._heirs.get, leaders) if heir and self._agree(heir, me)]:
+                dropped[row] = True
+                to_heirs.append({"row": row, **min(close)._asdict()})
+            else:
+                self._heirs |= {leader: me for leader in leaders if leader not in self._heirs}
+        return to_heirs
+
+    def _agree(self, one: _Heir, other: _Heir) -> bool:
+        return bool(sum(map(eq, one.signature, other.signature)) >= self._least_agreement)
 
     def _were_dropped(self, block: int, rows: Ints) -> Mask:
         bits = self._dropped.get(block, np.zeros(1, np.uint8))
         return np.asarray((rows < 8 * len(bits)) & (bits.take(rows >> 3, mode="clip") >> (rows & 7) & 1 == 1))
-
-
-def _drop_within(dropped: Mask, rows: Ints, leaders: Ints) -> None:
-    """A leader without links stays. That settles most documents, and only the rest are taken one by one."""
-    has_links = np.zeros(len(dropped), bool)
-    has_links[rows] = True
-    dropped[rows[~has_links[leaders] & ~dropped[leaders]]] = True
-    is_open = ~dropped[rows] & ~dropped[leaders]
-    for row, leader in zip(rows[is_open].tolist(), leaders[is_open].tolist(), strict=True):
-        dropped[row] |= not dropped[leader]
 
 
 def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
