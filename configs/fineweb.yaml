@@ -1,6 +1,7 @@
 # FineWeb's cleaning, for text that you have extracted from English web pages: JSONL or Parquet with a `text` field.
 # It needs the `curate` and `language` extras. Unlike FineWeb, it tells the language with CLD2, has no list of blocked
-# domains (add a `blocklist` step), removes exact copies only, and drops pages that quote GSM8K's test questions.
+# domains (add a `blocklist` step), removes near copies across all that it reads and not crawl by crawl, and drops pages
+# that quote GSM8K's test questions.
 output: out/fineweb
 sources:
   - {name: crawl, path: data/crawl}
@@ -11,7 +12,7 @@ curate:
       against:
         - {name: gsm8k, dataset: openai/gsm8k, subset: main, split: test, text_field: question}
   - pii
-dedup: exact
+dedup: near
 save_dropped: true
 tokenizer:
   path: openai-community/gpt2
