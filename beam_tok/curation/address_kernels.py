@@ -15,6 +15,7 @@ OPEN, CLOSE = 0xF7, 0xFF  # no UTF-8 text has them
 BEFORE, AFTER = 60, 24
 
 _DIGIT, _HEX, _LOWER, _UPPER, _WORD, _LABEL, _MAILBOX = (1 << bit for bit in range(7))
+_BACKSLASH = ord("\\")
 _LONGEST_EMAIL = 254
 _STRIDE = 32
 
@@ -45,7 +46,7 @@ def _class(text: Bytes, at: int) -> int:
 @kernel
 def _follows_escape(text: Bytes, at: int) -> bool:
     """In code, the n of \\n is no part of what follows it."""
-    return _byte(text, at - 2) == ord("\\") and _byte(text, at - 1) in (ord("n"), ord("r"), ord("t"))
+    return _byte(text, at - 2) == _BACKSLASH and _byte(text, at - 1) in (ord("n"), ord("r"), ord("t"))
 
 
 @kernel
@@ -75,6 +76,25 @@ def _mailbox_start(text: Bytes, at: int, floor: int) -> int:
     while start < at and not _class(text, start) & _WORD:
         start += 1
     return start
+
+
+@kernel
+def _list_start(text: Bytes, at: int, floor: int) -> int:
+    """Papers write {ann, bo}@firm.edu, in LaTeX with backslashes. A single name in braces is a template's field."""
+    start, names, floor = at - 1 - (_byte(text, at - 2) == _BACKSLASH), 0, max(floor, at - _LONGEST_EMAIL)
+    is_parted = True
+    while start > floor:
+        start -= 1
+        byte = _byte(text, start)
+        if byte == ord("{") and names > 1:
+            return start - (start > floor and _byte(text, start - 1) == _BACKSLASH)
+        if _class(text, start) & _MAILBOX:
+            names, is_parted = names + is_parted, False
+        elif byte in (ord(","), ord(";"), ord("|")):
+            is_parted = True
+        elif byte not in (ord(" "), ord("\r"), ord("\n")):
+            break
+    return at
 
 
 @kernel
@@ -110,7 +130,9 @@ def _domain_end(text: Bytes, at: int, trie: Table) -> int:
 @kernel
 def _email(text: Bytes, at: int, floor: int, trie: Table) -> tuple[int, int]:
     end = _domain_end(text, at + 1, trie)
-    start = _mailbox_start(text, at, floor) if end else at
+    if not end:
+        return 0, 0
+    start = _list_start(text, at, floor) if _byte(text, at - 1) == ord("}") else _mailbox_start(text, at, floor)
     return (start, end) if start < at and end - start <= _LONGEST_EMAIL else (0, 0)
 
 

@@ -41,12 +41,21 @@ _NO_IPV4 = (
     rf"({_VERSION_WORD})[sd]?_*(name|number|string)?(\.|\W{{0,2}} (is|was|to|of|number|no\.))?[ \t\"'`*:=>(\[]*«",
     r"(?-i:\b[A-Z][A-Za-z]+)/«|\w(==|[<>~!]=)«|[~^]«|\xc2\xa7 ?«",  # Chrome/120.1.2.3, pkg==4.8.0.76, § 44.1.2.3
     r"»[-+~_.](rc|alpha|beta|dev|pre|post|final|release|snapshot|generic|tar|tgz|zip|jar|exe|whl|gem)(\b|\d)",
+    r"(user.agent|mozilla/)[^\n]*[\s:\"'(][a-z][\w.-]*/«",  # in a user agent, a product may be in lower case
+    r"(^|[\s\"'(])[a-z][\w-]*/«\d\.\d\.",  # and so may one whose version starts small
+    r"\.so\.«|»\.(so|dylib|dll)\b",  # libfoo.so.1.2.33.4
     r"»-\d+[a-z]|\.0\.0\.0»",  # x.0.0.0 is a version, or a network too large to point to anyone
 )
-_NAMED_IPV4 = r"(\b|_)(ip|ipv4|addr|address|host|src|dst)[=!/]=?«"  # outweighs all the rest
+_NAMED_IPV4 = (  # these outweigh all the rest
+    r"(\b|_)(ip|ipv4|addr|address|host|src|dst)[=!/]=?«|\b(tcp|udp|dns)/«",
+    r"(sp(e|\xc3\xa9)[cz]iaa?le?|specjalna)(:|%3a)[^\s/]+/«|\b(contributions|contribs)/«",  # a wiki's visitor
+    r"\b(user|user[ _]talk):«",
+)
 # One public address in 4,000 has only numbers under 32, as most versions and numbered headings do.
 # Those are masked only with a sign that they are addresses.
 _SMALL = r"«([12]?\d|3[01])(\.([12]?\d|3[01])){3}»"
+# The same goes for the common object identifiers that have four numbers: X.500's, and those of Edwards curves.
+_OID = r"«(2\.5\.(4|6|13|18|21|29)\.\d+|1\.3\.101\.11\d)»"
 _NETWORK_WORD = (
     r"ips?|ipv4|inet|addr|address(es)?|hosts?|hostname|(name)?servers?|dns|resolver|gateway|proxy|client|peer"
     r"|ping|ssh|curl|telnet|traceroute|connect(ed|ion)?|login|request|traffic|blocked|banned"
@@ -71,8 +80,8 @@ def _matches(contexts: pa.Array, *patterns: str) -> Mask:
 def _look_alikes(kind: int, contexts: pa.Array) -> Mask:
     if kind != kernels.IPV4:
         return _matches(contexts, *(_NO_EMAIL if kind == kernels.EMAIL else _NO_IPV6))
-    is_doubtful = _matches(contexts, _SMALL) & ~_matches(contexts, *_SIGNS_OF_IPV4)
-    return (is_doubtful | _matches(contexts, *_NO_IPV4)) & ~_matches(contexts, _NAMED_IPV4)
+    is_doubtful = _matches(contexts, _SMALL, _OID) & ~_matches(contexts, *_SIGNS_OF_IPV4)
+    return (is_doubtful | _matches(contexts, *_NO_IPV4)) & ~_matches(contexts, *_NAMED_IPV4)
 
 
 def _ranges(networks: str) -> Table:

@@ -42,6 +42,15 @@ MASKED = {
     "ann@cs.co-op.net ann@Mail.Firm.Com 12345@163.com": "<E> <E> <E>",
     "ann@firm.com:hunter2": "<E>:hunter2",
     r'"To:\nann@firm.com\n52.1.2.3"': r'"To:\n<E>\n<4>"',
+    "{a,b}@cs.stanford.edu": "<E>",
+    "By {ann.lee, bo_2,\n josé}@firm.edu and {cy|di}@firm.de.": "By <E> and <E>.",
+    r"\texttt{\{ann,bo\}@firm.edu} {cy@firm.de}": r"\texttt{<E>} {<E>}",
+    "[[Special:Contributions/93.184.216.34|talk]]": "[[Special:Contributions/<4>|talk]]",
+    "/wiki/Special:Block/5.15.0.1 Spezial:Beiträge/5.15.0.1": "/wiki/Special:Block/<4> Spezial:Beiträge/<4>",
+    "Spécial:Journal/52.1.2.3, User talk:5.15.0.1": "Spécial:Journal/<4>, User talk:<4>",
+    "logs/52.1.2.3 tcp/5.9.33.4 firm.com/5.9.33.4": "logs/<4> tcp/<4> firm.com/<4>",
+    "the client 2.5.29.37": "the client <4>",
+    "2.5.4.35:443 2.5.77.35": "<4>:443 <4>",
     "8.8.8.8": "<4>",
     "It came from 93.184.216.34.": "It came from <4>.",
     "http://52.1.2.3:8080/a, root@52.1.2.3, 52.1.2.0/24": "http://<4>:8080/a, root@<4>, <4>/24",
@@ -83,6 +92,10 @@ KEPT = [
         "aes128-gcm@openssh.com",
         "@ann@firm.social",
     ),
+    *("product/1.2.33.4", "User-Agent:Product/52.2.33.4", "Mozilla/5.0 (X11) product/52.2.33.4"),
+    *("libfoo.so.1.2.33.4", "/usr/lib/libfoo.so.52.2.33.4", "libfoo.1.2.33.4.dylib"),
+    *("2.5.29.37", "userPassword (2.5.4.35)", "Ed25519 is 1.3.101.112"),
+    *('f"{user}@firm.com"', "{{ user }}@firm.com", "{first}.{last}@firm.com", "{a or b}@firm.com", "a,b}@firm.com"),
     *("$Id: a.c,v 1.1.1.1 2002", "BCM Peripherals, sec. 44.2.1.1", ""),
 ]
 
@@ -152,13 +165,14 @@ def test_more_addresses_than_a_batch_holds():
     assert masked(texts, **MARKS) == [text.replace(line, "<E> <4> git@firm.com <6>\n") for text in texts]
 
 
-@pytest.mark.parametrize("unit", ["a", "@", "1.", ":", "1", "a@", "a.", "2a02:", "a\n", "a@a."])
+@pytest.mark.parametrize("unit", ["a", "@", "1.", ":", "1", "a@", "a.", "2a02:", "a\n", "a@a.", "a,}@a.de "])
 def test_a_long_run_is_left_as_it_is(unit):
     texts = [unit * 1_000_000 + "@", "a@" + unit * 1_000_000]
     assert masked(texts) == texts
 
 
 PIECES = ["@", ".", ":", "::", "a", "com", "52", "1", "2a02", " ", "\\n", "o'", "-", "é", "中", "52.1.2.3", "a@b.org"]
+PIECES += ["{", "a,b", "}@b.org", "\\"]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.characters(codec="utf-8"), max_size=20).map("".join)
 
 
