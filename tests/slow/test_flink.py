@@ -9,7 +9,8 @@ import zipfile
 import pytest
 import yaml
 
-from beam_tok import load_config
+from beam_tok import load_config, plan_run
+from beam_tok.corpus.exchange import Exchange
 from beam_tok.runners.launch import launch
 from tests.curation.rule_texts import prose
 from tests.services.flink import flink_cluster
@@ -69,14 +70,14 @@ def finish(command):
 
 
 def noise(stderr):
-    return [line for line in stderr.splitlines() if not line.startswith(STAGES)]
+    return [line for line in stderr.splitlines() if not line.startswith(STAGES) and "Compiling" not in line]
 
 
 def assert_equals_a_local_run(config, tmp_path):
     on_flink, local = Output(tmp_path / "flink"), run_job(**{**config, "output": tmp_path / "local"})
     assert len(local.digests()) > 4
     assert on_flink.digests() == local.digests()
-    for part in ("totals", "sources", "splits", "shards"):
+    for part in ("totals", "sources", "splits", "shards", "files", "copies"):
         assert on_flink.manifest[part] == local.manifest[part]
     return on_flink
 
@@ -127,21 +128,28 @@ def test_a_killed_worker_changes_no_byte(cluster, command, config, tmp_path, mon
     assert_equals_a_local_run(config, tmp_path)
 
 
-def test_training_dedup_mix_validation_and_shuffle_equal_the_local_run(command, config, tmp_path):
-    write_jsonl(tmp_path / "books.jsonl", [*make_texts(200, seed=20), *make_texts(50, seed=0)])
+def test_training_near_dedup_mix_validation_and_shuffle_equal_the_local_run(command, config, tmp_path):
+    near_copies = [f"{text} By ann@firm.com" for text in make_texts(300, seed=1) if len(text.split()) > 100][:20]
+    write_jsonl(tmp_path / "books.jsonl", [*make_texts(200, seed=20), *make_texts(50, seed=0), *near_copies])
     config["sources"][0]["weight"] = 0.6
     config["sources"].append({"name": "books", "path": str(tmp_path / "books.jsonl"), "weight": 0.4, "max_epochs": 3})
     config |= {
         "tokenizer": {"train": {"vocab_size": 400, "model_type": "bpe"}},
-        "dedup": "exact",
+        "block_size": "12kB",
+        "curate": ["pii"],
+        "dedup": "near",
+        "save_dropped": True,
         "mix": {"tokens": 80_000},
         "validation": {"fraction": 0.05},
         "shuffle": True,
     }
+    assert Exchange.needs_relays(sum(source.units for source in plan_run(config).sources))
     done = finish(command())
     assert (done.returncode, noise(done.stderr)) == (0, [])
     output = assert_equals_a_local_run(config, tmp_path)
-    assert output.manifest["sources"]["books"]["dropped"]["duplicate"] == 50
+    dropped = output.manifest["sources"]["books"]["dropped"]
+    assert (dropped["duplicate"], dropped["near_duplicate"]) == (50, 20)
+    assert output.manifest["copies"]["by_source"] == {"books": {"web": 70}}
     assert output.totals["documents_repeated"] > 0
     assert output.shards("validation")
 
@@ -171,7 +179,7 @@ def test_the_chain_of_steps_equals_the_local_run(cluster, command, config, tmp_p
         "lines.count",
     ]
     done = finish(command())
-    assert (done.returncode, [line for line in noise(done.stderr) if "Compiling" not in line]) == (0, [])
+    assert (done.returncode, noise(done.stderr)) == (0, [])
     output = assert_equals_a_local_run(config, tmp_path)
     assert {"blocklist_domain", "c4_lorem_ipsum", "contaminated_sums", "count"} <= output.totals["dropped"].keys()
     texts = "".join(output.texts())
