@@ -11,7 +11,7 @@ from benchmarks.timing import Timing
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:15}{function.__doc__}" for name, function in CASES.items())
+    listing = "\n".join(f"  {name:17}{function.__doc__}" for name, function in CASES.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     parser.add_argument("--folder", type=Path, default=Path("out/bench"), help="for the corpus, outputs and results")

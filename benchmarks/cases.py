@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import agreement
 from benchmarks.bench import BIN, Bench, Result, printed_by
 from benchmarks.corpus import read_records
-from benchmarks.timing import Command, compare, measure
+from benchmarks.timing import Command, compare, measure, watching_size
 from tests.support import reference_ids, tokenizer_folder
 
 CASES: dict[str, Callable[[Bench], Result]] = {}
@@ -20,6 +20,9 @@ CLEANING = (
 )
 DECISIONS = ("dedup=exact", "shuffle=true")
 PEER_SLICE = 16_000_000
+RECORDS = (1_000_000, 10_000_000)
+SHARDS = (200, 2000)
+WARM = Command([sys.executable, "-m", "beam_tok.warm"])
 
 
 def case(function: Callable[[Bench], Result]) -> Callable[[Bench], Result]:
@@ -137,21 +140,54 @@ def decisions(bench: Bench) -> Result:
     return compare(commands, bench.rounds) | compare({"all, tenfold": large}, 1)
 
 
-def _curating(bench: Bench, name: str, source: Path) -> Command:
-    measure(Command([sys.executable, "-m", "beam_tok.curation.warm"]))
+@case
+def dedup_memory(bench: Bench) -> Result:
+    """Exact and near dedup on one and ten million short records, of which a tenth are copies or near copies."""
+    measure(WARM)
+    result: Result = {}
+    for records in RECORDS:
+        for method, planted in (("exact", 0.05), ("near", 0.1)):
+            command = bench.ours("dedup", bench.web.with_copies(records), f"dedup={method}")
+            result |= compare({f"{method}, {records:,}": command}, 1)
+            share = sum(bench.manifest("dedup")["totals"]["dropped"].values()) / records
+            assert abs(share - planted) < 0.003, f"{method} dedup dropped {share:.2%}."
+    return result
+
+
+@case
+def shuffle_scaling(bench: Bench) -> Result:
+    """A shuffle of 200 and of 2,000 blocks of 90 kB on one worker: time, and the most scratch space."""
+    result: Result = {}
+    for shards in SHARDS:
+        name, source = f"{shards:,} shards", bench.corpus.even_records(1000 * shards)
+        command = bench.ours(str(shards), source, "block_size=90kB", "shuffle=true", flags=("--workers=1",))
+        with watching_size(bench.out(str(shards)), ".beam_tok/*/scratch") as sizes:
+            result |= compare({name: command}, 1)
+        manifest = bench.manifest(str(shards))
+        assert abs(len(manifest["shards"]) - shards) <= 1
+        result[f"{name}: scratch MB"] = round(max(sizes) / 1e6, 1)
+        result[f"{name}: scratch B/token"] = round(max(sizes) / manifest["totals"]["tokens"], 1)
+    return result
+
+
+def _curating(bench: Bench, name: str, source: Path, *settings: str) -> Command:
+    measure(WARM)
     against = {"name": "questions", "path": str(bench.web.questions()), "text_field": "question"}
-    return bench.ours(
-        name, source, f"curate={json.dumps(['fineweb', {'decontaminate': {'against': [against]}}, 'pii'])}"
-    )
+    steps = ["fineweb", {"decontaminate": {"against": [against]}}, "pii"]
+    return bench.ours(name, source, f"curate={json.dumps(steps)}", *settings)
 
 
 @case
 def curation(bench: Bench) -> Result:
-    """fineweb, decontaminate and pii with tokenizing, beside the plain job, on web-shaped text."""
+    """fineweb, decontaminate and pii with tokenizing, and with near dedup, beside the plain job, on web-shaped text."""
     source = bench.web.jsonl()
-    result = compare(
-        {"plain": bench.ours("plain", source), "curated": _curating(bench, "curated", source)}, bench.rounds
-    )
+    commands = {
+        "plain": bench.ours("plain", source),
+        "curated": _curating(bench, "curated", source),
+        "curated, near dedup": _curating(bench, "near", source, "dedup=near"),
+    }
+    result: Result = compare(commands, bench.rounds)
+    result["near copies"] = bench.manifest("near")["totals"]["dropped"].get("near_duplicate", 0)
     totals = bench.manifest("curated")["totals"]
     assert totals["dropped"]["contaminated_questions"]
     assert not [id for id in agreement.our_ids(bench.out("curated")) if id.startswith("planted")]
@@ -245,7 +281,7 @@ def tools(bench: Bench) -> Result:
 
 @case
 def scale(bench: Bench) -> Result:
-    """Launching on a simulated listing of 100 TB in 500,000 files."""
+    """Launching on a simulated listing of 100 TB in 500,000 files, and what its exchanges would carry."""
     return printed_by(
         "benchmarks.scale", bench.out("scale"), tokenizer_folder("gpt2"), bench.corpus.jsonl() / "part-00.jsonl"
     )

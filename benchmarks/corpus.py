@@ -134,6 +134,15 @@ class Corpus:
 
         return self._of_texts("short_records", texts)
 
+    def even_records(self, count: int) -> Path:
+        """Each has 90 bytes of text."""
+
+        def texts() -> list[str]:
+            rng, words = random.Random(0), "the quick brown fox jumps over a lazy dog near river hills and sea".split()
+            return [" ".join(rng.choices(words, k=45)).ljust(90)[:90] for _ in range(count)]
+
+        return self._of_texts(f"even_records-{count}", texts)
+
     def _of_texts(self, name: str, texts: Callable[[], list[str]]) -> Path:
         def make(folder: Path) -> None:
             (folder / "part.jsonl").write_bytes(b"".join(orjson.dumps({"text": text}) + b"\n" for text in texts()))

@@ -1,4 +1,4 @@
-"""Launch a job on a simulated listing of 100 TB in 500,000 files, and print what that costs.
+"""Launch a job on a simulated listing of 100 TB in 500,000 files, and print its cost and what it would move.
 
 python -m benchmarks.scale OUT TOKENIZER SAMPLE.jsonl
 """
@@ -16,8 +16,10 @@ from beam_tok import load_config, pipeline, pipeline_options
 from beam_tok.job.prepare import claim_output
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.storage import Entry, Storage
+from benchmarks.scale_model import figures
 
 FILES, FILE_SIZE = 500_000, 200_000_000
+MIX_TOKENS = 15 * 10**12
 ROOT = "/simulated/corpus"
 
 
@@ -33,7 +35,7 @@ def main(out: str, tokenizer: str, sample: str) -> None:
 
     started = time.perf_counter()
     with mock.patch.object(Storage, "find", simulated_find), mock.patch.object(Storage, "open", simulated_open):
-        settings = {"dedup": "exact", "shuffle": True, "mix": {"tokens": "15T"}}
+        settings = {"dedup": "near", "shuffle": True, "mix": {"tokens": MIX_TOKENS}}
         draft = draft_plan(load_config(settings, input=ROOT, output=out, tokenizer=tokenizer))
         job = claim_output(draft, overwrite=True, append=False)
     graph = beam.Pipeline(options=pipeline_options(workers=1))
@@ -44,7 +46,7 @@ def main(out: str, tokenizer: str, sample: str) -> None:
         "graph_kb": round(graph.to_runner_api().ByteSize() / 1e3),
         "plan_kb_for_each_worker": round((Path(out) / ".beam_tok/plan.json").stat().st_size / 1e3, 1),
     }
-    print(json.dumps(result))
+    print(json.dumps(result | figures(draft.plan, MIX_TOKENS)))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +38,27 @@ def _watch_memory(pid: int, peaks: list[int], ended: threading.Event) -> None:
         with contextlib.suppress(psutil.Error):
             parent = psutil.Process(pid)
             peaks.append(sum(each.memory_info().rss for each in (parent, *parent.children(recursive=True))))
+
+
+@contextlib.contextmanager
+def watching_size(folder: Path, pattern: str) -> Iterator[list[int]]:
+    """Samples of the bytes in the folders that match. Looking takes at most a twentieth of the time."""
+    sizes, ended = [0], threading.Event()
+
+    def watch() -> None:
+        pause = _POLL_SECONDS
+        while not ended.wait(pause):
+            started = time.perf_counter()
+            with contextlib.suppress(FileNotFoundError):
+                walks = (step for top in folder.glob(pattern) for step in os.walk(top))
+                sizes.append(sum(os.path.getsize(f"{parent}/{name}") for parent, _, names in walks for name in names))
+            pause = max(_POLL_SECONDS, 20 * (time.perf_counter() - started))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield sizes
+    finally:
+        ended.set()
 
 
 def measure(command: Command) -> Timing:

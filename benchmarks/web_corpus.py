@@ -6,6 +6,7 @@ few near-duplicates, set among menus, listings and footers. Some pages quote a g
 
 import gzip
 import html
+import itertools
 import random
 import re
 import subprocess
@@ -15,13 +16,14 @@ from pathlib import Path
 
 import orjson
 
-from benchmarks.corpus import FILES, Corpus
+from benchmarks.corpus import FILES, Corpus, read_records
 
 PACKAGES = ("anarchism", "debian-handbook", "python3.11-doc", "dict-foldoc", "jargon-text", "fortunes")  # of Debian 12
 SIZE = 400_000_000
 QUESTIONS = 1000
 PLANTED_EVERY = 500  # pages
 
+_ORIGINALS_HELD = 500_000
 _PAGES = ("doc/anarchism/html/*.html", "doc/debian-handbook/html/en-US/*.html", "doc/python3.11/html/*/*.html")
 _SENTENCE = re.compile(r"""[A-Z"“][^{}<>|=_\\@#]{20,500}[.?!]["”]?""")
 _MENU = "Home|News|About us|Contact|Log in|Search|Share|Archive|Read more|Next article|Subscribe|Comments".split("|")
@@ -129,6 +131,21 @@ class _Writer:
         return " ".join(self._words[start : start + self._rng.randint(least, most)])
 
 
+def _with_copies(words: list[str]) -> Iterator[str]:
+    """Texts of 20 words. One in twenty repeats an earlier one, and as many add a word to it: a similarity of 0.94."""
+    rng, earlier = random.Random(0), list[str]()
+    for number in itertools.count():
+        if number % 10 == 9:
+            yield rng.choice(earlier) + (f" {number}" if number % 20 == 9 else "")
+            continue
+        text = " ".join(rng.choices(words, k=20))
+        if len(earlier) < _ORIGINALS_HELD:
+            earlier.append(text)
+        else:
+            earlier[rng.randrange(_ORIGINALS_HELD)] = text
+        yield text
+
+
 class WebCorpus(Corpus):
     """Give it a folder of its own. A page that quotes a question has an id that starts with `planted`."""
 
@@ -157,6 +174,19 @@ class WebCorpus(Corpus):
                     (folder / path.name).write_bytes(b"".join(file.readlines(size // FILES)))
 
         return self._made(f"slice-{size}", make)
+
+    def with_copies(self, count: int) -> Path:
+        """Short records made of the pages' words."""
+
+        def make(folder: Path) -> None:
+            pages = itertools.islice(read_records(self._files()[0]), 1000)
+            texts = _with_copies([word for page in pages for word in page["text"].split() if word.isalpha()])
+            for n in range(FILES):
+                with open(folder / f"part-{n:02}.jsonl", "wb") as file:
+                    own = itertools.islice(texts, count // FILES)
+                    file.writelines(orjson.dumps({"text": text}) + b"\n" for text in own)
+
+        return self._made(f"with_copies-{count}", make)
 
     def questions(self) -> Path:
         def make(folder: Path) -> None:
