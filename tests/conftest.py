@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import itertools
 import os
@@ -19,6 +20,11 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Each of the many small runs would otherwise have the collector walk all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ def print_error(message: str) -> None:
 class WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = one_line(redact_urls(record.getMessage()))
-        start = click.style("Warning: ", fg="yellow", bold=True) if record.levelno >= logging.WARNING else ""
+        start = "" if record.levelno == logging.INFO else click.style("Warning: ", fg="yellow", bold=True)
         click.echo(start + message, file=sys.stderr)
 
 

@@ -20,7 +20,8 @@ def kept_name(field: str) -> str:
 
 def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Each field that the source's steps read from its records, and the setting that names it."""
-    fields, added = {}, set[str]()
+    fields: dict[str, str] = {}
+    added: set[str] = set()
     for step in steps_for(config, source).values():
         setting = f"reads of {step.title}" if isinstance(step, UserStep) else f"the column of {step.title}"
         fields |= dict.fromkeys(step.reads.keys() - added, setting)

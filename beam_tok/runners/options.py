@@ -52,7 +52,7 @@ class ViewsKept(PipelineOptions):
     """Beam asks for a view several times for each step of a graph, and would build an argument parser for each."""
 
     def view_as(self, cls: Any) -> Any:
-        views = vars(self).setdefault("_views", {})
+        views = self.__dict__.setdefault("_views", {})
         if cls not in views:
             views[cls] = super().view_as(cls)
         return views[cls]

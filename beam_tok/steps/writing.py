@@ -63,12 +63,13 @@ def _publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
     worker.job.check_not_stopped()
     for path in filter(folder.exists, contents):
         _check_ours(worker, path, contents[path], receipt_path)
+    earlier = read_receipt(folder, receipt_path) if worker.job.resumes else None
     if worker.job.resumes:
         worker.once("unfinished", lambda: _remove_manifest(folder))
-        earlier = read_receipt(folder, receipt_path)  # of an input file that has been mended since
-        for path in set(earlier.paths if earlier else ()) - contents.keys():
+    if earlier != receipt:
+        for path in set(earlier.paths if earlier else ()) - contents.keys():  # of an input file that was mended since
             folder.remove(path)
-    folder.write(receipt_path, sealed_json(receipt))
+        folder.write(receipt_path, sealed_json(receipt))
     for path, content in contents.items():
         folder.write(path, content)
         if not is_local(folder.url):

@@ -15,7 +15,7 @@ _FILTER_REASONS = ("too_short", "too_long", "language")
 BAD_RECORD_REASONS = frozenset(
     {
         *("invalid_json", "invalid_quotes", "invalid_record", "invalid_utf8", "missing_field", "not_an_object"),
-        *("repeated_header", "too_deep", "too_large", "wrong_cell_count", "wrong_type"),
+        *("binary_text", "repeated_header", "too_deep", "too_large", "wrong_cell_count", "wrong_type"),
     }
 )
 

@@ -189,13 +189,13 @@ def test_documents_without_a_value_stay_and_are_counted(judge):
     assert judge("values", "a", [None, None]).counts == {"without_value": 2}
 
 
-def test_only_other_columns_than_the_tables_own_are_read(step, tmp_path):
+def test_every_column_but_the_id_is_read_from_the_records(step, tmp_path):
     assert step("values", "a").reads == {}
     assert step("domains", "a").reads == {"url": "string"}
     assert step("values", "a", column="meta.author").reads == {"meta.author": "string"}
     by_source = step("values", "books", column="source")
-    table = pa.table({"source": pa.array(["web", "books"]).dictionary_encode()})
-    assert (by_source.reads, by_source.needs_text) == ({}, False)
+    table = pa.table({field_column("source"): pa.array(["web", "books"]).dictionary_encode()})
+    assert (by_source.reads, by_source.needs_text) == ({"source": "string"}, False)
     assert reasons_of(loaded(by_source, tmp_path)(table)) == [None, "blocklist_value"]
 
 

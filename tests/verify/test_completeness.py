@@ -78,7 +78,7 @@ def test_a_folder_that_is_gone_with_its_entries_is_caught(output, sources, folde
 
 def test_every_reason_for_a_bad_record_is_known():
     code = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "beam_tok").rglob("*.py"))
-    assert set(re.findall(r'BadRecord\(\s*"(\w+)"', code)) == BAD_RECORD_REASONS
+    assert set(re.findall(r'\b(?:BadRecord\)?|BadLayout|kind)\(\s*"(\w+)"', code)) == BAD_RECORD_REASONS
 
 
 def test_copies_among_stored_tokens_have_no_text_to_save(run, tmp_path):

@@ -2,9 +2,9 @@
 
 Each document has keys: the hash of its text and, for near dedup, one for each band of its MinHash signature. The
 earliest document with a key is that key's leader. A document is linked to each of its leaders that is the same text,
-or whose signature agrees with its own, and is dropped if one of those is kept, or a dropped one's heir
-agrees too. Only order and minima decide, so
-neither blocks nor workers change the result, and later documents never change an earlier one's verdict.
+or whose signature agrees with its own. It is dropped if one of those is kept, or if it is close to a dropped one's
+heir. Only order and minima decide, so neither blocks nor workers change the result, and later documents never change
+an earlier one's verdict.
 
 A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
 """

@@ -1,5 +1,6 @@
 """From links to verdicts: a document goes if it is linked to one that stays. Chains of links are never followed."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,9 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from beam_tok.blocks import Ints, Mask, grouped
+from beam_tok.blocks import Ints, Mask
 from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
 from beam_tok.corpus.dedup.minhash import Bands
 from beam_tok.corpus.dedup.sorting import column, starts_of_runs
@@ -39,7 +39,8 @@ class Settler:
 
     def __init__(self, bands: Bands) -> None:
         self._least_agreement = bands.least_agreement
-        self._dropped: dict[int, NDArray[np.uint8]] = {}  # a bit for each row
+        # A bit for each row, block after block, so that leaders in any number of blocks are looked up at once.
+        self._bits, self._blocks, self._starts = bytearray(1), array("q", [-1]), array("q", [0, 1])
         self._heirs: dict[tuple[int, int], _Heir] = {}
 
     def settle(self, block: int, links: pa.Table) -> pa.Table:
@@ -47,14 +48,15 @@ class Settler:
         rows, blocks, leaders = (column(links, name) for name in ("row", "leader_block", "leader_row"))
         is_own, has_links = blocks == block, np.zeros(int(rows.max()) + 1, bool)
         has_links[rows] = True
-        stays = np.zeros(len(links), bool)
-        for other, which in grouped(blocks):
-            stays[which] = ~(has_links[leaders[which]] if other == block else self._were_dropped(other, leaders[which]))
+        stays = ~self._were_dropped(blocks, leaders)
+        stays[is_own] = ~has_links[leaders[is_own]]
         dropped = np.zeros(len(has_links), bool)
         dropped[rows[stays]] = True  # that settles most documents, and only the rest are taken one by one
         to_heirs = self._settle_rest(block, links.filter(~dropped[rows]), dropped)
         stays[is_own] = ~dropped[leaders[is_own]]
-        self._dropped[block] = np.packbits(dropped, bitorder="little")
+        self._bits += np.packbits(dropped, bitorder="little").tobytes()
+        self._blocks.append(block)
+        self._starts.append(len(self._bits))
         chosen = links.take(np.flatnonzero(stays)[starts_of_runs(rows[stays])]).drop_columns([EXACT, *_OWN])
         verdict = pa.concat_tables([chosen, pa.Table.from_pylist(to_heirs, chosen.schema)]).sort_by("row")
         return verdict.append_column(EXACT, pa.array(np.isin(column(verdict, "row"), rows[column(links, EXACT)])))
@@ -78,9 +80,12 @@ class Settler:
     def _agree(self, one: _Heir, other: _Heir) -> bool:
         return bool(sum(map(eq, one.signature, other.signature)) >= self._least_agreement)
 
-    def _were_dropped(self, block: int, rows: Ints) -> Mask:
-        bits = self._dropped.get(block, np.zeros(1, np.uint8))
-        return np.asarray((rows < 8 * len(bits)) & (bits.take(rows >> 3, mode="clip") >> (rows & 7) & 1 == 1))
+    def _were_dropped(self, blocks: Ints, rows: Ints) -> Mask:
+        known, starts = np.frombuffer(self._blocks, np.int64), np.frombuffer(self._starts, np.int64)
+        which = np.searchsorted(known, blocks, side="right") - 1
+        at = starts[which] + (rows >> 3)
+        bits = np.frombuffer(self._bits, np.uint8).take(at, mode="clip") >> (rows & 7) & 1
+        return np.asarray((known[which] == blocks) & (at < starts[which + 1]) & (bits == 1))
 
 
 def overlapped(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
