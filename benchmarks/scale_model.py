@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from beam_tok.blocks import smallest_id_type
 from beam_tok.corpus.dedup import Dedup, bytes_for_a_document
-from beam_tok.corpus.dedup.links import EXACT
+from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
 from beam_tok.corpus.dedup.minhash import HASHES, Bands
 from beam_tok.corpus.dedup.rounds import _KEY_BYTES, _KEYS_IN_MAIL
 from beam_tok.corpus.exchange import _RELAY_BYTES, Exchange
@@ -58,6 +58,8 @@ class _SyntheticLinks:
                 "row": np.sort(rng.choice(documents, count, replace=False)).astype(np.uint32),
                 "leader_block": rng.integers(leader_blocks, size=count),
                 "leader_row": rng.integers(documents, size=count, dtype=np.uint32),
+                OWN_SIGNATURE: pa.repeat(pa.scalar(bytes(HASHES), pa.large_binary()), count),
+                OWN_ID: pa.nulls(count),
                 EXACT: np.zeros(count, bool),
             }
         )
