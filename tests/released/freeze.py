@@ -123,7 +123,10 @@ def main(folder):
             beam_tok.run(config, output=f"{ROOT}/{name}", workers=1)
         fsspec.filesystem("memory").get(f"{ROOT}/{name}", os.fspath(folder / name), recursive=True)
     for format in ("megatron", "npy"):
-        beam_tok.export(folder / "plain", format=format, to=folder / f"export-{format}")
+        beam_tok.export(folder / "plain", format=format, to=f"{ROOT}/export-{format}")
+        fsspec.filesystem("memory").get(
+            f"{ROOT}/export-{format}", os.fspath(folder / f"export-{format}"), recursive=True
+        )
     stream = beam_tok.open_dataset(folder / "mixed").stream(seed=7, epochs=2)
     list(itertools.islice(stream, 30))
     facts = {
