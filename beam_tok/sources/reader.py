@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -137,10 +138,10 @@ class _BlockBuilder:
         self.size = self.records = self._column_weight = 0
         self.is_full = False
         self._text = pooled(room, np.uint8).data
-        self._ends = [0]
+        self._ends = array("q", [0])
         self._ids: list[str] = []
         self._values: list[list[Any]] = []
-        self._places: list[int] = []
+        self._places = array("Q")
         self._bad: list[dict[str, Any]] = []
         self._file: File | None = None
         self._file_place = 0
@@ -168,7 +169,8 @@ class _BlockBuilder:
             self.is_full = True
         self._ends.append(end)
         self._ids.append(id)
-        self._values.append(values)
+        if values:
+            self._values.append(values)
         self._places.append(self._file_place + position)
 
     def finish(self, *, last: bool) -> Block:

@@ -4,6 +4,8 @@ Words are runs of letters, digits and marks, in one case and form. A symbol is a
 character of a script without spaces.
 """
 
+from typing import cast
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,6 +22,7 @@ _A_WORD = np.uint64(IS_LETTER | SPACE)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _NOTHING = np.uint64(0)
+_variable = cast("type[int]", np.int64)  # numba would compile a function once more for a constant argument
 
 
 @kernel
@@ -92,12 +95,12 @@ def sign(
     minima, words = np.empty(HASHES, np.uint32), np.empty(_WORDS_AT_ONCE + _MOST_FROM_A_CHARACTER, np.uint64)
     for row in range(len(offsets) - 1):
         minima[:] = 2**32 - 1
-        at, end, word, count = offsets[row], offsets[row + 1], _NOTHING, np.int64(0)
+        at, end, word, count = offsets[row], offsets[row + 1], _NOTHING, _variable(0)
         while True:
             at, word, count = _hash_words(data, at, end, starts, symbols, word, words, count)
             if at >= end:
                 break
-            _lower(minima, words, count, np.int64(_WORDS), factors, terms)
+            _lower(minima, words, count, _variable(_WORDS), factors, terms)
             words[: _WORDS - 1], count = words[count - _WORDS + 1 : count], _WORDS - 1
         words[count] = word if word or count else own_hashes[row]
         count += word != 0 or count == 0
