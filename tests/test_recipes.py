@@ -113,17 +113,18 @@ def test_fineweb_cleans_a_crawl(hub, run_recipe):
     hub.push("openai/gsm8k", {"README.md": card(subsets), **files})
     page = rule_texts.prose()
     texts = [
-        page,
-        page,
+        f"{page} Ask a@firm.com.",
+        f"{page} Ask a@firm.com.",
         GERMAN,
         f"{page}\n{question}",
         f"{page}\nThe code is f() {{ return }}.",
-        f"{page} Ask a@firm.com.",
+        page,
     ]
     save("data/crawl/pages.jsonl", jsonl({"id": str(n), "text": text} for n, text in enumerate(texts)))
     manifest = run_recipe("fineweb")
-    assert manifest.totals.dropped == {"language": 1, "c4_curly_bracket": 1, "contaminated_gsm8k": 1, "duplicate": 1}
-    assert (written_ids(), manifest.totals.documents_changed) == ({"0", "5"}, 1)
+    reasons = ["duplicate", "language", "contaminated_gsm8k", "c4_curly_bracket", "near_duplicate"]
+    assert manifest.totals.dropped == dict.fromkeys(reasons, 1)
+    assert (written_ids(), manifest.totals.documents_changed) == ({"0"}, 2)  # masking comes before dedup
 
 
 def test_starcoder2_extras_reads_the_parquet_files_of_six_subsets(hub, run_recipe):
