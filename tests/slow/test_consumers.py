@@ -9,6 +9,7 @@ import fsspec
 import pytest
 
 import beam_tok
+from beam_tok.exports.ownership import checksum_of
 from tests.exports.readers import documents_by_folder, files_in
 from tests.services.environments import environment
 from tests.services.stores import s3_server
@@ -112,4 +113,8 @@ def test_an_object_store_gets_the_same_files_and_keeps_no_stale_one(mixed, tmp_p
             stored = {path.removeprefix(f"{bucket}/to/"): filesystem.cat_file(path) for path in paths}
             here = (tmp_path / "to").as_posix().encode()
             local = {p: c.replace(here, f"{store.url}/to".encode()) for p, c in files_in(tmp_path / "to").items()}
+            for path, content in files_in(tmp_path / "to").items():  # a file that names its folder has another checksum
+                if local[path] != content and path != "export.json":
+                    old, new = checksum_of(content).encode(), checksum_of(local[path]).encode()
+                    local["export.json"] = local["export.json"].replace(old, new)
             assert stored == local
