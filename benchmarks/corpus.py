@@ -12,7 +12,8 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import orjson
@@ -47,6 +48,16 @@ def _texts(root: Path) -> Iterator[tuple[str, str]]:
                     break
 
 
+@contextmanager
+def unpacked(packages: Iterable[str]) -> Iterator[Path]:
+    """A temporary folder with the files of these Debian packages."""
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["apt-get", "-qq", "download", *packages], cwd=scratch, check=True)
+        for package in Path(scratch).glob("*.deb"):
+            subprocess.run(["dpkg", "-x", package, scratch], check=True)
+        yield Path(scratch)
+
+
 class Corpus:
     """Each form is made on first use, and kept."""
 
@@ -67,11 +78,8 @@ class Corpus:
 
     def jsonl(self) -> Path:
         def make(folder: Path) -> None:
-            with tempfile.TemporaryDirectory() as scratch:
-                subprocess.run(["apt-get", "-qq", "download", *PACKAGES], cwd=scratch, check=True)
-                for package in Path(scratch).glob("*.deb"):
-                    subprocess.run(["dpkg", "-x", package, scratch], check=True)
-                numbered = list(enumerate(_texts(Path(scratch))))
+            with unpacked(PACKAGES) as root:
+                numbered = list(enumerate(_texts(root)))
             records = [
                 {"id": f"{kind}-{n}", "text": text, "source": kind} for n, (kind, text) in numbered if text.strip()
             ]

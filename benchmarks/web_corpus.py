@@ -9,14 +9,12 @@ import html
 import itertools
 import random
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import orjson
 
-from benchmarks.corpus import FILES, Corpus, read_records
+from benchmarks.corpus import FILES, Corpus, read_records, unpacked
 
 PACKAGES = ("anarchism", "debian-handbook", "python3.11-doc", "dict-foldoc", "jargon-text", "fortunes")  # of Debian 12
 SIZE = 400_000_000
@@ -151,11 +149,8 @@ class WebCorpus(Corpus):
 
     def jsonl(self) -> Path:
         def make(folder: Path) -> None:
-            with tempfile.TemporaryDirectory() as scratch:
-                subprocess.run(["apt-get", "-qq", "download", *PACKAGES], cwd=scratch, check=True)
-                for package in Path(scratch).glob("*.deb"):
-                    subprocess.run(["dpkg", "-x", package, scratch], check=True)
-                writer = _Writer(_sentences(Path(scratch, "usr/share")))
+            with unpacked(PACKAGES) as root:
+                writer = _Writer(_sentences(root / "usr/share"))
             number = 0
             for n in range(FILES):
                 with open(folder / f"part-{n:02}.jsonl", "wb") as file:
