@@ -6,7 +6,7 @@ Before rendering, a spelled token is broken by a mark, which is taken out again 
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 # Digits come through JSON, repr and a change of case as they are. No end of it is also its start.
@@ -26,8 +26,12 @@ def _any_of(words: list[str]) -> str:
 
 
 class Controls:
-    def __init__(self, ids: Mapping[str, int]) -> None:
+    """A tokenizer's control tokens. `tags` are those that aren't special, such as <tool_call>."""
+
+    def __init__(self, ids: Mapping[str, int], tags: Collection[str] = ()) -> None:
         self.ids = dict(ids)
+        # A model writes the tags itself, so only the special tokens are defused in its answers.
+        self.in_answers: Controls = Controls({t: id for t, id in ids.items() if t not in tags}) if tags else self
         self.pattern = _any_of(list(ids)) if ids else "(?!)"
         unbroken = f"(?<!(?:{_any_of(single)})(?={_MARK}))" if (single := [t for t in ids if len(t) == 1]) else ""
         self._real = re.compile(f"({self.pattern}){unbroken}")

@@ -75,10 +75,14 @@ class ChatTemplate:
         return marked_parts(stretches) if self._renderer.has_marks else self._turns.parts(stretches)
 
     def _defused(self, message: Message) -> Message:
-        """A reasoning block at the start of an answer keeps its tokens: that is how most data sets store one."""
-        content, defuse = message.get("content"), self._controls.defused_text
+        """Break up the control tokens that a message spells. An answer keeps those that aren't special.
+
+        It also keeps those of a reasoning block at its start, since that is how most data sets store one.
+        """
+        controls = self._controls.in_answers if message["role"] == "assistant" else self._controls
+        content, defuse = message.get("content"), controls.defused_text
         if type(content) is not str:
-            return self._controls.defused(message)
+            return controls.defused(message)
         if message["role"] == "assistant" and _END_THINK in content and not any(map(message.get, REASONING_FIELDS)):
             thought, _, answer = content.partition(_END_THINK)
             start = thought.index(_THINK) + len(_THINK) if thought.lstrip().startswith(_THINK) else 0
@@ -87,7 +91,7 @@ class ChatTemplate:
             content = defuse(content)
         if len(message) == 2 and content is message["content"]:
             return message
-        others = message if len(message) == 2 else self._controls.defused(message)
+        others = message if len(message) == 2 else controls.defused(message)
         return {**others, "content": content}
 
     def _render(

@@ -89,7 +89,8 @@ class SegmentEncoder:
         self.info = info
         wanted = set(markers)
         controls = [t for text, t in added_tokens(info, content).items() if t.get("special") or text in wanted]
-        self.controls = Controls({token["content"]: token["id"] for token in controls})
+        tags = {token["content"] for token in controls if not token.get("special")}
+        self.controls = Controls({token["content"]: token["id"] for token in controls}, tags)
         self._twin = twin = twin_of(info, content, controls)
         self._is_forged = np.isin(twin.real_ids, list({*self.controls.ids.values()} - {info.unk_id})) & ~twin.is_literal
 
