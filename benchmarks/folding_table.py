@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from beam_tok.corpus.dedup import minhash
+from beam_tok.corpus.dedup import minhash_kernel
 from beam_tok.curation import ngram_kernels
 from beam_tok.curation.ngram_kernels import HALF_WORD, IS_LETTER, JOINER, PUNCTUATION, QUARTER_WORD, SPACE
 
@@ -22,6 +22,14 @@ SYLLABLES = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "BOPOMOFO", "YI ")
 ALPHABETS = ("THAI", "LAO", "KHMER", "MYANMAR", "TAI ", "NEW TAI")
 IDEOGRAPHIC_PLANES = range(0x20000, 0x40000)
 INVISIBLE_LETTERS = ("FILLER", "TATWEEL")
+QUOTES = "'\"`´‘’‚“”„«»‹›ʼ"
+SYMBOLS = "#%&*@/\\^()[]{}·′‰⌈⌉⌊⌋⟨⟩"  # beside those that Unicode calls symbols
+MARKS = {
+    **dict.fromkeys(".,;:?", minhash_kernel.STOP),
+    **dict.fromkeys("-_", minhash_kernel.HYPHEN),
+    "!": minhash_kernel.EXCLAMATION,
+    "'": minhash_kernel.QUOTE,
+}
 
 
 def is_mark(character: str) -> bool:
@@ -56,21 +64,30 @@ def flags_of(character: str) -> int:
 
 
 def fold_finely(character: str) -> str:
-    """For near dedup, which must tell short texts apart: plain forms in one case, with their accents and signs."""
+    """Fold for near dedup, which must tell short texts apart: accents and signs stay, and 10³ becomes 10^3."""
+    if character in QUOTES:
+        return "'"
+    if character == "−" or unicodedata.category(character) == "Pd":
+        return "-"
+    script = unicodedata.decomposition(character).partition(" ")[0]
     for _ in range(2):
         character = unicodedata.normalize("NFKD", character).upper().casefold()
-    return character
+    return {"<super>": "^", "<sub>": "_"}.get(script, "") + character.replace("−", "-")
 
 
-def fine_flags_of(character: str) -> int:
-    """A symbol is a word of its own, and a hyphen or a full stop parts two."""
-    name = unicodedata.name(character, "")
-    if character in "-‐._/":
-        return PUNCTUATION
+def fine_kind_of(character: str) -> int:
+    category, flags = unicodedata.category(character), flags_of(character)
+    if character in MARKS:
+        return MARKS[character]
     if is_mark(character):
-        return JOINER if "VARIATION SELECTOR" in name else IS_LETTER
-    is_symbol = unicodedata.category(character) in ("Sm", "Sc", "So") or character in "#%&*@"
-    return IS_LETTER | SPACE if is_symbol else flags_of(character)
+        return minhash_kernel.IGNORED if "VARIATION SELECTOR" in unicodedata.name(character) else minhash_kernel.LETTER
+    if category in ("Sm", "Sc", "So") or character in SYMBOLS:
+        return minhash_kernel.SYMBOL
+    if not flags & IS_LETTER:
+        return minhash_kernel.IGNORED if flags == JOINER else minhash_kernel.SPACE
+    if flags & SPACE:
+        return minhash_kernel.SYLLABLE
+    return minhash_kernel.DIGIT if category[0] == "N" else minhash_kernel.LETTER
 
 
 def store(path: Path, fold: Callable[[str], str], flags_of: Callable[[str], int]) -> None:
@@ -86,7 +103,7 @@ def store(path: Path, fold: Callable[[str], str], flags_of: Callable[[str], int]
 
 def main() -> None:
     store(Path(ngram_kernels.__file__).with_name("folding.npz"), fold, flags_of)
-    store(Path(minhash.__file__).with_name("folding.npz"), fold_finely, fine_flags_of)
+    store(Path(minhash_kernel.__file__).with_name("folding.npz"), fold_finely, fine_kind_of)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import pyarrow as pa
 from beam_tok.blocks import smallest_id_type
 from beam_tok.corpus.dedup import Dedup, bytes_for_a_document
 from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
-from beam_tok.corpus.dedup.minhash import HASHES, Bands
+from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands
 from beam_tok.corpus.dedup.rounds import _KEY_BYTES, _KEYS_IN_MAIL
 from beam_tok.corpus.exchange import _RELAY_BYTES, Exchange
 from beam_tok.corpus.step import Kind
@@ -58,7 +58,7 @@ class _SyntheticLinks:
                 "row": np.sort(rng.choice(documents, count, replace=False)).astype(np.uint32),
                 "leader_block": rng.integers(leader_blocks, size=count),
                 "leader_row": rng.integers(documents, size=count, dtype=np.uint32),
-                OWN_SIGNATURE: pa.repeat(pa.scalar(bytes(HASHES), pa.large_binary()), count),
+                OWN_SIGNATURE: pa.repeat(pa.scalar(bytes(SIGNATURE_BYTES), pa.large_binary()), count),
                 OWN_ID: pa.nulls(count),
                 EXACT: np.zeros(count, bool),
             }
@@ -93,7 +93,7 @@ def _traffic(plan: Plan, step: Dedup, bands: int, mix_tokens: int) -> dict[str, 
     return {
         "FindLeaders": _Traffic(to["FindLeaders"], blocks * math.ceil(keys / blocks / _KEYS_IN_MAIL), keys, _KEY_BYTES),
         "DescribeLeaders": _Traffic(to["DescribeLeaders"], to["FindLeaders"], copies * bands, _NEWS_BYTES),
-        "Link": _Traffic(to["Link"], blocks, copies, _NEWS_BYTES + HASHES),
+        "Link": _Traffic(to["Link"], blocks, copies, _NEWS_BYTES + SIGNATURE_BYTES),
         "Settle": _Traffic(to["Settle"], blocks, blocks, 9),
         "summary": _Traffic(step.summary_receivers, blocks, copies, _NEWS_BYTES),
         "shuffle": _Traffic(buckets, blocks, text / DOCUMENT_BYTES, ids + _LABEL_BYTES),

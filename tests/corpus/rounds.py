@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import ROW, Block, BlockKey
+from beam_tok.blocks import PARTS, ROW, Block, BlockKey
+from beam_tok.chat.parts import joined
 from beam_tok.config.settings import DedupConfig
 from beam_tok.corpus.dedup import Dedup, copies_report
 from beam_tok.corpus.exchange import Exchange
@@ -49,14 +50,17 @@ class Deduped:
 
 
 def dedup(texts, *, block_size=10**9, sources=None, **settings):
-    """`sources` names each block's source."""
+    """`texts` may be conversations or pairs. `sources` names each block's source."""
     starts = range(0, len(texts), block_size)
     notes = Notes(sources or ["data"] * len(starts))
     step, blocks = Dedup(DedupConfig(**settings), len(starts), True, notes), []
     for number, start in enumerate(starts):
-        own = pa.array(texts[start : start + block_size], pa.large_string())
+        given = texts[start : start + block_size]
+        own = pa.array([each if isinstance(each, str) else joined(each) for each in given], pa.large_string())
         ids = pa.array(np.arange(start, start + len(own))).cast(pa.large_string())
         table = pa.table({"id": ids, "text": own, ROW: 3 * np.arange(len(own))})  # filters leave gaps between rows
+        if not isinstance(given[0], str):
+            table = table.append_column(PARTS, pa.array([each.to_json() for each in given], pa.large_string()))
         blocks.append(Block(BlockKey(notes.sources[number], number, 0), table))
         notes.write("sketch", number, step.sketch(blocks[-1]))
     mails = [mail for number in range(len(blocks)) for mail in step.announce(number, notes.read("sketch", number))]

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_tok.corpus.dedup.minhash import Bands, signatures
+from beam_tok.chat.messages import Conversation
+from beam_tok.chat.parts import Pair
+from beam_tok.corpus.dedup.minhash import Bands, are_close, signatures
 from tests.corpus.rounds import dedup
 
 LATIN = [f"w{n}" for n in range(20_000)]
@@ -97,6 +99,24 @@ def test_short_texts_match_by_all_their_words_and_wordless_ones_only_themselves(
         "C++|C#",
         "I feel 😀|I feel 😡",
         "3.14|314",
+        "3x = 9|3x = -9",
+        "if (!ok) exit|if (ok) exit",
+        "if (! ok) exit|if (ok) exit",
+        "a != b|a = b",
+        "a!=b|a=b",
+        "1.250 mg|1,250 mg",
+        "0 .5|0 5",
+        "10³ m|103 m",
+        "x^2|x_2",
+        "12 / 4|12 - 4",
+        "12/4|12-4",
+        "12:4|12.4",
+        "x/y|x-y",
+        "(2 + 3) * 4|2 + 3 * 4",
+        "[0, 1)|[0, 1]",
+        "5! ways|5 ways",
+        "f'(x)|f(x)",
+        "f''(x)|f'(x)",
     ],
 )
 def test_marks_and_symbols_tell_short_texts_apart_but_their_encoding_does_not(pair):
@@ -104,6 +124,117 @@ def test_marks_and_symbols_tell_short_texts_apart_but_their_encoding_does_not(pa
     assert dedup([first, second, f"{unicodedata.normalize('NFD', second).upper()}."]).dropped == {
         2: ("near_duplicate", 1)
     }
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        """He said: "It's well-known, isn't it?" Yes!|he said “its well known isn’t it” yes…""",
+        "a − b – c|a - b - c",
+        "10³ m|10^3 m",
+        "今天下雨，我们不出门。|今天下雨 我们不出门",
+    ],
+)
+def test_the_punctuation_of_prose_makes_no_difference(pair):
+    assert dedup(pair.split("|"), threshold=1).dropped == {1: ("near_duplicate", 0)}
+
+
+def sharing(template, length, similarity, rng):
+    """Words that follow the template, so many that two such texts of this length have this similarity."""
+    shared = round((length - 4) * 2 * similarity / (1 + similarity)) + 4
+    return template[:shared] + rng.choices(LATIN, k=length - shared)
+
+
+@pytest.mark.parametrize("length", [55, 300, 1500])
+def test_the_threshold_holds_for_pairs(length):
+    rng, count = random.Random(length), 400
+    originals = [rng.choices(LATIN, k=length) for _ in range(count)]
+    for similarity, least, most in [(0.7, 0, 0.01), (0.9, 0.99, 1)]:
+        copies = [sharing(words, length, similarity, rng) for words in originals]
+        assert jaccard(originals[0], copies[0]) == pytest.approx(similarity, abs=0.015)
+        assert least <= len(dedup(joined(originals + copies), block_size=300).dropped) / count <= most
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_threshold_holds_under_a_shared_template(seed):
+    rng, count = random.Random(seed), 600
+    template = rng.choices(LATIN, k=600)
+    pages = [sharing(template, 600, 0.7, rng) for _ in range(count)]
+    copies = [sharing(words, 600, 0.9, rng) for words in pages]
+    dropped = dedup(joined(pages + copies), block_size=300).dropped
+    assert sum(page < count for page in dropped) <= 0.01 * count
+    assert sum(kept == copy - count for copy, (_, kept) in dropped.items()) >= 0.98 * count
+
+
+@pytest.mark.parametrize(("digits", "separator"), [("01", ","), ("01", " "), ("012", " | "), ("0123456789", ",")])
+@pytest.mark.parametrize("rows", [10, 200, 2000])
+def test_a_table_of_digits_is_a_copy_only_of_itself(digits, separator, rows):
+    rng = random.Random(rows)
+    tables = [[separator.join(rng.choices(digits, k=20)) for _ in range(rows)] for _ in range(6)]
+    texts = joined([*tables, tables[0][:-1]], "\n")
+    assert dedup(texts).dropped == {6: ("near_duplicate", 0)}
+
+
+def test_how_often_a_passage_occurs_counts():
+    passage = " ".join(LATIN[:30]) + " "
+    assert dedup([passage * 2, passage * 4, passage * 100, passage * 102]).dropped == {3: ("near_duplicate", 2)}
+
+
+def test_at_a_threshold_of_one_every_word_of_a_long_text_counts():
+    words = random.Random(7).choices(LATIN, k=600_000)  # more than are signed at once
+    texts = joined([words, [*words[:400_000], "-", *words[400_000:]], [*words[:-1], words[-1].upper() + "."]])
+    assert dedup(texts, threshold=1).dropped == {2: ("near_duplicate", 0)}
+    assert dedup(texts).dropped == {1: ("near_duplicate", 0), 2: ("near_duplicate", 0)}
+
+
+def conversation(question, answer, system=None, tools=None, call=None):
+    messages = [{"role": "system", "content": system}] if system else []
+    calls = {"tool_calls": [{"type": "function", **call}]} if call else {}
+    messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer, **calls}]
+    return Conversation(messages, tools)
+
+
+def test_a_shared_system_prompt_or_tool_list_makes_no_copies():
+    rng = random.Random(8)
+    shared, *turns = joined([rng.choices(LATIN, k=size) for size in [2000, *[40] * 100]])
+    tools = [{"name": "look_up", "description": shared}]
+    for make in (
+        lambda text: conversation(text, "Yes.", system=shared),
+        lambda text: conversation(text, "Yes.", tools=tools),
+        lambda text: Pair({"system_prompt": shared, "question": text, "answer": "Yes."}, ["answer"]),
+    ):
+        assert dedup([*map(make, turns), make(turns[0].upper())]).dropped == {100: ("near_duplicate", 0)}
+
+
+@pytest.mark.parametrize("method", ["exact", "near"])
+def test_the_same_turns_are_no_copy_under_another_long_system_prompt_or_other_tools(method):
+    texts = joined(LATIN[start : start + 200] for start in range(0, 800, 200))
+    records = [conversation("Is that true?", "Yes.", system=text) for text in texts[:2]]
+    records += [conversation("Is that true?", "Yes.", tools=[{"description": text}]) for text in texts[2:]]
+    assert dedup([*records, records[1]], method=method).dropped.keys() == {4}
+
+
+@pytest.mark.parametrize("method", ["exact", "near"])
+def test_calls_differ_by_name_and_by_any_argument(method):
+    question = " ".join(LATIN[:500])
+    calls = [("pay", {"sum": 5, "to": "a"}), ("pay", {"sum": -5, "to": "a"}), ("refund", {"sum": 5, "to": "a"})]
+    calls += [("pay", {"sum": 5, "from": "a"}), ("pay", {"sum": 5, "to": "A"}), ("pay", {"to": "a", "sum": 5})]
+    records = [conversation(question, "", call={"function": {"name": n, "arguments": a}}) for n, a in calls]
+    assert dedup(records, method=method).dropped == {5: ("duplicate", 0)}
+
+
+def test_conversations_that_differ_in_a_calls_id_or_a_short_system_prompt_are_near_copies():
+    question, function = " ".join(LATIN[:500]), {"name": "pay", "arguments": {}}
+    records = [
+        conversation(question, "", system, call={"id": id, "function": function})
+        for system, id in [(None, "a"), (None, "b"), ("Be brief.", "a")]
+    ]
+    assert dedup(records).dropped == {1: ("near_duplicate", 0), 2: ("near_duplicate", 0)}
+
+
+def test_exact_dedup_sees_who_says_what():
+    records = [conversation("a\n\nb", "c"), conversation("a", "b\n\nc"), conversation("b", "c", system="a")]
+    assert dedup(records, method="exact").dropped == {}
 
 
 def test_copies_of_a_dropped_text_still_find_each_other():
@@ -132,11 +263,12 @@ def test_within_keeps_sources_apart(method):
 def one_by_one(texts):
     """The rule, said plainly."""
     bands = Bands.for_threshold(0.8)
-    marks, keys = signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64), bands, 0)
+    zeros = np.zeros(len(texts), np.uint64)
+    marks, keys = signatures(pa.array(texts, pa.large_string()), zeros, zeros, bands)
     marks, leaders, dropped, heirs = marks.to_pylist(), {}, {}, {}
 
     def agrees(m, n):
-        return sum(a == b for a, b in zip(marks[m], marks[n], strict=True)) >= bands.least_agreement
+        return are_close(marks[m], marks[n], bands)
 
     for n, text in enumerate(texts):
         own = {leaders.setdefault(key, n) for key in (text, *enumerate(keys[:, n].tolist()))} - {n}

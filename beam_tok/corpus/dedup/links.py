@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from beam_tok.blocks import Ints, Mask
-from beam_tok.corpus.dedup.minhash import HASHES, Bands
+from beam_tok.blocks import Ints
+from beam_tok.corpus.dedup.minhash import Bands, close_pairs
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 
 EXACT = "is_exact"
 OWN_SIGNATURE, OWN_ID = "own_signature", "own_id"  # of the linked document itself, in its first link only
-_PAIRS_AT_ONCE = 1 << 15
 
 
 def keys_of(sketch: pa.Table) -> Iterator[tuple[Ints, Ints]]:
@@ -27,10 +25,10 @@ def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) 
     own, rows = len(sketch), column(sketch, "row")
     leader_blocks = np.concatenate([np.full(own, block, np.int64), column(news, "leader_block")])
     leader_rows = np.concatenate([rows, column(news, "leader_row")])
-    signatures = _signatures(sketch, news) if bands else np.zeros((0, HASHES), np.uint8)
+    signatures = pa.concat_arrays([table["signature"].combine_chunks() for table in (sketch, news)]) if bands else None
     found = []
     for kind, (members, leaders) in enumerate(_candidates(sketch, news)):
-        is_close = _agree(signatures, members, leaders, bands) if kind and bands else np.ones(len(members), bool)
+        is_close = close_pairs(signatures, members, leaders, bands) if kind and bands else np.ones(len(members), bool)
         found.append((members[is_close], leaders[is_close], np.full(int(is_close.sum()), kind == 0)))
     members, leaders, is_exact = map(np.concatenate, zip(*found, strict=True))
     order = np.lexsort((~is_exact, leader_rows[leaders], leader_blocks[leaders], members))
@@ -41,7 +39,7 @@ def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) 
         links["id"] = pa.chunked_array([*sketch["id"].chunks, *news["id"].chunks], sketch["id"].type).take(leaders)
     if bands:
         firsts = pa.array(members, mask=~starts_of_runs(members))
-        links[OWN_SIGNATURE] = sketch["signature"].cast(pa.large_binary()).take(firsts)
+        links[OWN_SIGNATURE] = sketch["signature"].take(firsts)
         links[OWN_ID] = sketch["id"].take(firsts) if "id" in sketch.column_names else pa.nulls(len(members))
     return pa.table({**links, EXACT: is_exact[order]})
 
@@ -55,16 +53,3 @@ def _candidates(sketch: pa.Table, news: pa.Table) -> Iterator[tuple[Ints, Ints]]
         leader_for[told[about]] = len(own) + about
         leaders = leader_for[first_of_each(*key)]
         yield own[leaders != own].astype(np.int32), leaders[leaders != own].astype(np.int32)
-
-
-def _signatures(*tables: pa.Table) -> NDArray[np.uint8]:
-    joined = pa.concat_arrays([table["signature"].combine_chunks() for table in tables])
-    return np.frombuffer(joined.buffers()[1] or b"", np.uint8, len(joined) * HASHES).reshape(-1, HASHES)
-
-
-def _agree(signatures: NDArray[np.uint8], members: Ints, leaders: Ints, bands: Bands) -> Mask:
-    agreements = np.zeros(len(members), np.uint8)
-    for start in range(0, len(members), _PAIRS_AT_ONCE):
-        some = slice(start, start + _PAIRS_AT_ONCE)
-        agreements[some] = (signatures[members[some]] == signatures[leaders[some]]).sum(axis=1, dtype=np.uint8)
-    return agreements >= bands.least_agreement

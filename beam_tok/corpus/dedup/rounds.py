@@ -21,14 +21,14 @@ import xxhash
 from beam_tok.blocks import ROW, Block, Ints, grouped
 from beam_tok.blocks.reasons import DUPLICATE, NEAR_DUPLICATE
 from beam_tok.config.settings import DedupConfig
+from beam_tok.corpus.dedup.compared import fingerprints
 from beam_tok.corpus.dedup.links import EXACT, keys_of, links_of
-from beam_tok.corpus.dedup.minhash import HASHES, Bands, signatures
+from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 from beam_tok.corpus.dedup.verdicts import Settler
 from beam_tok.corpus.exchange import Mail, in_lots, spread
 from beam_tok.corpus.step import Notes, Round
 from beam_tok.curation.step import Outcome
-from beam_tok.draws import content_hashes
 from beam_tok.errors import RunError
 from beam_tok.shards.manifest import Copies
 from beam_tok.storage.concurrency import at_once
@@ -71,18 +71,13 @@ class Dedup:
         return bool(self._bands or self.names_keepers)
 
     def sketch(self, block: Block) -> pa.Table:
-        hashes = content_hashes(block)
         salt = xxhash.xxh3_64_intdigest(block.key.source.encode()) if self.settings.within == "source" else 0
-        columns = {
-            "row": block.values(ROW).astype(np.uint32),
-            "key": hashes[:, 0] ^ np.uint64(salt),
-            "rest": hashes[:, 1],
-        }
+        hashes, signatures, keys = fingerprints(block, self._bands, salt)
+        columns = {"row": block.values(ROW).astype(np.uint32), "key": hashes[:, 0], "rest": hashes[:, 1]}
         if self.names_keepers:
             columns["id"] = block.array("id")
         if self._bands:
-            columns["signature"], keys = signatures(block.array("text"), hashes[:, 1], self._bands, salt)
-            columns |= {f"band {band}": own for band, own in enumerate(keys)}
+            columns |= {"signature": signatures} | {f"band {band}": own for band, own in enumerate(keys)}
         return pa.table(columns)
 
     def announce(self, block: int, sketch: pa.Table) -> Iterator[Mail]:
@@ -224,7 +219,7 @@ def _one_for_each_pair(news: pa.Table) -> pa.Table:
 def bytes_for_a_document(settings: DedupConfig) -> tuple[int, int]:
     """In its sketch, and in the first round's mail. The later rounds see only documents that share a key."""
     bands = Bands.for_threshold(settings.similarity).number if settings.method == "near" else 0
-    return 20 + (HASHES + 8 * bands if bands else 0), (_KEY_BYTES + 2) * (1 + bands)
+    return 20 + (SIGNATURE_BYTES + 8 + 8 * bands if bands else 0), (_KEY_BYTES + 2) * (1 + bands)
 
 
 def copies_report(totals: Counter[tuple[str, ...]]) -> Copies:

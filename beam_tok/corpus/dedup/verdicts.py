@@ -2,7 +2,7 @@
 
 from array import array
 from itertools import groupby
-from operator import eq, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from beam_tok.blocks import Ints, Mask
 from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
-from beam_tok.corpus.dedup.minhash import Bands
+from beam_tok.corpus.dedup.minhash import Bands, are_close
 from beam_tok.corpus.dedup.sorting import column, starts_of_runs
 
 _OWN = (OWN_SIGNATURE, OWN_ID)
@@ -31,7 +31,7 @@ class Settler:
     """
 
     def __init__(self, bands: Bands) -> None:
-        self._least_agreement = bands.least_agreement
+        self._bands = bands
         # A bit for each row, block after block, so that leaders in any number of blocks are looked up at once.
         self._bits, self._blocks, self._starts = bytearray(1), array("q", [-1]), array("q", [0, 1])
         self._heirs: dict[tuple[int, int], _Heir] = {}
@@ -71,7 +71,7 @@ class Settler:
         return to_heirs
 
     def _agree(self, one: _Heir, other: _Heir) -> bool:
-        return bool(sum(map(eq, one.signature, other.signature)) >= self._least_agreement)
+        return are_close(one.signature, other.signature, self._bands)
 
     def _were_dropped(self, blocks: Ints, rows: Ints) -> Mask:
         known, starts = np.frombuffer(self._blocks, np.int64), np.frombuffer(self._starts, np.int64)
