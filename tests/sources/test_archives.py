@@ -228,3 +228,27 @@ def test_an_encrypted_member_is_named(tmp_path):
     content[content.index(b"PK\1\2") + 8] |= 1
     with pytest.raises(InputError, match=r"a\.txt encrypted"):
         read(put(tmp_path / "a.zip", bytes(content)))
+
+
+def by_gnu_tar(folder, *flags):
+    for name, text in TEXTS.items():
+        put(folder / "tree" / name, text)
+    command = ["tar", *flags, "--sort=name", "-cf", "-", "-C", "tree", "d", "z.txt"]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
+
+
+@pytest.mark.parametrize("flags", ["-b 1", "-b 21", "-b 126", "-b 200", "-b 5000", "-g list", "-g list --format=pax"])
+def test_gnu_tar_may_use_any_blocking_factor_and_be_incremental(tmp_path, flags):
+    content = by_gnu_tar(tmp_path, *flags.split())
+    for name, stored in {"a.tar": content, "a.tar.gz": gzip.compress(content)}.items():
+        found = read(put(tmp_path / name, stored))
+        assert dict(zip(found.column("id"), found.texts, strict=True)) == {f"{name}/{n}": t for n, t in TEXTS.items()}
+    assert len(read(put(tmp_path / "joined.tar", content * 2)).texts) == 2 * len(TEXTS)
+
+
+@pytest.mark.parametrize(("start", "end"), [(2048, 30_720), (2048 + 600, None)])
+def test_lost_members_are_not_taken_for_the_padding_of_a_large_record(tmp_path, start, end):
+    content = bytearray(tar({f"{n}.txt": "text " * 100 for n in range(41)}))
+    content[start:end] = bytes(len(content[start:end]))
+    with pytest.raises(InputError, match=r"zeros in place of members after the start of [12]\.txt"):
+        read(put(tmp_path / "a.tar", bytes(content)), on_bad_record="skip")

@@ -5,6 +5,7 @@ damaged header for the end.
 """
 
 import io
+import math
 import re
 import tarfile
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ from beam_tok.sources.formats.base import BadFile
 _BLOCK = tarfile.BLOCKSIZE
 _ZEROS = bytes(_BLOCK)
 _END_MARK = 2 * _BLOCK
-_LARGEST_RECORD = 1 << 20
+_LARGEST_RECORD = 16 << 20  # tar -b 32768
+_LARGEST_USUAL_RECORD = 1 << 20
 _LARGEST_HEADER = 16 << 20
 _PAX = (tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE)
 _ABOUT_THE_NEXT = (*_PAX, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
@@ -57,6 +59,16 @@ class _Content:
     def in_place(self) -> IO[bytes]:
         return io.BufferedReader(Window(self._stream, self.start or 0, self._size, self._name))
 
+    def ends_in_zeros(self) -> bool:
+        """Look at the end of content that was passed over. A compressed archive has a checksum instead."""
+        if self.start is None or not self._size:
+            return False
+        position, size = self._stream.tell(), min(self._size, 64)
+        self._stream.seek(self.start + self._size - size)
+        tail = self._stream.read(size)
+        self._stream.seek(position)
+        return not any(tail)
+
     def pass_over(self) -> None:
         if self.start is None:
             self._left += self._padding
@@ -65,18 +77,45 @@ class _Content:
             self._stream.seek(self.start + self._size + self._padding)
 
 
+class _Ends:
+    """Tells the zeros that fill up an archive's last record from zeros that stand for lost members."""
+
+    def __init__(self) -> None:
+        self._common_length = self._most_padding = 0
+        self.place = ""  # of the first unusual padding
+
+    def fits(self, zeros: int, length: int, last: _Content | None, place: str) -> bool:
+        """Whether an archive of `length` bytes can end in so many zeros, given those that were joined on before it.
+
+        Lost members look like the padding of a record of an unusual size. So that size must fit every archive in the
+        file, and the zeros must not start inside the last member.
+        """
+        padding = zeros - _END_MARK
+        self._common_length = math.gcd(self._common_length, length)
+        if padding > max(tarfile.RECORDSIZE, min(length & -length, _LARGEST_USUAL_RECORD)):
+            self.place = self.place or place
+            if last and last.ends_in_zeros():
+                return False
+            self._most_padding = max(self._most_padding, padding)
+        records = range(self._most_padding + _BLOCK, min(self._common_length, _LARGEST_RECORD) + 1, _BLOCK)
+        return not self._most_padding or any(self._common_length % record == 0 for record in reversed(records))
+
+
 def read_parts(stream: IO[bytes], allowance: Allowance) -> Iterator[Part]:
     """It reads on past the end mark, to tar files that were joined on, and to the compressor's checksum."""
     fields: dict[bytes, bytes] = {}
     offset = start = 0
-    place = "before its first member"
+    place, ends, content = "before its first member", _Ends(), None
     while True:
         block, zeros = _next_block(stream)
         if zeros or len(block) < _BLOCK:
             allowance.take(zeros)
             if not (offset or zeros) and block:
                 raise _no_header(0, place)
-            _check_end(block, zeros, offset + zeros - start, place, is_awaited=bool(fields))
+            if zeros < _BLOCK:
+                raise cut_short(f"{place}, without an end mark")
+            if fields or (block and zeros < _END_MARK) or not ends.fits(zeros, offset + zeros - start, content, place):
+                raise damaged(f"it has zeros in place of members {ends.place or place}")
             if not block:
                 return
             offset = start = offset + zeros
@@ -105,15 +144,6 @@ def _next_block(stream: IO[bytes]) -> tuple[bytes, int]:
     return block, zeros
 
 
-def _check_end(following: bytes, zeros: int, length: int, place: str, *, is_awaited: bool) -> None:
-    """Zeros fill up the last record, whose size is the usual one or a power of two. More stand for lost members."""
-    if zeros < _BLOCK:
-        raise cut_short(f"{place}, without an end mark")
-    record = max(tarfile.RECORDSIZE, min(length & -length, _LARGEST_RECORD))
-    if is_awaited or zeros > record + _END_MARK or (following and zeros < _END_MARK):
-        raise damaged(f"it has zeros in place of members {place}")
-
-
 def _no_header(offset: int, place: str) -> BadFile:
     if offset:
         return damaged(f"it has no valid header at byte {offset:,}, {place}")
@@ -130,6 +160,8 @@ def _header(block: bytes, offset: int, place: str) -> tarfile.TarInfo:
         raise _no_header(offset, place) from None
     if header.size < 0:
         raise _no_header(offset, place)
+    if block[257:265] == tarfile.GNU_MAGIC:  # `tar -g` stores times where tarfile expects the start of the name
+        header.name = block[:100].partition(b"\0")[0].decode(errors="backslashreplace")
     return header
 
 
