@@ -20,7 +20,8 @@ from beam_tok.sources.selection import formats_in
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = {"warc": ("fastwarc", "resiliparse"), "wet": ("fastwarc",), "html": ("resiliparse",)}
+_FOR_PAGES = ("w3lib", "frostwork", "resiliparse")  # w3lib decodes with frostwork
+_LIBRARIES = {"warc": ("fastwarc", "zlib-ng", *_FOR_PAGES), "wet": ("fastwarc",), "html": _FOR_PAGES}
 _USUAL_TEXT_SHARE = 0.03
 _BLOCKS_IN_ONE = 4  # 30 would give shards of the usual size, but take a gigabyte for each block
 

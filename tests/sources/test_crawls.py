@@ -1,17 +1,22 @@
 import base64
 import gzip
 import hashlib
+import io
 import itertools
+import random
+import struct
 import zlib
 
 import brotli
 import pyarrow as pa
 import pytest
+from warcio import ArchiveIterator
 
 from beam_tok.blocks import Span, Unit
 from beam_tok.errors import ConfigError, InputError
+from beam_tok.sources.streams import zstd
 from tests.sources.crawls import conversion, crawl, page, record, response
-from tests.sources.reading import jsonl, plan, put, read
+from tests.sources.reading import jsonl, plan, put, read, tar
 
 RUSSIAN = "Гавань отстроили заново после шторма, и весной лодки вернулись домой."
 
@@ -71,6 +76,111 @@ def test_transfer_and_content_encodings_are_undone(tmp_path):
     assert read(put(tmp_path / "a.warc", content)).texts == [page()] * len(bodies)
 
 
+LONG = page(" ".join(f"Sentence {n * 7919 % 10007}." for n in range(20_000))).encode()
+GZIP, CHUNKED = "Content-Encoding: gzip\r\n", "Transfer-Encoding: chunked\r\n"
+
+
+def chunks(body, line=b"%x\r\n"):
+    pieces = (body[at : at + 4000] for at in range(0, len(body), 4000))
+    return b"".join(line % len(piece) + piece + b"\r\n" for piece in pieces) + b"0\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "truncated"),
+    [
+        (chunks(LONG, b"%X ;name=value\r\n"), CHUNKED, False),
+        (chunks(LONG)[:60_000], CHUNKED, True),
+        (chunks(LONG)[:4007], CHUNKED, True),
+        (chunks(LONG)[:4007] + LONG[4000:], CHUNKED, False),
+        (chunks(gzip.compress(LONG))[:30_000], CHUNKED + GZIP, True),
+        (chunks(LONG), CHUNKED + GZIP, False),
+        (gzip.compress(LONG), CHUNKED + GZIP, False),
+        (gzip.compress(LONG)[:30_000], GZIP, True),
+        (gzip.compress(LONG)[:-8] + bytes(8), GZIP, True),
+        (gzip.compress(LONG) + b"\r\n", GZIP, False),
+        (gzip.compress(LONG) + b"<!-- cached -->", GZIP, False),
+        (zlib.compress(LONG, wbits=-15), "Content-Encoding: deflate\r\n", False),
+        (zlib.compress(LONG, 0, wbits=-15), "Content-Encoding: deflate\r\n", False),
+        (zlib.compress(LONG) + b"\n", "Content-Encoding: deflate\r\n", False),
+        (b"Notice: undefined index\n" + LONG, CHUNKED + GZIP, False),
+        (b"\x01Notice\n" + LONG, GZIP, False),
+        (b"Short text", GZIP, False),
+        (b"Notice\n" + LONG, CHUNKED, False),
+    ],
+    ids=range(18),
+)
+def test_a_body_is_read_as_warcio_reads_it(tmp_path, body, headers, truncated):
+    content = response(body, headers=headers)
+    expected = next(ArchiveIterator(io.BytesIO(content))).content_stream().read()
+    (row,) = read(put(tmp_path / "a.warc", content), keep_columns="truncated").rows
+    assert expected and (row["text"].encode(), row["truncated"]) == (expected, truncated)
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"), [("br", lambda body: brotli.compress(body, quality=4)), ("zstd", zstd().compress)]
+)
+def test_brotli_and_zstd_bodies_may_be_cut_or_followed_by_a_line_end(tmp_path, name, pack):
+    bodies = [pack(LONG) + b"\r\n", pack(LONG)[:-100], b"Notice\n" + LONG]
+    content = b"".join(response(body, headers=f"Content-Encoding: {name}\r\n") for body in bodies)
+    whole, cut, plain = (text.encode() for text in read(put(tmp_path / "a.warc", content)).texts)
+    assert (whole, plain) == (LONG, bodies[2]) and LONG.startswith(cut) and len(cut) > len(LONG) / 3
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\nHTTP/1.1 200 OK",
+        "HTTP/2 200",
+        "http/1.0  200  OK",
+        "\r\nHTTP/1.1 200OK",
+    ],
+)
+def test_the_final_status_line_counts_however_it_is_written(tmp_path, start):
+    content = record("response", f"{start}\r\nContent-Type: text/html\r\n\r\n{page()}")
+    assert read(put(tmp_path / "a.warc", content)).texts == [page()]
+
+
+def test_an_empty_chunked_body_has_no_text(tmp_path):
+    assert "".join(read(put(tmp_path / "a.warc", response(chunks(b""), headers=CHUNKED))).texts) == ""
+
+
+def test_no_header_of_a_page_stops_the_run(tmp_path):
+    rng = random.Random(0)
+    words = [b"text/html", b"; charset=", b"*", b'"', b",", b"\xff", b"\0", "İ".encode(), b"\r\n ", b"\n", b"gzip"]
+    words += [b"br", b"zstd", b"deflate", b"chunked", b"utf-16", b"idna", b"9" * 5000]
+    bodies = [page(RUSSIAN).encode("cp1251"), gzip.compress(page().encode()), b"f" * 30 + b"\r\n<p>", b"x", b""]
+
+    def odd(names):
+        return b"".join(b"%s%s\r\n" % (name, b"".join(rng.choices(words, k=rng.randrange(4)))) for name in names)
+
+    names = [b"Content-Type: text/html", b"Content-Encoding: ", b"Transfer-Encoding: ", b"Content-Length: ", b""]
+    records = [
+        record("response", b"HTTP/1.1 200 OK\r\n%s\r\n%s" % (odd(names), rng.choice(bodies))) for _ in range(900)
+    ]
+    hosts = [b"[", b"a.RU.", "a.рф".encode(), b"a.\xff", b"a:b@c:d", b""]
+    records += [response(bodies[0]).replace(b"site.example", host) for host in hosts]
+    found = read(put(tmp_path / "a.warc", b"".join(records)))
+    assert (found.counts["documents_read"], found.bad_records) == (len(records), [])
+
+
+def with_dictionary(records, pack):
+    dictionary = zstd().train_dict(records, 4000)
+    stored = pack(dictionary.dict_content)
+    frames = (zstd().compress(each, zstd_dict=dictionary) for each in records)
+    return struct.pack("<II", 0x184D2A5D, len(stored)) + stored + b"".join(frames)
+
+
+@pytest.mark.parametrize("pack", [bytes, zstd().compress])
+def test_a_zstd_file_may_start_with_its_dictionary(tmp_path, pack):
+    pages = [page(f"Page {n * 7919}") for n in range(200)]
+    content = with_dictionary([response(each) for each in pages], pack)
+    assert read(put(tmp_path / "a.warc.zst", content)).texts == pages
+    assert read(put(tmp_path / "a.tar", tar({"a.warc.zst": content}))).texts == pages
+    for size in (6, 13, 200, len(content) - 5):
+        with pytest.raises(InputError, match=r"a\.warc\.zst is cut short"):
+            read(put(tmp_path / "a.warc.zst", content[:size]))
+
+
 def test_a_page_past_the_limit_is_counted_however_it_is_stored(tmp_path):
     bomb = gzip.compress(gzip.compress(b" " * 10**6) * 5000)
     large = [response(bomb, headers="Content-Encoding: gzip, gzip\r\n"), response(page("a" * 2_000_000))]
@@ -86,7 +196,16 @@ def test_a_page_past_the_limit_is_counted_however_it_is_stored(tmp_path):
         (RUSSIAN, "utf-16", "", ""),
         (RUSSIAN, "utf-8-sig", "; charset=nonsense", ""),
         ("café", "utf-8", "", ""),
-        ("café", "utf-8", "", '<meta charset="iso-8859-1">'),
+        (RUSSIAN, "utf-8-sig", "; charset=iso-8859-1", '<meta charset="koi8-r">'),
+        (RUSSIAN, "cp1251", "; charset=windows-1251", '<meta charset="utf-8">'),
+        (RUSSIAN, "cp1251", "", ""),
+        (RUSSIAN, "utf-8", "; charset*=a; charset*0=b", ""),
+        ("港は嵐のあとで再建されたのです。", "cp932", "", ""),
+        ("㈱港①", "cp932", "; charset=Shift_JIS", ""),
+        ("항구 똠", "cp949", "", '<meta charset="euc-kr">'),
+        ("港口𨋢", "big5hkscs", "", '<meta charset="big5">'),
+        ("港口𠀀", "gb18030", "; charset=gb2312", ""),
+        ("港は再建された", "iso-2022-jp", "", '<meta charset="iso-2022-jp">'),
         ("“café”", "cp1252", "; charset=iso-8859-1", ""),
         ("港は再建された", "iso-2022-jp", "; charset=iso-2022-jp", ""),
     ],
@@ -136,9 +255,21 @@ def test_damage_is_refused_even_when_bad_records_are_skipped(tmp_path, damaged):
         read(put(tmp_path / "a.warc", response() + damaged + response()), on_bad_record="skip")
 
 
-def test_a_changed_byte_in_a_plain_file_shows_by_its_digest(tmp_path):
-    digest = base64.b32encode(hashlib.sha1(b"some text").digest()).decode()
-    sound = record("conversion", "some text", 0, "text/plain", f"WARC-Block-Digest: sha1:{digest}\r\n")
+@pytest.mark.parametrize("algorithm", ["sha1", "SHA-256", "md5", "sha512"])
+@pytest.mark.parametrize(
+    "spell",
+    [
+        base64.b32encode,
+        lambda digest: base64.b32encode(digest).lower().rstrip(b"="),
+        base64.b16encode,
+        lambda digest: digest.hex().encode(),
+        base64.b64encode,
+        lambda digest: base64.urlsafe_b64encode(digest).replace(b"=", b"%3D"),
+    ],
+)
+def test_a_changed_byte_in_a_plain_file_shows_by_its_digest(tmp_path, algorithm, spell):
+    digest = spell(hashlib.new(algorithm.replace("-", "").lower(), b"some text").digest()).decode()
+    sound = record("conversion", "some text", 0, "text/plain", f"WARC-Block-Digest: {algorithm}:{digest}\r\n")
     path = put(tmp_path / "a.wet", sound + sound.replace(b"some", b"same"))
     with pytest.raises(InputError, match="record 2 doesn't match its WARC-Block-Digest"):
         read(path)
@@ -150,6 +281,14 @@ def test_a_wet_file_gives_its_texts_as_they_are(tmp_path, name):
     content = record("warcinfo") + conversion("a <b>\nc") + conversion(RUSSIAN, 1)
     path = put(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content)
     assert (read(path).texts, extractor(path)) == (["a <b>\nc", RUSSIAN], None)
+
+
+def test_a_wet_file_gives_its_languages_and_claims_no_page_to_be_whole(tmp_path):
+    headers = ["WARC-Identified-Content-Language: deu,eng\r\n", "WARC-Truncated: length\r\n"]
+    content = b"".join(record("conversion", "text", 0, "text/plain", header) for header in headers)
+    fields = ["language", "languages", "truncated"]
+    found = read(put(tmp_path / "a.wet", content), keep_columns=fields)
+    assert list(map(found.column, fields)) == [["deu", None], ["deu,eng", None], [None, True]]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +312,12 @@ def test_a_crawl_that_is_taken_for_something_else_is_refused(tmp_path, name, con
 def test_an_html_file_is_read_as_an_editor_saves_it(tmp_path, encoding):
     markup = page("Le café du port a été rebâti après la tempête, et les bateaux sont déjà là.").replace("><", ">\r\n<")
     assert read(put(tmp_path / "a.html", markup.encode(encoding))).texts == [markup]
+
+
+@pytest.mark.parametrize("encoding", ["koi8-r", "utf-16-be"])
+def test_the_encoding_setting_outranks_what_an_html_file_declares(tmp_path, encoding):
+    markup = page(RUSSIAN, '<meta charset="windows-1251">')
+    assert read(put(tmp_path / "a.html", markup.encode(encoding)), encoding=encoding).texts == [markup]
 
 
 def test_blank_lines_after_the_last_record_change_nothing(tmp_path):

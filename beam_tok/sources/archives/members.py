@@ -30,7 +30,7 @@ LINK, OTHER_KIND = "link", "other kind"
 
 
 def starts_a_tar(head: bytes, compression: str) -> bool:
-    with as_utf8(io.BytesIO(head), compression, "utf-8") as stream:
+    with as_utf8(io.BufferedReader(io.BytesIO(head)), compression, "utf-8") as stream:
         return content.is_tar(stream.read(content.HEAD_SIZE))
 
 

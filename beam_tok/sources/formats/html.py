@@ -15,18 +15,12 @@ def size_limit(request: Request) -> int:
     return min(MAX_PAGE_SIZE, request.max_record_size)
 
 
-def _decoded(content: bytes, charset: str) -> str:
-    """`charset` is the HTTP header's. Detection comes after UTF-8, since it misreads a page with few such letters."""
-    encodings = import_extra("resiliparse.parse.encoding", feature="Reading HTML", extra="html")
-    named = encodings.map_encoding_to_html5(charset, fallback_utf8=False)
-    others = () if named else [encodings.detect_encoding(content, from_html_meta=True)]
-    return str(encodings.bytes_to_str(content, named or "utf-8", "replace", fallback_encodings=others))
-
-
-def page_of(content: bytes, charset: str, request: Request, **fields: Any) -> dict[str, Any] | NoDocument:
+def page_of(content: bytes, content_type: str, request: Request, **fields: Any) -> dict[str, Any] | NoDocument:
+    """Decode a page as a browser does. `content_type` is the HTTP header's value, if the page came with one."""
     if len(content) > size_limit(request):
         return NoDocument("page_too_large")
-    markup = _decoded(content, charset)
+    encodings = import_extra("w3lib.encoding", feature="Reading HTML", extra="html")
+    _, markup = encodings.html_to_unicode(content_type, content, url=fields.get("url"))
     if "\0" in markup and is_binary(markup.encode("ascii", "replace")):
         return NoDocument(NOT_HTML)
     return {**fields, "text": markup}
@@ -36,9 +30,10 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     content, encoding = stream.read(size_limit(request) + 1), request.source.encoding
     if is_warc(content[:HEAD_SIZE]):
         raise BadFile(WARC_FILE)
+    content_type = ""
     if encoding != "utf-8" and len(content) <= size_limit(request):
-        content = content.decode(encoding).encode()
-    page: dict[str, Any] | BadRecord = page_of(content, "", request, id=request.span.file.name)
+        content, content_type = content.decode(encoding).encode(), "text/html; charset=utf-8"
+    page: dict[str, Any] | BadRecord = page_of(content, content_type, request, id=request.span.file.name)
     if isinstance(page, NoDocument) and page.reason == NOT_HTML:
         page = BadRecord("binary_text", FULL_OF_NULS)
     yield 0, page

@@ -1,9 +1,12 @@
 """Crawls: the pages of a WARC file, and the texts of a WET file. fastwarc doesn't notice a cut, so we do."""
 
+import base64
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
 
 from beam_tok.sources.content import is_binary
 from beam_tok.sources.formats.base import BadFile, BadRecord, Format, NoDocument, Record, Request
@@ -13,7 +16,7 @@ from beam_tok.sources.formats.responses import MAX_HEADER_SIZE, fastwarc, html_p
 _RECORD_END = b"\r\n\r\n"
 _TAIL_SIZE = 1024
 _TYPES = ("warcinfo", "request", "response", "resource", "metadata", "revisit", "conversion", "continuation")
-_DIGESTS = ("md5:", "sha1:", "sha256:")
+_DIGESTS = ("md5", "sha1", "sha224", "sha256", "sha384", "sha512")
 _ENOUGH_TO_TELL = 100  # records of the other format, with none of this one
 
 
@@ -22,7 +25,18 @@ class _Entry(NamedTuple):
     headers: Any
     block: bytes  # its start, if it is long
     is_whole: bool
-    is_sound: bool  # as far as its digest tells
+
+    def matches_digest(self) -> bool:
+        """Check the block against its digest, if it has one. The WARC standard leaves the digest's encoding open."""
+        label, _, given = self.headers.get("WARC-Block-Digest", "").partition(":")
+        algorithm = label.lower().replace("-", "")
+        if algorithm not in _DIGESTS or not self.is_whole:
+            return True
+        digest = hashlib.new(algorithm, self.block, usedforsecurity=False).digest()
+        spelled = unquote(given).strip().rstrip("=").encode()
+        if spelled.upper() in (base64.b32encode(digest).rstrip(b"="), base64.b16encode(digest)):
+            return True
+        return spelled in (base64.b64encode(digest).rstrip(b"="), base64.urlsafe_b64encode(digest).rstrip(b"="))
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -57,18 +71,16 @@ class _Watched:
         return self._size
 
 
-def _entry(record: Any, most: int, checks_digest: bool) -> _Entry:
+def _entry(record: Any, most: int) -> _Entry:
     headers, length = record.headers, record.content_length
     if not (headers.get("Content-Length", "").isdecimal() and "WARC-Type" in headers):
         raise OSError("its header lacks WARC-Type or Content-Length")
     if headers["Content-Length"].lstrip("0") != str(length).lstrip("0"):  # fastwarc reads a huge number as 0
         raise OSError("its Content-Length can't be right")
-    has_digest = checks_digest and length <= most and headers.get("WARC-Block-Digest", "").startswith(_DIGESTS)
-    is_sound = not has_digest or record.verify_block_digest()
     block = record.reader.read(min(length, most))
     if missing := length - len(block) - record.reader.consume():
         raise OSError(f"its last {missing:,} bytes are missing")
-    return _Entry(headers["WARC-Type"].lower(), headers, block, len(block) == length, is_sound)
+    return _Entry(headers["WARC-Type"].lower(), headers, block, len(block) == length)
 
 
 def _is_closed(last: _Entry, tail: bytes) -> bool:
@@ -86,7 +98,7 @@ def _entries(stream: IO[bytes], request: Request, most: int) -> Iterator[_Entry]
         try:
             if (record := next(records, None)) is None:
                 break
-            entry = _entry(record, most, checks_digest=file.compression == "none")  # packing has its own checksum
+            entry = _entry(record, most)
         except (OSError, ValueError, EOFError) as error:
             raise watched.failure or _damaged(done + 1, str(error), file.format) from None
         yield entry
@@ -116,7 +128,13 @@ def _text(entry: _Entry, request: Request) -> Mapping[str, Any] | BadRecord:
         return NoDocument("not_text")
     if len(entry.block) > request.max_record_size:
         return request.too_large()
-    return {**entry.fields, "text": entry.block.decode(errors="replace")}
+    fields, languages = entry.fields, entry.headers.get("WARC-Identified-Content-Language", "")
+    return fields | {
+        "truncated": fields["truncated"] or None,  # Common Crawl doesn't mark the text of a page that it cut
+        "language": languages.partition(",")[0].strip() or None,
+        "languages": languages or None,
+        "text": entry.block.decode(errors="replace"),
+    }
 
 
 class _Kind(NamedTuple):
@@ -129,6 +147,7 @@ class _Kind(NamedTuple):
 
 def _read(kind: _Kind, stream: IO[bytes], request: Request) -> Iterator[Record]:
     own = foreign = 0
+    has_checksums = request.span.file.compression != "none"
     for position, entry in enumerate(_entries(stream, request, kind.most_read(request))):
         own += entry.type in kind.types
         foreign += entry.type == kind.foreign_type
@@ -136,7 +155,7 @@ def _read(kind: _Kind, stream: IO[bytes], request: Request) -> Iterator[Record]:
             break
         if entry.type not in kind.types:
             yield position, NoDocument(f"warc_{entry.type if entry.type in _TYPES else 'other'}")
-        elif entry.is_sound:
+        elif has_checksums or entry.matches_digest():
             yield position, kind.document(entry, request)
         else:
             yield position, BadRecord("wrong_digest", "doesn't match its WARC-Block-Digest. Fetch the file again.")
