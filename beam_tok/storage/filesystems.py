@@ -3,9 +3,11 @@
 import functools
 import json
 import os
+import re
 import threading
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 from beam_tok.errors import ConfigError, missing_extra, suggest
 from beam_tok.storage.concurrency import REQUESTS_AT_ONCE
@@ -14,6 +16,7 @@ from beam_tok.storage.urls import protocol_of
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _SILENCE_SECONDS = 120
+_NOT_IN_A_URL = re.compile(r'[^!-~]|["<>\\^`{|}]|%(?![0-9A-Fa-f]{2})')
 _lock = threading.Lock()
 
 
@@ -32,19 +35,43 @@ def hub_filesystem(options_as_json: str, process: int) -> HubFileSystem:
 
 
 def _from_fsspec(url: str, options: Mapping[str, Any]) -> Any:
-    import fsspec
-
     protocol = protocol_of(url)
     if protocol == "gs":  # gcsfs would report on its caller, and probe the metadata address to do so
         os.environ.setdefault("GCSFS_NO_TELEMETRY", "true")
     try:
-        return fsspec.filesystem(protocol, **_with_defaults(protocol, options))
+        return _class_for(protocol)(**_with_defaults(protocol, options))
     except ImportError as error:
         if protocol in _EXTRAS:
             raise missing_extra(f"{protocol}://", _EXTRAS[protocol]) from error
         raise ConfigError(f"{url} needs a library that is not installed: {error}") from error
     except (ValueError, TypeError) as error:
         raise ConfigError(f"Can't use {url}: {error}. Check its protocol and storage_options.") from None
+
+
+def _class_for(protocol: str) -> Any:
+    import fsspec
+
+    if protocol == "gs" and os.environ.get("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "").lower() not in ("true", "1"):
+        # gcsfs defaults to its experimental class, whose writes to zonal buckets show before they are complete.
+        from gcsfs.core import GCSFileSystem
+
+        return GCSFileSystem
+    return fsspec.get_filesystem_class(protocol)
+
+
+@functools.cache
+def _request_as_spelled() -> type:
+    """Make an aiohttp request class that escapes only what a URL can't hold, since a signature covers the spelling."""
+    import aiohttp
+    from yarl import URL
+
+    class Request(aiohttp.ClientRequest):
+        def __init__(self, method: str, url: URL, **settings: Any) -> None:
+            origin = URL(f"{url.scheme}://{url.raw_authority}")
+            target = _NOT_IN_A_URL.sub(lambda found: quote(found[0], errors="surrogateescape"), url.raw_path_qs)
+            super().__init__(method, URL(f"{origin}{target}", encoded=True), **settings)
+
+    return Request
 
 
 def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +88,9 @@ def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
         settings["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
         # By default aiohttp ends any download after five minutes.
         timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        settings["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
+        client = {"timeout": timeout, "request_class": _request_as_spelled(), "requote_redirect_url": False}
+        settings["client_kwargs"] = client | options.get("client_kwargs", {})
+        settings.setdefault("encoded", True)
     return settings
 
 

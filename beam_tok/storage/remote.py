@@ -1,6 +1,7 @@
 """Talking to a store over a network: which faults pass, and how long to wait."""
 
 import json
+import logging
 import random
 import time
 from collections.abc import Callable
@@ -11,12 +12,17 @@ from beam_tok.storage.concurrency import exiting
 from beam_tok.storage.secrets import redact_urls
 from beam_tok.storage.throttling import asked_wait, pause, status_of, wait_for_pause
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 ATTEMPTS = 6
 FIRST_WAIT = 0.25  # seconds; it doubles with each attempt
 PATIENCE = 20 * 60  # seconds that one request may spend on rate limits: four of the Hub's windows
 _MOST_DOUBLINGS = 8
+# Common Crawl's server refuses everyone at random when it is busy, and asks for up to 1,000 tries, a second apart.
+_MOST_WAITS, _DOUBLINGS_WHEN_BUSY = 1000, 2
+_WAITS_IN_A_WARNING = 60
 
 
 class StoreError(OSError):
@@ -50,8 +56,13 @@ def _described(error: BaseException) -> str:
     return redact_urls(f"{type(cause).__name__}: {cause}")
 
 
-def _back_off(earlier: int) -> float:
-    return FIRST_WAIT * (2.0 ** min(earlier, _MOST_DOUBLINGS) + random.random())
+def _is_busy_web_server(error: BaseException) -> bool:
+    cause = _cause_of(error)
+    return status_of(cause) == 503 and type(cause).__module__.startswith("aiohttp")
+
+
+def _back_off(earlier: int, most_doublings: int = _MOST_DOUBLINGS) -> float:
+    return FIRST_WAIT * (2.0 ** min(earlier, most_doublings) + random.random())
 
 
 def waiting_out_limits(request: Callable[[], T]) -> T:
@@ -62,15 +73,21 @@ def waiting_out_limits(request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:
-            if (asked := asked_wait(error)) is None:
+            if (asked := asked_wait(error)) is None or exiting.is_set():
                 raise
-            cause = _described(error)
-        seconds = max(asked + FIRST_WAIT * random.random(), _back_off(len(waits)))
-        if sum(waits) + asked > PATIENCE:
+            cause, is_busy = _described(error), not asked and _is_busy_web_server(error)
+        back_off = _back_off(len(waits), _DOUBLINGS_WHEN_BUSY if is_busy else _MOST_DOUBLINGS)
+        seconds = max(asked + FIRST_WAIT * random.random(), back_off)
+        if sum(waits) + asked > PATIENCE or len(waits) == _MOST_WAITS:
             more = f", and it asks for {asked:,.0f} s more" if asked else ""
+            problem = "The server is still busy" if is_busy else "A rate limit still holds"
             raise RateLimitError(
-                f"A rate limit still holds after {sum(waits):,.0f} s of waiting{more} ({cause}). A request waits "
+                f"{problem} after {sum(waits):,.0f} s of waiting{more} ({cause}). A request waits "
                 f"{PATIENCE // 60} minutes at most. Later, or with fewer workers, run the same command again."
+            )
+        if is_busy and len(waits) % _WAITS_IN_A_WARNING == 5:
+            logger.warning(
+                f"The server is busy ({cause}). Trying again each second, for up to {PATIENCE // 60} minutes."
             )
         waits.append(seconds)
         pause(seconds, cause)

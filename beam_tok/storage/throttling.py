@@ -26,23 +26,23 @@ def status_of(error: BaseException) -> int | None:
 
 
 def asked_wait(error: BaseException | None) -> float | None:
-    """The seconds for which a failure asks us to stay away: 0 for a rate limit that names none, None for a fault."""
+    """The seconds for which a failure asks us to stay away: 0 if it names no time, None for any other fault."""
     if error is None:
         return None
-    status, headers, code = _reply_of(error)
+    status, headers = _reply_of(error)
     if status not in (429, 503):
         return asked_wait(error.__cause__)  # fsspec's file systems wrap their clients' errors
     lowered = {name.lower(): str(value) for name, value in headers.items()}
     named = [*_retry_after(lowered.get("retry-after", "")), *_quota_resets(lowered.get("ratelimit", ""))]
-    return max(0, *named) if named else 0 if status == 429 or code == "SlowDown" else None
+    return max([0, *named])
 
 
-def _reply_of(error: BaseException) -> tuple[int | None, Mapping[str, Any], str | None]:
+def _reply_of(error: BaseException) -> tuple[int | None, Mapping[str, Any]]:
     response = getattr(error, "response", None)
     if isinstance(response, Mapping):  # botocore's
         reply = response.get("ResponseMetadata", {})
-        return reply.get("HTTPStatusCode"), reply.get("HTTPHeaders", {}), response.get("Error", {}).get("Code")
-    return status_of(error), getattr(error, "headers", None) or getattr(response, "headers", None) or {}, None
+        return reply.get("HTTPStatusCode"), reply.get("HTTPHeaders", {})
+    return status_of(error), getattr(error, "headers", None) or getattr(response, "headers", None) or {}
 
 
 def _retry_after(header: str) -> list[float]:

@@ -14,6 +14,8 @@ from unittest import mock
 
 import fsspec
 
+from beam_tok.storage.filesystems import filesystem_for
+
 _HOST = "127.0.0.1"
 _BUCKET = "corpus"
 _START_SECONDS = 60
@@ -59,7 +61,7 @@ def gcs_server() -> Iterator[Store]:
         "NO_GCE_CHECK": "true",
         # gcsfs probes the metadata address for its telemetry, even with an anonymous token.
         "GCSFS_NO_TELEMETRY": "true",
-        # Without this, gcsfs may ask the gRPC control API for each bucket's layout.
+        # For the tests' own clients, which would ask the gRPC control API for each bucket's layout.
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     }
     store = Store(f"gs://{_BUCKET}", {"endpoint_url": endpoint, "token": "anon"}, env)
@@ -84,6 +86,7 @@ def _serving(store: Store, port: int, module_and_arguments: list[str]) -> Iterat
             server.wait()
             # A cached client would keep this server's address and listings.
             fsspec.get_filesystem_class(store.url.partition(":")[0]).clear_instance_cache()
+            filesystem_for(store.url, store.storage_options).clear_instance_cache()
 
 
 def _comes_up(server: subprocess.Popen[bytes], port: int) -> bool:

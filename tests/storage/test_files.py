@@ -2,7 +2,7 @@ import os
 import pickle
 import uuid
 
-import fsspec
+import gcsfs.core
 import pytest
 
 from beam_tok.config import load_config
@@ -53,8 +53,14 @@ def test_only_passing_faults_are_retried_and_each_wait_is_longer(monkeypatch, er
     assert (len(waits) + 1, waits) == (attempts, sorted(waits))
 
 
+def test_cloud_storage_gets_the_class_of_gcsfs_that_writes_whole_objects(monkeypatch):
+    monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", raising=False)
+    options = {"token": "anon", "endpoint_url": "http://127.0.0.1:9"}
+    assert type(filesystem_for("gs://bucket", options)) is gcsfs.core.GCSFileSystem
+
+
 def test_the_telemetry_of_gcsfs_is_off_before_it_starts(monkeypatch):
-    monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: os.environ.get("GCSFS_NO_TELEMETRY"))
+    monkeypatch.setattr(gcsfs.core, "GCSFileSystem", lambda **_: os.environ.get("GCSFS_NO_TELEMETRY"))
     monkeypatch.delenv("GCSFS_NO_TELEMETRY")
     assert filesystem_for("gs://bucket", {}) == "true"
 

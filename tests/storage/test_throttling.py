@@ -1,6 +1,7 @@
 """Waiting as long as a store asks."""
 
 import email.utils
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,13 +71,30 @@ def test_a_web_server_is_waited_for(clock, caplog, status, as_date):
     assert "Waiting 20" in caplog.text and "HUSH" not in caplog.text
 
 
-@pytest.mark.parametrize("error", [HttpError({"code": 429}), slow_down({}), HubError("", 429, {"Retry-After": "0"})])
+@pytest.mark.parametrize(
+    "error",
+    [HttpError({"code": 429}), HttpError({"code": 503}), slow_down({}), HubError("", 429, {"Retry-After": "0"})],
+)
 def test_a_limit_that_names_no_time_is_outwaited_up_to_our_own(clock, error):
     assert remote.retrying(failing(*[error] * 12)) == "done"
     clock.sleeps.clear()
     with pytest.raises(remote.RateLimitError, match="20 minutes"):
         remote.retrying(failing(*[error] * 100))
     assert sum(clock.sleeps) == pytest.approx(remote.PATIENCE, abs=65)
+
+
+def test_a_busy_web_server_is_tried_about_once_a_second(clock, caplog):
+    with serving(lambda *_: (503, {}, b"") if len(clock.sleeps) < 200 else (200, {}, b"text")) as url:
+        assert Storage().read(f"{url}/a") == b"text"
+    assert sum(clock.sleeps) == pytest.approx(225, abs=25) and caplog.text.count("The server is busy") == 4
+
+
+def test_a_web_server_that_stays_busy_is_named_as_such(clock, monkeypatch):
+    monkeypatch.setattr(remote, "PATIENCE", 60)
+    with serving(lambda *_: (503, {}, b"")) as url, pytest.raises(remote.RateLimitError) as caught:
+        Storage().stat(f"{url}/a.warc?Signature=HUSH")
+    assert re.search(r"still busy after 6\d s.*503.*a\.warc.*again", str(caught.value))
+    assert "HUSH" not in str(caught.value)
 
 
 def test_a_wait_past_our_limit_is_refused_at_once(clock):

@@ -59,7 +59,7 @@ def test_passing_faults_are_retried(site, path, ranges):
 
 @pytest.mark.parametrize(
     ("status", "error", "message"),
-    [(404, ConfigError, "No file was found"), (403, InputError, "403.*access"), (503, InputError, "503")],
+    [(404, ConfigError, "No file was found"), (403, InputError, "403.*access"), (502, InputError, "502")],
 )
 def test_a_lasting_fault_is_named_without_the_signature(site, status, error, message):
     site.statuses = itertools.repeat(status)
@@ -81,6 +81,19 @@ def test_headers_reach_the_server_but_not_the_plan(site):
     found = read(f"{site.url}/a.jsonl", storage_options={"https": {"headers": {"Authorization": site.authorization}}})
     assert found.texts == TEXTS
     assert SECRET not in repr(found.draft)
+
+
+SIGNED = "/crawl%3A2024/a%2cb~%7E.jsonl?type=application%2Fjson&policy=a%2Bb+c%3D&Signature=abc"
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("redirects", [False, True])
+@pytest.mark.parametrize(("given", "sent"), [(SIGNED, SIGNED), ("/é 100%.jsonl", "/%C3%A9%20100%25.jsonl")])
+def test_a_url_is_sent_as_it_is_spelled(site, given, sent, redirects, ranges):
+    site.files, site.ranges = {sent: jsonl(TEXTS)}, ranges
+    location = (site.url + given).encode().decode("latin-1")
+    with serving(lambda *_: (302, {"Location": location}, b"")) as other:
+        assert read(f"{other}/a.jsonl" if redirects else site.url + given).texts == TEXTS
 
 
 def test_signed_links_that_differ_only_in_their_query_are_all_read(site):
