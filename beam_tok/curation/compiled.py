@@ -1,7 +1,12 @@
 """Compiling loops over text. Importing numba takes over a second, so steps import their kernels only when loaded."""
 
+import contextlib
 import importlib
 import logging
+import os
+import stat
+import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -32,6 +37,26 @@ class _Notice(_events.Listener):
 _events.register("numba:compile", _Notice())
 
 
+def _private_cache_folder() -> str | None:
+    """Make a temporary folder that only this user can reach, since numba runs the code that it finds there."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            folder = os.path.join(tempfile.gettempdir(), f"beam-tok-numba-{os.getuid()}")
+            os.makedirs(folder, 0o700, exist_ok=True)
+            found = os.lstat(folder)
+            if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
+                return folder
+    return None
+
+
 def kernel(function: F) -> F:
-    """Compiled on first use and cached on the disk. It runs without the GIL."""
-    return cast(F, numba.njit(cache=True, nogil=True)(function))
+    """Compile a function on first use, to run without the GIL. The result is cached on the disk if that is possible."""
+    cached = numba.njit(cache=True, nogil=True)
+    try:
+        return cast(F, cached(function))
+    except RuntimeError:  # numba can write neither beside the package nor in the home folder
+        if folder := _private_cache_folder():
+            numba.config.CACHE_DIR = folder
+            with contextlib.suppress(RuntimeError):
+                return cast(F, cached(function))
+    return cast(F, numba.njit(nogil=True)(function))

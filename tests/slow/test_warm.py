@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.curation.rule_texts import prose
 from tests.support import COMMAND, write_jsonl
 
@@ -26,3 +28,21 @@ def test_compiling_is_announced_once_and_no_run_compiles_after_warming(tmp_path,
     against = f"[{{name: b, path: {write_jsonl(tmp_path / 'b.jsonl', [prose(2, seed=1)])}}}]"
     every_step = f"[pii, fineweb, c4, code, {{decontaminate: {{against: {against}}}}}]"
     assert "Compiling" not in run_with(every_step, tmp_path, gpt2)
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_kernels_run_where_neither_the_package_nor_the_home_can_be_written(tmp_path, is_taken):
+    """Files stand in the way of numba's folders, since permissions don't stop root."""
+    source = "from beam_tok.curation.compiled import kernel\n@kernel\ndef f(n): return n + 1\nprint(f(1))\n"
+    (tmp_path / "program.py").write_text(source)
+    for name in ("__pycache__", "home"):
+        (tmp_path / name).touch()
+    folder = tmp_path / f"beam-tok-numba-{os.getuid()}"
+    if is_taken:
+        folder.mkdir()
+        folder.chmod(0o777)
+    home = str(tmp_path / "home")
+    env = os.environ | {"NUMBA_CACHE_DIR": "", "HOME": home, "XDG_CACHE_HOME": home, "TMPDIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, tmp_path / "program.py"], env=env, text=True) == "2\n"
+    found = (folder.stat().st_mode & 0o777, any(folder.rglob("*.nbc")))
+    assert found == ((0o777, False) if is_taken else (0o700, True))
