@@ -17,7 +17,9 @@ from beam_tok.errors import ConfigError, import_extra, suggest
 CHARACTERS_LOOKED_AT = 10_000
 
 _ISO_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh"}  # where the detector has a code of its own
-_ALIASES = {"nb": "no", "zh-cn": "zh", "zh-tw": "zh", "fil": "tl"}
+_ALIASES = {"zh-cn": "zh", "zh-tw": "zh", "fil": "tl", "nynorsk": "nn"}
+# The detector's "no" is Bokmål alone, while ISO's also covers Nynorsk.
+_NORWEGIAN = {"no": {"no", "nn"}, "norwegian": {"no", "nn"}, "nb": {"no"}}
 # The detector refuses text with control characters or noncharacters.
 _PLANE_ENDS = "".join(chr(plane << 16 | end) for plane in range(17) for end in (0xFFFE, 0xFFFF))
 _REFUSED = re.compile(rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
@@ -58,15 +60,18 @@ def _heads(texts: pa.Array) -> list[str]:
 class _Detector:
     def __init__(self, languages: Sequence[str], threshold: float) -> None:
         self._detector = import_extra("pycld2", feature="filter.languages", extra=Language.extra)
-        by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in self._detector.LANGUAGES}
-        known = by_name | {code: code for code in by_name.values()} | _ALIASES
+        # It has names for more languages than it detects.
+        detected = [pair for pair in self._detector.LANGUAGES if pair[0] in self._detector.DETECTED_LANGUAGES]
+        by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in detected}
+        codes = by_name | {code.lower(): code for code in by_name.values()} | _ALIASES
+        known = {name: {code} for name, code in codes.items()} | _NORWEGIAN
         for language in languages:
             if language.lower() not in known:
                 raise ConfigError(
                     f'filter.languages has "{language}", which is no language that the detector knows. '
                     f"Use a code such as en or de.{suggest(language, known)}"
                 )
-        self._wanted = {known[language.lower()] for language in languages}
+        self._wanted = {code for language in languages for code in known[language.lower()]}
         self._percent = max(threshold * 100, 1)
 
     def rejects(self, texts: pa.Array) -> Mask:

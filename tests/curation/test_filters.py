@@ -1,9 +1,11 @@
 import sys
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from beam_tok import ConfigError, RunError
+from beam_tok.curation.language import Language
 from tests.support import make_texts, write_jsonl
 
 ENGLISH = "The committee met on Tuesday to discuss the future of the old library, and nothing was decided. " * 3
@@ -65,6 +67,24 @@ def test_language(run, tmp_path, settings, kept):
     output = run(write_jsonl(tmp_path / "a.jsonl", texts), filter=settings)
     assert output.texts() == [texts[n] for n in kept]
     assert output.totals["dropped"] == {"language": len(texts) - len(kept)}
+
+
+@pytest.mark.parametrize(("language", "kept"), [("no", [0, 1]), ("Norwegian", [0, 1]), ("nb", [0]), ("nn", [1])])
+def test_norwegian_has_two_written_forms(language, kept):
+    texts = [
+        "Jeg vet ikke hva de skal gjøre med det gamle biblioteket, men noen mener at det ikke bør rives ennå. " * 3,
+        "Eg veit ikkje kva dei skal gjere med det gamle biblioteket, men nokon meiner at det ikkje bør rivast. " * 3,
+        ENGLISH,
+    ]
+    judge = Language(languages=(language,), threshold=0.8).load({})
+    (dropped,) = judge(pa.table({"text": pa.array(texts, pa.large_string())})).drops.values()
+    assert [n for n in range(3) if not dropped[n]] == kept
+
+
+@pytest.mark.parametrize("language", ["ee", "tw", "ossetian", "xxx"])
+def test_a_language_that_is_never_detected_is_refused(language):
+    with pytest.raises(ConfigError, match="no language that the detector knows"):
+        Language(languages=(language,), threshold=0.8).load({})
 
 
 def test_an_unknown_language_or_a_missing_extra_stops_the_launch(run, tmp_path, monkeypatch):
