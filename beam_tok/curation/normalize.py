@@ -1,6 +1,7 @@
 """Opt-in changes to text. One scan finds the documents that may need any, and only those are rewritten."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ from beam_tok.curation.step import Judge, Outcome, Step
 # What Python's str.isspace calls whitespace; RE2's \s is ASCII only.
 _SPACE = r"[\t-\r\x1c-\x20\x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}]"
 _CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x{9f}]"
+_STRIDE, _SAMPLES = 64, 6  # a run of marks is long if so many characters in a row, taken at this stride, are in it
 
 
 class _Rewrite(NamedTuple):
@@ -60,10 +62,32 @@ def _replacing(pattern: str, by: str, sign: str) -> _Rewrite:
     return _Rewrite(sign, replace)
 
 
+@functools.cache
+def _mark_runs(decomposed: Literal["NFD", "NFKD"]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Return a quick pattern for a sample of a text that may have a long run of marks, and the pattern of such runs."""
+    candidates = (c for c in map(chr, range(0x20000)) if unicodedata.combining(c) or unicodedata.decomposition(c))
+    marks = "".join(c for c in candidates if all(map(unicodedata.combining, unicodedata.normalize(decomposed, c))))
+    # `re` tests the characters past U+FFFF range by range, so the quick pattern takes them all.
+    basic = "".join(c for c in marks if c <= "\uffff")
+    return re.compile(f"[{basic}\U00010000-\U0001ffff]{{{_SAMPLES}}}"), re.compile(f"[{marks}]{{8,}}")
+
+
+def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Normalize a text in linear time. Python puts marks in order by insertion, so long runs are sorted beforehand."""
+    decomposed: Literal["NFD", "NFKD"] = "NFD" if form == "NFC" else "NFKD"
+
+    def in_order(run: re.Match[str]) -> str:
+        marks = "".join(unicodedata.normalize(decomposed, mark) for mark in run[0])
+        return "".join(sorted(marks, key=unicodedata.combining))
+
+    sign, runs = _mark_runs(decomposed)
+    return unicodedata.normalize(form, runs.sub(in_order, text) if sign.search(text[::_STRIDE]) else text)
+
+
 def _composing(form: Literal["NFC", "NFKC"]) -> _Rewrite:
     def compose(texts: pa.Array) -> pa.Array:
         # Python's version skips text that is already normal, which makes it many times faster than Arrow's.
-        return pa.array([unicodedata.normalize(form, text) for text in texts.to_pylist()], texts.type)
+        return pa.array([normalized(form, text) for text in texts.to_pylist()], texts.type)
 
     return _Rewrite(r"[^\x00-\x7f]", lambda texts: _rewritten(texts, pc.invert(pc.string_is_ascii(texts)), compose))
 

@@ -4,10 +4,10 @@ import bisect
 import difflib
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from beam_tok.curation.normalize import normalized
 from beam_tok.wording import counted
 
 Kind = Literal["plain", "marked", "removed", "added", "gap"]
@@ -48,7 +48,7 @@ def difference(old: str, new: str) -> list[Part]:
         elif (places := places + 1) > _MOST_PLACES:
             break
         else:
-            look_alike = unicodedata.normalize("NFC", before) == unicodedata.normalize("NFC", after)
+            look_alike = normalized("NFC", before) == normalized("NFC", after)
             texts = [ascii(text)[1:-1] if look_alike else text for text in (before, after)]
             parts += [part for part in (Part("removed", texts[0]), Part("added", texts[1])) if part.text]
     if places <= _MOST_PLACES:

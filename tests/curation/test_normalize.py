@@ -1,4 +1,6 @@
+import random
 import re
+import sys
 import unicodedata
 
 import pyarrow as pa
@@ -10,7 +12,7 @@ from beam_tok.blocks import Block, BlockKey
 from beam_tok.config import NormalizeConfig
 from beam_tok.curation.chain import Link, run_step
 from beam_tok.curation.columns import is_blank
-from beam_tok.curation.normalize import Normalize
+from beam_tok.curation.normalize import Normalize, normalized
 from tests.support import write_jsonl
 
 TEXTS = st.lists(st.text("ab \t\n\r\x00\x0b\x1c\x7f\x85\xa0\u2003\u2028\u3000\u200be\u0301ﬁ", max_size=12), max_size=6)
@@ -54,3 +56,17 @@ def test_a_run_counts_changed_documents_and_keeps_the_id_of_the_text_as_read(run
     assert output.documents()[0].id == "df8d09e93f874900a99b8775cc15b6c7"
     assert output.documents()[1].id == run(path).documents()[2].id
     assert (output.totals["documents_changed"], output.totals["dropped"]) == (2, {"empty_text": 1})
+
+
+@pytest.mark.parametrize(("form", "decomposed"), [("NFC", "NFD"), ("NFKC", "NFKD")])
+def test_long_runs_of_marks_get_the_standards_result(form, decomposed):
+    characters = map(chr, range(sys.maxunicode + 1))
+    marks = [c for c in characters if unicodedata.combining(unicodedata.normalize(decomposed, c)[0])]
+    rng = random.Random(0)
+    for few in (marks, "\u0301\u0323\u0344\u0f73\uff9e\U0001d165", "\u0307\u0323\u031b\u0345"):
+        text = "".join(base + "".join(rng.choices(few, k=rng.randrange(900))) for base in ["", *"eṩᾂｶ가ﬁ\u034f"] * 3)
+        assert normalized(form, text) == unicodedata.normalize(form, text)
+    # Python alone would take many minutes over this.
+    text = "".join(marks) * 600
+    in_order = sorted("".join(unicodedata.normalize(decomposed, c) for c in marks) * 600, key=unicodedata.combining)
+    assert normalized(form, text) == "".join(in_order)
