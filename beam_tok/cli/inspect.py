@@ -102,7 +102,7 @@ def _show_row(output: "Output", split: str, number: int, as_json: bool) -> None:
     if as_json:
         pieces = [_piece_as_json(piece, decoder) for piece in row.pieces]
         place = {"split": split, "row": row.number, "shard": row.shard}
-        ids = {"input_ids": row.input_ids, "loss_mask": row.loss_mask}
+        ids = {"input_ids": row.input_ids, "loss_mask": row.loss_mask, "labels": row.labels}
         _print_json({**place, **ids, "padding": row.padding, "pieces": pieces})
     else:
         _print_row(row, decoder)

@@ -93,7 +93,8 @@ def open_dataset(
     """Open a finished output, in a folder or at a URL.
 
     A row holds `input_ids` and the `fields`: `labels`, `attention_mask`, `position_ids`, `segment_ids`, or any stored
-    column. With `shift`, a row is one id shorter and `labels[n]` is the id that follows `input_ids[n]`.
+    column. In an output with a loss mask, it always holds `labels`.
+    With `shift`, a row is one id shorter and `labels[n]` is the id that follows `input_ids[n]`.
     With `source`, a row holds that source's pieces only, and rows without any are left out.
     """
     folder = Folder.at(path, storage_options)
@@ -112,10 +113,11 @@ def open_dataset(
 
 
 def _choose_fields(spans: Spans, wanted: Sequence[str], shift: bool, is_masked: bool) -> Fields:
-    names = [name for name in dict.fromkeys([*wanted, *(["labels"] if shift else [])]) if name != "input_ids"]
+    # Without labels, a trainer makes its own from the ids, and learns the prompts.
+    names = [name for name in dict.fromkeys([*wanted, *["labels"] * (shift or is_masked)]) if name != "input_ids"]
     for name in names:
         if name not in (*DERIVED, *ROW_COLUMNS) and spans.shards:
-            _check_choice(spans.folder, "field", name, [*DERIVED, *spans.column_names()])
+            _check_choice(spans.folder, "field", name, list(dict.fromkeys([*DERIVED, *spans.column_names()])))
     gives_mask = is_masked and LOSS_MASK in names
     stored = tuple(name for name in names if name not in (*DERIVED, *[LOSS_MASK] * gives_mask))
     return Fields(tuple(name for name in names if name in DERIVED), stored, shift, is_masked, gives_mask)

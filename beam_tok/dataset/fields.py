@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from beam_tok.blocks import Ints, Mask, Tokens
 from beam_tok.dataset.spans import RowSpan
-from beam_tok.shards.parquet import LOSS_MASK
+from beam_tok.shards.parquet import IGNORED_LABEL, LOSS_MASK
 
 Row = dict[str, NDArray[Any]]
 Bounds = list[int]  # where each piece starts, followed by where the padding does
-
-NO_LOSS = -100  # what torch's cross entropy and transformers pass over
 
 
 def _attention_mask(ids: Ints, bounds: Bounds) -> Ints:
@@ -41,8 +39,8 @@ def _segment_ids(ids: Ints, bounds: Bounds) -> Ints:
 
 def _labels(ids: Ints, bounds: Bounds) -> Ints:
     labels = ids.copy()
-    labels[bounds[:-1]] = NO_LOSS
-    labels[bounds[-1] :] = NO_LOSS
+    labels[bounds[:-1]] = IGNORED_LABEL
+    labels[bounds[-1] :] = IGNORED_LABEL
     return labels
 
 
@@ -50,7 +48,7 @@ def _masked(row: Row, mask: Mask | None, gives_mask: bool) -> Row:
     if mask is None:
         return row
     if "labels" in row:
-        row["labels"][~mask] = NO_LOSS
+        row["labels"][~mask] = IGNORED_LABEL
     return row | {LOSS_MASK: mask.copy()} if gives_mask else row
 
 

@@ -9,7 +9,7 @@ from beam_tok.blocks import Ids, Mask, starts_of
 from beam_tok.errors import ConfigError, listed
 from beam_tok.inspection.output import Output
 from beam_tok.shards.manifest import Shard
-from beam_tok.shards.parquet import LOSS_MASK, damaged, has_mask, read_shard, reading, unpack_documents
+from beam_tok.shards.parquet import LABELS, LOSS_MASK, damaged, own_columns, read_shard, reading, unpack_documents
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Row:
     input_ids: list[int]
     pieces: list[Piece]
     loss_mask: list[bool] | None
+    labels: list[int] | None
 
     @property
     def padding(self) -> int:
@@ -84,8 +85,8 @@ class OpenShard:
             Piece(id, source, n, self.document(n), self.loss(n), offset, length, self.rows_of(n).get(offset + length))
             for id, source, n, offset, length in zip(*columns, strict=True)
         ]
-        mask = row[LOSS_MASK] if has_mask(self.table.schema) else None
-        return Row(self.shard.split, number, self.shard.path, row["input_ids"], pieces, mask)
+        mask, labels = (row[name] if name in own_columns(self.table.schema) else None for name in (LOSS_MASK, LABELS))
+        return Row(self.shard.split, number, self.shard.path, row["input_ids"], pieces, mask, labels)
 
 
 def shards_of(output: Output, split: str) -> list[Shard]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from beam_tok.blocks import Ints, Tokens, pooled, starts_of
 from beam_tok.config import PackConfig
 from beam_tok.packing.strategies import Pieces
-from beam_tok.shards.parquet import MASK_FIELD
+from beam_tok.shards.parquet import IGNORED_LABEL, LABELS_FIELD, MASK_FIELD
 
 
 def reorder_rows(pieces: Pieces, ranks: Ints) -> Pieces:
@@ -29,15 +29,15 @@ def without_lossless_end(pieces: Pieces, tokens: Tokens) -> Pieces:
     return pieces.take(slice(end))
 
 
-def build_rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
-    """`labels` has each document's `id`, `source` and kept columns."""
+def build_rows(tokens: Tokens, documents: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
+    """`documents` has each document's `id`, `source` and kept columns."""
     # With `concat`, all rows but the last are then a view of the ids as they are.
     last = int(np.searchsorted(pieces.row, pieces.row[-1])) if len(pieces.row) else 0
     parts = [pieces.take(slice(last)), pieces.take(slice(last, None))] if last else [pieces]
-    return pa.concat_tables(_rows(tokens, labels, part, config, pad_id) for part in parts)
+    return pa.concat_tables(_rows(tokens, documents, part, config, pad_id) for part in parts)
 
 
-def _rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
+def _rows(tokens: Tokens, documents: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
     pieces = pieces._replace(row=pieces.row - pieces.row[:1])
     first_pieces = starts_of(np.bincount(pieces.row))
     packed_starts = starts_of(pieces.length)
@@ -48,8 +48,8 @@ def _rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, 
     def by_row(values: pa.Array) -> pa.Array:
         return pa.LargeListArray.from_arrays(pa.array(first_pieces), values)
 
-    of_piece = labels.take(pieces.document).combine_chunks()
-    columns = {name: of_piece[name].combine_chunks() for name in labels.column_names}
+    of_piece = documents.take(pieces.document).combine_chunks()
+    columns = {name: of_piece[name].combine_chunks() for name in documents.column_names}
     ids = _gather(tokens.ids, origins, targets, pieces.length, int(row_starts[-1]), pad_id or 0)
     rows = pa.table(
         {
@@ -65,7 +65,8 @@ def _rows(tokens: Tokens, labels: pa.Table, pieces: Pieces, config: PackConfig, 
     if tokens.loss is None:
         return rows
     loss = _gather(tokens.loss, origins, targets, pieces.length, len(ids), False)
-    return rows.add_column(1, MASK_FIELD, Tokens(ids, row_starts, loss).masks_to_arrow())
+    rows = rows.add_column(1, MASK_FIELD, Tokens(ids, row_starts, loss).masks_to_arrow())
+    return rows.add_column(2, LABELS_FIELD, Tokens(np.where(loss, ids, np.int32(IGNORED_LABEL)), row_starts).to_arrow())
 
 
 def _gather(ids: NDArray[Any], origins: Ints, targets: Ints, lengths: Ints, size: int, pad_id: int) -> NDArray[Any]:

@@ -16,12 +16,9 @@ _ROWS = """\
 | `doc_ids`, `sources` | each piece's document and source |
 | `doc_indices` | each piece's document, numbered within the shard |
 | `doc_offsets` | where in its document each piece starts, in tokens |"""
-_MASK_ROW = "| `loss_mask` | for each id, whether it is to be learned; false on padding |"
-_MASK_ADVICE = """\
-TRL and `transformers` don't read `loss_mask`, and would learn the prompts too. Train from `beam_tok.open_dataset`,
-whose `labels` follow the mask, or add them after `load_dataset`:
-
-    dataset = dataset.map(lambda row: {"labels": np.where(row["loss_mask"], row["input_ids"], -100)})"""
+_MASK_ROWS = """\
+| `loss_mask` | for each id, whether it is to be learned; false on padding |
+| `labels` | the ids, with -100 wherever there is no loss; not shifted |"""
 _ROLE = r"\w+( &#34;[\w ./,&#;-]{1,2000}?&#34;)?"  # an id, and the token if the manifest names it
 _OUR_LINE = re.compile(
     r"|---|tags:|- beam-tok|configs:( \[\])?|- config_name: \w+|  data_files:|  - split: \w+|    path: \w+/\*\.parquet"
@@ -33,7 +30,7 @@ _OUR_LINE = re.compile(
     rf"|The tokenizer is .*, copied to `tokenizer/`: [\d,]+ ids, BOS {_ROLE}, EOS {_ROLE}, pad {_ROLE}\."
     r"( Its unknown rate is [\d,.]+%: [\w ,]+\.)?"
     r"|Packing: \w+, (one document a row|[\d,]+ ids a row, tail \w+)\.|"
-    + "|".join(map(re.escape, [*_ROWS.splitlines(), _MASK_ROW, *_MASK_ADVICE.splitlines()]))
+    + "|".join(map(re.escape, [*_ROWS.splitlines(), *_MASK_ROWS.splitlines()]))
 )
 
 
@@ -101,7 +98,7 @@ def dataset_card(manifest: Manifest) -> str:
             f"The tokenizer is {_plain(tokenizer.name)}, copied to `tokenizer/`: {tokenizer.vocab_size:,} ids, "
             f"{_roles(tokenizer)}.{_losses(manifest)}",
             f"Packing: {_plain(manifest.pack)}.",
-            f"{_ROWS}\n{_MASK_ROW}\n\n{_MASK_ADVICE}" if manifest.has_loss_mask else _ROWS,
+            f"{_ROWS}\n{_MASK_ROWS}" if manifest.has_loss_mask else _ROWS,
         ]
     return "\n\n".join(parts) + "\n" + curation_notes(manifest)
 

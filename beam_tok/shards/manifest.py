@@ -192,6 +192,7 @@ class Manifest(Stored):
     splits: dict[str, SplitTotals]
     copies: Copies | None = None
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
+    has_labels: bool = False  # beside the loss mask; earlier releases stored only the mask
     shards: list[Shard]
     files: list[StoredFile] = Field(default_factory=list)  # saved documents, dropped ones and bad records
     tokenizer_files: list[StoredFile] = Field(default_factory=list)  # the first release listed none

@@ -28,18 +28,21 @@ ROW_COLUMNS = tuple(ITEM_TYPES)
 OUR_COLUMNS = ("id", "text", "source", "reason", *ROW_COLUMNS)  # no kept field may take these names
 LOSS_MASK = "loss_mask"
 MASK_FIELD = pa.field(LOSS_MASK, pa.large_list(pa.bool_()), nullable=False)
+LABELS = "labels"
+LABELS_FIELD = pa.field(LABELS, pa.large_list(pa.int32()), nullable=False)
+MASK_COLUMNS = (LOSS_MASK, LABELS)  # what a masked output has beside ROW_COLUMNS
+IGNORED_LABEL = -100  # what torch's cross entropy and transformers pass over
 ROW_GROUP_TOKENS = 1 << 19  # what a reader decodes to reach one row
 ROW_GROUP_TEXT = 8 << 20
 
 
 def has_mask(schema: pa.Schema) -> bool:
-    """In an output without a mask, a kept column may have this name. Unlike ours, those can be null."""
-    return any(field.name == LOSS_MASK and not field.nullable for field in schema)
+    return LOSS_MASK in own_columns(schema)
 
 
 def own_columns(schema: pa.Schema) -> tuple[str, ...]:
-    """Those that are not the user's."""
-    return (*ROW_COLUMNS, LOSS_MASK) if has_mask(schema) else ROW_COLUMNS
+    """The columns that are not the user's. A kept column may be named like a mask's, but unlike ours it can be null."""
+    return (*ROW_COLUMNS, *(field.name for field in schema if field.name in MASK_COLUMNS and not field.nullable))
 
 
 def _for_storage(field: pa.Field) -> pa.Field:
@@ -147,12 +150,13 @@ def unpack_documents(rows: pa.Table) -> Documents:
     starts = row_starts[row_of_piece] + piece_starts[:-1] - piece_starts[first_piece[row_of_piece]]
 
     order = np.lexsort((flat["doc_offsets"].to_numpy(), documents))
-    loss = np.asarray(flat.pop(LOSS_MASK), bool) if has_mask(rows.schema) else None
+    loss = np.asarray(flat[LOSS_MASK], bool) if has_mask(rows.schema) else None
     pieces = Tokens(np.asarray(flat["input_ids"]), row_starts, loss).stretches(starts[order], lengths[order])
     firsts = np.flatnonzero(np.diff(documents[order], prepend=-1))
     tokens = pieces._replace(offsets=pieces.offsets[np.append(firsts, len(order))])
 
-    kept = {name: values for name, values in flat.items() if name not in ROW_COLUMNS and len(values) == len(lengths)}
+    own = own_columns(rows.schema)
+    kept = {name: values for name, values in flat.items() if name not in own and len(values) == len(lengths)}
     return Documents(tokens, pa.table({"id": flat["doc_ids"], "source": flat["sources"], **kept}).take(order[firsts]))
 
 

@@ -131,8 +131,9 @@ def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manife
     )
     for stored, source in zip(config["sources"], worker.config.sources, strict=True):
         stored["filter"] = source.filter and worker.config.filter_for(source).model_dump(mode="json")
+    is_masked = _has_loss_mask(worker, shards)
     return Manifest(
-        format_version=format_version(_has_loss_mask(worker, shards)),
+        format_version=format_version(is_masked),
         beam_tok_version=beam_tok.__version__,
         config=config,
         tokenizer=worker.tokenizer if worker.config.tokenizes else None,
@@ -141,6 +142,7 @@ def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manife
         splits={split: _split_totals(own) for split, own in by_split.items() if own},
         copies=worker.decision.copies,
         inherits_cut_documents=worker.plan.inherits_cut_documents,
+        has_labels=is_masked,
         shards=shards,
         files=[stored for receipt in receipts for stored in receipt.files],
         tokenizer_files=list(_tokenizer_files(worker.folder, ledger)) if worker.config.tokenizes else [],

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from beam_tok.blocks import LOSS, Block, Tokens
 from beam_tok.errors import RunError, listed
 from beam_tok.job.worker import Worker
-from beam_tok.shards.parquet import LOSS_MASK
+from beam_tok.shards.parquet import LABELS, LOSS_MASK
 from beam_tok.steps.fitting import without_lossless
 from beam_tok.steps.guarding import accounted
 
@@ -41,6 +41,8 @@ def take_mask(worker: Worker, block: Block, column: str | None) -> Iterator[Bloc
         block = without_lossless(block.without(column).with_column(LOSS, masks)).counted(**{MASKED_BY_USER: 1})
     elif worker.plan.has_loss_mask and not block.has_mask:
         raise RunError(f"A step of yours removes the column {LOSS}, and with it the loss mask. Keep that column.")
+    if block.has_mask and LABELS in block.table.column_names:
+        raise RunError(f'A column of yours is named "{LABELS}", and masked rows have one of that name. Rename yours.')
     if LOSS_MASK in block.table.column_names:
         if block.has_mask:
             raise RunError(

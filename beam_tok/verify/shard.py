@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from beam_tok.blocks import Counts, Ints, Mask, Tokens, starts_of
 from beam_tok.inspection.output import Output
 from beam_tok.shards.manifest import Packing, Shard, TokenizerInfo
-from beam_tok.shards.parquet import ITEM_TYPES, LOSS_MASK, has_mask, own_columns
+from beam_tok.shards.parquet import IGNORED_LABEL, ITEM_TYPES, LABELS, LOSS_MASK, has_mask, own_columns
 from beam_tok.shards.receipts import LENGTH, WITH_LOSS
 from beam_tok.verify.columns import is_kept_type, names_to_check, value_hashes
 from beam_tok.verify.findings import Contents, differences
@@ -41,7 +41,7 @@ def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
     try:
         kept = names_to_check(output, file.schema_arrow)
         _check_schema(file.schema_arrow, kept)
-        _check_mask_column(file.schema_arrow, masked)
+        _check_mask_columns(file.schema_arrow, masked, output.manifest.has_labels)
         pieces, used, padding = _read_pieces(file, info, pack, kept)
         documents = _documents(pieces)
     except _Fault as fault:
@@ -72,13 +72,13 @@ def _check_schema(schema: pa.Schema, kept: list[str]) -> None:
             raise _Fault(f"has no column {name} that is a list of plain values, though keep_columns names it")
 
 
-def _check_mask_column(schema: pa.Schema, masked: bool) -> None:
+def _check_mask_columns(schema: pa.Schema, masked: bool, has_labels: bool) -> None:
     if has_mask(schema) and not masked:
         raise _Fault(f"has a {LOSS_MASK}, which readers pass over at the manifest's format_version")
-    if masked and not (
-        has_mask(schema) and schema.field(LOSS_MASK).type == pa.list_(pa.field("element", "bool", False))
-    ):
-        raise _Fault(f"has no column {LOSS_MASK} that is a list of bool and can't be null")
+    own = own_columns(schema)
+    for name, item, is_due in ((LOSS_MASK, "bool", masked), (LABELS, "int32", has_labels or LABELS in own)):
+        if is_due and not (name in own and schema.field(name).type == pa.list_(pa.field("element", item, False))):
+            raise _Fault(f"has no column {name} that is a list of {item} and can't be null")
 
 
 def _read_pieces(
@@ -117,6 +117,11 @@ class _Rows:
             lengths = lists.pop(LOSS_MASK).value_lengths().to_numpy()
             self._refuse(lengths != self._tokens.lengths, f"has a {LOSS_MASK} that is not as long as its ids")
             self._tokens = self._tokens._replace(loss=np.asarray(self._flat.pop(LOSS_MASK)))
+        self._labels = None
+        if LABELS in own_columns(table.schema):
+            lengths = lists.pop(LABELS).value_lengths().to_numpy()
+            self._refuse(lengths != self._tokens.lengths, f"has {LABELS} that are not as long as its ids")
+            self._labels = np.asarray(self._flat.pop(LABELS))
         self._counts = lists["seq_lengths"].value_lengths().to_numpy()
         for name, column in lists.items():
             self._refuse(column.value_lengths().to_numpy() != self._counts, f"has not one of {name} for each piece")
@@ -144,6 +149,10 @@ class _Rows:
         self._refuse(wrongly_padded, f"has other ids than the pad id, {info.pad_id}, after its last piece")
         if loss is not None:
             self._refuse(self._tokens.with_loss() > self._tokens.with_loss(self.used), "has loss on its padding")
+        if self._labels is not None:
+            wrong = self._labels != (ids if loss is None else np.where(loss, ids, IGNORED_LABEL))
+            text = f"has {LABELS} that are not its ids with {IGNORED_LABEL} wherever the {LOSS_MASK} is false"
+            self._refuse(np.logical_or.reduceat(wrong, starts[:-1]), text)
 
     def _check_lengths(self, pack: Packing) -> None:
         stored = self._tokens.lengths

@@ -88,7 +88,7 @@ def test_all_kinds_go_through_every_stage(sources, tmp_path):
     verify(output)
     assert cli("inspect", output.path).status == 0
     card = (output.path / "README.md").read_bytes()
-    assert b'np.where(row["loss_mask"], row["input_ids"], -100)' in card and has_only_our_lines(card)
+    assert b"| `labels` |" in card and has_only_our_lines(card)
 
     assert run_job(sources, tmp_path / "cached", **settings).digests() == output.digests()
     before = output.digests()

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import datasets
-import numpy as np
 import transformers
 import trl
 
@@ -49,10 +48,6 @@ learned = learned_by(lambda model: transformers.Trainer(model, arguments, train_
 assert answers.fullmatch(learned), learned
 
 stored = datasets.load_dataset(str(root / "ragged"), split="train")
-labelled = stored.map(lambda row: {"labels": np.where(row["loss_mask"], row["input_ids"], -100)})
-learned = learned_by(sft(labelled))
+learned = learned_by(sft(stored))
 assert answers.fullmatch(learned), learned
-
-# TRL doesn't read `loss_mask`, as the docs warn.
-assert "heard" in learned_by(sft(stored))
 print("checked")
