@@ -3,6 +3,7 @@
 import json
 import logging
 
+import pyarrow.parquet as pq
 import pytest
 
 import beam_tok
@@ -11,7 +12,7 @@ from beam_tok.corpus.stages import Stages
 from beam_tok.shards.folder import Folder
 from tests.masks import mask_for, masked_documents, pairs_of, run_masked, tokens_of
 from tests.support import GPT2_EOS, cli, make_texts, reference_ids, run_job, write_jsonl
-from tests.verify.forging import copy_of, edit_manifest, forge, problems
+from tests.verify.forging import copy_of, edit_manifest, forge, problems, reseal
 
 TEXTS = make_texts(40, words=(3, 40))
 
@@ -31,7 +32,8 @@ def blend(talk, tmp_path_factory):
         {"name": "talk", "path": talk.path, "max_epochs": 3, "weight": 3},
         {"name": "web", "path": web, "weight": 1},
     ]
-    return {"sources": sources, "mix": {"tokens": 4000}, "shuffle": True, "block_size": "8kB", "pack": {"seq_len": 48}}
+    pack = {"strategy": "concat", "seq_len": 48}
+    return {"sources": sources, "mix": {"tokens": 4000}, "shuffle": True, "block_size": "8kB", "pack": pack}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_long_masked_documents_are_fitted_as_verify_expects(talk, run, overflow)
 def test_a_masked_source_cannot_join_a_plain_output(talk, run, tmp_path):
     web = {"name": "web", "path": write_jsonl(tmp_path / "web.jsonl", TEXTS)}
     with pytest.raises(ConfigError, match="brings a loss mask"):
-        run([web, {"name": "talk", "path": talk.path}], output=run(web).path, append=True)
+        run([web, {"name": "talk", "path": talk.path}], output=run(web).path, append=True, pack={"strategy": "concat"})
 
 
 def test_a_stage_keeps_the_mask(tmp_path):
@@ -121,8 +123,66 @@ def test_one_source_and_whole_documents_keep_the_mask(mixed):
 )
 def test_verify_finds_a_wrong_mask(talk, tmp_path, change, message):
     copy = copy_of(talk, tmp_path)
-    forge(copy, lambda rows: [row.update(loss_mask=change(row["loss_mask"])) for row in rows])
+
+    def with_mask(row):
+        row["loss_mask"] = change(row["loss_mask"])
+        row["labels"] = labels_of(row)
+
+    forge(copy, lambda rows: list(map(with_mask, rows)))
     assert message in "\n".join(problems(copy))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda row: row["labels"][1:], "labels that are not as long"), (lambda row: row["input_ids"], "are not its ids")],
+)
+def test_verify_finds_wrong_labels(talk, tmp_path, change, message):
+    copy = copy_of(talk, tmp_path)
+    forge(copy, lambda rows: rows[-1].update(labels=change(rows[-1])))
+    assert message in "\n".join(problems(copy))
+
+
+def test_an_output_with_a_mask_and_no_labels_is_sound_only_if_an_earlier_release_made_it(talk, run, tmp_path):
+    copy = copy_of(talk, tmp_path)
+    for shard in copy.shards():
+        pq.write_table(pq.read_table(shard).drop_columns("labels"), shard)
+        reseal(copy, shard.relative_to(copy.path).as_posix())
+    assert "has no column labels" in "\n".join(problems(copy))
+    edit_manifest(copy, lambda manifest: manifest.pop("has_labels"))
+    assert problems(copy) == []
+    old, new = ([row["labels"].tolist() for row in beam_tok.open_dataset(each.path)] for each in (copy, talk))
+    assert old == new
+    assert run(copy.path).rows() == run(talk.path).rows()
+
+
+def labels_of(row):
+    return [id if loss else -100 for id, loss in zip(row["input_ids"], row["loss_mask"], strict=False)]
+
+
+def test_stored_labels_are_the_ids_that_have_loss(talk, mixed):
+    for output in (talk, mixed):
+        assert output.totals["padding"]
+        assert all(row["labels"] == labels_of(row) for row in output.rows())
+    assert json.loads(cli("inspect", talk.path, "--row", 0, "--json").out)["labels"] == talk.rows()[0]["labels"]
+
+
+def test_by_default_packing_cuts_no_pair_that_fits_a_row(run, tmp_path):
+    pairs = write_jsonl(tmp_path / "qa.jsonl", [{"q": text, "a": "Yes."} for text in TEXTS])
+    web = {"name": "web", "path": write_jsonl(tmp_path / "web.jsonl", make_texts(20, seed=1, words=(50, 200)))}
+    qa = {"name": "qa", "path": pairs, "prompt": "{q}", "completion": " {a}"}
+    first = run([web, qa], shuffle=True, pack={"seq_len": 100})
+    for output in (first, run(first.path, pack={"seq_len": 90})):
+        report = output.manifest["sources"]["qa"]
+        assert (report["documents_written"], report["documents_cut"]) == (len(TEXTS), 0)
+    assert run({"path": first.path, "subset": "web"}).manifest["config"]["pack"]["strategy"] == "concat"
+
+
+def test_only_a_plain_output_may_keep_a_column_named_labels(run, tmp_path):
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "labels": 7}]), "keep_columns": ["labels"]}
+    again = run(run(source).path)
+    assert (again.rows()[0]["labels"], problems(again)) == ([7], [])
+    with pytest.raises(ConfigError, match='no other can be named "labels"'):
+        run(source | {"prompt": "Say:", "completion": " {text}"})
 
 
 def test_verify_finds_a_mask_that_old_readers_would_pass_over(talk, tmp_path):

@@ -27,11 +27,11 @@ def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     return dict(sorted(fields.items()))
 
 
-def _added_columns(config: Config, kept: list[str]) -> list[Column]:
-    """Every source has them all; one that lacks a step has nulls in its column."""
-    types: dict[str, str] = {}
+def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
+    """The types of the kept columns, followed by those that steps add. One source may keep what another's step adds."""
+    types = dict(kept)
     for source in config.sources:
-        taken = {*kept, *OUR_COLUMNS, DETAIL, KEEPER, "drop"}
+        taken = {*(kept_name(field).lower() for field in source.keep_columns), *OUR_COLUMNS, DETAIL, KEEPER, "drop"}
         for step in steps_for(config, source).values():
             for name, type in step.adds.items():
                 alike = (other for other in types if other.lower() == name.lower())
@@ -41,7 +41,7 @@ def _added_columns(config: Config, kept: list[str]) -> list[Column]:
                     )
                 taken.add(name.lower())
                 types[name] = type
-    return [Column(name, None, type) for name, type in types.items()]
+    return types
 
 
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
@@ -63,23 +63,24 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
             found = (
                 {source.column_types[field]} if field in source.column_types else seen[source.name].get(field, set())
             )
-            types.setdefault(field, set()).update(found)
-    names = [kept_name(field).lower() for field in types]
-    if clash := next((name for name in names if names.count(name) > 1), None):
+            types.setdefault(kept_name(field), set()).update(found)
+    names = [name.lower() for name in types]
+    groups = [names, *([kept_name(field) for field in set(source.keep_columns)] for source in config.sources)]
+    if clash := next((name for group in groups for name in group if group.count(name) > 1), None):
         raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
     if config.curates and DETAIL in names:
         raise ConfigError(f'keep_columns has "{DETAIL}", a name that curate needs for dropped documents. Leave it out.')
     if config.deduplication and config.save_dropped and KEEPER in names:
         raise ConfigError(f'keep_columns has "{KEEPER}", a name that dedup needs for dropped copies. Leave it out.')
-    added, columns = _added_columns(config, names), {}
+    written = _with_added_columns(config, {name: common_type(found) for name, found in types.items()})
+    columns = {}
     for source in config.sources:
-        kept = [
-            Column(kept_name(field), field if field in source.keep_columns else None, common_type(found))
-            for field, found in types.items()
-        ]
+        own = {kept_name(field): field for field in source.keep_columns}
+        # Every source has them all; one that neither keeps nor adds a column has nulls in it.
+        kept = [Column(name, own.get(name), type) for name, type in written.items()]
         steps = steps_for(config, source).values()
         fields = step_fields(config, source)
         wanted = (pair for step in steps for pair in step.reads.items())
         read = [Column(field_column(name, type), name if name in fields else None, type) for name, type in wanted]
-        columns[source.name] = tuple(dict.fromkeys(kept + added + read))
+        columns[source.name] = tuple(dict.fromkeys(kept + read))
     return columns

@@ -172,7 +172,7 @@ def _look_at(
     storage = access.source(source.name)
     if stored:
         found = stored_sources.stored_files(source, stored)
-        return source, found, stored_types(found.files[0], source, storage, step_fields(config, source))
+        return source, found, stored_types(stored, source, step_fields(config, source))
     if not (source.path or source.dataset):
         return source, Found([], [], 1), {}
     files, skipped, passed_over = list_files(source, storage, config.output)

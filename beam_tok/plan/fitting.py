@@ -6,7 +6,7 @@ from beam_tok.config import Config
 from beam_tok.errors import ConfigError
 from beam_tok.packing.cuts import foreseen_cuts
 from beam_tok.plan.model import Plan
-from beam_tok.shards.parquet import LOSS_MASK
+from beam_tok.shards.parquet import MASK_COLUMNS
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +24,25 @@ def with_max_tokens(config: Config) -> Config:
     return config.model_copy(update={"tokenizer": tokenizer.model_copy(update={"max_tokens": config.pack.seq_len})})
 
 
+def with_strategy(config: Config, *, reads_masks: bool) -> Config:
+    """Make best_fit the default for a masked output, since an answer in another row can't see its prompt.
+
+    `tail: drop` works only with concat, so setting it chooses that.
+    """
+    is_masked = reads_masks or any(source.has_parts for source in config.sources)
+    if not (is_masked and config.tokenizes) or "strategy" in config.pack.model_fields_set or config.pack.tail == "drop":
+        return config
+    return config.model_copy(update={"pack": config.pack.model_copy(update={"strategy": "best_fit"})})
+
+
 def check_masks(plan: Plan) -> None:
     if not plan.has_loss_mask:
         return
     names = (column.name for source in plan.sources.values() for column in source.columns)
-    if clash := next((name for name in names if name.lower() == LOSS_MASK), None):
+    if clash := next((name for name in names if name.lower() in MASK_COLUMNS), None):
         raise ConfigError(
-            f'The rows\' mask is named "{LOSS_MASK}", so no other column can be named "{clash}". '
-            "Take it out of keep_columns, or have its step add another."
+            f'Masked rows have a column "{clash.lower()}" of their own, so no other can be named "{clash}". '
+            "Set keep_columns to a list without it, or have its step add another."
         )
     for warning in foreseen_cuts(plan.config.pack, list(filter(plan.masks_loss, plan.sources))):
         logger.warning(warning)

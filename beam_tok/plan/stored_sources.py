@@ -2,7 +2,6 @@
 
 import contextlib
 import fnmatch
-import json
 import logging
 import os
 import posixpath
@@ -17,6 +16,7 @@ from beam_tok.curation.normalize import Normalize
 from beam_tok.curation.registry import steps_for
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.plan.columns import kept_name
+from beam_tok.plan.fitting import with_strategy
 from beam_tok.plan.model import Draft, Found
 from beam_tok.plan.parts import reading_saved_parts
 from beam_tok.plan.workspace import Workspace, read_plan
@@ -24,13 +24,13 @@ from beam_tok.shards.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS, MA
 from beam_tok.shards.manifest import Manifest, SourceReport, TokenizerInfo, read_manifest
 from beam_tok.shards.ownership import manifest_if_sound
 from beam_tok.sources.formats.registry import describe_name
-from beam_tok.sources.stored import STORED_FORMAT
+from beam_tok.sources.stored import STORED_FORMAT, stored_columns
+from beam_tok.sources.stored import Outputs as Outputs
 from beam_tok.storage import Storage, absolute, is_local, protocol_of
 from beam_tok.storage.urls import real_places
 
 logger = logging.getLogger(__name__)
 
-Outputs = list[tuple[Folder, Manifest]]
 _MOST_OUTPUTS = 100  # in one source; a longer list of paths is a list of files, and asking about each is slow
 
 
@@ -47,7 +47,10 @@ def _output_at(path: str, storage: Storage) -> tuple[Folder, Manifest] | None:
 
 
 def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outputs]]:
-    """Return the config with each stored source spelled out, and the outputs that hold those sources' tokens."""
+    """Return the config with each stored source spelled out, and the outputs that hold those sources' tokens.
+
+    The default for packing is settled here too, since it depends on whether those tokens are masked.
+    """
     sources: list[SourceConfig] = []
     stored: dict[str, Outputs] = {}
     for index, source in enumerate(config.sources):
@@ -59,13 +62,12 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
         has_tokens = not wants_text and all(manifest.tokenizer for _, manifest in outputs)
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
         first = len(sources)
+        source = _with_stored_columns(source, outputs) if has_tokens else source
         for each in _spelled_out(source, outputs, keeps_names and not (source.weight or source.limit)):
             if has_tokens:
                 stored[each.name] = outputs
             sources += [each] if has_tokens else _saved_documents(each, outputs)
-        if has_tokens:
-            _warn_of_dropped_settings(index, config, outputs)
-        else:
+        if not has_tokens:
             _warn_of_unread_files(sources[first:], outputs)
         if not sources:
             raise ConfigError(f"{source.path[0]} holds no saved documents. Make it with save_documents, or give text.")
@@ -74,7 +76,23 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
         raise ConfigError(f'Two sources would be named "{repeated}". Give each source a name of its own.')
     config = config.model_copy(update={"sources": tuple(sources)})
     _check_settings(config, stored)
+    parts = [part for name, outputs in stored.items() for part in parts_read(config.source(name), outputs)]
+    config = with_strategy(config, reads_masks=any(part.masks_loss for part in parts))
+    _warn_of_dropped_settings(config, stored)
     return config, stored
+
+
+def _with_stored_columns(source: SourceConfig, outputs: Outputs) -> SourceConfig:
+    """Keep all columns of the outputs, unless `keep_columns` chooses among them."""
+    names = tuple(stored_columns(outputs))
+    if "keep_columns" not in source.model_fields_set:
+        return source.model_copy(update={"keep_columns": names}) if names else source
+    if left_out := [name for name in names if name not in map(kept_name, source.keep_columns)]:
+        logger.warning(
+            f'keep_columns of source "{source.name}" leaves out the stored columns {listed(left_out, 40)}. '
+            "To keep all, remove that setting."
+        )
+    return source
 
 
 def _is_documents_folder(path: str) -> bool:
@@ -195,10 +213,9 @@ def check_discarded(draft: Draft, folder: Folder) -> None:
         )
 
 
-def _warn_of_dropped_settings(index: int, config: Config, outputs: Outputs) -> None:
-    """A new run takes an output's tokens and tokenizer, and none of its other settings."""
-    kept = config.sources[index].keep_columns
-    for folder, manifest in outputs:
+def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> None:
+    """A new run takes an output's tokens, columns and tokenizer, and none of its other settings."""
+    for url, manifest in {folder.url: manifest for each in stored.values() for folder, manifest in each}.items():
         dropped = {}
         if manifest.config.get("shuffle") and "shuffle" not in config.model_fields_set:
             dropped["shuffle (so each source's documents come together again)"] = "shuffle=true"
@@ -206,13 +223,9 @@ def _warn_of_dropped_settings(index: int, config: Config, outputs: Outputs) -> N
             old = getattr(manifest.pack, key)
             if key not in config.pack.model_fields_set and old not in (getattr(config.pack, key), "drop"):
                 dropped[f"{key} {old} (now {getattr(config.pack, key)})"] = f"pack.{key}={old}"
-        theirs = [kept_name(name) for each in _sources_of(manifest) for name in each.get("keep_columns", ())]
-        if lost := [name for name in dict.fromkeys(theirs) if name not in kept]:
-            names = json.dumps([*kept, *lost], ensure_ascii=False)
-            dropped[f"the kept columns {listed(lost)}"] = f"sources.{index}.keep_columns={names}"
         if dropped:
             flags = " ".join(f"--set {shlex.quote(setting)}" for setting in dropped.values())
-            logger.warning(f"This run drops settings of {folder.url}: {'; '.join(dropped)}. To keep them, add: {flags}")
+            logger.warning(f"This run drops settings of {url}: {'; '.join(dropped)}. To keep them, add: {flags}")
 
 
 def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:

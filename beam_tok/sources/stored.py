@@ -1,5 +1,6 @@
 """Reading a finished output's tokens as a source, to pack, mix or shuffle them again."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -24,14 +25,22 @@ from beam_tok.blocks import (
 from beam_tok.config import SourceConfig
 from beam_tok.errors import ConfigError, InputError
 from beam_tok.shards.folder import Folder
-from beam_tok.shards.manifest import StoredFile
-from beam_tok.shards.parquet import open_shard, own_columns, reading, unpack_documents
+from beam_tok.shards.manifest import Manifest, StoredFile
+from beam_tok.shards.parquet import open_parquet, open_shard, own_columns, reading, unpack_documents
 from beam_tok.sources.builder import file_place
 from beam_tok.sources.fields import Column, missing_field
 from beam_tok.sources.reader import Reader
 from beam_tok.storage import Storage
 
 STORED_FORMAT = "shard"
+
+Outputs = list[tuple[Folder, Manifest]]
+
+_TYPE_TESTS = {
+    "int": pa.types.is_integer,
+    "float": pa.types.is_floating,
+    "bool": pa.types.is_boolean,
+}
 
 
 def _shard(file: File, storage: Storage) -> tuple[Folder, StoredFile]:
@@ -44,18 +53,39 @@ def _column_of(field: str, columns: Collection[str]) -> str | None:
     return next((name for name in (f"original_{field}", field) if name in (*columns, "id", "source")), None)
 
 
-def stored_types(file: File, source: SourceConfig, storage: Storage, read: Mapping[str, str]) -> dict[str, set[str]]:
-    """The type of each column that the source keeps. `read` has the fields of its steps, with their settings."""
+def stored_columns(outputs: Outputs) -> dict[str, set[pa.DataType]]:
+    """The kept and added columns of the outputs, each with the types of its values. Only footers are read."""
+    columns: dict[str, set[pa.DataType]] = {}
+    for folder, manifest in outputs:
+        for shard in manifest.shards[:1]:  # all of an output's shards have the same columns
+            with reading(folder, shard), folder.storage.open(folder.url_of(shard.path), shard.bytes) as stream:
+                schema = open_parquet(stream).schema_arrow
+            for field in schema:
+                if field.name not in own_columns(schema):
+                    columns.setdefault(field.name, set()).add(getattr(field.type, "value_type", field.type))
+    return columns
+
+
+def stored_types(outputs: Outputs, source: SourceConfig, read: Mapping[str, str]) -> dict[str, set[str]]:
+    """The types of each column that the source keeps. `read` has the fields of its steps, with their settings."""
     if not (source.keep_columns or read):
         return {}
-    schema = open_shard(*_shard(file, storage)).schema_arrow
-    lists = {field.name: field.type.value_type for field in schema if field.name not in own_columns(schema)}
-    if absent := [name for name in source.keep_columns if name not in lists]:
-        raise ConfigError(f"{file.path} {missing_field(absent[0], 'keep_columns', lists)}")
-    if absent := [field for field in read if not _column_of(field, lists)]:
-        raise ConfigError(f"{file.path} {missing_field(absent[0], read[absent[0]], ['id', 'source', *lists])}")
-    names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
-    return {name: {names.get(lists[name], "string")} for name in source.keep_columns}
+    columns, url = stored_columns(outputs), outputs[0][0].url
+    if absent := [name for name in source.keep_columns if name not in columns]:
+        raise ConfigError(f"{url} {missing_field(absent[0], 'keep_columns', columns)}")
+    if absent := [field for field in read if not _column_of(field, columns)]:
+        raise ConfigError(f"{url} {missing_field(absent[0], read[absent[0]], ['id', 'source', *columns])}")
+    if nested := [name for name in source.keep_columns if any(map(pa.types.is_nested, columns[name]))]:
+        others = json.dumps([name for name in source.keep_columns if name not in nested], ensure_ascii=False)
+        raise ConfigError(
+            f'The column "{nested[0]}" of {url} holds lists or structs, and only plain values can be carried over. '
+            f'To leave it out, give source "{source.name}" the setting keep_columns: {others}.'
+        )
+    return {name: set(map(_type_name, columns[name])) for name in source.keep_columns}
+
+
+def _type_name(kind: pa.DataType) -> str:
+    return next((name for name, fits in _TYPE_TESTS.items() if fits(kind)), "string")
 
 
 def _typed(labels: pa.Table, name: str | None, column: Column, file: File) -> pa.ChunkedArray:
@@ -85,8 +115,10 @@ def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
         "source": pa.repeat(pa.scalar(reader.source.name, pa.large_string()), count),
     }
     for column in reader.columns:
+        # Where a source reads several outputs, some may lack a kept column.
+        is_read = column.field in present or (column.field and column.name.startswith(FIELD))
         columns[column.name] = (
-            _typed(labels, wanted[column], column, file) if column.field else pa.nulls(count, COLUMN_TYPES[column.type])
+            _typed(labels, wanted[column], column, file) if is_read else pa.nulls(count, COLUMN_TYPES[column.type])
         )
     columns[PLACE] = np.arange(count, dtype=np.uint64) + np.uint64(file_place(reader.source.name, file))
     columns[SIZE] = np.ceil(tokens.lengths * bytes_per_token).astype(np.int64)  # the text itself is not stored

@@ -13,8 +13,11 @@ from beam_tok.shards.parquet import OUR_COLUMNS
 
 def kept_names(output: Output) -> list[str]:
     """Their names in the files. Each file has those of all sources."""
-    fields = dict.fromkeys(field for source in output.settings.sources for field in source.keep_columns)
-    return [f"original_{field}" if field.lower() in OUR_COLUMNS or field.startswith("_") else field for field in fields]
+    fields = (field for source in output.settings.sources for field in source.keep_columns)
+    names = (
+        f"original_{field}" if field.lower() in OUR_COLUMNS or field.startswith("_") else field for field in fields
+    )
+    return list(dict.fromkeys(names))
 
 
 def names_to_check(output: Output, schema: pa.Schema) -> list[str]:

@@ -1,6 +1,7 @@
 """Stored stages: saved documents, and a finished output as a source."""
 
 import shlex
+from typing import ClassVar
 
 import pyarrow.parquet as pq
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import beam_tok
 from beam_tok import ConfigError, RunError
 from tests.support import make_texts, run_job, tokenizer_folder, write_jsonl
+from tests.verify.forging import reseal
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +125,7 @@ def test_an_unfinished_or_damaged_output_is_no_source(run, tmp_path):
 def test_repacking_names_the_settings_that_it_drops_and_how_to_keep_them(first, tmp_path, caplog):
     beam_tok.run(input=first.path, output=tmp_path / "bare", seq_len=50, workers=1)
     (warning,) = [message for message in caplog.messages if "drops settings" in message]
-    assert all(word in warning for word in ("shuffle", "strategy tight", "url, original_source"))
+    assert all(word in warning for word in ("shuffle", "strategy tight"))
     assert "seq_len" not in warning
 
     caplog.clear()
@@ -133,6 +135,50 @@ def test_repacking_names_the_settings_that_it_drops_and_how_to_keep_them(first, 
     assert "drops settings" not in caplog.text
     assert (kept.manifest["config"]["shuffle"], kept.manifest["config"]["pack"]["strategy"]) == (True, "tight")
     assert kept.rows()[0].keys() == first.rows()[0].keys()
+
+
+class Score:
+    adds: ClassVar = {"score": "float"}
+
+    def __call__(self, document):
+        return {"score": len(document["text"]) / 2}
+
+
+def columns_of(output):
+    documents = beam_tok.open_dataset(output.path).documents()
+    return {each.pop("id"): {k: v for k, v in each.items() if k not in ("input_ids", "source")} for each in documents}
+
+
+def test_kept_and_added_columns_are_carried_over_unless_keep_columns_chooses(run, tmp_path, caplog):
+    def source(name, **fields):
+        path = write_jsonl(tmp_path / f"{name}.jsonl", [{"id": name, "text": "Some text.", **fields}])
+        return {"name": name, "path": path, "keep_columns": list(fields)}
+
+    scoring = {"curate": [f"{__name__}.Score"]}
+    scored, other = run(source("a", source="crawl", n=1) | scoring), run(source("b", n=0.5, seen=True))
+    assert columns_of(run(scored.path)) == {"a": {"original_source": "crawl", "n": 1, "score": 5.0}}
+
+    joined = run([{"name": "old", "path": [scored.path, other.path]}, source("c", source="wiki") | scoring])
+    assert columns_of(joined) == {
+        "a": {"original_source": "crawl", "n": 1.0, "score": 5.0, "seen": None},
+        "b": {"original_source": None, "n": 0.5, "score": None, "seen": True},
+        "c": {"original_source": "wiki", "n": None, "score": 5.0, "seen": None},
+    }
+    assert beam_tok.verify_output(joined.path, against_source="all").ok
+
+    assert "leaves out" not in caplog.text
+    assert columns_of(run({"path": scored.path, "keep_columns": ["n"]})) == {"a": {"n": 1}}
+    assert "leaves out the stored columns original_source, score" in caplog.text
+
+
+def test_a_column_that_cannot_be_carried_over_must_be_left_out_on_purpose(run, tmp_path):
+    output = run(write_jsonl(tmp_path / "a.jsonl", ["Some text."]))
+    (shard,) = output.shards()
+    pq.write_table(pq.read_table(shard).append_column("spans", [[[[1, 2]]]]), shard)
+    reseal(output, f"train/{shard.name}")
+    with pytest.raises(ConfigError, match=r'"spans" .* holds lists or structs.*keep_columns: \[\]'):
+        run(output.path)
+    assert run({"path": output.path, "keep_columns": []}).documents() == output.documents()
 
 
 def test_heavy_columns_end_a_block_of_stored_tokens(run, tmp_path):
