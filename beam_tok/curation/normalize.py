@@ -87,7 +87,8 @@ def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
 def _composing(form: Literal["NFC", "NFKC"]) -> _Rewrite:
     def compose(texts: pa.Array) -> pa.Array:
         # Python's version skips text that is already normal, which makes it many times faster than Arrow's.
-        return pa.array([normalized(form, text) for text in texts.to_pylist()], texts.type)
+        changed = [None if (new := normalized(form, text)) is text else new for text in texts.to_pylist()]
+        return pc.coalesce(pa.array(changed, texts.type), texts)
 
     return _Rewrite(r"[^\x00-\x7f]", lambda texts: _rewritten(texts, pc.invert(pc.string_is_ascii(texts)), compose))
 
