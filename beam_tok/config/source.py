@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
 
 from beam_tok.config.chat import ChatConfig, check_parts
 from beam_tok.config.cleaning import FilterConfig, NormalizeConfig
@@ -88,6 +88,11 @@ class SourceConfig(Section):
         if not _SOURCE_NAME.fullmatch(name):
             raise ValueError("shards are named after it, so use no spaces: up to 80 letters, digits and inner . _ + -")
         return name
+
+    @field_serializer("encoding")
+    def _only_if_given(self, encoding: str) -> str | None:
+        """An HTML file is read differently once UTF-8 is given, so a rerun must see that as a change."""
+        return encoding if "encoding" in self.model_fields_set else None
 
     @field_validator("extensions")
     @classmethod

@@ -314,7 +314,7 @@ def test_an_html_file_is_read_as_an_editor_saves_it(tmp_path, encoding):
     assert read(put(tmp_path / "a.html", markup.encode(encoding))).texts == [markup]
 
 
-@pytest.mark.parametrize("encoding", ["koi8-r", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["koi8-r", "utf-16-be", "utf-8"])
 def test_the_encoding_setting_outranks_what_an_html_file_declares(tmp_path, encoding):
     markup = page(RUSSIAN, '<meta charset="windows-1251">')
     assert read(put(tmp_path / "a.html", markup.encode(encoding)), encoding=encoding).texts == [markup]

@@ -31,8 +31,9 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     if is_warc(content[:HEAD_SIZE]):
         raise BadFile(WARC_FILE)
     content_type = ""
-    if encoding != "utf-8" and len(content) <= size_limit(request):
-        content, content_type = content.decode(encoding).encode(), "text/html; charset=utf-8"
+    if "encoding" in request.source.model_fields_set and len(content) <= size_limit(request):
+        content = content if encoding == "utf-8" else content.decode(encoding).encode()
+        content_type = "text/html; charset=utf-8"
     page: dict[str, Any] | BadRecord = page_of(content, content_type, request, id=request.span.file.name)
     if isinstance(page, NoDocument) and page.reason == NOT_HTML:
         page = BadRecord("binary_text", FULL_OF_NULS)
