@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from beam_tok.config.paths import escape_paths, expand_paths
 from beam_tok.config.section import Section
 from beam_tok.config.settings import Config
 from beam_tok.config.yaml_text import MAX_CHARACTERS, MAX_DEPTH, parse_yaml
@@ -40,7 +41,8 @@ def load_config(
     """Check a config, given as a YAML file's path or URL, a dict or a `Config`.
 
     The other arguments override it, as the command's flags do. `overrides` holds "dotted.key=YAML value" strings,
-    or maps dotted keys to values.
+    or maps dotted keys to values. `${NAME}` in a path becomes that environment variable's value, except within a
+    `Config`, whose paths are final.
     """
     # These come first: after `--set KEY VALUE`, the value stands where the config's path would.
     parsed = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
@@ -56,7 +58,7 @@ def load_config(
     if key_with_value := next(_keys_with_secrets(settings, []), None):
         raise ConfigError(f'{where}The key "{key_with_value}" holds its value. Put a colon and a space between them.')
     try:
-        return Config.model_validate(settings)
+        return Config.model_validate(expand_paths(settings))
     except ValidationError as error:
         raise explained(error, Config, where) from None
 
@@ -83,7 +85,7 @@ def _keys_with_secrets(value: Any, above: list[str]) -> Iterator[str]:
 
 def _as_dict(config: ConfigSource) -> dict[str, Any]:
     if isinstance(config, Config):
-        return config.model_dump(exclude_unset=True)
+        return escape_paths(config.model_dump(exclude_unset=True))
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     path = os.fspath(config)

@@ -10,7 +10,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from pydantic_core import to_jsonable_python
 
-_NUMBER = re.compile(r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
+from beam_tok.errors import ConfigError
+
+_NUMBER = re.compile(r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,3})?)\s*([a-z]*|%)", re.ASCII)
 _THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}(?!\d))|(?<=\d)_(?=\d)")
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SIZE_UNITS = {"": 1, "b": 1} | {
@@ -18,16 +20,24 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_ALL_UNITS = _SIZE_UNITS | _COUNT_UNITS | {"%": Decimal("0.01")}  # so B is a billion
+_LIKE_A_NUMBER = re.compile(r"\W*\d")
+_DATE_OR_TIME = re.compile(r"\d{4}[-/]\w|\d{8}T|\d\d?:\d\d")
 _OPERATOR = re.compile(r"(<=|>=|==|!=|<|>|=| not in | in )")
+
+
+def _quantity(text: str, units: Mapping[str, int | Decimal]) -> tuple[Decimal, str] | None:
+    """Parse a number that may have one of these units. Return its value and the unit."""
+    match = _NUMBER.fullmatch(_THOUSANDS.sub("", text.strip().lower()))
+    return (Decimal(match[1]) * units[match[2]], match[2]) if match and match[2] in units else None
 
 
 def _whole_number(units: dict[str, int], examples: str) -> BeforeValidator:
     def parse(value: Any) -> int:
         is_scalar = isinstance(value, str | int | float) and not isinstance(value, bool)
-        match = _NUMBER.fullmatch(_THOUSANDS.sub("", str(value).strip().lower())) if is_scalar else None
-        if match and match[2] in units:
-            number = Decimal(match[1]) * units[match[2]]
-            if number == number.to_integral_value() or (match[2] and units is _SIZE_UNITS):
+        if is_scalar and (quantity := _quantity(str(value), units)):
+            number, unit = quantity
+            if number == number.to_integral_value() or (unit and units is _SIZE_UNITS):
                 return int(number)
         raise ValueError(f"write a whole number, such as {examples}")
 
@@ -101,7 +111,9 @@ class Condition(NamedTuple):
             raise ValueError('write a column, a comparison and a value, such as "score >= 3" or "lang in [en, de]"')
         column, operator, value = parts
         words = value.strip("[]()").split(",") if operator.endswith("in") else [value]
-        values = tuple(_literal(word.strip()) for word in words)
+        if len(words) > 1 and re.search(r"(?<![\w.'\"])[1-9]\d{0,2},\d{3}\b", value) and re.search(", |,0", value):
+            raise ValueError("commas separate a list's items, so write 1,000 as 1000 or 1k there")
+        values = tuple(_literal(word.strip(), is_ordered=operator[0] in "<>") for word in words)
         if len({type(value) for value in values}) > 1:
             raise ValueError("give values of one kind; put them in quotes to compare them as text")
         return cls(column, "==" if operator == "=" else operator, values)
@@ -110,16 +122,29 @@ class Condition(NamedTuple):
     def column_type(self) -> str:
         return {bool: "bool", float: "float", str: "string"}[type(self.values[0])]
 
+    def check_column(self, types: set[str]) -> None:
+        """Raise an error if a column whose values have these types holds numbers, and the value is meant as one."""
+        for value in self.values if types and types <= {"int", "float"} and self.column_type == "string" else ():
+            # Text that spells a number was put in quotes, which asks for a comparison of texts.
+            if not _quantity(value, {"": 1}) and (self.operator[0] in "<>" or _LIKE_A_NUMBER.match(value)):
+                raise ConfigError(
+                    f'filter.where compares "{self.column}", which holds numbers, with the text "{value}". '
+                    "Write a number without quotes, such as 1500, 2.5M, 64kB or 10%."
+                )
 
-def _literal(word: str) -> bool | float | str:
+
+def _literal(word: str, *, is_ordered: bool) -> bool | float | str:
     if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
         return word[1:-1]
     if re.search(r"[<>=]| (and|or) ", word):
         raise ValueError("give one comparison in each item of the list; a document must pass them all")
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
-    match = _NUMBER.fullmatch(word.lower())
-    return float(match[1]) if match and not match[2] else word
+    if quantity := _quantity(word, _ALL_UNITS):
+        return float(quantity[0])
+    if is_ordered and _LIKE_A_NUMBER.match(word) and not _DATE_OR_TIME.match(word):
+        raise ValueError("write a number, such as 1500, 2.5M, 64kB or 10%; or put it in quotes to compare it as text")
+    return word
 
 
 def _condition(text: str) -> str:

@@ -91,6 +91,7 @@ def _complaint(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = _QUOTED.sub(lambda quoted: quoted[0] if _HARMLESS.fullmatch(quoted[0]) else "", error.problem or "")
     problem = re.sub(r", but (?:found|got)$", "", problem)
     hints = [hint for sign, hint in _HINTS.items() if sign in f"{error.context} {problem}"]
+    hints += ["Inside { } or [ ], put a path with ${NAME} in quotes."] * ("flow" in str(error.context) and "${" in text)
     hints += ["Replace its no-break spaces with plain ones."] * (":\xa0" in text)
     return " ".join([f"{problem}.", *hints[:1]])
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from pydantic import JsonValue
 
 from beam_tok.blocks import COLUMN_TYPES, Mask, document_columns, to_mask
+from beam_tok.config.paths import expand_path
 from beam_tok.curation.columns import masks_by_reason
 from beam_tok.curation.dependencies import FILE_OF, Watch, imported_code, named_files, strings_in, with_strings
 from beam_tok.curation.step import Judge, Launch, Outcome, Step, field_column
@@ -87,8 +88,10 @@ class UserStep(Step):
         declared = getattr(self.target, "files", ())
         keys = [declared] if isinstance(declared, str) else declared
         named = strings_in({key: own for key, own in self.arguments.items() if key in keys})
+        # Loading the config expanded the variables in every argument with a slash.
+        paths = {key: reveal(path if "/" in path else expand_path(path, f"{self.path}'s {key}")) for key, path in named}
         # Each copy keeps its file's name, by which some libraries tell its format.
-        return {f"{key}/{base_name(reveal(path))}": launch.read(reveal(path), unpack=False) for key, path in named}
+        return {f"{key}/{base_name(path)}": launch.read(path, unpack=False) for key, path in paths.items()}
 
     def load(self, files: Mapping[str, str]) -> Judge:
         copies = {name.rpartition("/")[0]: path for name, path in files.items()}

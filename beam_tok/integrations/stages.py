@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from beam_tok.blocks import COLUMN_TYPES
-from beam_tok.config import Config, SourceConfig, load_config
+from beam_tok.config import Config, SourceConfig
 from beam_tok.errors import RunError
 from beam_tok.plan.parts import saved_types, settings_to_read
 from beam_tok.shards.folder import DOCUMENTS, Folder
@@ -26,7 +26,7 @@ def documents_config(config: Config, output: str) -> Config:
     """It holds no setting of the second run, so that changing one leaves the documents as they are."""
     settings = config.model_dump(exclude_unset=True, exclude=_FOR_TOKENS)
     sources = [source.model_dump(exclude_unset=True, exclude=_SOURCE_FOR_TOKENS) for source in config.sources]
-    return load_config(settings | {"sources": sources, "save_documents": "only"}, output=output)
+    return Config.model_validate(settings | {"sources": sources, "save_documents": "only", "output": output})
 
 
 def tokens_config(config: Config, documents: Folder, output: str) -> Config:
@@ -52,7 +52,7 @@ def tokens_config(config: Config, documents: Folder, output: str) -> Config:
     settings = config.model_dump(
         exclude_unset=True, exclude=_FOR_DOCUMENTS | (set() if may_be_bad else _FOR_BAD_RECORDS)
     )
-    return load_config(settings | {"sources": sources}, output=output)
+    return Config.model_validate(settings | {"sources": sources, "output": output})
 
 
 def document_files(manifest: Manifest) -> list[StoredFile]:

@@ -59,6 +59,8 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
     """`seen` holds, for each source and field, the types of the values that the launch saw."""
     types: dict[str, set[str]] = {}
     for source in config.sources:
+        for condition in config.filter_for(source).conditions:
+            condition.check_column(seen[source.name].get(condition.column, set()))
         for field in source.keep_columns:
             found = (
                 {source.column_types[field]} if field in source.column_types else seen[source.name].get(field, set())

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from beam_tok.config import load_config
+from beam_tok.config.access import separate_access
 from beam_tok.errors import ConfigError
 from tests.sources.reading import put
 from tests.support import cli
@@ -59,6 +60,19 @@ def test_values_as_typed(override, expected):
     [
         ("score>=3", ("score", ">=", (3.0,))),
         (" meta.lang not in [en, no] ", ("meta.lang", "not in", ("en", "no"))),
+        ("words >= 1k", ("words", ">=", (1000,))),
+        ("words < 2.5 M", ("words", "<", (2_500_000,))),
+        ("words > 1,500", ("words", ">", (1500,))),
+        ("words in [1_000, 2B,7]", ("words", "in", (1000, 2 * 10**9, 7))),
+        ("status in [200,301]", ("status", "in", (200, 301))),
+        ("share <= 7%", ("share", "<=", (0.07,))),
+        ("change > -.5%", ("change", ">", (-0.005,))),
+        ("size < 1.5KiB", ("size", "<", (1536,))),
+        ("p > 1e-100", ("p", ">", (1e-100,))),
+        ("model == '7b'", ("model", "==", ("7b",))),
+        ("host == 10.0.0.1", ("host", "==", ("10.0.0.1",))),
+        ("date >= 2024-01-02", ("date", ">=", ("2024-01-02",))),
+        ("dump >= CC-MAIN-2023", ("dump", ">=", ("CC-MAIN-2023",))),
         ("code = '007'", ("code", "==", ("007",))),
         ("is ok != True", ("is ok", "!=", (True,))),
     ],
@@ -88,6 +102,13 @@ def test_conditions(text, expected):
         ("sources=[{name: a, path: x}, {name: A, path: y}]", 'two sources are named "a"'),
         ("pack=2048", "it must hold keys and values"),
         ("pack.strategy=fit", "'concat', 'best_fit', 'tight' or 'none'"),
+        ("filter.where=a > 1,5", "write a number"),
+        ("filter.where=a > 1kk", "write a number"),
+        ("filter.where=a > $5", "write a number"),
+        ("filter.where=a in [1,000, 2,000]", "write 1,000 as 1000"),
+        ("output=${NOT_SET_ANYWHERE}/a", "output uses the environment variable NOT_SET_ANYWHERE, which is not set"),
+        ("sources.0.path=${A:-b}", 'sources.0.path has a "${" that starts no variable'),
+        ("sources=[${A}/b]", "put a path with ${NAME} in quotes"),
         ("filter.where=a > 1 and b < 2", "one comparison in each item"),
         pytest.param("filter.where='" + " " * 9000 + "'", "write a column", id="a blank condition"),
         ("shuffle", "--set takes KEY=VALUE"),
@@ -120,6 +141,67 @@ def test_a_file_from_windows_and_flags_over_it(tmp_path):
     (source,) = config.sources
     assert (source.name, source.path, source.limit, source.sample) == ("web", ("y", "z"), 5, 0.05)
     assert (config.pack.seq_len, config.tokenizer.path, config.tokenizer.eos) == (16, "a", "e")
+
+
+def with_paths(root):
+    source = {"name": "a", "path": f"{root}/a", "path_list": f"{root}/list", "exclude": [f"{root}/b"]}
+    steps = [
+        {"blocklist": {"domains": f"{root}/domains"}},
+        {"fasttext": {"model": f"{root}/model", "label": "${ROOT}"}},
+        {"decontaminate": {"against": [{"name": "b", "path": [f"{root}/b"], "template": "${ROOT}"}]}},
+        {"own.Step": {"lists": [f"{root}/c"], "pattern": "${ROOT} and/or more"}},
+    ]
+    return {
+        "output": Path(f"{root}/out"),
+        "cache": root,
+        "tokenizer": {"path": f"{root}/t.model", "train": True, "chat_template": f"{root}/t.jinja"},
+        "sources": [
+            source | {"curate": steps, "prompt": "Costs ${ROOT}/day", "completion": "{a}"},
+            f"{root}/*.txt",
+            {"dataset": f"{root}/set", "data_files": {"train": f"{root}/d"}},
+        ],
+        "curate": steps,
+        "filter": {"custom": {"path": "own.keeps", "args": {"file": f"{root}/e"}}},
+    }
+
+
+def test_variables_are_expanded_in_paths_and_nowhere_else(monkeypatch):
+    monkeypatch.setenv("ROOT", "/my data")
+    assert load_config(with_paths("${ROOT}")) == load_config(with_paths("/my data"))
+    jinja = "${{ price }} ${ROOT}"
+    assert load_config({"tokenizer": {"chat_template": jinja}}).tokenizer.chat_template == jinja
+    config = load_config(input="${ROOT}/a", output="$ROOT/${ROOT}", tokenizer="${ROOT}")
+    assert (config.sources[0].path, config.output) == (("/my data/a",), "$ROOT//my data")
+    assert config.tokenizer.path == "/my data"
+
+
+def test_a_path_is_expanded_only_once(monkeypatch):
+    monkeypatch.setenv("ROOT", "${OTHER}")
+    config = load_config(with_paths("/$${A}$$${B}/${ROOT}"))
+    assert config.cache == "/${A}$${B}/${OTHER}"
+    assert load_config(config) == config
+    assert load_config(config, output="${ROOT}").output == "${OTHER}"
+
+
+def test_giving_the_default_encoding_is_a_change():
+    """It overrides an HTML file's own charset."""
+    unset, given = (load_config({"sources": {"path": "a", "encoding": name}}) for name in (None, "utf-8"))
+    assert unset.sources[0].encoding == "utf-8" and unset.model_dump() != given.model_dump()
+
+
+def test_an_empty_variable_does_not_make_a_path_start_at_the_root(monkeypatch):
+    monkeypatch.setenv("ROOT", "")
+    with pytest.raises(ConfigError, match="ROOT, which is empty"):
+        load_config(output="${ROOT}/out")
+
+
+def test_a_secret_variable_may_stand_only_where_it_is_hidden(monkeypatch):
+    monkeypatch.setenv("DATA_TOKEN", "HUSH")
+    config = load_config(input=["https://me:${DATA_TOKEN}@a.test/a", "https://a.test/b?sig=${DATA_TOKEN}"], output="o")
+    assert "HUSH" in repr(config) and "HUSH" not in repr(separate_access(config))
+    with pytest.raises(ConfigError, match="would show the secret DATA_TOKEN") as caught:
+        load_config(input="https://a.test/${DATA_TOKEN}/a")
+    assert "HUSH" not in str(caught.value)
 
 
 def test_path_objects_stand_wherever_a_path_does():

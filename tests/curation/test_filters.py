@@ -105,6 +105,8 @@ def test_an_unknown_language_or_a_missing_extra_stops_the_launch(run, tmp_path, 
         ("meta.lang not in [de]", "ac"),
         ("meta.lang != 'en'", "bc"),
         ("ok == true", "a"),
+        ("score >= 0.003k", "bc"),
+        ("score < 300%", "a"),
     ],
 )
 def test_conditions_on_columns(run, tmp_path, where, kept):
@@ -119,6 +121,12 @@ def test_conditions_on_columns(run, tmp_path, where, kept):
     assert sum(output.totals["dropped"].values()) == 4 - len(kept)
     assert all(reason.startswith("where_") for reason in output.totals["dropped"])
     assert len(pq.read_schema(output.shards()[0])) == 6
+
+
+@pytest.mark.parametrize("where", ["words > ten", "words >= '1k'", "words != 1kk", "words >= 2024-01"])
+def test_numbers_are_not_compared_with_text_by_accident(run, tmp_path, where):
+    with pytest.raises(ConfigError, match='"words", which holds numbers, with the text'):
+        run(write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "words": 5}]), filter={"where": where})
 
 
 def test_own_filters_name_their_reasons_and_set_up_once(own_filters, run, tmp_path):

@@ -163,6 +163,14 @@ def test_a_word_that_names_a_file_stays_a_word_and_later_steps_see_earlier_ones_
     assert not list(output.path.rglob("spam"))
 
 
+@pytest.mark.parametrize("path", ["${LIST}", "${LISTS}/banned.txt"])
+def test_a_variable_may_name_a_steps_file(run, data, tmp_path, monkeypatch, path):
+    (tmp_path / "banned.txt").write_text("spam")
+    monkeypatch.setenv("LIST", str(tmp_path / "banned.txt"))
+    monkeypatch.setenv("LISTS", str(tmp_path))
+    assert run(data, curate=[{"own_steps.Clean": {"banned": path}}]).totals["dropped"]["Clean_banned"] == 1
+
+
 def test_dropped_documents_are_masked_too_and_a_blocklist_reads_the_records_source(run, tmp_path):
     records = [{"text": "Ask bob.smith@gmail.com.", "source": name} for name in ("web", "books")]
     (tmp_path / "blocked.txt").write_text("books")
