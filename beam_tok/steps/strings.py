@@ -77,7 +77,7 @@ def fetch_portable(given: TokenizerSource, storage_options: StorageOptions | Non
         )
     if config.tokenizer.overflow != "truncate":
         raise ConfigError("TokenizeText gives one array for each text, so it can only truncate. Remove overflow.")
-    files = with_tokens(files, config.tokenizer.add_tokens) if config.tokenizer.add_tokens else files
+    files = with_tokens(files, config.tokenizer.add_tokens)
     info = resolve_tokenizer(files, config.tokenizer, PackConfig(strategy="none"))
     for warning in info.warnings:
         logger.warning(warning)

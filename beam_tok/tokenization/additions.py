@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,39 +11,53 @@ import orjson
 
 from beam_tok.tokenization.engines import Reference, load_reference
 from beam_tok.tokenization.files import JSON_FILE, NAMES_FILE, SETTINGS_FILE, TokenizerFiles
-from beam_tok.tokenization.model_proto import CONTROL, parse_model
+from beam_tok.tokenization.model_proto import CONTROL, USER_DEFINED, parse_model
 from beam_tok.tokenization.refusals import refusal
 from beam_tok.tokenization.settings import Settings
+from beam_tok.tokenization.spaces import normalizer_prepends
+
+logger = logging.getLogger(__name__)
 
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 
 
-def with_tokens(files: TokenizerFiles, tokens: Sequence[str]) -> TokenizerFiles:
-    """New tokens are special, and take the next ids. Those that only the settings list come first, and keep theirs."""
+def with_tokens(files: TokenizerFiles, tokens: Sequence[str], *, for_plain_text: bool = False) -> TokenizerFiles:
+    """Add the tokens that only the files beside the tokenizer declare, and then `tokens`, which are special.
+
+    Each new one takes the next id, as in `transformers`. With `for_plain_text`, a .model stays as it is if its
+    declared tokens are all special, since no text could give them.
+    """
     try:
         reference = load_reference(files.main, files.content, "text")
     except Exception as error:  # `tokenizers` raises plain Exception
         raise refusal(files, error) from None
     spec = files.read_spec()
-    settings = Settings(files, reference, spec)
-    entries = {entry["content"]: entry for entry in settings.listed_tokens}
-    new_ids = itertools.count(settings.vocabulary.vocab_size)
-    for token in tokens:
-        if token not in entries:
-            own = reference.token_id(token)
-            entries[token] = {"id": next(new_ids) if own is None else own, "content": token}
-    in_order = sorted(entries.values(), key=lambda entry: entry["id"])
-    wanted: list[dict[str, Any]] = [{"id": 0, "content": "", **_FLAGS} | entry for entry in in_order]
+    entries = {entry["content"]: entry for entry in Settings(files, reference, spec).declared_tokens}
+    entries |= {token: {} for token in tokens if token not in entries}
+    new_ids = itertools.count(reference.vocab_size)
+    ids = {text: next(new_ids) if (own := reference.token_id(text)) is None else own for text in entries}
+    if moved := next((text for text, entry in entries.items() if entry.get("id", ids[text]) != ids[text]), None):
+        logger.warning(
+            f'The files of {files.name} give "{moved}" the id {entries[moved]["id"]}, which doesn\'t fit its '
+            f"vocabulary. It gets {ids[moved]}, as in transformers. If your model expects otherwise, repair the files."
+        )
+    wanted: list[dict[str, Any]] = [
+        {"id": ids[text], "content": text} | {flag: bool(entries[text].get(flag, on)) for flag, on in _FLAGS.items()}
+        for text in sorted(entries, key=ids.__getitem__)
+    ]
     known = {entry["content"] for entry in spec.get("added_tokens") or ()}
     wanted = [entry for entry in wanted if entry["content"] not in known]
-    if not wanted:
+    is_enough = for_plain_text and files.main != JSON_FILE and not (tokens or moved)
+    if not wanted or (is_enough and all(entry["special"] for entry in wanted)):
         return files
+    if normalizer_prepends(spec):  # a token that is normalized would then be found only after a space
+        wanted = [entry | {"normalized": False} for entry in wanted]
     if files.main == JSON_FILE:
         added = sorted([*(spec.get("added_tokens") or ()), *wanted], key=lambda entry: entry["id"])
         content = orjson.dumps(spec | {"added_tokens": added})
     else:
         content = _with_pieces(files.content, reference, wanted)
-    return replace(files, contents=files.contents | {files.main: content} | _listing(files, wanted))
+    return replace(files, contents=files.contents | {files.main: content} | (_listing(files, wanted) if tokens else {}))
 
 
 def _with_pieces(model: bytes, reference: Reference, entries: list[dict[str, Any]]) -> bytes:
@@ -50,7 +65,7 @@ def _with_pieces(model: bytes, reference: Reference, entries: list[dict[str, Any
     more = parse_model(b"")
     for entry in entries:
         if entry["id"] >= reference.vocab_size:
-            more.pieces.add(piece=entry["content"], type=CONTROL)
+            more.pieces.add(piece=entry["content"], type=CONTROL if entry["special"] else USER_DEFINED)
     return model + bytes(more.SerializeToString())
 
 

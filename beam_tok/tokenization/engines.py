@@ -97,6 +97,14 @@ class CompiledTokenizers(_Tokenizers):
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
 
+    @functools.cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._tokenizer.added_tokens.items()}
+
+    def token_id(self, token: str) -> int | None:
+        """The library's own look-up misses an added token that the normalizer changes, as Llama's does."""
+        return self._added_ids.get(token, super().token_id(token))
+
     def encode(self, texts: list[str]) -> Sequence[Ints]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=self._as_text)
         ids: list[Any] = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]

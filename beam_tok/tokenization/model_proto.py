@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 CONTROL = 3  # the type of a piece that no text gives
+USER_DEFINED = 4  # the type of a piece that its text always gives
 
 _SCHEMA = """
 name: "model.proto"
@@ -18,6 +19,7 @@ message_type {
 message_type {
   name: "Normalizer"
   field { name: "add_dummy_prefix" number: 3 label: LABEL_OPTIONAL type: TYPE_BOOL default_value: "true" }
+  field { name: "remove_extra_whitespaces" number: 4 label: LABEL_OPTIONAL type: TYPE_BOOL default_value: "true" }
 }
 message_type {
   name: "Model"

@@ -40,7 +40,7 @@ def _cause(files: TokenizerFiles, reason: str) -> str:
         return f"{found}. Give a whole {JSON_FILE}, or a SentencePiece .model file."
     if not (isinstance(spec, dict) and isinstance(spec.get("model"), dict)):
         kind = "Mistral's tekken file" if b'"token_bytes"' in start else "JSON, such as a vocabulary or settings"
-        return f'it is {kind}, with no "model" in it. {_CONVERTED}'
+        return f'it is {kind}, with no "model" in it. {_CONVERTED} A vocab.json needs its merges.txt beside it.'
     if files.main != JSON_FILE:
         return f"it is a {JSON_FILE} under another name. Give it a name that ends in .json."
     library = f"tokenizers {version('tokenizers')}"

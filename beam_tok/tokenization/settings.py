@@ -1,23 +1,23 @@
 """What a tokenizer's files say about its special tokens, read as `transformers` reads them."""
 
 import functools
+import re
 from typing import Any
 
 from beam_tok.tokenization.engines import Reference, SentencePiece, WithAddedTokens
-from beam_tok.tokenization.files import MODEL_SETTINGS_FILE, NAMES_FILE, SETTINGS_FILE, TokenizerFiles
+from beam_tok.tokenization.files import ADDED_FILE, MODEL_SETTINGS_FILE, NAMES_FILE, SETTINGS_FILE, TokenizerFiles
 
-# Where the settings name no class, the model's type decides. Other types are named like their class.
-_FAMILY_OF_TYPE = {
-    **dict.fromkeys(("mistral", "mixtral", "phi3", "phimoe", "jamba", "deepseekv2", "deepseekv3"), "llama"),
-    **dict.fromkeys(("gemma2", "gemma3", "gemma3text", "recurrentgemma"), "gemma"),
-    **dict.fromkeys(("olmo", "olmo2", "olmoe", "mpt", "mamba", "stablelm"), "gptneox"),
-    "cohere2": "cohere",
-}
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # in the order in which `transformers` adds them
+_TAG = re.compile(r"<.+>|\[.+\]")
+_SENTINEL = re.compile(r"<extra_id_\d+>")
+
+Entry = dict[str, Any]  # a token's "content", and what else the files say of it
 
 
 class Settings:
     def __init__(self, files: TokenizerFiles, reference: Reference, spec: dict[str, Any]) -> None:
-        self.name, self.reference = files.name, reference
+        self.name, self.family, self.reference = files.name, files.family, reference
+        self._old_list = files.settings(ADDED_FILE)
         self._names, self._added_in_file = files.settings(NAMES_FILE), spec.get("added_tokens", ())
         self._own, self._model = files.settings(SETTINGS_FILE), files.settings(MODEL_SETTINGS_FILE)
         self.added_tokens = self._beyond_the_vocabulary()
@@ -30,19 +30,70 @@ class Settings:
         return {int(key): entry for key, entry in entries if key.isdecimal() and isinstance(entry, dict)}
 
     def _beyond_the_vocabulary(self) -> dict[int, str]:
-        """They count only up to the first gap: after one, `transformers` gives other ids than those stated."""
+        """The declared tokens that the tokenizer's own file lacks, as far as the ids that they state are right."""
         added: dict[int, str] = {}
-        token_id = self.reference.vocab_size
-        while isinstance(token := self._listed.get(token_id, {}).get("content"), str):
-            added[token_id] = token
-            token_id += 1
+        new = (entry for entry in self.declared_tokens if self.reference.token_id(entry["content"]) is None)
+        for token_id, entry in enumerate(new, self.reference.vocab_size):
+            if entry.get("id", token_id) != token_id:
+                break
+            added[token_id] = entry["content"]
         return added
 
     @property
-    def listed_tokens(self) -> list[dict[str, Any]]:
-        """The settings' added tokens, as far as the ids that they state are right."""
-        entries = [{"special": False, **entry, "id": token_id} for token_id, entry in self._listed.items()]
-        return [entry for entry in entries if self.vocabulary.token_id(str(entry.get("content"))) == entry["id"]]
+    def declared_tokens(self) -> list[Entry]:
+        """The added tokens that the files beside the tokenizer declare, in the order in which they get their ids.
+
+        An entry has an "id" only if the files state one.
+        """
+        named, extra = self._named_entries(), self._extra_entries()
+        special = {entry["content"] for entry in named + extra}
+        if "added_tokens_decoder" in self._own:
+            numbered = [{"special": False, **entry, "id": number} for number, entry in self._listed.items()]
+        else:
+            numbered = [
+                {"content": text, "id": number, "special": text in special, "normalized": text not in special}
+                for text, number in self._old_list.items()
+                if type(number) is int
+            ]
+        listed = {entry["content"]: entry for entry in _entries(sorted(numbered, key=lambda entry: entry["id"]))}
+
+        def is_new(entry: Entry) -> bool:
+            return entry["content"] not in listed and self.reference.token_id(entry["content"]) is None
+
+        # A role's token that nothing else declares may be a mistake, which is reported where the role is chosen. It
+        # is added only if later tokens' ids depend on it. A role filled by plain text, such as "!", adds no token.
+        has_later = any(map(is_new, extra))
+        named = [each for each in named if (has_later if is_new(each) else _TAG.fullmatch(each["content"]))]
+        for entry in named + extra:
+            listed.setdefault(entry["content"], {**entry, "special": True})
+        return list(listed.values())
+
+    @property
+    def _stated(self) -> dict[str, Any]:
+        return self._names | self._own if "added_tokens_decoder" in self._own else self._own | self._names
+
+    def _named_entries(self) -> list[Entry]:
+        return _entries([self._stated.get(f"{role}_token") for role in _ROLES])
+
+    def _extra_entries(self) -> list[Entry]:
+        """The special tokens beyond the usual roles: first those with a name, such as image_token."""
+        stated = self._stated
+        own = [v for key, v in stated.items() if key.endswith("_token") and key.removesuffix("_token") not in _ROLES]
+        for key in ("extra_special_tokens", "additional_special_tokens"):
+            for settings in [self._own] if "added_tokens_decoder" in self._own else [self._own, self._names]:
+                found = settings.get(key)
+                own += found.values() if isinstance(found, dict) else found if isinstance(found, list) else ()
+        entries = _entries(own)
+        if self.family == "t5":  # it numbers its sentinels from the end
+            sentinels = [entry for entry in entries if _SENTINEL.fullmatch(entry["content"])]
+            return [*sorted(sentinels, key=lambda entry: -int(entry["content"][10:-1])), *entries]
+        return entries
+
+    @property
+    def listed_tokens(self) -> list[Entry]:
+        """The declared tokens that the tokenizer's own file has, with their ids there."""
+        entries = (entry | {"id": self.reference.token_id(entry["content"])} for entry in self.declared_tokens)
+        return [entry for entry in entries if entry["id"] is not None]
 
     @property
     def space_after_tokens(self) -> bool:
@@ -67,16 +118,6 @@ class Settings:
         if isinstance(extra := stated.get("extra_special_tokens"), dict):
             named |= extra
         return {key: token for key, token in named.items() if isinstance(token, str)}
-
-    @property
-    def family(self) -> str | None:
-        """Its class in `transformers`, such as "llama". None if there is none, or it comes with code of its own."""
-        if "auto_map" in self._own:
-            return None
-        if named := self._own.get("tokenizer_class") or self._model.get("tokenizer_class"):
-            return str(named).removesuffix("Fast").removesuffix("Tokenizer").lower()
-        model_type = str(self._model.get("model_type") or "").replace("_", "").replace("-", "")
-        return _FAMILY_OF_TYPE.get(model_type, model_type) or None
 
     def adds(self, role: str) -> bool | None:
         flag = self._own.get(f"add_{role}_token")
@@ -114,3 +155,9 @@ class Settings:
         listed = [*self._added_in_file, *self._listed.values()]
         special = (str(entry.get("content")) for entry in listed if entry.get("special"))
         return token_id in map(self.vocabulary.token_id, special)
+
+
+def _entries(tokens: list[Any]) -> list[Entry]:
+    """The files give a token as its text, or as an object. Anything else is no token."""
+    entries = (token if isinstance(token, dict) else {"content": token} for token in tokens)
+    return [entry for entry in entries if isinstance(entry.get("content"), str) and entry["content"]]
