@@ -19,7 +19,7 @@ from beam_tok.plan.parts import check_parts
 from beam_tok.plan.rules import look_by_any_rules
 from beam_tok.plan.step_files import StepFiles, filter_code
 from beam_tok.plan.units import cut_units, default_block_size, text_size
-from beam_tok.shards.folder import CACHE, Folder
+from beam_tok.shards.folder import CACHE, Folder, digest_of
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.shards.ownership import written_files
 from beam_tok.sources.fields import Column
@@ -217,11 +217,14 @@ def _tokenizer(
         if settings.special_tokens == "parse":
             raise ConfigError("A trained tokenizer can't parse special tokens. Set tokenizer.special_tokens: text.")
         return None, None
-    if settings.add_tokens or _renders_chat(config):
-        files = with_tokens(files, settings.add_tokens)
+    before = [manifest.tokenizer for _, manifest in stored if manifest.tokenizer]
+    # Stored tokens need the very file that made them, even if it lacks tokens that its settings declare.
+    if settings.add_tokens or _renders_chat(config) or digest_of(files.content) not in [t.sha256 for t in before]:
+        is_plain = not (_renders_chat(config) or any(source.has_segments for source in config.sources))
+        files = with_tokens(files, settings.add_tokens, for_plain_text=is_plain)
     info = resolve_tokenizer(files, settings, config.pack, config.sources)
-    if inherits and (theirs := stored[0][1].tokenizer):
-        info = info.model_copy(update={"name": theirs.name})
+    markers = dict.fromkeys(each for own in (*before, info) for each in own.fim_markers)
+    info = info.model_copy(update={"name": before[0].name if inherits else info.name, "fim_markers": list(markers)})
     stored_sources.check_same_tokenizer(info, stored)
     for warning in info.warnings:
         logger.warning(warning)

@@ -71,9 +71,10 @@ class TokenizerInfo(Stored):
     bos_token: str | None = None  # the first release stored no texts
     eos_token: str | None = None
     pad_token: str | None = None
-    added_tokens: dict[int, str] = Field(default_factory=dict)  # beyond the file's own, if BOS, EOS or pad is one
+    added_tokens: dict[int, str] = Field(default_factory=dict)  # those that only the file's settings declare
     listed_tokens: list[dict[str, Any]] = Field(default_factory=list)  # what a .model's settings add to it
     space_after_tokens: bool = True  # whether a .model's prefix space also goes before text that follows a token
+    fim_markers: list[tuple[int, int, int]] = Field(default_factory=list)  # each: prefix, suffix and middle
     # A run that the first release began goes on without it, so that its blocks still fit those that are stored.
     counts_losses: bool = False
     unk_id: int | None = None

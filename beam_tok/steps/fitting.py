@@ -7,7 +7,7 @@ from beam_tok.blocks.reasons import NO_LOSS, NO_TOKENS, TOO_MANY_TOKENS
 from beam_tok.config import TokenizerConfig
 from beam_tok.draws import draw
 from beam_tok.shards.manifest import TokenizerInfo
-from beam_tok.tokenization.overflow import split, truncate
+from beam_tok.tokenization.overflow import fit
 
 
 def with_ids(block: Block, whole: Tokens, info: TokenizerInfo, config: TokenizerConfig) -> Block:
@@ -36,14 +36,14 @@ def without_lossless(block: Block) -> Block:
 
 
 def _truncated(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: int) -> Block:
-    tokens = truncate(whole, max_tokens, info.eos_id)
+    tokens = fit(whole, max_tokens, info, splits=False).tokens
     block = block.with_column(SIZE, block.values(SIZE) * tokens.lengths // np.maximum(whole.lengths, 1))
     return block.with_tokens(tokens).counted(tokens_dropped=len(whole.ids) - len(tokens.ids))
 
 
 def _in_windows(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: int) -> Block:
     """Each window past a document's first counts as a repeat, so that the documents still add up."""
-    windows = split(whole, max_tokens, info.bos_id, info.eos_id)
+    windows = fit(whole, max_tokens, info, splits=True)
     places = block.values(PLACE)[windows.document]
     # With places of their own, a shuffle parts the windows.
     places = np.where(windows.number > 0, draw(places, 0, "window") + windows.number.astype(np.uint64), places)

@@ -93,7 +93,7 @@ def train(worker: Worker, samples: Samples) -> Iterator[None]:
     ).content
     templates = worker.plan.chat.files if worker.plan.chat else {}
     files = TokenizerFiles(_name(config), MODEL_FILE, {MODEL_FILE: model, **transformers_files(model), **templates})
-    info = resolve_tokenizer(files, config.tokenizer, config.pack)
+    info = resolve_tokenizer(files, config.tokenizer, config.pack, config.sources)
     warnings = [*warnings, *Encoders(config, info, model, worker.plan.chat).check()]
     _write_files(worker.folder, {f"{TOKENIZER}/{name}": content for name, content in files.contents.items()})
     trained = info.model_copy(update={"training": fits, "warnings": warnings})

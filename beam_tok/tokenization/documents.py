@@ -19,6 +19,7 @@ from beam_tok.tokenization.conversations import ChatEncoder, load_templates
 from beam_tok.tokenization.encoder import Encoder
 from beam_tok.tokenization.fim import encode_fim, find_markers
 from beam_tok.tokenization.segments import Failure, Masked, SegmentEncoder, encode_pairs
+from beam_tok.tokenization.spaces import without_prefix_space
 from beam_tok.tokenization.twins import added_tokens
 
 T = TypeVar("T")
@@ -67,6 +68,15 @@ class Encoders:
     def _segments(self, markers: tuple[str, ...] = ()) -> SegmentEncoder:
         return self._once(markers, lambda: SegmentEncoder(self.info, self._content, markers))
 
+    def _fim_parts(self, markers: tuple[str, ...]) -> SegmentEncoder | None:
+        """None if the tokenizer leaves the spaces at a part's ends as they are."""
+
+        def load() -> SegmentEncoder | None:
+            content = without_prefix_space(self.info, self._content)
+            return None if content == self._content else SegmentEncoder(self.info, content, markers)
+
+        return self._once(("fim", markers), load)
+
     def _conversations(self, source: SourceConfig) -> ChatEncoder:
         chat, settings = self._chat, source.chat
         assert chat and settings
@@ -106,8 +116,8 @@ class Encoders:
     def _encode_segments(self, source: SourceConfig, block: Block) -> Masked:
         if source.fim:
             markers, texts = find_markers(source.fim, self._added_tokens), block.array("text").to_pylist()
-            encoder = self._segments(markers)
-            return encode_fim(encoder, texts, block.values(PLACE), source.fim, markers, self._config.seed)
+            encoder, for_parts = self._segments(markers), self._fim_parts(markers)
+            return encode_fim(encoder, texts, block.values(PLACE), source.fim, markers, self._config.seed, for_parts)
         documents = parts_in(block.table[PARTS])
         if source.chat:
             return self._conversations(source).encode([each for each in documents if isinstance(each, Conversation)])

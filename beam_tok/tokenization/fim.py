@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_tok.blocks import Ints
+from beam_tok.blocks import Ints, Mask, Tokens
+from beam_tok.config import SourceConfig
 from beam_tok.config.tokenizer import FimConfig
 from beam_tok.draws import below, cutoff_for, draw
 from beam_tok.errors import ConfigError
+from beam_tok.tokenization.engines import Reference
 from beam_tok.tokenization.segments import Masked, Segment, SegmentEncoder, with_ends
 
 
@@ -42,10 +44,30 @@ def find_markers(config: FimConfig, tokens: Collection[str]) -> Markers:
     raise ConfigError(f"The tokenizer lacks the markers for fim. Set tokenizer.add_tokens: [{wanted}].{others}")
 
 
+def marker_ids(reference: Reference, sources: Sequence[SourceConfig]) -> list[tuple[int, int, int]]:
+    """The ids of each set of markers that the tokenizer has: the usual ones, and those that the sources name."""
+    named = [(source.fim.prefix, source.fim.suffix, source.fim.middle) for source in sources if source.fim]
+    found = []
+    for markers in dict.fromkeys([*_USUAL, *named]):
+        prefix, suffix, middle = (reference.token_id(marker) if marker else None for marker in markers)
+        if prefix is not None and suffix is not None and middle is not None:
+            found.append((prefix, suffix, middle))
+    return found
+
+
 def encode_fim(
-    encoder: SegmentEncoder, texts: Sequence[str], places: Ints, config: FimConfig, markers: Markers, seed: int
+    encoder: SegmentEncoder,
+    texts: Sequence[str],
+    places: Ints,
+    config: FimConfig,
+    markers: Markers,
+    seed: int,
+    for_parts: SegmentEncoder | None = None,
 ) -> Masked:
-    """All documents with BOS and EOS, rearranged or not. Every token has loss. The encoder must know the markers."""
+    """All documents with BOS and EOS, rearranged or not. Every token has loss. The encoder must know the markers.
+
+    `for_parts` encodes the rearranged documents, where `encoder` would put a space before each part.
+    """
     prefix, suffix, middle = ((encoder.controls.ids[marker], True) for marker in markers)
     chosen = below(draw(places, seed, "fim"), cutoff_for(config.rate))
     suffix_first = below(draw(places, seed, "fim order"), cutoff_for(config.spm_rate))
@@ -61,5 +83,16 @@ def encode_fim(
             return [prefix, suffix, *after, middle, *before, *inside]
         return [prefix, *before, suffix, *after, middle, *inside]
 
-    masked = encoder.encode([segments(row, text) for row, text in enumerate(texts)])
+    documents = [segments(row, text) for row, text in enumerate(texts)]
+    masked = _encode_apart(documents, chosen, for_parts, encoder) if for_parts else encoder.encode(documents)
     return with_ends(masked, encoder.info, bos_has_loss=True)
+
+
+def _encode_apart(documents: list[list[Segment]], chosen: Mask, own: SegmentEncoder, other: SegmentEncoder) -> Masked:
+    """Encode the chosen documents with their own encoder, and the rest with the other."""
+    groups = [(np.flatnonzero(chosen), own), (np.flatnonzero(~chosen), other)]
+    made = [(rows, encoder.encode([documents[row] for row in rows])) for rows, encoder in groups]
+    order = np.argsort(np.concatenate([rows for rows, _ in made]))
+    tokens = Tokens.concatenate([each.tokens for _, each in made]).take(order)
+    failures = {int(rows[row]): failure for rows, each in made for row, failure in each.failures.items()}
+    return Masked(tokens, np.ones(len(tokens.ids), bool), failures)

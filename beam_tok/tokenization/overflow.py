@@ -2,6 +2,9 @@
 
 A BOS or EOS that is put at a cut has no loss, so that no model learns to stop in the middle of an answer. Only a
 document that has loss everywhere keeps it everywhere.
+
+A document that is rearranged for fill-in-the-middle is put back in order before it is cut. Then what is left of it, or
+each window, is rearranged in the same proportions, so that it has all three markers.
 """
 
 from typing import NamedTuple
@@ -9,6 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_tok.blocks import Ints, Mask, Tokens, starts_of
+from beam_tok.shards.manifest import TokenizerInfo
+
+_MARKERS = 3
 
 
 class Windows(NamedTuple):
@@ -30,7 +36,7 @@ def _is_unmasked(tokens: Tokens) -> Mask:
     return np.asarray(tokens.with_loss() == tokens.lengths)
 
 
-def truncate(tokens: Tokens, max_tokens: int, eos_id: int | None) -> Tokens:
+def truncate(tokens: Tokens, max_tokens: int | Ints, eos_id: int | None) -> Tokens:
     """Cut each document to `max_tokens` ids, the last of which is still EOS."""
     too_long = tokens.lengths > max_tokens
     cut = _writable(tokens.stretches(tokens.offsets[:-1], np.minimum(tokens.lengths, max_tokens)))
@@ -46,7 +52,7 @@ def _writable(tokens: Tokens) -> Tokens:
     return Tokens(tokens.ids.copy(), tokens.offsets, None if tokens.loss is None else tokens.loss.copy())
 
 
-def split(tokens: Tokens, max_tokens: int, bos_id: int | None, eos_id: int | None) -> Windows:
+def split(tokens: Tokens, max_tokens: int | Ints, bos_id: int | None, eos_id: int | None) -> Windows:
     """Cut what lies between BOS and EOS into windows that don't overlap. All but a document's last are full."""
     is_long = tokens.lengths > max_tokens
     # A conversation has only the ends that its template gives it, and `tail: drop` may have taken an EOS.
@@ -77,3 +83,85 @@ def split(tokens: Tokens, max_tokens: int, bos_id: int | None, eos_id: int | Non
         if windows.loss is not None:
             windows.loss[places[gets]] &= (is_own | _is_unmasked(tokens)[document])[gets]
     return Windows(windows, document, number, end, np.maximum(bodies[document], 1))
+
+
+class _Infilling(NamedTuple):
+    """How a document was rearranged."""
+
+    markers: tuple[int, int, int]
+    prefix: int  # the lengths of its parts
+    suffix: int
+    middle: int
+
+
+def fit(tokens: Tokens, max_tokens: int, info: TokenizerInfo, *, splits: bool) -> Windows:
+    """Split or truncate the long documents. A truncated document is its own one window."""
+    head, tail = int(info.bos_id is not None), int(info.eos_id is not None)
+    infilled = _infilled(tokens, tokens.lengths > max_tokens, info) if info.fim_markers else {}
+    limits = np.full(len(tokens.lengths), max_tokens)
+    if infilled:
+        tokens = _in_order(tokens, infilled, head)
+        if max_tokens <= head + _MARKERS + tail:  # the markers would leave no room for text
+            infilled = {}
+        limits[list(infilled)] -= _MARKERS
+    if splits:
+        windows = split(tokens, limits, info.bos_id, info.eos_id)
+    else:
+        rows, ones = np.arange(len(limits)), np.ones_like(limits)
+        windows = Windows(truncate(tokens, limits, info.eos_id), rows, np.zeros_like(rows), ones, ones)
+    return windows._replace(tokens=_rearranged(windows, infilled, head, tail)) if infilled else windows
+
+
+def _infilled(tokens: Tokens, is_long: Mask, info: TokenizerInfo) -> dict[int, _Infilling]:
+    """The long documents that have the three markers in their order, by row. Stored tokens may be such too."""
+    found, head = {}, int(info.bos_id is not None)
+    for row in np.flatnonzero(is_long & _is_unmasked(tokens)).tolist():
+        ids = tokens.ids[tokens.offsets[row] + head : tokens.offsets[row + 1]]
+        for markers in info.fim_markers:
+            if ids[0] == markers[0]:
+                suffix = int(np.argmax(ids == markers[1]))
+                middle = suffix + int(np.argmax(ids[suffix:] == markers[2]))
+                if 0 < suffix < middle:
+                    end = len(ids) - int(ids[-1] == info.eos_id)
+                    found[row] = _Infilling(markers, suffix - 1, middle - suffix - 1, end - middle - 1)
+    return found
+
+
+def _in_order(tokens: Tokens, infilled: dict[int, _Infilling], head: int) -> Tokens:
+    """Take the markers out, and put the middle back between prefix and suffix."""
+    spans = {}
+    for row, (_, prefix, suffix, middle) in infilled.items():
+        at_suffix = head + prefix + 2
+        at_middle = at_suffix + suffix + 1
+        end, length = at_middle + middle, int(tokens.offsets[row + 1] - tokens.offsets[row])
+        spans[row] = [(0, head), (head + 1, prefix), (at_middle, middle), (at_suffix, suffix), (end, length - end)]
+    return _reordered(tokens, spans)
+
+
+def _rearranged(windows: Windows, infilled: dict[int, _Infilling], head: int, tail: int) -> Tokens:
+    spans, places, marks = {}, list[int](), list[int]()
+    for row in np.flatnonzero(np.isin(windows.document, list(infilled))).tolist():
+        markers, *parts = infilled[int(windows.document[row])]
+        start, end = windows.tokens.offsets[row : row + 2].tolist()
+        length, whole = end - start - head - tail, max(sum(parts), 1)
+        prefix, suffix = parts[0] * length // whole, parts[1] * length // whole
+        middle = length - prefix - suffix
+        at_middle = head + prefix
+        spans[row] = [(0, at_middle), (at_middle + middle, suffix), (at_middle, middle), (head + length, tail)]
+        places += start + head, start + at_middle, start + at_middle + suffix
+        marks += markers
+    ids, offsets, loss = _reordered(windows.tokens, spans)
+    gained = np.zeros(len(offsets) - 1, np.int64)
+    gained[list(spans)] = _MARKERS
+    loss = None if loss is None else np.insert(loss, places, True)
+    return Tokens(np.insert(ids, places, marks), offsets + starts_of(gained), loss)
+
+
+def _reordered(tokens: Tokens, spans: dict[int, list[tuple[int, int]]]) -> Tokens:
+    """Make some documents anew of their own spans, each a start and a length. All have equally many."""
+    given = np.array(list(spans.values()), np.int64)
+    starts, lengths = np.zeros((2, len(tokens.offsets) - 1, given.shape[1]), np.int64)
+    lengths[:, 0] = tokens.lengths
+    starts[list(spans)], lengths[list(spans)] = given[..., 0], given[..., 1]
+    made = tokens.stretches((starts + tokens.offsets[:-1, None]).ravel(), lengths.ravel())
+    return made._replace(offsets=starts_of(lengths.sum(axis=1)))

@@ -11,6 +11,7 @@ from beam_tok.tokenization import fast
 from beam_tok.tokenization.ends import Ends, choose_ends
 from beam_tok.tokenization.engines import Reference, SentencePiece, load_reference
 from beam_tok.tokenization.files import JSON_FILE, TokenizerFiles
+from beam_tok.tokenization.fim import marker_ids
 from beam_tok.tokenization.losses import skips_characters, unknown_id
 from beam_tok.tokenization.refusals import refusal
 from beam_tok.tokenization.settings import Settings
@@ -37,21 +38,21 @@ def resolve_tokenizer(
     _check(config, pack, ends)
     bos, eos, pad = (None if token is None else settings.vocabulary.token(token) for token in ends)
     engine, advice = _engine(files, reference, config, [token for token in (bos, eos, pad) if token is not None])
-    added = settings.added_tokens if any(token in settings.added_tokens for token in ends) else {}
     return TokenizerInfo(
         name=files.name,
         file=files.main,
         sha256=digest_of(files.content),
-        vocab_size=reference.vocab_size + len(added),
+        vocab_size=reference.vocab_size + len(settings.added_tokens),
         bos_id=ends.bos,
         eos_id=ends.eos,
         pad_id=ends.pad,
         bos_token=bos,
         eos_token=eos,
         pad_token=pad,
-        added_tokens=added,
-        listed_tokens=[] if spec else [t for t in settings.listed_tokens if t["id"] < reference.vocab_size],
+        added_tokens=settings.added_tokens,
+        listed_tokens=[] if spec else settings.listed_tokens,
         space_after_tokens=bool(spec) or settings.space_after_tokens,
+        fim_markers=marker_ids(reference, sources),
         counts_losses=True,
         unk_id=unknown_id(spec, reference),
         skips_characters=skips_characters(spec),

@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -175,6 +176,41 @@ def _fitted(ids: Ints, config: TokenizerConfig, info: TokenizerInfo) -> list[Int
         return [ids]
     if config.overflow == "drop":
         return []
+    head, tail = int(info.bos_id is not None), int(info.eos_id is not None)
+    markers = next((each for each in info.fim_markers if ids[head] == each[0]), None)
+    if not markers or (ids < 0).any() or not (parts := _fim_parts(ids[head:].tolist(), markers, info.eos_id)):
+        return _cut(ids, most, config, info)
+    prefix, suffix, middle, end = parts
+    in_order = np.array([*ids[:head], *prefix, *middle, *suffix, *end], np.int32)
+    if most <= head + len(markers) + tail:
+        return _cut(in_order, most, config, info) if len(in_order) > most else [in_order]
+    windows: list[Ints] = []
+    for window in _cut(in_order, most - len(markers), config, info):
+        length, whole = len(window) - head - tail, len(prefix) + len(middle) + len(suffix)
+        cuts = [
+            head,
+            head + len(prefix) * length // whole,
+            head + length - len(suffix) * length // whole,
+            head + length,
+        ]
+        bos, before, inside, after, eos = np.split(window, cuts)
+        pieces: list[Any] = [bos, markers[:1], before, markers[1:2], after, markers[2:], inside, eos]
+        windows.append(np.concatenate(pieces, dtype=np.int32))
+    return windows
+
+
+def _fim_parts(ids: list[int], markers: tuple[int, int, int], eos: int | None) -> list[list[int]] | None:
+    """What follows each marker, and the EOS. None if the markers are not in their order."""
+    try:
+        suffix = ids.index(markers[1])
+        middle = ids.index(markers[2], suffix)
+    except ValueError:
+        return None
+    end = len(ids) - (ids[-1] == eos)
+    return [ids[1:suffix], ids[suffix + 1 : middle], ids[middle + 1 : end], ids[end:]]
+
+
+def _cut(ids: Ints, most: int, config: TokenizerConfig, info: TokenizerInfo) -> list[Ints]:
     is_masked = bool((ids < 0).any())
     start, end = (
         np.array([] if mark is None else [~mark if is_masked else mark], np.int32)
