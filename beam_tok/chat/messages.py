@@ -12,11 +12,16 @@ Message = dict[str, Any]
 Rewrite = Callable[[str], str]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+CALL_FIELDS = ("tool_calls", "function_calls")  # OLMo's data has the second, as text
+SYSTEM_ROLES = ("system", "developer")
+RESULT_ROLES = ("tool", "ipython", "environment")
 MAX_DEPTH = 64
 _TEXT_FIELDS = ("content", *REASONING_FIELDS)
-_PART_FIELDS = ("text", "thinking")
+_LOSS_MARKS = ("train", "training", "loss", "loss_weight")  # other names for `weight`
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args")
+_REASONING_PARTS = ("thinking", "reasoning")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "environment")},
+    **{role: role for role in (*SYSTEM_ROLES, "user", "assistant", *RESULT_ROLES)},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
@@ -34,10 +39,11 @@ class BadConversation(InputError):
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] | None = None  # the record's own, for the template
 
     def to_json(self) -> bytes:
         try:
-            return orjson.dumps([self.messages, self.tools])
+            return orjson.dumps(tuple(self) if self.variables else self[:2])
         except TypeError as error:
             raise BadConversation(f"the messages hold a value that JSON can't ({error})") from None
 
@@ -59,33 +65,82 @@ class Conversation(NamedTuple):
     def with_texts(self, texts: Iterable[str]) -> "Conversation":
         """Put one text in the place of each that `texts()` gave."""
         new = iter(texts)
-        return Conversation([_rewritten(message, lambda _: next(new)) for message in self.messages], self.tools)
+        return self._replace(messages=[_rewritten(message, lambda _: next(new)) for message in self.messages])
 
 
 def parse_conversation(
-    messages: Any, tools: Any = None, system: Any = None, *, from_structs: bool = False
+    messages: Any,
+    tools: Any = None,
+    system: Any = None,
+    *,
+    prompt: Any = None,
+    functions: Any = None,
+    variables: Any = None,
+    from_structs: bool = False,
 ) -> Conversation:
-    """`system` is the prompt that ShareGPT may keep beside its messages.
+    """Build a conversation from a record's fields. Empty ones count as absent.
 
-    `from_structs`: the values are Arrow's, which gives each object the keys of all others, as nulls.
+    `prompt` holds messages that come first and are not learned. `functions` is OpenAI's older name for tools.
+    `from_structs` says that the values are Arrow's, which gives each object the keys of all others, as nulls.
     """
+    context = _objects(prompt, "the prompt's messages", from_structs) if prompt else []
     messages = _objects(messages, "the messages", from_structs)
     if not messages:
         raise BadConversation("there are no messages")
-    checked = [_message(message, number) for number, message in enumerate(messages, 1)]
-    if system and isinstance(system, str) and "from" in messages[0] and checked[0]["role"] != "system":
-        checked.insert(0, {"role": "system", "content": system})
-    if tools is None or tools == "":
-        return Conversation(checked)
-    tools = _objects(tools, "the tools", from_structs)
-    _check_depth(tools, "the tools")
-    return Conversation(checked, tools)
+    checked = [_message(message, number) for number, message in enumerate(context + messages, 1)]
+    for number in range(len(context)):
+        if checked[number]["role"] == "assistant":
+            checked[number] = checked[number] | {"weight": 0}
+    if system:
+        first = _message({"role": "system", "content": system}, 0)
+        if not any(message["role"] in SYSTEM_ROLES and message["content"] == first["content"] for message in checked):
+            checked.insert(0, first)
+    variables = _variables(variables, from_structs) if variables else {}
+    listed_tools = _tools(tools, functions, variables.pop("tools", None), from_structs)
+    return Conversation(checked, listed_tools or None, variables or None)
+
+
+def _variables(given: Any, from_structs: bool) -> dict[str, Any]:
+    what = "the chat_template_kwargs"
+    found = _parsed(given, what) if isinstance(given, str) else _without_nulls(given) if from_structs else given
+    if found and not isinstance(found, dict):
+        raise BadConversation(f"{what} must be an object, but are {_kind(found)}")
+    variables = {name: value for name, value in (found or {}).items() if value is not None and value != []}
+    _check_depth(variables, what)
+    return variables
+
+
+def _tools(tools: Any, functions: Any, among_variables: Any, from_structs: bool) -> list[Message]:
+    """Join the lists of tools that a record may have. A later list adds only the names that are new."""
+    found = _objects(tools, "the tools", from_structs) if tools else []
+    for given, what in ((functions, "the functions"), (among_variables, "the tools")):
+        if given:
+            known = {str(function_of(tool).get("name")) for tool in found}
+            new = (
+                each for each in _objects(given, what, from_structs) if str(function_of(each).get("name")) not in known
+            )
+            found += map(wrapped, new)
+    if found:
+        _check_depth(found, "the tools")
+    return found
+
+
+def function_of(given: Message) -> Message:
+    """Return the object that holds the name of a tool or a call, which may or may not lie under `function`."""
+    function = given.get("function")
+    return function if isinstance(function, dict) else given
+
+
+def wrapped(given: Message) -> Message:
+    """Return a tool or a call in OpenAI's layout."""
+    return given if "function" in given else {"type": "function", "function": given}
 
 
 def _objects(given: Any, what: str, from_structs: bool = False) -> list[dict[str, Any]]:
     """A list of objects. The list, or each object, may be stored as a JSON string."""
     if isinstance(given, str):
         given, from_structs = _parsed(given, what), False
+        given = [] if given is None else given
     if not isinstance(given, list):
         raise BadConversation(f"{what} must be a list of objects, but are {_kind(given)}")
     if from_structs:
@@ -130,8 +185,8 @@ def _check_depth(value: Any, what: str) -> None:
 def _message(given: Message, number: int) -> Message:
     if len(given) == 2 and type(given.get("content")) is str and given.get("role") in ("user", "assistant", "system"):
         return given
-    where = f"message {number}"
-    message = {key: value for key, value in given.items() if value is not None}
+    where = f"message {number}" if number else "the system prompt"
+    message = {k: v for k, v in given.items() if v is not None and (v != [] or k in ("content", "value"))}
     _check_depth(message, where)
     speaker = message.pop("role") if "role" in message else message.pop("from", None)
     if speaker is None:
@@ -140,12 +195,25 @@ def _message(given: Message, number: int) -> Message:
         raise BadConversation(f'{where} has the role "{speaker!s:.60}"; use system, user, assistant or tool')
     if "value" in message and "content" not in message:
         message["content"] = message.pop("value")
+    if "refusal" in message and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    calls = _objects(message.get("tool_calls") or [], f"the tool calls of {where}")
     if speaker == "function_call" and "content" in message:
-        message["tool_calls"] = _calls_in(message.pop("content"), where)
-    elif isinstance(message.get("function_call"), dict) and "tool_calls" not in message:
-        message["tool_calls"] = _calls_in(message.pop("function_call"), where)
-    if "tool_calls" in message:
-        message["tool_calls"] = _checked_calls(message["tool_calls"] or [], where)
+        calls += _calls_in(message.pop("content"), where)
+    if older := message.pop("function_call", None):  # some records repeat a call there for older readers
+        repeated = list(map(function_of, calls))
+        calls += [call for call in _calls_in(older, where) if function_of(call) not in repeated]
+    if isinstance(message.get("content"), list) and role not in RESULT_ROLES:
+        message["content"], in_parts = _parts_and_calls(message["content"], where)
+        calls += in_parts
+    elif is_text_parts(results := _with_text_keys(message.get("content"))):
+        message["content"] = results
+    if calls:
+        message["tool_calls"] = _checked_calls(calls, where)
+    else:
+        message.pop("tool_calls", None)
+    if role == "assistant" and any(message.get(mark) == 0 for mark in _LOSS_MARKS):
+        message["weight"] = 0
     _check_texts(message, role, where)
     return {"role": role, **message}
 
@@ -153,38 +221,79 @@ def _message(given: Message, number: int) -> Message:
 def _calls_in(given: Any, where: str) -> list[Message]:
     """ShareGPT and OpenAI's first format hold a call as a name with arguments."""
     calls = _parsed(given, f"the calls of {where}") if isinstance(given, str) else given
-    return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+    return list(map(wrapped, _objects(calls if isinstance(calls, list) else [calls], f"the calls of {where}")))
 
 
-def _checked_calls(given: Any, where: str) -> list[Message]:
-    calls = _objects(given, f"the tool calls of {where}")
+def _checked_calls(calls: list[Message], where: str) -> list[Message]:
+    """Return the calls, each with its arguments under `arguments`."""
     _check_depth(calls, where)
+    checked = []
     for call in calls:
         function = call.get("function", call)
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadConversation(f'a tool call of {where} has no "name"')
-    return calls
+        field = next((field for field in _ARGUMENT_FIELDS if function.get(field) not in (None, [])), None)
+        if field != "arguments":
+            function = {k: v for k, v in function.items() if k != field} | {
+                "arguments": function[field] if field else {}
+            }
+        checked.append(call | {"function": function} if "function" in call else function)
+    return checked
+
+
+def _with_text_keys(content: Any) -> Any:
+    """Move the text of each text part from `value` to `text`."""
+    if not isinstance(content, list):
+        return content
+    return [
+        {"type": "text", "text": part["value"]}
+        if isinstance(part, dict) and part.keys() == {"type", "value"} and part["type"] == "text"
+        else part
+        for part in content
+    ]
+
+
+def _parts_and_calls(given: list[Any], where: str) -> tuple[list[Message] | str, list[Message]]:
+    """Return a content as parts of the types `text` and `thinking`, and the calls that stood among them."""
+    parts, calls = [], []
+    for part in given:
+        if not (isinstance(part, dict) and "type" in part):
+            raise BadConversation(f"the content of {where} is a list, but not of typed parts")
+        kind = part["type"]
+        fields = ("text", "thinking", *["value"] * (kind in ("text", *_REASONING_PARTS)))
+        field = next((field for field in fields if isinstance(part.get(field), str)), None)
+        if kind == "tool_call" and part.get("value"):
+            calls += _calls_in(part["value"], where)
+        elif field:
+            own = "thinking" if field == "thinking" or kind in _REASONING_PARTS else "text"
+            parts.append(
+                {k: v for k, v in part.items() if k != field and v is not None} | {"type": own, own: part[field]}
+            )
+        elif kind == "text":
+            raise BadConversation(f'{where} has a text part with no text under "text" or "value"')
+        else:
+            raise BadConversation(f'{where} has a part of type "{kind!s:.60}", and only text can be tokenized')
+    return parts or "", calls
 
 
 def _check_texts(message: Message, role: str, where: str) -> None:
     content = message.get("content")
-    if content is None and not (message.get("tool_calls") or any(map(message.get, REASONING_FIELDS))):
+    if content is None and not (role == "assistant" and any(map(message.get, (*CALL_FIELDS, *REASONING_FIELDS)))):
         raise BadConversation(f'{where} has no "content" or "value"')
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if role == "tool" and not is_parts:  # a tool's result may be any JSON
-        return
-    if not (is_parts or isinstance(content, str | None)):
+    if role not in RESULT_ROLES and not isinstance(content, str | list | None):  # a tool's result may be any JSON
         raise BadConversation(f"the content of {where} is {_kind(content)}, not text or a list of typed parts")
-    for part in message["content"] if is_parts and role != "tool" else ():
-        if not any(isinstance(part.get(field), str) for field in _PART_FIELDS):
-            raise BadConversation(f'{where} has a part of type "{part["type"]!s:.60}", and only text can be tokenized')
     for field in REASONING_FIELDS:
         if not isinstance(message.get(field, ""), str):
             raise BadConversation(f'"{field}" of {where} is {_kind(message[field])}, not text')
 
 
 def is_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+    """Whether a content is a list of parts that hold text and nothing else for the model."""
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content)
+    )
 
 
 def with_arguments(call: Message, change: Callable[[Any], Any]) -> Message:
@@ -203,14 +312,20 @@ def _rewritten(message: Message, rewrite: Rewrite) -> Message:
     return new
 
 
+def parse_arguments(text: str) -> Any:
+    """Return the value of a JSON string, or None if it is no JSON or is nested too deeply."""
+    try:
+        _check_depth([orjson.loads(text)], "arguments")
+        return json.loads(text)  # orjson is strict about surrogates, but rounds large integers
+    except (ValueError, BadConversation):
+        return None
+
+
 def _new_arguments(arguments: Any, rewrite: Rewrite) -> Any:
     """Arguments in a JSON string stay valid JSON, and keep their spelling unless one changes."""
     if not isinstance(arguments, str):
         return _with_strings(arguments, rewrite)
-    try:
-        parsed = orjson.loads(arguments)
-        _check_depth([parsed], "arguments")
-    except (ValueError, BadConversation):
+    if (parsed := parse_arguments(arguments)) is None:
         return rewrite(arguments)
     new = _with_strings(parsed, rewrite)
     return arguments if new == parsed else json.dumps(new, ensure_ascii=False)

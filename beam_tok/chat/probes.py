@@ -28,18 +28,22 @@ def _message(kind: str, number: int) -> Message:
         "p": {"role": "assistant", "content": f" {said}\n"},
         "r": {"role": "assistant", "content": said, "reasoning_content": f"Zqsaid{number}00x"},
         "c": {"role": "assistant", "content": "", "tool_calls": [call]},
+        "k": {"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": f"Zqsaid{number}00x"},
         "t": {"role": "tool", "content": heard, "name": "find", "tool_call_id": "abcdefghi"},
     }
     return messages[kind]
 
 
 def probe(kinds: str) -> Conversation:
-    """A letter for each message: system, user, assistant, padded, reasoning, call, tool."""
-    return Conversation([_message(kind, n) for n, kind in enumerate(kinds)], _TOOLS if "c" in kinds else None)
+    """A letter for each message: system, user, assistant, padded, reasoning, call, call with reasoning (k), tool."""
+    return Conversation(
+        [_message(kind, n) for n, kind in enumerate(kinds)], _TOOLS if {"c", "k"} & set(kinds) else None
+    )
 
 
 PLAIN_PROBES = ("ua", "uaua", "suaua", "urur", "upup", "uau", "ua" * 12)
 TOOL_PROBES = ("uc", "ucta", "suctctaua", "uctta")
+ALL_PROBES = (PLAIN_PROBES, TOOL_PROBES)
 
 
 class _Turn(NamedTuple):
@@ -60,6 +64,11 @@ def _rendered(render: Render, kinds: str, *, prompts: bool = False) -> list[Stre
         return render(probe(kinds), prompts)
     except BadConversation:  # not every template takes every kind of conversation
         return []
+
+
+def prints_reasoning(render: Render) -> bool:
+    """Whether the template prints the reasoning of the last turn, be that an answer or a call."""
+    return any("Zqsaid100x" in _text(_rendered(render, kinds)) for kinds in ("ur", "uk"))
 
 
 def _turn(render: Render, kinds: str, number: int) -> _Turn | None:

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from beam_tok.chat import limits
+from beam_tok.chat.messages import Conversation
 
 GENERATED = "generation"  # the owner of what stands in {% generation %}
 
@@ -24,10 +25,6 @@ _LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
 _OWNER_FILTER, _GENERATION_FILTER = "the owner", "the generation"
 
 Stretch = tuple[str, str]  # an owner, and text. The owner is a role, GENERATED, or empty
-
-
-class Rejection(jinja2.TemplateError):
-    """The template itself said no."""
 
 
 class _Generation(Extension):
@@ -93,7 +90,7 @@ def _to_json(
 
 
 def _reject(message: str) -> NoReturn:
-    raise Rejection(message)
+    raise jinja2.TemplateError(message)
 
 
 def _owner(item: Any) -> str:
@@ -150,19 +147,22 @@ def literal_text(source: str) -> str:
 class Renderer:
     """Safe to share between threads."""
 
-    def __init__(self, source: str, variables: dict[str, str], date: datetime.date, *, shows_owners: bool) -> None:
+    def __init__(self, source: str, variables: dict[str, Any], date: datetime.date, *, shows_owners: bool) -> None:
         sandbox = _environment(date, shows_owners=shows_owners)
         tree = sandbox.parse(source)
         self.has_marks = any(node.name == _GENERATION_FILTER for node in tree.find_all(nodes.Filter))
+        self.names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}  # those that it reads
         if shows_owners and not self.has_marks:
             tree.body = list(_with_owners(tree.body))
         limits.add_checks(tree)
         tree.set_lineno(1).set_environment(sandbox)
         self._template = sandbox.from_string(tree)
-        self._variables = {**sandbox.globals, **variables, "documents": None}
+        self._variables = {**sandbox.globals, "documents": None, **variables}
 
-    def render(self, messages: list[dict[str, Any]], tools: Any, *, prompts: bool = False) -> list[Stretch]:
-        variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompts}
+    def render(self, conversation: Conversation, *, prompts: bool = False) -> list[Stretch]:
+        messages, tools, own = conversation
+        variables = self._variables | own if own else self._variables
+        variables = {**variables, "messages": messages, "tools": tools, "add_generation_prompt": prompts}
         budget = variables[limits.BUDGET] = limits.Budget(messages)
         texts, length = [], 0
         for text in self._template.root_render_func(self._template.new_context(variables, shared=True)):

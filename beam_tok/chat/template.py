@@ -1,32 +1,68 @@
-"""From a conversation to segments with and without loss, in one render."""
+"""From a conversation to segments with and without loss, checked to hold all that the conversation does."""
 
+import contextlib
 import datetime
-import json
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jinja2
-import orjson
 
+from beam_tok.blocks.reasons import TEMPLATE_OMITS
 from beam_tok.chat import probes
 from beam_tok.chat.controls import Controls, Piece
+from beam_tok.chat.coverage import Coverage, Text
+from beam_tok.chat.forms import Forms
+from beam_tok.chat.kinds import split_reasoning, without
 from beam_tok.chat.limits import Endless
-from beam_tok.chat.messages import (
-    REASONING_FIELDS,
-    BadConversation,
-    Conversation,
-    Message,
-    is_text_parts,
-    with_arguments,
-)
-from beam_tok.chat.sandbox import Rejection, Renderer, Stretch
-from beam_tok.chat.turns import Part, marked_parts
+from beam_tok.chat.messages import REASONING_FIELDS, RESULT_ROLES, SYSTEM_ROLES, BadConversation, Conversation, Message
+from beam_tok.chat.sandbox import Renderer, Stretch, literal_text
+from beam_tok.chat.turns import Part, Turns, marked_parts
+from beam_tok.config.chat import KINDS
 
-_THINK, _END_THINK = "<think>", "</think>"
+_CACHED_MODES = 256
+# What may have to go too, since a template that takes no calls may not take their results either.
+_WITH_CALLS = ((), ("tool_results",), ("tool_calls", "tool_results"), ("tools", "tool_calls", "tool_results"))
+_OFTEN_REJECTED = (("system",), *_WITH_CALLS[1:], ("system", *_WITH_CALLS[-1]))
+_SHOWN = {
+    "system": "the text",
+    "user": "the text",
+    "assistant": "the text",
+    "text_beside_calls": "the text beside the calls",
+    "tool_calls": "the tool calls",
+    "tool_results": "the text",
+    "reasoning": "the reasoning",
+    "tools": "the tools",
+    "variables": "the text in chat_template_kwargs",
+}
+
+Switches = tuple[tuple[str, Any], ...]  # those of a record's variables that may change how a template frames a turn
 
 
 class UnsureTemplate(Exception):
     """Its argument says why the template can't be used."""
+
+
+class Segments(NamedTuple):
+    segments: list[tuple[Piece, bool]]
+    trimmed: int  # how many earlier answers the template printed without their reasoning
+
+
+class _Mode(NamedTuple):
+    """How the template behaves with one setting of its switches."""
+
+    turns: Turns
+    prints_reasoning: bool
+    doubt: str | None = None  # why the mask would be wrong
+    doubt_about_tools: str | None = None
+
+
+class _Render(NamedTuple):
+    stretches: list[Stretch]
+    messages: list[Message]  # in the form that was rendered
+    missing: list[Text]
+    trimmed: int
 
 
 class ChatTemplate:
@@ -35,7 +71,7 @@ class ChatTemplate:
     def __init__(
         self,
         source: str,
-        variables: dict[str, str],
+        variables: dict[str, Any],
         date: datetime.date,
         controls: Controls,
         *,
@@ -43,7 +79,7 @@ class ChatTemplate:
         parses: bool = False,
     ) -> None:
         self._controls, self._masks, self._parses = controls, masks, parses
-        self.warnings: list[str] = []
+        self._bos = variables.get("bos_token")
         try:
             self._plain = Renderer(source, variables, date, shows_owners=False)
             self._renderer = Renderer(source, variables, date, shows_owners=True) if masks else self._plain
@@ -51,118 +87,200 @@ class ChatTemplate:
             raise UnsureTemplate(f"line {error.lineno} is not valid Jinja ({error.message})") from None
         except (RecursionError, SyntaxError, ValueError) as error:  # Jinja makes Python of it, which has limits
             raise UnsureTemplate(f"it is nested too deeply, or Jinja can't compile it ({error})") from None
-        self._takes_text, self._takes_parts = self._shows(str), self._shows(_as_parts)
-        self._doubt_about_tools: str | None = None
-        if masks:
-            self._turns = probes.learn_turns(self._render, controls, variables.get("bos_token"))
-            self._check()
+        self.names, spelled = self._plain.names, literal_text(source)
+        self._forms = Forms(self._plain_text, spelled)
+        self._coverage = Coverage(self._plain_text, spelled, self.names)
+        self._mode = functools.lru_cache(_CACHED_MODES)(self._learn_mode)
+        self.warnings = list(self._check()) if masks else []
 
-    def segments(self, conversation: Conversation) -> list[tuple[Piece, bool]]:
-        if self._doubt_about_tools and any(m.get("tool_calls") or m["role"] == "tool" for m in conversation.messages):
-            raise BadConversation(f"with tools in this chat template, {self._doubt_about_tools}", "unsure_mask")
-        split = self._controls.split if self._parses else self._controls.pieces
+    def segments(self, conversation: Conversation, omitted: tuple[str, ...] = ()) -> Segments:
+        """Render a conversation, or raise `BadConversation`. `omitted` is its source's `chat.omit`, for the advice."""
         try:
-            parts = _joined(self._parts(self._render(conversation)))
+            mode = self._mode(self._switches(conversation.variables) if conversation.variables else ())
+            render = self._whole_render(conversation, mode, omitted)
         except Endless as error:
             raise BadConversation(f"the chat template doesn't finish on it: {error}", "template_rejects") from None
-        if self._masks and any(m.get("weight") == 0 and m["role"] == "assistant" for m in conversation.messages):
+        if mode.doubt:
+            raise BadConversation(f"with its chat_template_kwargs, {mode.doubt}", "unsure_mask")
+        if mode.doubt_about_tools and any(m.get("tool_calls") or m["role"] in RESULT_ROLES for m in render.messages):
+            raise BadConversation(f"with tools in this chat template, {mode.doubt_about_tools}", "unsure_mask")
+        parts = _joined(self._parts(render.stretches, mode.turns))
+        if self._masks and 0 in [m.get("weight") for m in conversation.messages if m["role"] == "assistant"]:
             parts = _by_weight(list(parts), conversation.messages)
-        return [(piece, loss) for text, loss in parts for piece in split(text) if piece != ""]
+        split = self._controls.split if self._parses else self._controls.pieces
+        return Segments([(piece, loss) for text, loss in parts for piece in split(text) if piece != ""], render.trimmed)
 
-    def _parts(self, stretches: list[Stretch]) -> list[Part]:
+    def _plain_text(self, conversation: Conversation) -> str:
+        return _text(self._plain.render(conversation))
+
+    def _parts(self, stretches: list[Stretch], turns: Turns) -> list[Part]:
         if not self._masks:
             return [(text, True) for _, text in stretches]
-        return marked_parts(stretches) if self._renderer.has_marks else self._turns.parts(stretches)
+        return marked_parts(stretches) if self._renderer.has_marks else turns.parts(stretches)
 
     def _defused(self, message: Message) -> Message:
         """Break up the control tokens that a message spells. An answer keeps those that aren't special.
 
         It also keeps those of a reasoning block at its start, since that is how most data sets store one.
         """
-        controls = self._controls.in_answers if message["role"] == "assistant" else self._controls
-        content, defuse = message.get("content"), controls.defused_text
-        if type(content) is not str:
-            return controls.defused(message)
-        if message["role"] == "assistant" and _END_THINK in content and not any(map(message.get, REASONING_FIELDS)):
-            thought, _, answer = content.partition(_END_THINK)
-            start = thought.index(_THINK) + len(_THINK) if thought.lstrip().startswith(_THINK) else 0
-            content = thought[:start] + defuse(thought[start:]) + _END_THINK + defuse(answer)
-        else:
-            content = defuse(content)
-        if len(message) == 2 and content is message["content"]:
-            return message
-        others = message if len(message) == 2 else controls.defused(message)
-        return {**others, "content": content}
+        is_answer = message["role"] == "assistant"
+        controls = self._controls.in_answers if is_answer else self._controls
+        content = message.get("content")
+        if type(content) is str and len(message) == 2:
+            text = _defused_answer(content, controls) if is_answer else controls.defused_text(content)
+            return message if text is content else message | {"content": text}
+        new: Message = controls.defused(message)
+        if is_answer and content and not any(map(message.get, REASONING_FIELDS)):
+            if type(content) is str:
+                new["content"] = _defused_answer(content, controls)
+            elif content[0]["type"] == "text":
+                new["content"][0]["text"] = _defused_answer(content[0]["text"], controls)
+        return new
 
-    def _render(
-        self, conversation: Conversation, prompts: bool = False, renderer: Renderer | None = None
-    ) -> list[Stretch]:
-        """Where the template fails on the messages as they are, their other usual forms are tried."""
-        failure = ""
-        tools = conversation.tools if self._parses else self._controls.defused(conversation.tools)
-        for form in _forms(conversation.messages):
+    def _renders(
+        self, conversation: Conversation, renderer: Renderer, prompts: bool = False
+    ) -> Iterator[tuple[Conversation, list[Stretch]]]:
+        """Yield each form of the conversation that the template takes, with its output. Raise if there is none."""
+        failure, has_rendered = "", False
+        for form in self._forms.of(conversation):
+            messages, tools, variables = form
+            if not self._parses:
+                defused = self._controls.defused
+                own = variables and {name: defused(value) for name, value in variables.items()}
+                form = Conversation(list(map(self._defused, messages)), tools and defused(tools), own)
             try:
-                messages = [self._fitted(message if self._parses else self._defused(message)) for message in form]
-                return (renderer or self._renderer).render(messages, tools, prompts=prompts)
+                stretches = renderer.render(form, prompts=prompts)
             except (MemoryError, Endless):
                 raise
             except Exception as error:  # a template can raise anything
                 failure = failure or str(error)  # the error itself would hold this frame, and the block, in a cycle
-                if isinstance(error, Rejection):
-                    break
-        raise BadConversation(f"the chat template rejects it: {failure:.300}", "template_rejects")
+            else:
+                has_rendered = True
+                yield form, stretches
+        if not has_rendered:
+            raise BadConversation(f"the chat template rejects it: {failure:.300}", "template_rejects")
 
-    def _fitted(self, message: Message) -> Message:
-        """With the content in a form that the template prints, and reasoning under the names that templates read."""
-        content = message.get("content")
-        if isinstance(content, str):
-            if self._takes_parts and not self._takes_text:
-                message = message | {"content": _as_parts(content)}
-            if len(message) == 2:
-                return message
-        elif not self._takes_parts and is_text_parts(content):
-            message = message | {"content": "".join(str(part["text"]) for part in message["content"])}
-        for field in REASONING_FIELDS:
-            if field in message:
-                return {"thinking": message[field], **message, "reasoning_content": message[field]}
-        return message
+    def _checked_render(self, conversation: Conversation, mode: _Mode) -> _Render:
+        """Return the render of the first form that reaches the output whole, or else of the one that loses least."""
+        renders = []
+        for form, stretches in self._renders(conversation, self._renderer):
+            if not (missing := self._coverage.missing(form, _text(stretches))):
+                return _Render(stretches, form.messages, missing, 0)
+            trimmed = {text.message for text in missing if _is_trimmed(text, form.messages, mode)}
+            missing = [text for text in missing if not _is_trimmed(text, form.messages, mode)]
+            renders.append(_Render(stretches, form.messages, missing, len(trimmed)))
+            if not missing:
+                return renders[-1]
+        return min(renders, key=lambda render: len({text[:2] for text in render.missing}))
 
-    def _shows(self, form: Any) -> bool:
-        """Whether the template prints contents of this form, and not Python's view of them."""
-        messages = [message | {"content": form(message["content"])} for message in probes.probe("ua").messages]
+    def _whole_render(self, conversation: Conversation, mode: _Mode, omitted: tuple[str, ...]) -> _Render:
+        """Return a render that leaves nothing out, or raise an error that says what can be done."""
         try:
-            text = "".join(text for _, text in self._plain.render(messages, None))
-        except Endless:
-            raise
-        except Exception:
-            return False
-        words = [message["content"] for message in probes.probe("ua").messages]
-        return all(word in text and f"'{word}'" not in text and f'"text": "{word}"' not in text for word in words)
+            render = self._checked_render(conversation, mode)
+        except BadConversation as error:
+            setting = self._working_omit(conversation, mode, omitted, _OFTEN_REJECTED)
+            advice = f" (it takes the rest with {setting})" if setting else ""
+            raise BadConversation(f"{error.args[0]}{advice}", error.reason) from None
+        if not render.missing:
+            return render
+        firsts: dict[str, Text] = {}
+        for text in render.missing:
+            firsts.setdefault(text.kind, text)
+        what = " and ".join(_SHOWN[text.kind] + _place(text, render.messages) for text in firsts.values())
+        tried = [{*firsts, *more} for more in _WITH_CALLS if firsts.keys() <= set(KINDS)]
+        setting = self._working_omit(conversation, mode, omitted, tried)
+        raise BadConversation(
+            f"the chat template doesn't print {what}. Set tokenizer.chat_template to a template that does, or "
+            + (f"leave that out with {setting}" if setting else "change the record"),
+            TEMPLATE_OMITS,
+        )
 
-    def _check(self) -> None:
+    def _working_omit(
+        self, conversation: Conversation, mode: _Mode, omitted: tuple[str, ...], choices: Iterable[Collection[str]]
+    ) -> str | None:
+        """Return the setting for the first choice of kinds without which the conversation is printed whole."""
+        for kinds in choices:
+            rest = without(conversation, kinds, Counter())
+            with contextlib.suppress(BadConversation):
+                if rest != conversation and not (rest.messages and self._checked_render(rest, mode).missing):
+                    return f"chat.omit: [{', '.join(kind for kind in KINDS if kind in kinds or kind in omitted)}]"
+        return None
+
+    def _switches(self, variables: dict[str, Any]) -> Switches:
+        def is_switch(value: Any) -> bool:
+            return isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
+
+        return tuple((name, value) for name, value in variables.items() if name in self.names and is_switch(value))
+
+    def _probe(self, switches: Switches, made_up: Conversation, prompts: bool = False) -> list[Stretch]:
+        return next(self._renders(made_up._replace(variables=dict(switches)), self._renderer, prompts))[1]
+
+    def _learn_mode(self, switches: Switches) -> _Mode:
+        render = functools.partial(self._probe, switches)
+        prints_reasoning = probes.prints_reasoning(render)
+        if not self._masks:
+            return _Mode(Turns(), prints_reasoning)
+        turns = probes.learn_turns(render, self._controls, self._bos)
+        doubts = (next(self._faults(all_kinds, switches, turns), None) for all_kinds in probes.ALL_PROBES)
+        return _Mode(turns, prints_reasoning, *doubts)
+
+    def _check(self) -> Iterator[str]:
+        """Raise `UnsureTemplate` if the mask would be wrong, and yield the warnings."""
+        mode = self._mode(())
         try:
-            parts = self._parts(self._render(probes.probe("ua")))
+            parts = self._parts(self._probe((), probes.probe("ua")), mode.turns)
         except BadConversation as error:
             raise UnsureTemplate(f"on one question with its answer, {error}") from None
-        if fault := next(self._faults(probes.PLAIN_PROBES), None):
-            raise UnsureTemplate(fault)
-        self._doubt_about_tools = next(self._faults(probes.TOOL_PROBES), None)
-        if self._doubt_about_tools:
-            self.warnings.append(f"with tools, {self._doubt_about_tools}, so such conversations are bad records")
+        if mode.doubt:
+            raise UnsureTemplate(mode.doubt)
+        if mode.doubt_about_tools:
+            yield f"with tools, {mode.doubt_about_tools}, so such conversations are bad records"
         if probes.lacks_end(parts):
-            self.warnings.append("no end token with loss follows the last answer, so a model may not learn to stop")
+            yield "no end token with loss follows the last answer, so a model may not learn to stop"
 
-    def _faults(self, all_kinds: tuple[str, ...]) -> Iterator[str]:
+    def _faults(self, all_kinds: tuple[str, ...], switches: Switches, turns: Turns) -> Iterator[str]:
         for kinds in all_kinds:
             try:
-                ((_, right),) = self._render(probes.probe(kinds), renderer=self._plain)
-                parts = self._parts(self._render(probes.probe(kinds)))
+                form, stretches = next(
+                    self._renders(probes.probe(kinds)._replace(variables=dict(switches)), self._renderer)
+                )
+                parts = self._parts(stretches, turns)
             except BadConversation as error:
                 yield from [str(error)] * (error.reason == "unsure_mask")
                 continue
-            if "".join(text for text, _ in parts) != right:
+            if "".join(text for text, _ in parts) != self._plain_text(form):
                 yield "it changes the text of a generation block after making it"
             yield from probes.faults(parts, kinds, has_marks=self._renderer.has_marks)
+
+
+def _text(stretches: list[Stretch]) -> str:
+    return "".join([text for _, text in stretches])
+
+
+def _defused_answer(text: str, controls: Controls) -> str:
+    if "<" not in text:  # the fastest search that Python has
+        return controls.defused_text(text)
+    opening, thought, closing, rest = split_reasoning(text)
+    return opening + controls.defused_text(thought) + closing + controls.defused_text(rest)
+
+
+def _is_trimmed(text: Text, messages: list[Message], mode: _Mode) -> bool:
+    """Whether a missing text is earlier reasoning that the template leaves out by design, as it does in use."""
+    if text.kind != "reasoning" or text.message is None:
+        return False
+    message, later = messages[text.message], (messages[n] for n in range(text.message + 1, len(messages)))
+    is_known = mode.prints_reasoning or not any(map(message.get, REASONING_FIELDS))  # or it was cut from the content
+    return is_known and any(each["role"] in ("user", "assistant") for each in later)
+
+
+def _place(text: Text, messages: list[Message]) -> str:
+    """Number a message among those of its role, since others may have been added or left out."""
+    if text.message is None:
+        return ""
+    groups = {"system message": SYSTEM_ROLES, "tool result": RESULT_ROLES, "answer": ("assistant",)}
+    role = messages[text.message]["role"]
+    name, roles = next(((name, own) for name, own in groups.items() if role in own), ("user message", (role,)))
+    return f" of {name} {sum(message['role'] in roles for message in messages[: text.message + 1])}"
 
 
 def _joined(parts: list[Part]) -> Iterator[Part]:
@@ -183,33 +301,3 @@ def _by_weight(parts: list[Part], messages: list[Message]) -> Iterator[Part]:
         raise BadConversation("an answer has weight 0, but the chat template doesn't keep answers apart", "unsure_mask")
     is_wanted = iter(wanted)
     return ((text, loss and next(is_wanted)) for text, loss in parts)
-
-
-def _as_parts(text: str) -> list[Message]:
-    return [{"type": "text", "text": text}]
-
-
-def _forms(messages: list[Message]) -> Iterator[list[Message]]:
-    yield messages
-    if any("content" not in message for message in messages):
-        messages = [{"content": "", **message} for message in messages]
-        yield messages
-    if any(message.get("tool_calls") for message in messages):
-        for change in (_as_object, _as_json):
-            yield [_with_calls(message, change) for message in messages]
-
-
-def _with_calls(message: Message, change: Any) -> Message:
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": [with_arguments(call, change) for call in calls]} if calls else message
-
-
-def _as_object(arguments: Any) -> Any:
-    try:
-        return orjson.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        return arguments
-
-
-def _as_json(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

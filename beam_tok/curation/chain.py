@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import CHANGED, COLUMN_TYPES, DROPPED, FIELD, PARTS, Block
+from beam_tok.blocks import CHANGED, COLUMN_TYPES, DROPPED, FIELD, PARTS, Block, Mask
 from beam_tok.blocks.reasons import EMPTY_TEXT
 from beam_tok.curation.columns import as_mask, is_blank
 from beam_tok.curation.parts import judge_parts
@@ -31,10 +31,11 @@ class Link(NamedTuple):
     label: str
     judge: Judge
     only_rewrites: bool = False  # see Step
+    masks: bool = False
 
     def outcome(self, documents: pa.Table) -> Outcome:
         if PARTS in documents.column_names and "text" in documents.column_names:
-            return judge_parts(self.judge, documents, self.label, only_rewrites=self.only_rewrites)
+            return judge_parts(self.judge, documents, self.label, only_rewrites=self.only_rewrites, masks=self.masks)
         return self.judge(documents)
 
 
@@ -57,6 +58,10 @@ def with_dropped_masked(block: Block, links: Sequence[Link]) -> Block:
 
 
 def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
+    return step_with_outcome(block, link, meter)[0]
+
+
+def step_with_outcome(block: Block, link: Link, meter: Meter = unmetered) -> tuple[Block, Outcome]:
     started = time.perf_counter()
     if block.has_text:  # a user's step may have left another type of string
         block = block.with_column("text", block.table["text"].cast(pa.large_string()))
@@ -68,7 +73,7 @@ def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
     numbers = {"blocks": 1, "documents_in": len(block), "documents_changed": changed, **drops, **outcome.counts}
     meter(link.label, numbers | {"milliseconds": round(1000 * (time.perf_counter() - started))})
     counted = result.counted(**{step_count(block.steps, link.label, name): n for name, n in numbers.items()})
-    return replace(counted, steps=block.steps + 1)
+    return replace(counted, steps=block.steps + 1), outcome
 
 
 def _check_rows(outcome: Outcome, label: str, documents: int) -> None:
@@ -87,7 +92,7 @@ def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
     if outcome.text is None:
         return block.drop_each(outcome.drops, outcome.details), 0
     stays = ~np.logical_or.reduce([np.zeros(len(block), bool), *outcome.drops.values()])
-    is_new = stays & _differences(block.array("text"), outcome.text)
+    is_new = stays & changed_rows(block, outcome)
     block = block.drop_each(outcome.drops, outcome.details)
     if outcome.parts is not None:
         block = block.with_column(PARTS, outcome.parts.filter(stays))
@@ -105,6 +110,15 @@ def _with_column(block: Block, name: str, values: pa.Array) -> Block:
             except pa.ArrowException as error:
                 raise RunError(f'A step reads the column "{name}" as {kind}, which it is not: {error}') from None
     return block.with_column(name, values)
+
+
+def changed_rows(block: Block, outcome: Outcome) -> Mask:
+    """Mark the documents that an outcome rewrites. A conversation may change outside its text, as in its tools."""
+    is_new = np.zeros(len(block), bool)
+    for column, values in (("text", outcome.text), (PARTS, outcome.parts)):
+        if values is not None:
+            is_new |= _differences(block.array(column), values)
+    return is_new
 
 
 def _differences(old: pa.Array, new: pa.Array) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Carrying what a step does to a joined text over to the messages or fields that get tokenized."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,19 +9,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.blocks import PARTS, Ints, Mask
+from beam_tok.chat.masking import AllTexts
 from beam_tok.chat.parts import SEPARATOR, Parts, joined, parts_in
 from beam_tok.curation.columns import as_mask, texts_of
 from beam_tok.curation.step import Judge, Outcome
 from beam_tok.errors import RunError
 
 
-def judge_parts(judge: Judge, documents: pa.Table, label: str, *, only_rewrites: bool) -> Outcome:
-    """A step judges each whole text. Where it changes one, it is then given each part on its own."""
+def judge_parts(judge: Judge, documents: pa.Table, label: str, *, only_rewrites: bool, masks: bool) -> Outcome:
+    """A step judges each whole text. Where it changes one, it is then given each part on its own.
+
+    A step that masks is given every string, also those that are no part of the joined text, such as names and tools.
+    """
     if only_rewrites:
         rows = np.arange(len(documents))
-        wholes = parts_in(documents[PARTS])
-        outcome, texts, _ = _on_each_part(judge, documents, rows, wholes)
-        return _with_parts(Outcome(counts=outcome.counts), documents, rows, wholes, texts)
+        views = [AllTexts(each) if masks else each for each in parts_in(documents[PARTS])]
+        outcome, texts, _ = _on_each_part(judge, documents, rows, views)
+        return _with_parts(Outcome(counts=outcome.counts), documents, rows, views, texts)
     outcome = judge(documents)
     if outcome.text is None or len(outcome.text) != len(documents):
         return outcome
@@ -49,7 +54,7 @@ def _dropped(outcome: Outcome, count: int) -> Mask:
 
 
 def _on_each_part(
-    judge: Judge, documents: pa.Table, rows: Ints, wholes: list[Parts]
+    judge: Judge, documents: pa.Table, rows: Ints, wholes: Sequence[Parts | AllTexts]
 ) -> tuple[Outcome, list[list[str]], Mask]:
     """Also each document's new texts, and whether the step dropped one of them. Empty ones stay as they are."""
     old = [whole.texts() for whole in wholes]
@@ -75,7 +80,7 @@ def _cut_alike(text: str, old: list[str]) -> list[str] | None:
 
 
 def _with_parts(
-    outcome: Outcome, documents: pa.Table, rows: Ints, wholes: list[Parts], texts: list[list[str]]
+    outcome: Outcome, documents: pa.Table, rows: Ints, wholes: Sequence[Parts | AllTexts], texts: list[list[str]]
 ) -> Outcome:
     changed = [whole.with_texts(own) for whole, own in zip(wholes, texts, strict=True)]
     marked = pa.array(np.isin(np.arange(len(documents)), rows))

@@ -16,6 +16,7 @@ StandIn = Annotated[Text, Field(max_length=100)]
 
 class Pii(Step):
     name: ClassVar[str] = "pii"
+    version: ClassVar[int] = 2
     rewrites: ClassVar[bool] = True
     fits_parts = True
     masks = True

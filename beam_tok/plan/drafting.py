@@ -29,7 +29,7 @@ from beam_tok.sources.hub.conversion import partial_warning
 from beam_tok.sources.hub.source import as_card_says
 from beam_tok.sources.listing import list_files
 from beam_tok.sources.notices import warn_anew
-from beam_tok.sources.parts import reader_class
+from beam_tok.sources.parts import reader_class, with_chat_field
 from beam_tok.sources.stored import stored_types
 from beam_tok.storage import absolute
 from beam_tok.tokenization.additions import with_tokens
@@ -66,10 +66,12 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
     all_outputs = [output for each in stored.values() for output in each]
     tokenizer_files, tokenizer = _tokenizer(config, access, all_outputs) if config.tokenizes else (None, None)
     chat = None
-    if config.tokenizes and _renders_chat(config):
+    has_tokenizer = bool(tokenizer_files or config.tokenizer.train)  # a preview may have none
+    if config.tokenizes and has_tokenizer and _renders_chat(config):
         chat = find_chat(config.tokenizer, tokenizer_files, tokenizer, access.storage)
         tokenizer_files = tokenizer_files and chat.saved_with(tokenizer_files)
-    _check_encoding(config, tokenizer_files, tokenizer, chat)
+    if has_tokenizer:
+        _check_encoding(config, tokenizer_files, tokenizer, chat)
 
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
     columns = plan_columns(config, seen)
@@ -178,6 +180,7 @@ def _look_at(
     files, skipped, passed_over = list_files(source, storage, config.output)
     if warning := partial_warning(file.path for file in files):
         logger.warning(warning)
+    source = with_chat_field(source, files, storage, config.max_record_size)
     named = named_fields(config, source)
     columns = tuple(Column(field, field, "string") for field in named)
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters

@@ -15,7 +15,7 @@ from beam_tok.config.template import parse_template
 from beam_tok.errors import ConfigError, listed
 from beam_tok.plan.model import Plan
 from beam_tok.sources.fields import text_fields
-from beam_tok.sources.parts import TOOLS
+from beam_tok.sources.parts import TOOLS, VARIABLES
 
 _MESSAGES, _FIELDS = "messages", "fields"
 
@@ -41,7 +41,8 @@ def check_parts(plan: Plan) -> None:
 
 def saved_types(config: Config) -> dict[str, pa.DataType]:
     """The saved documents of all sources share one schema."""
-    types = {_MESSAGES: pa.large_string(), TOOLS: pa.large_string()} if any(s.chat for s in config.sources) else {}
+    has_chat = any(source.chat for source in config.sources)
+    types = dict.fromkeys((_MESSAGES, TOOLS, VARIABLES), pa.large_string()) if has_chat else {}
     if fields := sorted({field for s in config.sources if s.prompt is not None for field in text_fields(s)}):
         types[_FIELDS] = pa.struct(dict.fromkeys(fields, pa.large_string()))
     return types
@@ -50,8 +51,8 @@ def saved_types(config: Config) -> dict[str, pa.DataType]:
 def _saved_values(parts: Conversation | Pair) -> dict[str, Any]:
     if isinstance(parts, Pair):
         return {_FIELDS: parts.values}
-    tools = None if parts.tools is None else orjson.dumps(parts.tools)
-    return {_MESSAGES: orjson.dumps(parts.messages), TOOLS: tools}
+    values = {_MESSAGES: parts.messages, TOOLS: parts.tools, VARIABLES: parts.variables}
+    return {name: orjson.dumps(value) for name, value in values.items() if value is not None}
 
 
 def with_saved_parts(documents: pa.Table, config: Config) -> pa.Table:
@@ -78,7 +79,8 @@ def reading_saved_parts(source: SourceConfig, origins: list[dict[str, Any]]) -> 
 
 def settings_to_read(origin: Mapping[str, Any]) -> dict[str, Any]:
     if chat := origin.get("chat"):
-        return {"chat": ChatConfig(field=_MESSAGES, loss=chat["loss"])}
+        # The saved messages already hold the system prompt. A kept column of that name has not been curated.
+        return {"chat": ChatConfig.model_validate({**chat, "field": _MESSAGES, "system_field": ""})}
     return {key: _with_saved_fields(origin[key]) for key in ("prompt", "completion") if origin.get(key) is not None}
 
 

@@ -4,12 +4,10 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from beam_tok.blocks import ROW, Block
+from beam_tok.blocks import PARTS, ROW, Block
 from beam_tok.blocks.reasons import EMPTY_TEXT
-from beam_tok.curation.chain import Link, run_step
-from beam_tok.curation.columns import as_mask
+from beam_tok.curation.chain import Link, changed_rows, step_with_outcome
 from beam_tok.curation.step import Finding, Outcome
 from beam_tok.pages.excerpts import difference, excerpt
 from beam_tok.pages.funnel import Example, Stage
@@ -19,14 +17,7 @@ _MOST_REASONS = 100  # of one step, that get examples
 
 def watched(block: Block, link: Link, examples: int) -> tuple[Block, Stage]:
     """Return the block after the step, and the step's account."""
-    outcome = Outcome()
-
-    def judge(documents: pa.Table) -> Outcome:
-        nonlocal outcome
-        outcome = link.judge(documents)
-        return outcome
-
-    after = run_step(block, Link(link.label, judge))
+    after, outcome = step_with_outcome(block, link)
     stays = np.isin(block.values(ROW), after.values(ROW))
     by_reason = defaultdict(list)
     for row in np.flatnonzero(~stays).tolist():
@@ -36,10 +27,9 @@ def watched(block: Block, link: Link, examples: int) -> tuple[Block, Stage]:
     for reason, _ in stage.dropped.most_common(_MOST_REASONS if examples else 0):
         stage.examples[reason] = [_dropped(block, outcome, reason, row) for row in _spread(by_reason[reason], examples)]
     if outcome.text is not None:
-        is_new = as_mask(pc.not_equal(block.array("text"), outcome.text))
-        changed = np.flatnonzero(stays & is_new).tolist()
+        changed = np.flatnonzero(stays & changed_rows(block, outcome)).tolist()
         stage.changed = len(changed)
-        stage.rewrites = [_rewritten(block, outcome.text, row) for row in _spread(changed, examples)]
+        stage.rewrites = [_rewritten(block, outcome.text, outcome.parts, row) for row in _spread(changed, examples)]
     return after, stage
 
 
@@ -59,7 +49,9 @@ def _dropped(block: Block, outcome: Outcome, reason: str, row: int) -> Example:
     return Example.of(block.array("id")[row].as_py(), block.key.source, finding.note, parts)
 
 
-def _rewritten(block: Block, texts: pa.Array, row: int) -> Example:
+def _rewritten(block: Block, texts: pa.Array, parts: pa.Array | None, row: int) -> Example:
     old, new = block.array("text")[row].as_py(), texts[row].as_py()
+    if old == new and parts is not None:  # the change lies outside the joined text
+        old, new = block.array(PARTS)[row].as_py(), parts[row].as_py()
     note = f"from {len(old):,} to {len(new):,} characters"
     return Example.of(block.array("id")[row].as_py(), block.key.source, note, difference(old, new))

@@ -114,6 +114,8 @@ class SourceTotals(Stored):
     documents_repeated: int = 0
     documents_written: int = 0
     dropped: dict[str, int] = Field(default_factory=dict)
+    omitted: dict[str, int] = Field(default_factory=dict)  # by chat.omit, from the records read
+    reasoning_trimmed: int = 0  # earlier answers that the chat template printed without their reasoning
     documents_changed: int = 0  # by any step
     documents_truncated: int = 0  # by max_tokens
     documents_split: int = 0  # into windows; each window past the first is in `documents_repeated`

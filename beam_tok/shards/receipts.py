@@ -12,6 +12,7 @@ from beam_tok.shards.manifest import Shard, SourceTotals, StepReport, Stored, St
 LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
 CHECKED = "tokens_checked"  # those among which unknown ones were counted
 WITH_LOSS = "tokens_with_loss"
+OMITTED = "omitted_"  # prefix of the counts of what chat.omit left out, by kind
 _STEP = "step "
 
 
@@ -65,6 +66,7 @@ def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
     lost, whole = numbers["tokens_unknown"] + skipped, numbers[CHECKED] + skipped
     return {name: numbers[name] for name in SourceTotals.model_fields} | {
         "dropped": {name.removeprefix(DROPPED): n for name, n in sorted(numbers.items()) if name.startswith(DROPPED)},
+        "omitted": {name.removeprefix(OMITTED): n for name, n in sorted(numbers.items()) if name.startswith(OMITTED)},
         "lengths": dict(sorted(lengths.items())),
         WITH_LOSS: numbers[WITH_LOSS] if any(name == WITH_LOSS for _, name in counts) else None,
         "unknown_rate": lost / whole if whole else None,

@@ -17,7 +17,8 @@ from beam_tok.sources.layouts import unwrapping
 ABSENT: Any = object()
 _KEPT_DEPTH = 254  # what orjson writes
 _USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
-_USUAL_FIELDS = {"text_field": _USUAL_TEXT_FIELDS, "chat.field": ("messages", "conversations", "conversation")}
+_USUAL_CHAT_FIELDS = ("messages", "conversations", "conversation", "completion")
+_USUAL_FIELDS = {"text_field": _USUAL_TEXT_FIELDS, "chat.field": _USUAL_CHAT_FIELDS}
 
 
 class Column(NamedTuple):

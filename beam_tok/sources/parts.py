@@ -1,7 +1,10 @@
 """Reading the sources whose documents are tokenized in segments: conversations, prompts, and code for fim."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,21 +14,29 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from beam_tok.blocks import DROPPED, FILE, PARTS, PLACE, Block, File, Span, Unit
-from beam_tok.chat.messages import BadConversation, parse_conversation
-from beam_tok.chat.parts import Pair, joined_texts
+from beam_tok.chat.kinds import without
+from beam_tok.chat.messages import BadConversation, Conversation, parse_conversation
+from beam_tok.chat.parts import Pair, joined_texts, parts_in
 from beam_tok.config import SourceConfig
+from beam_tok.config.chat import ChatConfig
 from beam_tok.config.template import parse_template
-from beam_tok.errors import InputError
+from beam_tok.errors import ConfigError, InputError
 from beam_tok.shards.folder import BAD_RECORDS
+from beam_tok.shards.receipts import OMITTED
 from beam_tok.sources.builder import file_place
 from beam_tok.sources.fields import ABSENT, is_nan, lookup
-from beam_tok.sources.formats.base import BadRecord, Request
+from beam_tok.sources.formats.base import BadLayout, BadRecord, Request
+from beam_tok.sources.glance import glance
 from beam_tok.sources.placed import bad_record_error
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import Placed, has_lines
 from beam_tok.sources.texts import TextMaker, field_values, missing
+from beam_tok.storage import Storage
 
-TOOLS, _SYSTEM = "tools", "system"
+TOOLS, _FUNCTIONS, VARIABLES = "tools", "functions", "chat_template_kwargs"
+_PROMPT, COMPLETION = "prompt", "completion"
+_MESSAGES = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:', re.DOTALL)
+_SAMPLE_SIZE = 10_000  # bytes
 _FILE = TypeAdapter(File, config={"defer_build": True})
 
 
@@ -33,20 +44,53 @@ class _Row(dict[str, Any]):
     """A record of Arrow's, in which each object has the keys of all others."""
 
 
-def _conversation(source: SourceConfig, field: str, record: Mapping[str, Any]) -> str:
-    if (messages := lookup(record, field)) is ABSENT:
-        raise missing(record, field, "chat.field", source)
-    tools = None if is_nan(given := record.get(TOOLS)) else given
+def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, Any]) -> str:
+    def beside(field: str) -> Any:
+        return None if not field or is_nan(value := record.get(field)) else value
+
+    messages, prompt = lookup(record, chat.field), None
+    is_pair = chat.field in (_PROMPT, COMPLETION) or (chat.field == "messages" and messages in (ABSENT, None))
+    if is_pair and (completion := beside(COMPLETION)) and beside(_PROMPT):
+        messages, prompt = _as_messages(completion, "assistant"), _as_messages(beside(_PROMPT), "user")
+    if messages is ABSENT:
+        raise missing(record, chat.field, "chat.field", source)
     try:
-        parsed = parse_conversation(messages, tools, record.get(_SYSTEM), from_structs=type(record) is _Row)
+        parsed = parse_conversation(
+            messages,
+            beside(TOOLS),
+            beside(chat.system_field),
+            prompt=prompt,
+            functions=beside(_FUNCTIONS),
+            variables=beside(VARIABLES),
+            from_structs=type(record) is _Row,
+        )
         return parsed.to_json().decode()
     except BadConversation as bad:
-        raise BadRecord(bad.reason, f"holds no sound conversation: {bad.args[0]}. Mend it.") from None
+        raise BadRecord(bad.reason, f"holds no sound conversation: {bad.args[0]}. Repair it.") from None
+
+
+def _as_messages(given: Any, role: str) -> Any:
+    """A prompt or a completion is a list of messages, the JSON of one, or the text of a single message."""
+    return [{"role": role, "content": given}] if isinstance(given, str) and not _MESSAGES.match(given) else given
+
+
+def _with_omissions(block: Block, kinds: Collection[str]) -> Block:
+    """Apply `chat.omit` before curation, so that steps and dedup see only what gets tokenized."""
+    counts: Counter[str] = Counter()
+    conversations = (each for each in parts_in(block.array("text")) if isinstance(each, Conversation))
+    kept = pa.array([without(each, kinds, counts).to_json() for each in conversations], pa.large_string())
+    return block.with_column("text", kept).counted(**{OMITTED + kind: number for kind, number in counts.items()})
 
 
 def _pair(source: SourceConfig, record: Mapping[str, Any]) -> str:
-    prompt = field_values(parse_template(source.prompt or ""), "prompt", source, record)
-    completion = field_values(parse_template(source.completion or ""), "completion", source, record)
+    try:
+        prompt = field_values(parse_template(source.prompt or ""), "prompt", source, record)
+        completion = field_values(parse_template(source.completion or ""), "completion", source, record)
+    except BadRecord:
+        if isinstance(lookup(record, f"{COMPLETION}.0.role"), str):
+            problem = f'holds messages in "{COMPLETION}". Set chat: true in place of prompt and completion.'
+            raise BadLayout("wrong_type", problem) from None
+        raise
     try:
         return Pair(prompt | completion, list(completion)).to_json().decode()
     except TypeError:
@@ -60,12 +104,16 @@ class SegmentReader(Reader):
     def text_maker(self) -> TextMaker:
         """Parts are read as their JSON. So all that they hold counts towards a block's size and a missing id."""
         if self.source.chat:
-            return functools.partial(_conversation, self.source, self.source.chat.field)
+            return functools.partial(_conversation, self.source, self.source.chat)
         return functools.partial(_pair, self.source) if self.source.has_parts else super().text_maker()
 
     def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
         request = super().request(span, warn)
-        return replace(request, wanted=(*request.wanted, TOOLS, _SYSTEM)) if self.source.chat else request
+        if (chat := self.source.chat) is None:
+            return request
+        pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else ()
+        beside = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, chat.system_field, *pair))
+        return replace(request, wanted=(*request.wanted, *beside))
 
     def blocks_of(self, records: Iterable[Any], unit: Unit) -> Iterator[Block]:
         files: list[File] = []
@@ -80,10 +128,30 @@ class SegmentReader(Reader):
         for block in super().blocks_of(noted(), unit):
             block = block.with_column(FILE, _files_of(block, files))
             del files[:-2]  # the next block's first record has been read already
+            if self.source.chat and self.source.chat.omit:
+                block = _with_omissions(block, self.source.chat.omit)
             if self.source.has_parts:
                 parts = block.array("text")
                 block = block.with_column(PARTS, parts).with_column("text", joined_texts(parts))
             yield block
+
+
+def with_chat_field(source: SourceConfig, files: list[File], storage: Storage, max_record_size: int) -> SourceConfig:
+    """If the source names no `chat.field` and its records have only `prompt` and `completion`, read those."""
+    if source.chat is None or "field" in source.chat.model_fields_set:
+        return source
+    for field in (source.chat.field, COMPLETION):
+        chosen = source.model_copy(update={"chat": source.chat.model_copy(update={"field": field})})
+        needed = dict.fromkeys((_PROMPT, field) if field == COMPLETION else (field,), "chat.field")
+        with contextlib.suppress(ConfigError, InputError):  # the launch's own sample words the error
+            glance(
+                files,
+                SegmentReader(chosen, storage, (), 0, max_record_size, skips_bad_records=True),
+                needed,
+                _SAMPLE_SIZE,
+            )
+            return source if field == source.chat.field else chosen
+    return source
 
 
 def reader_class(source: SourceConfig) -> type[Reader]:

@@ -3,26 +3,36 @@
 import contextlib
 import re
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import NamedTuple
 
 import jinja2
 
+from beam_tok.blocks import Mask, Tokens
+from beam_tok.blocks.reasons import TEMPLATE_OMITS
 from beam_tok.chat.controls import Controls
 from beam_tok.chat.limits import Endless
 from beam_tok.chat.messages import BadConversation, Conversation
 from beam_tok.chat.probes import probe
 from beam_tok.chat.sandbox import literal_text
-from beam_tok.chat.template import ChatTemplate, UnsureTemplate
-from beam_tok.errors import ConfigError
+from beam_tok.chat.template import ChatTemplate, Segments, UnsureTemplate
+from beam_tok.config.chat import ChatConfig
+from beam_tok.errors import ConfigError, suggest
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.tokenization.chat_files import Chat
-from beam_tok.tokenization.segments import Document, Failure, Masked, SegmentEncoder
+from beam_tok.tokenization.segments import Failure, SegmentEncoder
 from beam_tok.tokenization.twins import added_tokens
-
-Loss = Literal["assistant", "all"]
 
 _BARRED = re.compile(r"<[|｜].+[|｜]>")  # templates also build these from pieces, such as a role
 _NO_ANSWER = Failure("nothing_to_learn", "it has no assistant's message to learn from")
+
+
+class Conversations(NamedTuple):
+    """Like `Masked`, with the number of answers in each conversation whose reasoning the template trimmed."""
+
+    tokens: Tokens
+    mask: Mask
+    failures: dict[int, Failure]
+    trimmed: dict[int, int]  # by the conversation's index, where it isn't 0
 
 
 def _markers(chat: Chat, tokens: Collection[str]) -> list[str]:
@@ -35,11 +45,14 @@ def _markers(chat: Chat, tokens: Collection[str]) -> list[str]:
     return [token for token in tags if token in spelled or _BARRED.fullmatch(token)]
 
 
-def load_templates(chat: Chat, controls: Controls, loss: Loss, *, parses: bool = False) -> dict[str, ChatTemplate]:
+def load_templates(
+    chat: Chat, controls: Controls, settings: ChatConfig, *, parses: bool = False
+) -> dict[str, ChatTemplate]:
     """Refuses a template on which the mask can't be made sure."""
+    variables = chat.variables | settings.variables
     try:
         return {
-            name: ChatTemplate(source, chat.variables, chat.date, controls, masks=loss != "all", parses=parses)
+            name: ChatTemplate(source, variables, chat.date, controls, masks=settings.loss != "all", parses=parses)
             for name, source in chat.templates.items()
         }
     except Endless as error:
@@ -57,30 +70,44 @@ def load_templates(chat: Chat, controls: Controls, loss: Loss, *, parses: bool =
 class ChatEncoder:
     """Safe to share between threads. Making one checks the template, so make one at launch too."""
 
-    def __init__(self, info: TokenizerInfo, content: bytes, chat: Chat, loss: Loss = "assistant") -> None:
+    def __init__(self, info: TokenizerInfo, content: bytes, chat: Chat, settings: ChatConfig) -> None:
         self._encoder = SegmentEncoder(info, content, _markers(chat, added_tokens(info, content)))
-        self._templates = load_templates(chat, self._encoder.controls, loss, parses=info.special_tokens == "parse")
-        self._needs_answer = loss == "assistant"
+        self._templates = load_templates(chat, self._encoder.controls, settings, parses=info.special_tokens == "parse")
+        self._needs_answer, self._omitted = settings.loss == "assistant", settings.omit
         doubts = dict.fromkeys(warning for template in self._templates.values() for warning in template.warnings)
         self.warnings = [
             f"In the chat template, {doubt}. To change that, set tokenizer.chat_template." for doubt in doubts
         ]
+        names = {name for template in self._templates.values() for name in template.names}
+        self.warnings += [
+            f'The chat template has no variable "{name}", so chat.variables.{name} has no effect.{suggest(name, names)}'
+            for name in settings.variables
+            if name not in names
+        ]
         failure = self.encode([probe("ua")]).failures.get(0)
+        if failure and failure.reason == TEMPLATE_OMITS:
+            raise ConfigError(
+                "The chat template doesn't print all of one question with its answer. "
+                "Set tokenizer.chat_template to a template that does."
+            )
         if failure and failure.reason != "template_rejects":
             raise ConfigError(
                 f"The chat template doesn't fit the tokenizer {info.name}: on one question with its answer, "
                 f"{failure.message}. Use the template's own tokenizer, or set tokenizer.chat_template."
             )
 
-    def encode(self, conversations: Sequence[Conversation]) -> Masked:
+    def encode(self, conversations: Sequence[Conversation]) -> Conversations:
         """The template's ids, with no BOS or EOS added."""
-        return self._encoder.encode([self._segments(conversation) for conversation in conversations])
+        made = list(map(self._segments, conversations))
+        masked = self._encoder.encode([each if isinstance(each, Failure) else each.segments for each in made])
+        trimmed = {row: each.trimmed for row, each in enumerate(made) if isinstance(each, Segments) and each.trimmed}
+        return Conversations(*masked, trimmed)
 
-    def _segments(self, conversation: Conversation) -> Document:
+    def _segments(self, conversation: Conversation) -> Segments | Failure:
         if self._needs_answer and not any(message["role"] == "assistant" for message in conversation.messages):
             return _NO_ANSWER
         name = "tool_use" if conversation.tools is not None and "tool_use" in self._templates else "default"
         try:
-            return self._templates[name].segments(conversation)
+            return self._templates[name].segments(conversation, self._omitted)
         except BadConversation as error:
             return Failure(error.reason, error.args[0])

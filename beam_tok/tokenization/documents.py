@@ -15,7 +15,7 @@ from beam_tok.config import Config, SourceConfig
 from beam_tok.config.template import parse_template
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.tokenization.chat_files import Chat
-from beam_tok.tokenization.conversations import ChatEncoder, load_templates
+from beam_tok.tokenization.conversations import ChatEncoder, Conversations, load_templates
 from beam_tok.tokenization.encoder import Encoder
 from beam_tok.tokenization.fim import encode_fim, find_markers
 from beam_tok.tokenization.segments import Failure, Masked, SegmentEncoder, encode_pairs
@@ -80,7 +80,7 @@ class Encoders:
     def _conversations(self, source: SourceConfig) -> ChatEncoder:
         chat, settings = self._chat, source.chat
         assert chat and settings
-        return self._once(settings.loss, lambda: ChatEncoder(self.info, self._content, chat, settings.loss))
+        return self._once(settings.model_dump_json(), lambda: ChatEncoder(self.info, self._content, chat, settings))
 
     @functools.cached_property
     def _added_tokens(self) -> list[str]:
@@ -113,7 +113,7 @@ class Encoders:
         return Encoded(tokens if source.has_parts else tokens._replace(loss=None), failures)
 
     @_without_collections()
-    def _encode_segments(self, source: SourceConfig, block: Block) -> Masked:
+    def _encode_segments(self, source: SourceConfig, block: Block) -> Masked | Conversations:
         if source.fim:
             markers, texts = find_markers(source.fim, self._added_tokens), block.array("text").to_pylist()
             encoder, for_parts = self._segments(markers), self._fim_parts(markers)
@@ -146,4 +146,4 @@ def check_before_training(config: Config, chat: Chat | None) -> None:
         if source.fim:
             find_markers(source.fim, config.tokenizer.add_tokens)
         if source.chat and chat:
-            load_templates(chat, Controls({}), source.chat.loss)
+            load_templates(chat, Controls({}), source.chat)

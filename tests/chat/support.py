@@ -3,6 +3,7 @@
 import itertools
 
 from beam_tok.config import PackConfig, TokenizerConfig
+from beam_tok.config.chat import ChatConfig
 from beam_tok.storage import Storage
 from beam_tok.tokenization.additions import with_tokens
 from beam_tok.tokenization.chat_files import find_chat
@@ -51,9 +52,10 @@ def resolved(path, **settings):
     return config, files, resolve_tokenizer(files, config, PackConfig())
 
 
-def chat_encoder(path, loss="assistant", **settings):
+def chat_encoder(path, loss="assistant", variables=None, **settings):
     config, files, info = resolved(path, **settings)
-    return ChatEncoder(info, files.content, find_chat(config, files, info, Storage({})), loss)
+    chat = ChatConfig(loss=loss, variables=variables or {})
+    return ChatEncoder(info, files.content, find_chat(config, files, info, Storage({})), chat)
 
 
 def shown(ids, mask, decode):

@@ -14,6 +14,7 @@ from beam_tok.chat.controls import Controls
 from beam_tok.chat.messages import BadConversation, parse_conversation
 from beam_tok.chat.parts import parts_from
 from beam_tok.config import PackConfig, SourceConfig, TrainConfig
+from beam_tok.config.chat import ChatConfig
 from beam_tok.storage import Storage
 from beam_tok.tokenization.chat_files import Chat, find_chat
 from beam_tok.tokenization.conversations import load_templates
@@ -25,6 +26,10 @@ from tests.support import make_texts, reference_ids, tokenizer_folder
 
 LOOP = "{%% for m in messages %%}%s{%% endfor %%}"
 CHATML = LOOP % "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+MARKED = LOOP % (
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+    "{% else %}{{ m.content }}{% endif %}-"
+)
 
 
 @functools.cache
@@ -113,8 +118,8 @@ def test_a_bad_conversation_spares_its_neighbours():
             "[q]«a</s>»",
         ),
         (
-            LOOP % "{% if m.role == 'assistant' %}{% generation %}={{ m.content }}{% endgeneration %}</s>{% endif %}",
-            "«=a»</s>",
+            MARKED.replace("{% generation %}", "{% generation %}=") + "</s>",
+            "q-«=a»-</s>",
         ),
         ("{{ strftime_now('%Y') }}" + LOOP % "{{ m.role[0] }}:{{ m.content }}</s>", "2024u:q</s>a:«a</s>»"),
     ],
@@ -124,19 +129,18 @@ def test_kinds_of_template(show, template, right):
 
 
 def test_calls_have_loss_and_their_results_have_none(show):
-    body = "{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}</s>"
-    template = "{{ tools | length if tools }}" + LOOP % body
-    assert show(template, [user("q"), call("</s>"), RESULT, assistant("a")], TOOLS) == (
-        '1user:q</s>assistant:«{"city":"</s>"}</s>»tool:heard3degrees</s>assistant:«a</s>»'
+    body = "{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}</s>"
+    template = "{{ tools[0].name if tools }}" + LOOP % body
+    assert show(template, [user("q"), call("</s>"), RESULT, assistant("a")], [{"name": "go"}]) == (
+        'gouser:q</s>assistant:«{"name":"weather","arguments":{"city":"</s>"}}</s>»tool:heard3degrees</s>assistant:«a</s>»'
     )
 
 
 def test_an_answer_of_weight_0_is_not_learned(show):
     messages = [user("a") | {"weight": 0}, assistant("b", weight=0.0), user("c"), assistant("d", weight=1)]
-    marked = LOOP % "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% endif %}-"
     assert re.findall("«(.*?)»", show(CHATML, messages), re.DOTALL) == ["d<|im_end|>"]
-    assert show(marked, messages) == "-b--«d»-"
-    assert show(marked.replace("' %}", "' and loop.last %}"), messages).reason == "unsure_mask"
+    assert show(MARKED, messages) == "a-b-c-«d»-"
+    assert show(MARKED.replace("' %}", "' and loop.last %}"), messages).reason == "unsure_mask"
     assert show(CHATML, messages[:2]).reason == "nothing_to_learn"
 
 
@@ -144,9 +148,9 @@ def test_sharegpt_may_keep_its_system_prompt_beside_the_messages():
     turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
     right = [SYSTEM, user("a"), assistant("b")]
     assert parse_conversation(turns, None, SYSTEM["content"]).messages == right
-    assert parse_conversation([{"from": "system", "value": SYSTEM["content"]}, *turns], None, "x").messages == right
-    for messages, system in ((turns, ""), (turns, float("nan")), (right[1:], "x")):
-        assert parse_conversation(messages, None, system).messages == right[1:]
+    assert parse_conversation(right, None, SYSTEM["content"]).messages == right
+    assert parse_conversation(right, None, "x").messages == [SYSTEM | {"content": "x"}, *right]
+    assert parse_conversation(turns, None, "").messages == right[1:]
 
 
 def test_arguments_in_a_map_of_arrows_are_an_object():
@@ -160,7 +164,7 @@ def test_a_conversation_that_the_template_rejects_is_a_failure(show):
     template = "{{ raise_exception('No system') if messages[0].role == 'system' }}" + CHATML
     assert show(template, [SYSTEM, user(), assistant()]) == (
         "template_rejects",
-        "the chat template rejects it: No system",
+        "the chat template rejects it: No system (it takes the rest with chat.omit: [system])",
     )
 
 
@@ -205,7 +209,7 @@ def test_a_template_without_end_is_stopped(monkeypatch, endless, cause):
 
     def load(template, loss):
         chat = Chat(templates={"default": template + CHATML}, variables={}, date="2024-07-26")
-        return load_templates(chat, Controls({}), loss)["default"]
+        return load_templates(chat, Controls({}), ChatConfig(loss=loss))["default"]
 
     for loss in ("assistant", "all"):
         with pytest.raises(ConfigError, match=f"doesn't finish.*{cause}"):
@@ -213,7 +217,8 @@ def test_a_template_without_end_is_stopped(monkeypatch, endless, cause):
     template = load(f"{{% if messages[0].content == 'go' %}}{endless}{{% endif %}}", "assistant")
     with pytest.raises(BadConversation, match=f"doesn't finish.*{cause}"):
         template.segments(parse_conversation([user("go"), assistant()]))
-    assert ("a" * 9999 + "<|im_end|>", True) in template.segments(parse_conversation([user(), assistant("a" * 9999)]))
+    segments, _ = template.segments(parse_conversation([user(), assistant("a" * 9999)]))
+    assert ("a" * 9999 + "<|im_end|>", True) in segments
 
 
 def warnings_for(path, *sources):
@@ -287,10 +292,10 @@ def test_other_forms_of_messages_become_the_usual_one():
         {"role": "tool", "content": "7"},
         assistant("a"),
     ]
-    assert parse_conversation([{"from": who, "value": text} for who, text in shared]) == (right, None)
-    assert parse_conversation(json.dumps(right), json.dumps(TOOLS)) == (right, TOOLS)
+    assert parse_conversation([{"from": who, "value": text} for who, text in shared]) == (right, None, None)
+    assert parse_conversation(json.dumps(right), json.dumps(TOOLS)) == (right, TOOLS, None)
     padded = [{"content": None, "tool_calls": None} | message for message in right]
-    assert parse_conversation(padded, from_structs=True) == (right, None)
+    assert parse_conversation(padded, from_structs=True) == (right, None, None)
 
 
 @pytest.mark.parametrize(
@@ -316,4 +321,4 @@ def test_curation_can_read_and_replace_every_text():
     before = parse_conversation([user("q"), call("bern"), assistant("a", reasoning_content="r")], TOOLS)
     assert before.texts() == ["q", "", "bern", "r", "a"]
     after = parts_from(before.with_texts(text.upper() for text in before.texts()).to_json())
-    assert after == ([user("Q"), call("BERN"), assistant("A", reasoning_content="R")], TOOLS)
+    assert after == ([user("Q"), call("BERN"), assistant("A", reasoning_content="R")], TOOLS, None)

@@ -23,6 +23,7 @@ from beam_tok.chat.controls import Controls
 from beam_tok.chat.messages import BadConversation, parse_conversation
 from beam_tok.config import load_config
 from beam_tok.config.access import separate_access
+from beam_tok.config.chat import ChatConfig
 from beam_tok.curation.blocklist_file import compile_domains
 from beam_tok.curation.fasttext_file import model_labels
 from beam_tok.errors import BeamTokError
@@ -151,7 +152,7 @@ def mutated(content, rng):
 
 def render_conversations(template, _name):
     chat = Chat(templates={"default": template.decode(errors="replace")}, variables={}, date=datetime.date(2020, 1, 1))
-    loaded = load_templates(chat, Controls({"<|start|>": 1, "<|end|>": 2}), "assistant")["default"]
+    loaded = load_templates(chat, Controls({"<|start|>": 1, "<|end|>": 2}), ChatConfig())["default"]
     for record in CONVERSATIONS:
         with contextlib.suppress(BadConversation):
             loaded.segments(parse_conversation(record["messages"], record.get("tools")))

@@ -20,6 +20,10 @@ TURNS = (
     "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+WITH_TOOLS = "{{ tools | tojson if tools }}{{ rules }}" + TURNS.replace(
+    "{{ m.content }}",
+    "{{ m.reasoning_content if loop.last }}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}",
+)
 PAIR = {"prompt": "<|im_start|>{{Q}}: {question}\nA:", "completion": " {answer}"}
 
 
@@ -116,6 +120,18 @@ def test_a_rejected_conversation_is_named_and_can_be_mended(tmp_path):
     assert len(learned(run_job(source, tmp_path / "out", tokenizer=smol()))) == 5
 
 
+def test_the_advised_omit_works_on_the_same_output(tmp_path):
+    calling = {"id": "t", "messages": [user("q"), call("x"), RESULT, assistant("a")], "tools": TOOLS}
+    path = write_jsonl(tmp_path / "a.jsonl", [talk(0), calling, {"messages": [user(), call("y")]}])
+    with pytest.raises(InputError, match=r"line 2 .*the tool calls of answer 1.*chat.omit: \[tools, tool_calls\]\. To"):
+        run_job({"path": path, "chat": True}, tmp_path / "out", tokenizer=smol())
+    source = {"path": path, "chat": {"omit": ["tools", "tool_calls"]}}
+    output = run_job(source, tmp_path / "out", tokenizer=smol(), save_documents=True, save_dropped=True)
+    assert learned(output)["t"][1] == ids_of("a<|im_end|>")
+    assert (output.totals["omitted"], output.totals["dropped"]) == ({"tool_calls": 2, "tools": 1}, {"empty_text": 1})
+    verify(output)
+
+
 def test_parquet_gives_what_json_gives(tmp_path):
     other = [{"type": "function", "function": {"name": "time"}}]
     records = [
@@ -123,7 +139,7 @@ def test_parquet_gives_what_json_gives(tmp_path):
         {"id": "t", "messages": [user(), call("x"), RESULT, assistant()], "tools": TOOLS},
     ]
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
-    tokenizer = smol(chat_template="{{ tools[0].function | length if tools }}" + TURNS)
+    tokenizer = smol(chat_template="{{ tools[0].function | length if tools }}" + WITH_TOOLS)
     one, other = (
         learned(run_job({"path": path, "chat": True}, tmp_path / path.suffix[1:], tokenizer=tokenizer))
         for path in (tmp_path / "a.parquet", write_jsonl(tmp_path / "a.jsonl", records))

@@ -15,6 +15,13 @@ from tests.services.environments import environment
 
 # Besides white space, some twins teach what the generation prompt supplies, or an EOS after the last end token.
 TWINS_SURPLUS = {"<think>", "<|channel>thought", "</s>"}
+WORDS = r"(?:said|heard)\d"
+
+
+def holds_all(text, conversation):
+    given = re.findall(WORDS, json.dumps([conversation.texts(), conversation.tools]))
+    thoughts = [word for each in conversation.messages for word in re.findall(WORDS, each.get("thinking", ""))]
+    return collections.Counter(given) - collections.Counter(thoughts) <= collections.Counter(re.findall(WORDS, text))
 
 
 def faults(ids, mask, right, twin, decode):
@@ -60,10 +67,16 @@ def test_nine_in_ten_templates_are_right_and_none_is_wrong(tmp_path):
         refuses_some = False
         for row, (right, twin) in enumerate(zip(rights, twins, strict=True)):
             if right and row in made.failures:
-                refuses_some = True
+                if made.failures[row].reason != "template_omits":
+                    refuses_some = True
+                elif holds_all(decode(right["ids"]), conversations[row]):
+                    wrong[name] = f"conversation {row}: {made.failures[row].message}"
+                counts[made.failures[row].reason] += 1
             elif right:
                 own = slice(*made.tokens.offsets[row : row + 2])
                 counts["conversations"] += 1
+                if row not in made.trimmed and not holds_all(decode(made.tokens.ids[own].tolist()), conversations[row]):
+                    wrong[name] = f"conversation {row}: something is left out"
                 counts["with a twin's mask"] += bool(twin and twin["ids"] == right["ids"] and not right["mask"])
                 for fault in faults(made.tokens.ids[own].tolist(), made.mask[own].tolist(), right, twin, decode):
                     wrong[name] = f"conversation {row}: {fault}"
