@@ -20,6 +20,7 @@ from beam_tok.plan.clearing import plan_clearing
 from beam_tok.plan.continuing import choose_course
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft, Plan
+from beam_tok.plan.older import finished_by_older_release
 from beam_tok.plan.pages import extracted
 from beam_tok.plan.stage_names import report_reuse, stores_curated, stores_ids
 from beam_tok.plan.trying import local_step_files
@@ -60,7 +61,7 @@ class Estimate:
     """Files and units are exact. The rest is scaled up from a sample, and can't foresee what dedup removes."""
 
     config: Config
-    action: str  # start, resume, append or refuse
+    action: str  # start, resume, append, keep or refuse
     tokenizer: TokenizerInfo | None
     sources: list[SourceEstimate]
     tokens: int
@@ -71,9 +72,10 @@ class Estimate:
 
 def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bool = False, **flags: Any) -> Estimate:
     """What `run` would do with the same arguments."""
-    draft = draft_plan(load_config(config, **flags))
+    given = load_config(config, **flags)
+    draft = draft_plan(given)
     plan, checked = draft.plan, draft.plan.config
-    action, refusals = _action(draft, overwrite=overwrite, append=append)
+    action, refusals = _action(given, draft, overwrite=overwrite, append=append)
     report_reuse(plan, draft.units, draft.access.storage)
     files = draft.tokenizer_files
     encoder = Encoders(checked, plan.tokenizer, files.content, plan.chat) if plan.tokenizer and files else None
@@ -86,12 +88,14 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
     return Estimate(checked, action, plan.tokenizer, sources, tokens, shards, scratch, refusals + warnings)
 
 
-def _action(draft: Draft, *, overwrite: bool, append: bool) -> tuple[str, list[str]]:
+def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tuple[str, list[str]]:
     """What a run would do with the output, and why it would refuse to. The estimate holds either way."""
     if not draft.plan.config.output:
         return "start", []
     folder = Folder(draft.plan.config.output, draft.access.storage)
     try:
+        if not overwrite and finished_by_older_release(given):
+            return "keep", []
         course = choose_course(draft, folder, overwrite=overwrite, append=append)
         plan_clearing(draft, course, folder)
     except BeamTokError as error:

@@ -112,7 +112,7 @@ def main(arguments: Sequence[str]) -> int:
     except BeamTokError as error:
         print_error(str(error))
         return error.exit_status
-    print_line(f"The run is finished when {launched.job.output}/manifest.json appears.")
+    print_line(launched.when_finished)
     return 0
 
 

@@ -68,6 +68,8 @@ class Block:
     reached: Reached = Reached.READ
     as_read: str = ""  # a digest of its documents, where a user's step must not change them yet
     stage: str = ""  # the name under which its curated form is stored, for as long as it is as it was read
+    readings: bytes = b"[]"  # which bytes of local files were read for it; stored with its curated form
+    read_digest: str = ""  # of those bytes, and of all that were read for its unit before them
     steps: int = 0  # how many document steps it has passed
     dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
     texts: pa.Table | None = None  # the table as it went into tokenizing, while it is kept for saving

@@ -49,6 +49,7 @@ class Unit:
     number: int
     spans: tuple[Span, ...]
     size: int  # estimated bytes of text
+    first_fingerprint: str = ""  # set once its files have been moved
 
     @property
     def name(self) -> str:

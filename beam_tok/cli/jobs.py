@@ -44,7 +44,7 @@ def job_command(function: Callable[..., None]) -> click.Command:
         _SET,
         _WORKERS,
         click.option("--overwrite", is_flag=True, help="Discard what an earlier run wrote to the output."),
-        click.option("--append", is_flag=True, help="Add new input files to a finished output."),
+        click.option("--append", is_flag=True, help="Add new input files to an output, which stays readable."),
     ]
     for option in reversed(options):
         function = option(function)
@@ -107,7 +107,7 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
     for source, skipped in launched.skipped.items():
         print_skipped(source, skipped, 3)
     if launched.manifest is None:
-        print_line(f"Nothing is waited for. The run is finished when {launched.job.output}/manifest.json appears.")
+        print_line(f"Nothing is waited for. {launched.when_finished}")
         return
     print_summary(launched.manifest)
     print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")

@@ -17,6 +17,7 @@ _ACTIONS = {
     "start": "start from the beginning in",
     "resume": "do only what is missing in",
     "append": "add the new files to",
+    "keep": "change nothing in",
     "refuse": "refuse, as warned above, to write to",
 }
 

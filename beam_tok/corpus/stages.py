@@ -38,6 +38,8 @@ class Stages:
             "steps": block.steps,
             "counts": [(*key, number) for key, number in block.counts.items()],
             "files": list(block.side_files),
+            "readings": block.readings.decode(),
+            "read_digest": block.read_digest,
             "keeps_dropped": block.dropped is not None,
         }
         tables = [memoryview(ipc_buffer(table, "lz4")) for table in (block.table, *(block.dropped or ()))]
@@ -57,6 +59,8 @@ class Stages:
             made_from=made_from,
             side_files=dict(zip(facts["files"], map(bytes, pieces[tables:]), strict=True)),
             reached=Reached.CURATED,
+            readings=facts["readings"].encode(),
+            read_digest=facts["read_digest"],
             steps=facts["steps"],
             dropped=tuple(dropped) if facts["keeps_dropped"] else None,
         )

@@ -19,9 +19,11 @@ from beam_tok.storage import Entry, Storage, absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls, reveal
 
 FILE_OF = "the content of "  # starts the name of a fact about a file
+OF_FOLDER = "files "  # starts the digest of the local files in a folder or a glob
 _STORES = ("s3", "gs", "az", "abfs", "memory")  # a web address may be a service, or a site to block: it is never asked
 _WILDCARD = re.compile(r"[*?\[]")
 _LONGEST_PATH = 4096
+_MOST_READ = 10**9  # bytes in a folder or a glob
 
 
 @dataclass(frozen=True)
@@ -96,16 +98,30 @@ def _is_glob(text: str) -> bool:
 
 
 def _digest(url: str, watch: Watch) -> str | None:
-    """A single local file counts by its content; others by their sizes and times, as input files do."""
+    """Local files count by their content, and those in a store by their sizes and versions."""
     if is_local(url) and os.path.isfile(url):
         watch.seen.add(url)
-        with open(url, "rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+        return _file_digest(url)
     found = _entries(url, watch.storage)
     watch.seen.update(entry.path for entry in found)
     entries = sorted(entry for entry in found if not watch.passes_over(entry.path))
-    stamps = [entry for entry in entries if not re.search(r"/(\.|__pycache__/)", entry.path[len(url) :])]
-    return _short_digest(repr(list(map(tuple, stamps))).encode()) if stamps else None
+    entries = [entry for entry in entries if not re.search(r"/(\.|__pycache__/)", entry.path[len(url) :])]
+    if not (entries and is_local(url)):
+        return _short_digest(repr(list(map(tuple, entries))).encode()) if entries else None
+    # Each launch would take too long to read more. The change time then shows a replacement, but also a mere copy.
+    is_small = sum(entry.size or 0 for entry in entries) <= _MOST_READ
+    root = os.path.commonpath([url, *(entry.path for entry in entries)])
+    facts = [
+        (entry.path[len(root) :], _file_digest(entry.path) if is_small else os.stat(entry.path).st_ctime_ns)
+        for entry in entries
+        if os.path.isfile(entry.path)
+    ]
+    return f"{OF_FOLDER}{_short_digest(repr(facts).encode())}"
+
+
+def _file_digest(path: str) -> str:
+    with open(path, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
 
 
 def _entries(url: str, storage: Storage) -> list[Entry]:

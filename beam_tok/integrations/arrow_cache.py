@@ -10,13 +10,15 @@ from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import StoredFile
 from beam_tok.shards.parquet import read_shard
 from beam_tok.storage.atomic import write_local
+from beam_tok.storage.permissions import make_private, own_name
 
 
 def load_files(folder: Folder, files: Sequence[StoredFile]) -> datasets.Dataset:
     """Unlike `datasets.load_dataset`, this checks each file's digest, and knows its cached copy by content."""
-    cache = os.path.join(datasets.config.HF_DATASETS_CACHE, "beam_tok")
+    cache = os.path.join(datasets.config.HF_DATASETS_CACHE, own_name("beam_tok"))
     path = os.path.join(cache, f"{digest_of_files(files)}.arrow")
     if not os.path.exists(path):
+        make_private(cache)
         write_local(path, _arrow_stream(folder, files), temporary_folder=cache)
     return datasets.Dataset.from_file(path)
 

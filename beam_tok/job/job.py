@@ -1,6 +1,7 @@
 """The handle that travels in the job graph."""
 
 import contextlib
+import logging
 import os
 import tempfile
 import traceback
@@ -9,12 +10,16 @@ from dataclasses import dataclass, replace
 
 from beam_tok.config.access import Access
 from beam_tok.errors import RunError
+from beam_tok.plan.continuing import HOW_TO_ABANDON
 from beam_tok.plan.model import Plan
 from beam_tok.plan.owner import OWNER, while_owned
 from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import PLAN, Folder
 from beam_tok.shards.manifest import Manifest, read_manifest
 from beam_tok.storage import Storage, absolute, is_local
+from beam_tok.storage.permissions import own_name
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Job:
     versions: dict[str, str]  # of the tokenizer's and the steps' libraries, on the launcher
     beam_tok_version: str
     resumes: bool = False
+    appends: bool = False  # the manifest from before the append stays until the run is finished
     trains: bool = False
     decides: bool = False
     has_main_pass: bool = True  # otherwise it only trains a tokenizer
@@ -98,6 +104,11 @@ class Job:
         except BaseException as error:
             if isinstance(error, Exception) or (runs_here and not (self.trains or self.decides)):
                 self.note_end()
+            if self.appends:
+                logger.warning(
+                    f"The append is not finished, and {self.output} reads as it did before. "
+                    f"The same command resumes it. {HOW_TO_ABANDON}"
+                )
             raise
 
     def check_not_stopped(self) -> None:
@@ -122,7 +133,8 @@ class Job:
 def spill_folder(output: Folder, run: str) -> Folder:
     if is_local(output.url):
         return Folder(output.url_of(Workspace(output, run).path("scratch")), Storage(), output.guard)
-    return Folder(absolute(os.path.join(tempfile.gettempdir(), f"beam-tok-{run}")), Storage(), output.guard)
+    url = absolute(os.path.join(tempfile.gettempdir(), own_name(f"beam-tok-{run}")))
+    return Folder(url, Storage(), output.guard, private_root=url)
 
 
 class Stopped(Exception):

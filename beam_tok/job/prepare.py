@@ -1,6 +1,8 @@
 """Claiming the output and storing the plan there."""
 
 import logging
+import os
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
@@ -13,13 +15,15 @@ from beam_tok.job.notes import BlockNotes
 from beam_tok.plan.clearing import SET_ASIDE, Clearing, plan_clearing
 from beam_tok.plan.continuing import Course, choose_course
 from beam_tok.plan.drafting import draft_plan
+from beam_tok.plan.input_checks import remove_readings, renew_readings
 from beam_tok.plan.model import Draft, Plan
 from beam_tok.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
 from beam_tok.plan.pages import reading_libraries
 from beam_tok.plan.stage_names import cache_folder, report_reuse
-from beam_tok.plan.workspace import Workspace, stored_runs
+from beam_tok.plan.workspace import BeforeAppend, Workspace, stored_runs
+from beam_tok.shards.card import with_files_listed
 from beam_tok.shards.checksums import sealed_json
-from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, Folder, digest_of
+from beam_tok.shards.folder import CARD, DATA_FOLDERS, MANIFEST, PLAN, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import Manifest
 from beam_tok.shards.ownership import (
     Ledger,
@@ -29,10 +33,13 @@ from beam_tok.shards.ownership import (
     receipts_by_block,
     recorded_among,
 )
-from beam_tok.storage import Storage
+from beam_tok.storage import is_local
+from beam_tok.storage.permissions import restrict, share_with_writers
 from beam_tok.tokenization.saving import save_model
 
 logger = logging.getLogger(__name__)
+
+_CACHE_NOTE = "README.txt", b"beam-tok's cache. This folder may be removed while no run uses it.\n"
 
 
 def prepare(config: ConfigSource = None, *, overwrite: bool = False, record_groups: int = 16, **flags: Any) -> Job:
@@ -55,12 +62,15 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         course = choose_course(draft, folder, overwrite=overwrite, append=append)
         clearing = plan_clearing(draft, course, folder)
         report_reuse(course.plan, draft.units, folder.storage)
-        _check_cache(course.plan, folder.storage)
+        cache = cache_folder(course.plan, folder.storage)
+        is_new_cache = _check_cache(cache)
         if not overwrite and read_owner(folder) != before:
             raise taken_over(folder)
         launch = _claim(course, folder, before)
         workspace = Workspace(while_owned(folder, launch), course.plan.run)
+        _protect_scratch(workspace, cache, is_new_cache=is_new_cache)
         _store(draft, course, clearing, workspace)
+        appends = folder.exists(MANIFEST) and workspace.unfinished_append() is not None
     except RunError as error:  # no work has begun, so an output that can't be written is a mistake in the command
         raise ConfigError(str(error)) from error
     plan, config = course.plan, course.plan.config
@@ -81,19 +91,50 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         versions=versions | {library: version(library) for library in libraries},
         beam_tok_version=beam_tok.__version__,
         resumes=course.action != "start",
+        appends=appends,
         trains=trains,
         decides=bool(config.corpus_decisions) and not is_decided(plan, workspace),
     )
 
 
-def _check_cache(plan: Plan, storage: Storage) -> None:
-    if cache := cache_folder(plan, storage):
-        cache.write("README.txt", b"beam-tok's stages. This folder may be removed while no run uses it.\n")
+def _check_cache(cache: Folder | None) -> bool:
+    """See that the cache can be written to, and return whether its local folder is new. That starts private."""
+    is_new = cache is not None and is_local(cache.url) and not os.path.isdir(cache.url)
+    if cache and is_new:
+        with cache.explaining("write", ""):
+            os.makedirs(cache.url, 0o700, exist_ok=True)
+    elif cache:
+        cache.write(*_CACHE_NOTE)
+    return is_new
+
+
+def _protect_scratch(workspace: Workspace, cache: Folder | None, *, is_new_cache: bool) -> None:
+    """Make the cache and the output's scratch folders no more readable than the output and its data folders."""
+    folder = workspace.folder
+    places = [url for url in map(folder.url_of, ("", *DATA_FOLDERS)) if is_local(url) and os.path.isdir(url)]
+    for path in (TEMPORARY, workspace.path("scratch")) if places[1:] else ():  # a data folder may be the stricter
+        with folder.explaining("set the permissions of", path):
+            os.makedirs(folder.url_of(path), exist_ok=True)
+            restrict(folder.url_of(path), places)
+    if cache is None or not is_local(cache.url):
+        return
+    try:
+        if is_new_cache and places:
+            share_with_writers(cache.url, folder.url)
+        restrict(cache.url, places)
+    except OSError as error:
+        raise RunError(
+            f"The cache {cache.url} can be read by users who can't read {folder.url}, and that can't be changed: "
+            f"{error.strerror}. Set cache to a folder of your own."
+        ) from error
+    if is_new_cache:  # only now, so that what lies in it gets its group
+        cache.write(*_CACHE_NOTE)
 
 
 def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
     """Return the launch's name. One that only checks a finished output keeps the last, and so writes nothing."""
-    if before and before.run == course.plan.run and course.action == "resume" and folder.exists(MANIFEST):
+    is_finished = folder.exists(MANIFEST) and not Workspace(folder, course.plan.run).unfinished_append()
+    if before and before.run == course.plan.run and course.action == "resume" and is_finished:
         return before.launch
     owner = Owner.this_launch(course.plan.run)
     folder.write(OWNER, owner.model_dump_json().encode())
@@ -110,26 +151,51 @@ def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspac
     ledger.store(folder)
     for path in clearing.set_aside:
         _set_aside(folder, path)
-    if course.action != "resume":
-        folder.remove(MANIFEST)
     if course.action == "start":
+        folder.remove(MANIFEST)
         _remove_earlier_runs(ledger, clearing, folder, manifest)
         kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
         unproven = ledger.lacks_digests and bool(folder.sizes(TOKENIZER).keys() - kept.keys())
         Ledger(digests=kept, lacks_digests=unproven).store(folder)
+    renew_readings(workspace, course.renewed)
     if course.retracted:
-        _forget(course, workspace)
+        _retract(course, ledger, workspace)
+    if course.continues and course.abandons:
+        folder.remove_all(clearing.remove)
+        folder.update(PLAN, sealed_json(course.continues))  # before the pages of the abandoned plan are written over
+        if course.action == "resume":
+            logger.warning(f"The unfinished append to {folder.url} is abandoned, and what it wrote is removed.")
+    if course.continues and course.action == "append":
+        _begin_append(course.continues, manifest, ledger, workspace)
     list(folder.each(lambda path: folder.write(path, clearing.write[path]), clearing.write))
     workspace.store_step_files(draft.step_files)
     folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
 
 
-def _forget(course: Course, workspace: Workspace) -> None:
-    notes, names = BlockNotes(course.plan, workspace), {unit.name for unit in course.retracted}
-    workspace.folder.remove(workspace.decision_path)
+def _retract(course: Course, ledger: Ledger, workspace: Workspace) -> None:
+    """Remove all that was stored for units which are taken back. Each record outlasts the files that it covers."""
+    folder, notes = workspace.folder, BlockNotes(course.plan, workspace)
+    names = {unit.name for unit in course.retracted}
+
+    def theirs(paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if block_name(path).rpartition("-")[0] in names]
+
+    folder.remove_all(recorded_among(folder, theirs(folder.data_sizes()), ledger, None))
+    folder.remove(workspace.decision_path)
+    folder.remove_all(theirs(folder.sizes(workspace.path("receipts"))))
     for kind in ("sketch", "links", "verdict"):
-        stored = workspace.folder.sizes(notes.folder_of(kind))
-        workspace.folder.remove_all(path for path in stored if block_name(path).rpartition("-")[0] in names)
+        folder.remove_all(theirs(folder.sizes(notes.folder_of(kind))))
+    remove_readings(workspace, course.retracted)
+
+
+def _begin_append(before: Plan, manifest: Manifest | None, ledger: Ledger, workspace: Workspace) -> None:
+    """Keep the way back, and have the card list the present files, so that its readers see no new ones too early."""
+    folder = workspace.folder
+    if not workspace.unfinished_append():
+        digest = digest_of(folder.read_if_present(MANIFEST) or b"")
+        folder.write(workspace.before_append_path, sealed_json(BeforeAppend(plan=before, manifest=digest)))
+    if manifest and CARD in ledger.digests and (card := folder.read_if_present(CARD)):
+        folder.update(CARD, with_files_listed(card, listed_in(manifest)))
 
 
 def _outlasting(manifest: Manifest | None, ledger: Ledger, folder: Folder) -> Ledger:

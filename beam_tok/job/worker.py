@@ -77,7 +77,7 @@ class Worker:
 
     def _link(self, source: str, label: str, step: Step) -> Link:
         """Sources that share a step share its set-up too."""
-        local_path = functools.partial(self.workspace.step_file, copies=self.job.spill_folder.url)
+        local_path = functools.partial(self.workspace.step_file, copies=self.job.spill_folder)
         return self.once(step.identity, lambda: self.plan.link(source, label, step, local_path))._replace(label=label)
 
     @property

@@ -1,7 +1,7 @@
 """What differs between the plan that an output was made with and a new one."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import orjson
@@ -24,10 +24,11 @@ _ARGUMENT = re.compile(rf"{FILE_OF}filter\.custom\.(\d+)\.args\.([^. ]+)")
 _COMMIT = re.compile(r"(?<=@)[0-9a-f]{40}(?=/)")
 
 
-def _flat(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value in nested dictionaries, with its dotted key."""
     if isinstance(value, dict) and value:
         for key, item in value.items():
-            yield from _flat(item, f"{prefix}.{key}" if prefix else key)
+            yield from flat(item, f"{prefix}.{key}" if prefix else key)
     else:
         yield prefix, value
 
@@ -56,12 +57,12 @@ def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
     if config.corpus_decisions:
         settings["the order of the sources"] = list(sources)
     settings["a pipeline of your own"] = plan.is_users_pipeline
-    return dict(_flat(settings, ""))
+    return dict(flat(settings))
 
 
 def tokenizer_facts(info: TokenizerInfo) -> dict[str, Any]:
     facts = info.model_dump(include={"sha256", "bos_id", "eos_id", "pad_id", "engine", "versions"})
-    return dict(_flat(facts, "tokenizer"))
+    return dict(flat(facts, "tokenizer"))
 
 
 def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, *, appending: bool) -> list[str]:
@@ -89,20 +90,16 @@ def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, 
         before["on_bad_record"] = after["on_bad_record"]
         before["max_record_size"] = max(before["max_record_size"], after["max_record_size"])
     settings = [
-        f"{key} was {_shown(before.get(key))} and is now {_shown(after.get(key))}"
+        changed(key, before, after)
         for key in before | after
         if before.get(key) != after.get(key) and not (appending and key.endswith(".revision"))
     ]
-    if any(key.endswith(".extract") and before[key] == "none" != after.get(key) for key in before):
-        settings.append("web pages are extracted unless their source has extract: none")
     return gone + settings or list(dict.fromkeys(_changed_dependencies(old, new)))
 
 
 def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
     for name, source in old.sources.items():
-        before, after = source.depends_on, new.sources[name].depends_on or {}
-        if before is None:
-            continue
+        before, after = source.depends_on, new.sources[name].depends_on
         filters = new.config.filter_for(new.config.source(name)).custom
         unwatched = {(str(index), key) for index, custom in enumerate(filters) for key in custom.unwatched}
         for fact in before | after:
@@ -110,7 +107,7 @@ def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
             if before.get(fact) == after.get(fact) or is_newly_used:
                 continue
             if not fact.startswith(FILE_OF):
-                yield f"{fact} was {_shown(before.get(fact))} and is now {_shown(after.get(fact))}"
+                yield changed(fact, before, after)
             elif not (argument := _ARGUMENT.match(fact)):
                 yield f"{fact} has changed"
             elif argument.groups() not in unwatched:
@@ -120,10 +117,8 @@ def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
                 )
 
 
-def unrecorded_files(old: Plan, new: Plan) -> list[str]:
-    """What the filters read, where the old plan is of a release that kept no digest of it."""
-    unrecorded = (new.sources[name] for name, source in old.sources.items() if source.depends_on is None)
-    return sorted({fact for source in unrecorded for fact in source.depends_on or {} if fact.startswith(FILE_OF)})
+def changed(key: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    return f"{key} was {_shown(before.get(key))} and is now {_shown(after.get(key))}"
 
 
 def _shown(value: Any) -> str:

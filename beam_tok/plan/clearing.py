@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 from beam_tok.corpus.shuffle import SHUFFLED
 from beam_tok.errors import ConfigError, listed
-from beam_tok.plan import stored_sources
 from beam_tok.plan.continuing import Course
 from beam_tok.plan.model import Draft
 from beam_tok.plan.owner import OWNER, read_owner
 from beam_tok.plan.workspace import Workspace
+from beam_tok.shards.card import with_patterns
 from beam_tok.shards.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, WORK, Folder
 from beam_tok.shards.ownership import Ledger, is_our_manifest, manifest_if_sound, read_ledger, recorded_among
 from beam_tok.storage import absolute, join
@@ -68,9 +68,10 @@ def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
         )
     written = [*clearing.write, MANIFEST]
     replaced = itertools.compress(written, folder.each(folder.exists, written))
-    _check_unread(_files_read(draft, course), folder, [*ours, *clearing.remove, *clearing.set_aside, *replaced])
+    changing = [*ours, *clearing.remove, *clearing.set_aside, *replaced]
+    _check_unread(_files_read(draft, course), folder, changing)
     if course.action == "start":
-        stored_sources.check_discarded(draft, folder)
+        _check_unmatched(draft, folder, changing)
     if clearing.left:
         read_along = any(path.endswith(".parquet") for path in clearing.left)
         logger.warning(
@@ -113,7 +114,7 @@ def _clear_card(clearing: Clearing, course: Course, folder: Folder, *, is_first:
     if content is None:
         clearing.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
         return
-    if clearing.ledger.has(CARD, content):
+    if clearing.ledger.has(CARD, with_patterns(content)):
         clearing.remove += [CARD] * (course.action == "start")
     elif is_first:
         clearing.in_the_way.append(CARD)
@@ -145,7 +146,8 @@ def _clear_tokenizer(clearing: Clearing, draft: Draft, course: Course, folder: F
         if content == wanted.get(path):
             continue
         if not content or ledger.has(path, content):  # a power cut may have emptied both it and the ledger
-            clearing.remove += [path] * (content is not None and course.action == "start")
+            is_obsolete = course.action == "start" or (course.abandons and path not in wanted)
+            clearing.remove += [path] * (content is not None and is_obsolete)
         elif (needs_folder or course.action == "start") and ledger.lacks_digests:
             clearing.set_aside.append(path)
         elif not needs_folder and path != next(iter(wanted), None) and (_is_json(content) or not may_be_ours):
@@ -173,6 +175,21 @@ def _files_read(draft: Draft, course: Course) -> list[str]:
         folder = posixpath.dirname(url) if url.lower().endswith((".json", ".model")) else url
         paths += [url, *(join(folder, name) for name in files.contents)]
     return paths
+
+
+def _check_unmatched(draft: Draft, folder: Folder, changing: Iterable[str]) -> None:
+    """A source passes over the output's own files, but one that it matches may be the only copy of wanted text."""
+    at_risk = set(real_places(map(folder.url_of, changing)))
+    for name, found in draft.found.items():
+        places = real_places(each.path for each in found.passed_over)
+        doomed = [each for each, place in zip(found.passed_over, places, strict=True) if place in at_risk]
+        if doomed:
+            patterns = dict.fromkeys([*draft.plan.config.source(name).exclude, *(each.excluded_by for each in doomed)])
+            raise ConfigError(
+                f'The path of source "{name}" matches {listed((each.path for each in doomed), 3)}, which starting anew '
+                f"in {folder.url} would remove unread. To keep those files, give another output. If they are not "
+                f"wanted, set the source's exclude: {json.dumps(list(patterns), ensure_ascii=False)}"
+            )
 
 
 def _check_unread(read: list[str], folder: Folder, changing: Iterable[str]) -> None:

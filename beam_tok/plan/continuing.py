@@ -1,40 +1,36 @@
 """Deciding what a launch does with what the output already holds. Nothing is written here."""
 
-import itertools
-import logging
 import secrets
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import orjson
 import xxhash
 
 from beam_tok.blocks import SPLITS, UNMEASURED, File, Unit
-from beam_tok.errors import ConfigError, InputError, OutputMismatchError, listed
+from beam_tok.errors import ConfigError, OutputMismatchError, listed
 from beam_tok.plan.changes import (
     InputChanges,
     changed_input,
     changed_settings,
     settings_that_matter,
     tokenizer_facts,
-    unrecorded_files,
 )
 from beam_tok.plan.fitting import obstacles_to_appending
+from beam_tok.plan.input_checks import StoredReadings, find_moved, find_replaced, with_moved_files
 from beam_tok.plan.measures import as_first_read, measured_files, with_files
 from beam_tok.plan.model import Draft, Plan, SourcePlan
+from beam_tok.plan.older import made_by_older_release
 from beam_tok.plan.owner import read_owner
-from beam_tok.plan.rules import check_readable, with_rules_of
 from beam_tok.plan.units import cut_units, encode_unit
 from beam_tok.plan.workspace import DamagedPlanError, Workspace, read_plan, stored_runs
 from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
 from beam_tok.shards.manifest import TokenizerInfo
-from beam_tok.shards.ownership import block_name, is_our_manifest, read_ledger
-from beam_tok.sources.reader import READING_RULES
-from beam_tok.storage import Storage, protocol_of
-from beam_tok.storage.concurrency import at_once
+from beam_tok.shards.ownership import is_our_manifest, read_ledger
 
-logger = logging.getLogger(__name__)
+HOW_TO_ABANDON = "To abandon it, take the new files or sources away and run the command without --append."
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,10 @@ class Course:
     action: Literal["start", "resume", "append"]
     plan: Plan  # with its run, and the pages that stay
     new_units: list[Unit]
-    retracted: tuple[Unit, ...] = ()  # of an append that wrote nothing; what the passes stored for them must go
+    retracted: tuple[Unit, ...] = ()  # all that was stored for these must go
+    renewed: tuple[StoredReadings, ...] = ()  # those of files that were moved or copied
+    continues: Plan | None = None  # the plan that an append adds to, or that an abandoned append returns to
+    abandons: bool = False  # an unfinished append
 
 
 def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> Course:
@@ -66,6 +65,8 @@ def _needed_folders(draft: Draft) -> list[str]:
 
 
 def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> Course:
+    if old.is_from_older_release:
+        raise made_by_older_release(folder)
     workspace = Workspace(folder, old.run)
     is_finished = folder.exists(MANIFEST)
     if old.is_users_pipeline and draft.plan.is_users_pipeline:  # its own steps may have changed, and we can't tell
@@ -76,8 +77,8 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
     try:
         return _go_on(draft, old, workspace, append=append)
     except OutputMismatchError as error:
-        if not is_finished and (course := _after_retracting(draft, old, workspace, append=append)):
-            return course
+        if before := workspace.unfinished_append():
+            return _after_abandoning(draft, old, before.plan, workspace, append=append)
         if is_finished or folder.sizes(workspace.path("receipts")):
             raise
         if not _has_ended(old, workspace):
@@ -85,35 +86,34 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
         return _start(draft)  # the old run failed before it wrote anything, so nothing is lost
 
 
-def _after_retracting(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Course | None:
-    """An append that has written no block can be taken back, so that a bad new file doesn't lock up the output."""
-    if not (old.appends and old.pages_before_append):
-        return None
-    *earlier, before = old.appends
-    units = list(workspace.units(old))
-    retracted = tuple(unit for unit in units if unit.number >= before.get(unit.source, 0))
-    written = {block_name(path).rpartition("-")[0] for path in workspace.folder.sizes(workspace.path("receipts"))}
-    if any(unit.name in written for unit in retracted):
-        return None
-    sizes = {
-        name: sum(u.size for u in units if u.source == name and u.number < count) for name, count in before.items()
-    }
-    sources = {
-        name: old.sources[name].model_copy(update={"units": before[name], "size": sizes[name]}) for name in before
-    }
-    changes = {
-        "sources": sources,
-        "appends": tuple(earlier),
-        "pages": old.pages_before_append,
-        "pages_before_append": 0,
-    }
-    return replace(_go_on(draft, old.model_copy(update=changes), workspace, append=append), retracted=retracted)
+def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspace, *, append: bool) -> Course:
+    """Continue from the plan `before` an unfinished append, whose files are no longer the ones that are given."""
+    try:
+        course = _go_on(draft, before, workspace, append=append)
+    except OutputMismatchError as error:
+        raise OutputMismatchError(f"{error} An append there is unfinished. {HOW_TO_ABANDON}") from None
+    if (owner := read_owner(workspace.folder)) and owner.is_another_live_process:
+        raise ConfigError(f"Process {owner.process} is appending to {workspace.folder.url}. Wait for it, or stop it.")
+    appended = [
+        unit
+        for unit in workspace.units(old)
+        if unit.source not in before.sources or unit.number >= before.sources[unit.source].units
+    ]
+    # Dedup judges a block by those before it, so then no appended block outlasts a change to another.
+    kept = set() if old.config.corpus_decisions else set(appended) & set(course.new_units)
+    replaced, renewed = find_replaced(workspace, kept)
+    retracted = _not_kept(appended, kept, replaced)
+    return replace(course, retracted=retracted, renewed=(*course.renewed, *renewed), continues=before, abandons=True)
+
+
+def _not_kept(units: Iterable[Unit], kept: Collection[Unit], replaced: Collection[str]) -> tuple[Unit, ...]:
+    return tuple(unit for unit in units if unit not in kept or any(span.file.path in replaced for span in unit.spans))
 
 
 def _has_ended(old: Plan, workspace: Workspace) -> bool:
     owner = read_owner(workspace.folder)
-    if owner is None:  # the first release noted no launch
-        return not (old.config.tokenizer.train or workspace.folder.sizes(workspace.path("scratch")))
+    if owner is None:
+        return False
     if old.is_users_pipeline:  # it doesn't tell us how it ends
         return not owner.is_another_live_process
     return workspace.folder.read_if_present(workspace.ended_path) == owner.launch.encode()
@@ -122,18 +122,22 @@ def _has_ended(old: Plan, workspace: Workspace) -> bool:
 def _without_plan(draft: Draft, folder: Folder) -> Course:
     """A run's name starts with a hash of its plan, so a lost plan can be stored again by the same command."""
     owner, is_finished = read_owner(folder), is_our_manifest(folder.read_if_present(MANIFEST) or b"")
-    runs = [run for run, names in stored_runs(folder).items() if names - {"units", "files", "ended"}]
+    runs = [run for run, names in stored_runs(folder).items() if names - {"units", "files", "readings", "ended"}]
     if owner and owner.run not in runs and not is_finished:  # it was stopped as it cleared the output
         runs = []
     # A run that trained its tokenizer finds it at tokenizer.path the next time.
     untrained = replace(draft, plan=draft.plan.model_copy(update={"tokenizer": None}))
     for own in (draft, untrained) if draft.plan.config.tokenizer.train else (draft,):
         if len(runs) == 1 and runs[0].startswith(f"{_identity(own)}-") and not own.plan.is_users_pipeline:
-            return Course("resume", own.plan.model_copy(update={"run": runs[0]}), own.units)
+            replaced, renewed = find_replaced(Workspace(folder, runs[0]), own.units)
+            if replaced:
+                raise _other_input(folder.url, sorted(replaced), "changed")
+            return Course("resume", own.plan.model_copy(update={"run": runs[0]}), own.units, renewed=tuple(renewed))
     if is_finished or runs:
         raise OutputMismatchError(
             f"{folder.url} holds {'a finished' if is_finished else 'an unfinished'} run without its plan: {PLAN} or "
-            "its list of units is missing or damaged. Use the run's first command, or start anew with --overwrite."
+            "its list of units is missing or damaged. Use the run's first command with the release that began it, "
+            "or start anew with --overwrite."
         )
     return _start(draft)
 
@@ -141,6 +145,7 @@ def _without_plan(draft: Draft, folder: Folder) -> Course:
 def _identity(draft: Draft) -> str:
     plan = draft.plan
     facts = [
+        plan.format_version,
         settings_that_matter(plan, plan.sources),
         plan.tokenizer and tokenizer_facts(plan.tokenizer),
         [source.model_dump(mode="json") for source in plan.sources.values()],
@@ -153,7 +158,6 @@ def _identity(draft: Draft) -> str:
 
 def _start(draft: Draft) -> Course:
     """Even the same command gets a new name, so that no late file of the run before it counts."""
-    check_readable(draft, draft.units)
     run = f"{_identity(draft)}-{secrets.token_hex(6)}"
     return Course("start", draft.plan.model_copy(update={"run": run}), draft.units)
 
@@ -174,61 +178,72 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
             f"{url} was made with other settings: {'; '.join(changes[:5])}. "
             "Use the old settings, give another output, or start anew with --overwrite."
         )
-    if unrecorded := unrecorded_files(old, draft.plan):
-        logger.warning(
-            f"{url} is from a release that kept no record of {listed(unrecorded, 3)}. "
-            "If that has changed since, start anew with --overwrite."
-        )
-    old_units = list(workspace.units(old))
-    old_files: dict[str, set[File]] = defaultdict(set)
-    for unit in as_first_read(old_units, workspace):
-        old_files[unit.source].update(span.file for span in unit.spans)
-    inputs, exact = {}, {}
-    for name, found in draft.found.items():
-        storage = draft.access.source(name)
-        known = {file.path for file in old_files[name] if file.version != UNMEASURED}
-        exact[name] = measured_files([file for file in found.files if file.path in known], storage)
-        files = [exact[name].get(file.path, file) for file in found.files]
-        inputs[name] = _allowing_etags(changed_input(sorted(old_files[name]), files), storage)
+    planned = list(workspace.units(old))
+    old_units, inputs, exact, renewed = _compare_input(draft, planned, workspace)
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
     if _only_mends_failures(draft, old, workspace, inputs):
         # Receipts name their units, so those that still fit are kept. One of a long list must show its mended file.
-        mended = {file.path for each in inputs.values() for file in each.changed}
-        mended |= {span.file.path for unit in old_units for span in unit.spans if span.file.version != UNMEASURED}
+        changed = {file.path for each in inputs.values() for file in each.changed}
+        mended = changed | {s.file.path for unit in old_units for s in unit.spans if s.file.version != UNMEASURED}
         shown = {name: {path: own[path] for path in mended & own.keys()} for name, own in exact.items()}
         units = [with_files(unit, shown[unit.source]) for unit in draft.units]
-        return Course("resume", with_rules_of(plan, old, set(old_units) & set(units)), units)
+        return Course("resume", plan, units, _not_kept(old_units, set(units), changed), renewed)
     for each in inputs.values():
         for differing, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
             if differing:
-                raise OutputMismatchError(
-                    f"The input of {url} is not what it was: {listed((file.path for file in differing), 3)} {what}. "
-                    "Restore it, give another output, or start anew with --overwrite."
-                )
-    kept = ("sources", "pages", "page_digests", "appends", "pages_before_append")
+                raise _other_input(url, (file.path for file in differing), what)
+    kept = ("sources", "first_page", "pages", "page_digests", "appends")
     plan = plan.model_copy(update={name: getattr(old, name) for name in kept})
+    moved_units = old_units if old_units != planned else []
+    if moved_units:  # they go into new pages, so that the stored plan stays valid until it is replaced
+        plan = plan.model_copy(update={"first_page": old.pages, "page_digests": {}})
     added = {name: each.added for name, each in inputs.items() if each.added}
-    if added and not append:
+    if not added:
+        return Course("resume", plan, moved_units, renewed=renewed)
+    if not append:
         raise OutputMismatchError(
             f"The input of {url} has new files: {listed((f.path for files in added.values() for f in files), 3)}. "
             "Take them in with --append, or start anew with --overwrite."
         )
-    return _append(draft, plan, added) if added else Course("resume", plan, [])
+    plan, new_units = _append(draft, plan, added)
+    return Course("append", plan, moved_units + new_units, renewed=renewed, continues=old)
 
 
-def _allowing_etags(changes: InputChanges, storage: Storage) -> InputChanges:
-    """The first releases knew a Cloud Storage object by its ETag, where a listing now gives its generation."""
+def _other_input(url: str, paths: Iterable[str], what: str) -> OutputMismatchError:
+    return OutputMismatchError(
+        f"The input of {url} is not what it was: {listed(paths, 3)} {what}. "
+        "Restore it, give another output, or start anew with --overwrite."
+    )
 
-    def is_same(file: File) -> bool:
-        entry = storage.stat(file.path)
-        return entry is not None and entry.size == file.size and entry.has_version(file.version)
 
-    by_etag = [file for file in changes.changed if protocol_of(file.path) == "gs" and not file.version.isdecimal()]
-    try:
-        same = set(itertools.compress(by_etag, at_once(is_same, by_etag)))
-    except OSError as error:
-        raise InputError(f"Can't look at the input: {error}. Run the same command again.") from error
-    return changes._replace(changed=[file for file in changes.changed if file not in same])
+class _Input(NamedTuple):
+    units: list[Unit]  # of the old plan, with their files where they lie now
+    changes: dict[str, InputChanges]  # by source
+    measured: dict[str, dict[str, File]]  # by source and path: the files of a long list that a worker has read
+    renewed: tuple[StoredReadings, ...]
+
+
+def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _Input:
+    old_files: dict[str, set[File]] = defaultdict(set)
+    for unit in as_first_read(units, workspace):
+        old_files[unit.source].update(span.file for span in unit.spans)
+    inputs, exact, moved, before = {}, {}, {}, {}
+    for name, found in draft.found.items():
+        known = {file.path for file in old_files[name] if file.version != UNMEASURED}
+        exact[name] = measured_files([file for file in found.files if file.path in known], draft.access.source(name))
+        files = [exact[name].get(file.path, file) for file in found.files]
+        before[name] = sorted(old_files[name])
+        inputs[name] = changed_input(before[name], files)
+        moved[name] = find_moved(inputs[name])
+        if moved[name]:
+            before[name] = [moved[name].get(file.path, file) for file in before[name]]
+            inputs[name] = changed_input(before[name], files)
+    units = [with_moved_files(unit, moved[unit.source]) for unit in units]
+    differing = {file.path for each in inputs.values() for file in each.changed + each.removed}
+    replaced, renewed = find_replaced(workspace, units, differing)
+    for name, each in inputs.items():
+        each.changed.extend(file for file in before[name] if file.path in replaced)
+    return _Input(units, inputs, exact, tuple(renewed))
 
 
 def _only_mends_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: dict[str, InputChanges]) -> bool:
@@ -236,7 +251,9 @@ def _only_mends_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: 
     differing = [file for each in inputs.values() for file in each.changed + each.removed]
     if not differing or old.config.corpus_decisions or any(each.added for each in inputs.values()):
         return False
-    if workspace.folder.exists(MANIFEST) or _shapes(draft.plan.sources) != _shapes(old.sources):
+    if workspace.folder.exists(MANIFEST) or workspace.unfinished_append():
+        return False
+    if _shapes(draft.plan.sources) != _shapes(old.sources):
         return False
     return all(workspace.folder.exists(workspace.failure_path(file.path)) for file in differing)
 
@@ -245,7 +262,7 @@ def _shapes(sources: dict[str, SourcePlan]) -> dict[str, object]:
     return {name: (source.block_size, source.columns) for name, source in sources.items()}
 
 
-def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
+def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> tuple[Plan, list[Unit]]:
     config = plan.config
     obstacles = [
         f"{setting} decides over the whole corpus" for setting in config.corpus_decisions if setting != "dedup"
@@ -270,15 +287,7 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> Course:
         before = sources.get(name) or draft.plan.sources[name].model_copy(update={"units": 0, "size": 0})
         units = cut_units(files, config.source(name), draft.found[name].expansion, before.block_size, before.units)
         size = before.size + sum(unit.size for unit in units)
-        rules = before.rules_from | {before.units: READING_RULES}
-        sources[name] = before.model_copy(
-            update={"units": before.units + len(units), "size": size, "rules_from": rules}
-        )
+        sources[name] = before.model_copy(update={"units": before.units + len(units), "size": size})
         new_units += units
-    check_readable(draft, new_units)
     appends = (*plan.appends, {name: source.units for name, source in plan.sources.items()})
-    return Course(
-        "append",
-        plan.model_copy(update={"sources": sources, "appends": appends, "pages_before_append": plan.pages}),
-        new_units,
-    )
+    return plan.model_copy(update={"sources": sources, "appends": appends}), new_units

@@ -3,9 +3,9 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from beam_tok.blocks import Unit
+from beam_tok.blocks import File, Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
@@ -16,7 +16,6 @@ from beam_tok.plan.columns import named_fields, plan_columns, step_fields
 from beam_tok.plan.fitting import check_masks, with_max_tokens
 from beam_tok.plan.model import Draft, Found, Plan, SourcePlan
 from beam_tok.plan.parts import check_parts
-from beam_tok.plan.rules import look_by_any_rules
 from beam_tok.plan.step_files import StepFiles, filter_code
 from beam_tok.plan.units import cut_units, default_block_size, text_size
 from beam_tok.shards.folder import CACHE, Folder, digest_of
@@ -48,16 +47,14 @@ _MARGIN = 1.1  # a unit a little under its block size gives one shard; a little 
 @one_commit_each()
 def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokenizer: bool = True) -> Draft:
     """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
-    config, access = separate_access(_with_absolute_paths(_with_sources(with_max_tokens(config), record_groups)))
+    config, access, stored = settle_config(config, record_groups)
     code = filter_code(config)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
         logger.warning("Every source has a curate of its own, so the shared one has no effect.")
     if config.dedups_nearly and not importlib.util.find_spec("numba"):  # importing it here would cost 100 MB
         raise missing_extra("dedup: near", "curate")
-    config, stored = stored_sources.find_outputs(config, access)
     if needs_tokenizer and config.tokenizes and not (stored or config.tokenizer.path or config.tokenizer.train):
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
-    config = _as_cards_say(config, access, stored)
     found, seen, settled = {}, {}, {}
     for source in config.sources:
         name = source.name
@@ -75,7 +72,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
 
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
     columns = plan_columns(config, seen)
-    watch = _watch(config, access, found)
+    watch = watch_beside(config, access, (each.files for each in found.values()))
     step_files = StepFiles(config, access, watch)
     units: list[Unit] = []
     sources = {}
@@ -99,7 +96,6 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
             else None,
             holds_mask=any(part.masks_loss for part in parts),
             holds_windows=any(part.has_windows for part in parts),
-            reading_rules=found[source.name].rules,
             depends_on=step_files.dependencies_of(source) | pages.reading_versions(files, source),
             step_files=step_files.files_of(source),
         )
@@ -116,6 +112,15 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
     check_masks(plan)
     check_parts(plan)
     return Draft(plan, units, found, tokenizer_files, access, tuple(watch.seen), step_files.contents)
+
+
+def settle_config(
+    config: Config, record_groups: int | None = None
+) -> tuple[Config, Access, dict[str, stored_sources.Outputs]]:
+    """Return the config with its paths and sources spelled out, its secrets, and the outputs whose tokens it reads."""
+    config, access = separate_access(_with_absolute_paths(_with_sources(with_max_tokens(config), record_groups)))
+    config, stored = stored_sources.find_outputs(config, access)
+    return _as_cards_say(config, access, stored), access, stored
 
 
 def _with_sources(config: Config, record_groups: int | None) -> Config:
@@ -155,9 +160,9 @@ def _as_cards_say(config: Config, access: Access, stored: Mapping[str, stored_so
     return config.model_copy(update={"sources": tuple(sources)})
 
 
-def _watch(config: Config, access: Access, found: Mapping[str, Found]) -> Watch:
+def watch_beside(config: Config, access: Access, files: Iterable[list[File]]) -> Watch:
     """In a folder that a filter names, the input is compared on its own, and our own files change as the run goes."""
-    inputs = {file.path for each in found.values() for file in each.files}
+    inputs = {file.path for each in files for file in each}
     output = Folder(str(config.output), access.storage)
     ours = functools.cache(lambda: set(map(output.url_of, written_files(output))))
 
@@ -185,13 +190,13 @@ def _look_at(
     columns = tuple(Column(field, field, "string") for field in named)
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
-    seen, rules, refusal = look_by_any_rules(lambda r: glance(files, r, named, _GLANCE_SIZE), reader, config, access)
+    seen = glance(files, reader, named, _GLANCE_SIZE)
     warn_anew(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
     record_size = seen.text_size / max(len(seen.records), 1)
     source = pages.with_extractor(source, files, seen)
     share = pages.text_share(source, reader, seen)
-    return source, Found(files, skipped, expansion, record_size, passed_over, rules, refusal, share), seen.types
+    return source, Found(files, skipped, expansion, record_size, passed_over, share), seen.types
 
 
 def _renders_chat(config: Config) -> bool:

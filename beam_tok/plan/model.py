@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pydantic import Field, computed_field
+from pydantic import Field
 
 from beam_tok.blocks import BlockKey, File, Unit
 from beam_tok.config import Config
@@ -15,14 +15,17 @@ from beam_tok.config.access import Access
 from beam_tok.curation.chain import Link
 from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import Step
-from beam_tok.shards.manifest import Stored, TokenizerInfo, format_version
+from beam_tok.shards.manifest import Stored, TokenizerInfo
 from beam_tok.sources.fields import Column
 from beam_tok.sources.parts import reader_class
-from beam_tok.sources.reader import READING_RULES, Reader
-from beam_tok.sources.records import FileError
+from beam_tok.sources.reader import Reader
 from beam_tok.sources.selection import PassedOver
 from beam_tok.tokenization.chat_files import Chat
 from beam_tok.tokenization.files import TokenizerFiles
+
+# Raise it when the same input and config would give other blocks or shards, or a scratch file changes its form. A run
+# of another version is never resumed, repaired or appended to, and its cache entries are not used.
+WORK_VERSION = 3
 
 _BYTES_IN_TOKEN = 4
 _PART_BITS = 22
@@ -37,23 +40,22 @@ class SourcePlan(Stored):
     bytes_per_token: float | None = None  # set where the source is a finished output's tokens
     holds_mask: bool = False  # those tokens have a loss mask
     holds_windows: bool = False  # some of those documents are windows of a longer one
-    depends_on: dict[str, str] | None = None  # the files and libraries of its steps; the first release noted none
+    depends_on: dict[str, str] = Field(default_factory=dict)  # the files and libraries of its steps
     step_files: dict[str, dict[str, str]] = Field(default_factory=dict)  # by step and name: the stored name
-    reading_rules: int = 1  # see READING_RULES
-    rules_from: dict[int, int] = Field(default_factory=dict)  # those that hold instead from a unit's number on
 
 
 class Plan(Stored):
     """All that workers need but the units, which are stored in pages beside it."""
 
+    format_version: int = WORK_VERSION  # under this name, so that older releases refuse a newer plan too
     run: str = ""
-    pages: int = 0
+    first_page: int = 0  # the pages before it list the units as they were before their files were moved
+    pages: int = 0  # the number of the next one
     page_digests: dict[int, str] = Field(default_factory=dict)  # the first release kept none
     settings: dict[str, Any]  # the config, without secrets or storage options
     sources: dict[str, SourcePlan]
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
     appends: tuple[dict[str, int], ...] = ()  # each source's number of units before each append
-    pages_before_append: int = 0  # before the last
     filter_code: dict[str, str]  # a digest for each of the user's own filters
     is_users_pipeline: bool
     inherits_cut_documents: bool
@@ -72,11 +74,9 @@ class Plan(Stored):
     def has_loss_mask(self) -> bool:
         return self.config.tokenizes and any(map(self.masks_loss, self.sources))
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
-    def format_version(self) -> int:
-        """Stored, so that a release that knows no mask doesn't go on with a masked run."""
-        return format_version(self.has_loss_mask)
+    def is_from_older_release(self) -> bool:
+        return self.format_version < WORK_VERSION
 
     @property
     def units(self) -> int:
@@ -85,10 +85,6 @@ class Plan(Stored):
     @property
     def size(self) -> int:
         return sum(source.size for source in self.sources.values())
-
-    @property
-    def is_from_first_release(self) -> bool:
-        return any(source.depends_on is None for source in self.sources.values())
 
     def steps(self, name: str) -> dict[str, Step]:
         """A source's document steps, by their labels."""
@@ -114,10 +110,8 @@ class Plan(Stored):
             source.block_size,
             config.max_record_size,
             skips_bad_records=config.on_bad_record == "skip",
-            rules=source.reading_rules,
             piece_size=_BYTES_IN_TOKEN * config.pack.seq_len if cuts_documents else None,
             removes_nuls=config.normalize_for(config.source(name)).control_characters,
-            rules_from=source.rules_from,
         )
 
     def origin_of(self, key: BlockKey) -> int:
@@ -160,8 +154,6 @@ class Found:
     expansion: float  # bytes of text for each stored byte
     record_size: float = math.inf  # mean bytes of text
     passed_over: tuple[PassedOver, ...] = ()
-    rules: int = READING_RULES  # by which the launch could read it
-    refusal: FileError | None = None  # why today's rules can't, if only the output's older ones can
     text_share: float = 1  # see SourcePlan
 
 

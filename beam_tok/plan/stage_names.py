@@ -12,7 +12,7 @@ from beam_tok.blocks import PARTS, PLACE, UNMEASURED, Block, Unit
 from beam_tok.config import NormalizeConfig, SourceConfig
 from beam_tok.curation.columns import utf8_of
 from beam_tok.curation.normalize import Normalize
-from beam_tok.plan.model import Plan
+from beam_tok.plan.model import WORK_VERSION, Plan
 from beam_tok.plan.units import fingerprint
 from beam_tok.shards.folder import CACHE, Folder
 from beam_tok.shards.manifest import TokenizerInfo
@@ -20,7 +20,6 @@ from beam_tok.storage import Storage, join, protocol_of
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 2  # rises when a stage's form, or the way in which a source is read, changes
 # The unit's fingerprint covers the first line, the steps cover the second, and the third comes after curation.
 _NOT_FOR_READING = {
     *("path", "dataset", "split", "revision", "data_files", "extensions", "exclude", "block_size", "storage_options"),
@@ -30,16 +29,13 @@ _NOT_FOR_READING = {
 
 
 def _digest(facts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(orjson.dumps([_LAYOUT, beam_tok.__version__, facts], option=orjson.OPT_SORT_KEYS))
+    return xxhash.xxh3_128_hexdigest(
+        orjson.dumps([WORK_VERSION, beam_tok.__version__, facts], option=orjson.OPT_SORT_KEYS)
+    )
 
 
 def cache_folder(plan: Plan, storage: Storage) -> Folder | None:
-    """A run that the first release began doesn't know which files its filters read, so it shares no stage."""
-    return (
-        Folder(join(plan.config.cache, CACHE), storage)
-        if plan.config.cache and not plan.is_from_first_release
-        else None
-    )
+    return Folder(join(plan.config.cache, CACHE), storage) if plan.config.cache else None
 
 
 def stores_curated(plan: Plan, source: str) -> bool:
@@ -64,7 +60,7 @@ def _curation_facts(plan: Plan, name: str) -> dict[str, Any]:
     config, source = plan.config, plan.sources[name]
     return {
         "reading": config.source(name).model_dump(mode="json", exclude=_NOT_FOR_READING),
-        "plan": source.model_dump(mode="json", exclude={"units", "size", "text_share", "rules_from"}),
+        "plan": source.model_dump(mode="json", exclude={"units", "size", "text_share"}),
         "shared": [config.on_bad_record, config.max_record_size],
         "steps": [(step.identity, plan.filter_code.get(step.title)) for step in plan.steps(name).values()],
     }

@@ -78,9 +78,9 @@ class _Launch:
             )
         storage = self.access.step_source(source.name)
         source = as_card_says(source, storage)
-        files = list_files(source, storage, self.config.output).files
+        files, _, passed_over = list_files(source, storage, self.config.output)
         self.named += [source.name]
-        self.watch.seen.update(file.path for file in files)
+        self.watch.seen.update((file.path for file in files), (file.path for file in passed_over))
         most = self.config.max_record_size
         reader = reader_class(source)(source, storage, (), DEFAULT_BLOCK_SIZE, most, skips_bad_records=False)
         own_id = {source.id_field: "id_field"} if source.id_field else {}

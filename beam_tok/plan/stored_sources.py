@@ -17,12 +17,12 @@ from beam_tok.curation.registry import steps_for
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.plan.columns import kept_name
 from beam_tok.plan.fitting import with_strategy
-from beam_tok.plan.model import Draft, Found
+from beam_tok.plan.model import Found
 from beam_tok.plan.parts import reading_saved_parts
-from beam_tok.plan.workspace import Workspace, read_plan
-from beam_tok.shards.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
+from beam_tok.plan.workspace import Workspace, is_being_appended_to, read_plan
+from beam_tok.shards.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
 from beam_tok.shards.manifest import Manifest, SourceReport, TokenizerInfo, read_manifest
-from beam_tok.shards.ownership import manifest_if_sound
+from beam_tok.shards.ownership import listed_in, manifest_if_sound
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.stored import STORED_FORMAT, stored_columns
 from beam_tok.sources.stored import Outputs as Outputs
@@ -168,9 +168,17 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
     ]
     if not paths:
         return []
+    unfinished = [
+        posixpath.basename(path)
+        for folder, manifest in outputs
+        if is_being_appended_to(folder)
+        for path in sorted(folder.sizes(DOCUMENTS).keys() - listed_in(manifest))
+    ]
     origins = [each for _, m in outputs for each in _sources_of(m) if source.subset in (None, each["name"])]
     source = reading_saved_parts(source, origins)
-    return [source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike)})]
+    return [
+        source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike, *unfinished)})
+    ]
 
 
 def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None:
@@ -192,25 +200,6 @@ def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None
                 f"{folder.url} holds files that are not its saved documents, and are not read: {listed(unread, 3)}. "
                 "To read them, give them as a source of their own."
             )
-
-
-def check_discarded(draft: Draft, folder: Folder) -> None:
-    """For a launch that starts anew, and so removes the output's own files that its input matches and passes over."""
-    passed_over = [each for found in draft.found.values() for each in found.passed_over]
-    names = (DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS)
-    own = dict(zip(real_places(map(folder.url_of, names)), names, strict=True))
-    places = real_places(posixpath.dirname(each.path) for each in passed_over)
-    doomed = [(each, own[place]) for each, place in zip(passed_over, places, strict=True) if place in own]
-    if asked := next((each.path for each, _ in doomed if each.is_asked_for), None):
-        raise ConfigError(
-            f"The input names {asked}, which starting anew in {folder.url} would remove unread. "
-            "To read it, give another output. If it is not wanted, set exclude."
-        )
-    if saved := sorted({each.path for each, name in doomed if name != BAD_RECORDS}):
-        logger.warning(
-            f"The input matches {len(saved):,} file(s) of documents that the earlier run saved in {folder.url}, "
-            f"such as {saved[0]}. An output is never read into itself, so starting anew removes them unread."
-        )
 
 
 def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> None:

@@ -87,13 +87,14 @@ def _decode_span(items: list[Any]) -> Span:
 
 
 def encode_unit(unit: Unit) -> bytes:
-    return orjson.dumps([unit.source, unit.number, unit.size, list(map(_encode_span, unit.spans))])
+    moved = [unit.first_fingerprint] if unit.first_fingerprint else []
+    return orjson.dumps([unit.source, unit.number, unit.size, list(map(_encode_span, unit.spans)), *moved])
 
 
 def decode_unit(line: bytes) -> Unit:
-    source, number, size, spans = orjson.loads(line)
-    return Unit(source, number, tuple(map(_decode_span, spans)), size)
+    source, number, size, spans, *moved = orjson.loads(line)
+    return Unit(source, number, tuple(map(_decode_span, spans)), size, *moved)
 
 
 def fingerprint(unit: Unit) -> str:
-    return xxhash.xxh3_128_hexdigest(encode_unit(unit))
+    return unit.first_fingerprint or xxhash.xxh3_128_hexdigest(encode_unit(unit))

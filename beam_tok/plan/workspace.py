@@ -11,22 +11,30 @@ import xxhash
 
 from beam_tok.blocks import BlockKey, Unit
 from beam_tok.errors import ConfigError, RunError
-from beam_tok.plan.model import Plan
+from beam_tok.plan.model import WORK_VERSION, Plan
+from beam_tok.plan.owner import read_owner
 from beam_tok.plan.units import decode_unit, encode_unit
 from beam_tok.shards.checksums import sealed, unsealed, unsealed_json
-from beam_tok.shards.folder import PLAN, TOKENIZER, WORK, Folder, digest_of
-from beam_tok.shards.manifest import FORMAT_VERSION, TokenizerInfo
+from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
+from beam_tok.shards.manifest import Stored, TokenizerInfo
 from beam_tok.shards.ownership import RUN_FOLDER
-from beam_tok.storage import Storage, is_local, join
+from beam_tok.storage import is_local
 
 REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
 _UNITS_IN_PAGE = 10_000
-_FOLDERS = ("scratch", "sketches", "copies", "failed", "files", "measured", "units", "receipts")
-_FILES = ("decision.json", "trained.json", "ended")
+_FOLDERS = ("scratch", "sketches", "copies", "failed", "files", "measured", "readings", "units", "receipts")
+_FILES = ("decision.json", "trained.json", "before_append.json", "ended")
 
 
 class DamagedPlanError(ConfigError):
     """The next launch may be able to store it again."""
+
+
+class BeforeAppend(Stored):
+    """What an output was before an append. It is kept until the append is finished, so that it can be abandoned."""
+
+    plan: Plan
+    manifest: str  # its digest
 
 
 def read_plan(folder: Folder) -> Plan | None:
@@ -34,7 +42,7 @@ def read_plan(folder: Folder) -> Plan | None:
     if content is None:
         return None
     stated = re.search(rb'"format_version": ?(\d+)', content)
-    if stated and int(stated[1]) > FORMAT_VERSION:
+    if stated and int(stated[1]) > WORK_VERSION:
         raise ConfigError(f"{folder.url_of(PLAN)} is from a newer beam-tok. Upgrade, or start anew with --overwrite.")
     plan = unsealed_json(Plan, content, may_lack_checksum=True)
     try:
@@ -45,6 +53,12 @@ def read_plan(folder: Folder) -> Plan | None:
     raise DamagedPlanError(
         f"{folder.url_of(PLAN)} is damaged, or from a newer beam-tok. Run the job again, or upgrade beam-tok."
     )
+
+
+def is_being_appended_to(folder: Folder) -> bool:
+    """Whether the data folders may hold files of an unfinished append, beside those that the manifest lists."""
+    owner = read_owner(folder)
+    return owner is not None and Workspace(folder, owner.run).unfinished_append() is not None
 
 
 def stored_runs(folder: Folder) -> dict[str, set[str]]:
@@ -88,6 +102,16 @@ class Workspace:
         """It names a launch that has failed, or that started no job."""
         return self.path("ended")
 
+    @property
+    def before_append_path(self) -> str:
+        return self.path("before_append.json")
+
+    def unfinished_append(self) -> BeforeAppend | None:
+        """Return what the output was before an append that has begun, and has not yet replaced the manifest."""
+        before = unsealed_json(BeforeAppend, self.folder.read_if_present(self.before_append_path))
+        manifest = before and self.folder.read_if_present(MANIFEST)
+        return None if before and manifest and digest_of(manifest) != before.manifest else before
+
     def failure_path(self, input_file: str) -> str:
         return self.path(f"failed/{xxhash.xxh3_128_hexdigest(input_file.encode())}")
 
@@ -95,12 +119,12 @@ class Workspace:
         for name, content in contents.items():
             self.folder.update(self.path(f"files/{name}"), content)
 
-    def step_file(self, name: str, copies: str) -> str:
+    def step_file(self, name: str, copies: Folder) -> str:
         """A local path to a step's file, whose name starts with its digest. A remote one is fetched into `copies`."""
         path = self.path(f"files/{name}")
-        local = self.folder.url_of(path) if is_local(self.folder.url) else join(copies, f"files/{name}")
+        local = self.folder.url_of(path) if is_local(self.folder.url) else copies.url_of(f"files/{name}")
         if not is_local(self.folder.url) and not _has_digest(local, name):
-            Folder(copies, Storage()).write(f"files/{name}", self.folder.read_if_present(path) or b"")
+            copies.write(f"files/{name}", self.folder.read_if_present(path) or b"")
         if not _has_digest(local, name):
             raise self.lost(path)
         return local
@@ -114,7 +138,7 @@ class Workspace:
 
     def trained_tokenizer(self) -> TokenizerInfo | None:
         """The tokenizer that this run trained, if it is still there."""
-        info = unsealed_json(TokenizerInfo, self.folder.read_if_present(self.trained_path), may_lack_checksum=True)
+        info = unsealed_json(TokenizerInfo, self.folder.read_if_present(self.trained_path))
         model = info and self.folder.read_if_present(f"{TOKENIZER}/{info.file}")
         return info if info and digest_of(model or b"") == info.sha256 else None
 
@@ -134,7 +158,7 @@ class Workspace:
 
     def units(self, plan: Plan) -> Iterator[Unit]:
         count = 0
-        for page in range(plan.pages):
+        for page in range(plan.first_page, plan.pages):
             units = self._page(page, plan.page_digests.get(page))
             count += len(units)
             yield from units

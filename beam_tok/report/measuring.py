@@ -12,6 +12,7 @@ from beam_tok.errors import BeamTokError
 from beam_tok.inspection.output import Output
 from beam_tok.plan.model import Plan
 from beam_tok.plan.workspace import Workspace
+from beam_tok.shards.folder import Folder
 
 # Never a user's step: looking at an output must not run code that the output names.
 _ASKED = {
@@ -54,6 +55,6 @@ class Measurer:
             paths = (workspace.path(f"files/{own}") for own in plan.sources[name].step_files.get(label, {}).values())
             entries = (folder.storage.stat(folder.url_of(path)) for path in paths)
             if sum(entry.size or 0 for entry in entries if entry) <= _LARGEST_FILES:
-                local_path = functools.partial(workspace.step_file, copies=self._copies)
+                local_path = functools.partial(workspace.step_file, copies=Folder.at(self._copies))
                 self._judges[step.identity] = plan.link(name, label, step, local_path).judge
         return self._judges[step.identity]

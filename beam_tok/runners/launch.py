@@ -10,6 +10,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PortableOptions
 from apache_beam.runners.runner import PipelineResult
 
+import beam_tok
 from beam_tok import pipeline
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.errors import ConfigError
@@ -18,6 +19,7 @@ from beam_tok.job.prepare import claim_output
 from beam_tok.packing.cuts import cut_warnings
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
+from beam_tok.plan.older import finished_by_older_release
 from beam_tok.runners import cluster, dataflow
 from beam_tok.runners.forking import Forker
 from beam_tok.runners.local import run_locally
@@ -39,9 +41,18 @@ Announce = Callable[[str], None]
 @dataclass(frozen=True)
 class Launched:
     job: Job
-    result: PipelineResult  # Beam's, which holds the counters
+    result: PipelineResult | None  # Beam's, which holds the counters. None if no pipeline had to run
     manifest: Manifest | None  # None if the job was only submitted
     skipped: dict[str, list[tuple[str, str]]]  # each source's files that were passed over, and why
+
+    @property
+    def when_finished(self) -> str:
+        """Say how to tell that a job which was only submitted is finished."""
+        if self.manifest:
+            return f"{self.job.output} is finished."
+        return (
+            f"The run is finished when {self.job.output}/manifest.json {'changes' if self.job.appends else 'appears'}."
+        )
 
 
 def run(
@@ -82,6 +93,9 @@ def launch(
     _check_workers(workers)
     config.check_output()
     options = parse_options(beam_args)
+    if not overwrite and (older := finished_by_older_release(config)):
+        job = Job(older.url, older.run, "", older.access, {}, beam_tok.__version__)
+        return Launched(job, None, older.manifest, {})
     if runner_kind(options) == "local":
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)

@@ -1,6 +1,9 @@
 """The dataset card. Its header tells `datasets.load_dataset` which files make each split."""
 
+import glob
+import json
 import re
+from collections.abc import Collection
 
 import yaml
 
@@ -32,6 +35,9 @@ _OUR_LINE = re.compile(
     r"|Packing: \w+, (one document a row|[\d,]+ ids a row, tail \w+)\.|"
     + "|".join(map(re.escape, [*_ROWS.splitlines(), *_MASK_ROWS.splitlines()]))
 )
+_PATTERN = re.compile(rb"^(    path: )(\w+)/\*\.parquet(?=\r?$)", re.MULTILINE)
+_UNTIL = b"/*.parquet once the append is finished"
+_LISTED = re.compile(rb"^(    path: )\[.*\]  # (\w+)" + re.escape(_UNTIL), re.MULTILINE)
 
 
 def _plain(text: object) -> str:
@@ -115,6 +121,21 @@ def curation_notes(manifest: Manifest) -> str:
             _table(["Copies in", "Kept in", "Dropped"], rows),
         ]
     return "".join(f"\n{part}\n" for part in parts)
+
+
+def with_files_listed(card: bytes, paths: Collection[str]) -> bytes:
+    """Replace each pattern that we wrote in the card's header with those of the paths that it matches."""
+
+    def listing(line: re.Match[bytes]) -> bytes:
+        own = sorted(glob.escape(path) for path in paths if path.startswith(f"{line[2].decode()}/"))
+        return b"%s%s  # %s%s" % (line[1], json.dumps(own).encode(), line[2], _UNTIL) if own else line[0]
+
+    return _PATTERN.sub(listing, card)
+
+
+def with_patterns(card: bytes) -> bytes:
+    """Undo `with_files_listed`, and keep whatever the user has edited."""
+    return _LISTED.sub(rb"\1\2/*.parquet", card)
 
 
 def has_only_our_lines(card: bytes) -> bool:

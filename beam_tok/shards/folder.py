@@ -13,6 +13,7 @@ from beam_tok.errors import RunError
 from beam_tok.storage import Storage, absolute, is_local, join
 from beam_tok.storage.atomic import Guard, is_temporary, unguarded
 from beam_tok.storage.concurrency import at_once
+from beam_tok.storage.permissions import make_private
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,6 +47,7 @@ class Folder:
     url: str
     storage: Storage
     guard: Guard = unguarded  # called before each change
+    private_root: str = ""  # a local folder that holds this one, and that no other user may enter
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], storage_options: StorageOptions | None = None) -> "Folder":
@@ -94,6 +96,8 @@ class Folder:
 
     def write(self, path: str, content: bytes | memoryview) -> None:
         with self.explaining("write", path):
+            if self.private_root:
+                make_private(self.private_root)
             self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY), guard=self.guard)
 
     def update(self, path: str, content: bytes) -> None:

@@ -29,7 +29,7 @@ class BlockBuilder:
     """A block in the making."""
 
     def __init__(
-        self, key: BlockKey, columns: tuple[Column, ...], weights: Weights | None, block_size: int, room: int
+        self, key: BlockKey, columns: tuple[Column, ...], weights: Weights, block_size: int, room: int
     ) -> None:
         self.key, self._columns = key, columns
         self._weights, self._block_size = weights, block_size
@@ -60,7 +60,7 @@ class BlockBuilder:
             return
         text, id, values = document
         end = self._append(text)
-        if (values or len(id) > _SURELY_LIGHT) and self._weights and (columns := size_of((id, *values))) > LIGHT:
+        if (values or len(id) > _SURELY_LIGHT) and (columns := size_of((id, *values))) > LIGHT:
             self._column_weight += self._weights.of(columns, len(text))
         if end >= self._block_size or self._column_weight >= self._block_size:
             self.is_full = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections import Counter, defaultdict
 
 from beam_tok.blocks import File
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 _POINTERS_TRIED = 3  # of each format
 _USUAL_POINTER_SIZES = range(126, 153)
 _TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS}
+_LITERAL = re.compile(r"[*?\[\]\\]")  # needs a backslash in a pattern
+_BLOCK_NUMBERS = re.compile(r"-\d{5,}-\d{3,}\.(?=\w+$)")
 
 
 def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Selection:
@@ -141,9 +144,18 @@ def _is_asked_for(path: str, listing: Listing) -> bool:
 
 
 def _passed_over(listing: Listing, ours: dict[str, str], source: SourceConfig) -> tuple[PassedOver, ...]:
+    """Return our files that a glob matches, or those in a folder that hold text. A folder doesn't mean its shards."""
+
+    def excluded_by(found: Listed) -> str:
+        output = join(ours[found.entry.path], "").removeprefix(join(listing.root, ""))
+        if output and found.name.startswith(output):
+            return "/" + _LITERAL.sub(r"\\\g<0>", output)
+        # The output holds the input too, so only the names that we give are left out.
+        return "/" + _BLOCK_NUMBERS.sub("-[0-9]*-[0-9]*.", _LITERAL.sub(r"\\\g<0>", found.name))
+
     own = eligible([found for found in listing.candidates if found.entry.path in ours], source)
-    paths = [found.entry.path for found in own if found.entry.path.split("/")[-2] in _TEXT_FOLDERS]
-    return tuple(PassedOver(path, _is_asked_for(path, listing)) for path in paths)
+    matched = (found for found in own if listing.pattern or found.entry.path.split("/")[-2] in _TEXT_FOLDERS)
+    return tuple(PassedOver(found.entry.path, excluded_by(found)) for found in matched)
 
 
 def _without_reports(

@@ -36,7 +36,7 @@ def open_records(request: Request, storage: Storage, read: Read) -> Iterator[Ope
     """`read` is given the file, or each of its members that is data."""
     file, source = request.span.file, request.source
     is_alone = len(source.path) == 1 and source.path[0].endswith(file.name) and absolute(source.path[0]) == file.path
-    if request.refuses_binary and (file.members or not is_alone):  # skipping the only file is no help
+    if file.members or not is_alone:  # skipping the only file is no help
         read = functools.partial(_unless_binary, read)
     with open_file(file, source, storage) as (stream, stored):
         if file.members:

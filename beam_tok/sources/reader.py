@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import xxhash
@@ -20,6 +20,7 @@ from beam_tok.sources.formats.registry import FORMATS
 from beam_tok.sources.notices import warn_once
 from beam_tok.sources.partitions import folder_fields, with_folder_fields
 from beam_tok.sources.placed import bad_record_error, open_records
+from beam_tok.sources.readings import LoggingStorage, ReadLog
 from beam_tok.sources.records import (
     Placed,
     check_head,
@@ -30,13 +31,9 @@ from beam_tok.sources.records import (
 )
 from beam_tok.sources.texts import TextMaker, plain_field, text_maker
 from beam_tok.sources.weights import Weights
-from beam_tok.storage import Storage
+from beam_tok.storage import Storage, is_local
 
 FED = "fed"  # the format of records that come from a pipeline, not from a file
-# Which records are good and where blocks end. A unit keeps the rules that it began with, or mending it would lose
-# or repeat documents. Since 2, heavy columns end a block, and binary text and too many values make a record bad.
-# Since 3, a list of texts is joined, and key=value folders give fields.
-READING_RULES = 3
 _SLACK = 1 << 20  # for the record that ends a block
 _ONE_READ = 1 << 16
 
@@ -51,32 +48,27 @@ class Reader:
     block_size: int
     max_record_size: int
     skips_bad_records: bool
-    rules: int = READING_RULES
     piece_size: int | None = None  # see Weights
     removes_nuls: bool = False  # a later step does
-    rules_from: Mapping[int, int] = field(default_factory=dict)  # those that hold instead from a unit's number on
-
-    def for_unit(self, number: int) -> "Reader":
-        return replace(self, rules=rules_at(number, self.rules, self.rules_from), rules_from={})
+    log: ReadLog | None = None  # of the bytes that `records` reads from local files
 
     @property
-    def weights(self) -> Weights | None:
-        return Weights(self.piece_size) if self.rules > 1 else None
+    def weights(self) -> Weights:
+        return Weights(self.piece_size)
 
     def text_maker(self) -> TextMaker:
-        return text_maker(self.source, joins_lists=self.rules > 2)
+        return text_maker(self.source)
 
     def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
         text = text_fields(self.source)
         others = [self.source.id_field or "id", *(column.field for column in self.columns if column.field)]
         required = text if len(self.source.text_field) == 1 else {}  # of a list of text fields, one is enough
         warn = warn or functools.partial(warn_once, self.source)
-        wanted, is_strict = (*text, *others), self.rules > 1
-        return Request(span, self.source, self.max_record_size, wanted, required, warn, is_strict, is_strict)
+        return Request(span, self.source, self.max_record_size, (*text, *others), required, warn)
 
     def folder_fields(self, file: File) -> dict[str, Any]:
         """A folder gives only what the config names, so it never becomes an id, or the whole text, by chance."""
-        if self.rules < 3 or "=" not in file.path:
+        if "=" not in file.path:
             return {}
         text = list(text_fields(self.source))
         fields = [*text, self.source.id_field, *(column.field for column in self.columns)]
@@ -90,7 +82,8 @@ class Reader:
 
     def records(self, unit: Unit) -> Iterator[Placed | tuple[File, Batch]]:
         ahead = 0 if self.source.limit else self.block_size
-        for span, storage in fetched(unit, self.storage, ahead):
+        for number, (span, given) in enumerate(fetched(unit, self.storage, ahead)):
+            storage = LoggingStorage(log=self.log, span=number) if self.log and is_local(span.file.path) else given
             check_unchanged(span.file, storage)
             yield from self._of_span(self.request(span), storage)
             if span.file.size > _ONE_READ:  # it may have been replaced between two reads
@@ -110,9 +103,8 @@ class Reader:
                 del item
 
     def blocks(self, unit: Unit) -> Iterator[Block]:
-        reader = self.for_unit(unit.number)
-        with contextlib.closing(reader.records(unit)) as records:  # type: ignore[type-var]
-            yield from reader.blocks_of(_limited(records, limit) if (limit := self.source.limit) else records, unit)
+        with contextlib.closing(self.records(unit)) as records:  # type: ignore[type-var]
+            yield from self.blocks_of(_limited(records, limit) if (limit := self.source.limit) else records, unit)
 
     def blocks_of(self, records: Iterable[Placed | tuple[File, Batch]], unit: Unit) -> Iterator[Block]:
         """A block ends with the record that fills `block_size`, with text or with columns. An empty unit gives one."""
@@ -153,8 +145,6 @@ class Reader:
         yield builder.finish(last=True).counted(files=reached)
 
     def binary_text(self, text: bytes, file: File) -> BadRecord | None:
-        if self.rules < 2:
-            return None
         if file.format == "text":  # the header of a binary file may be all that shows
             return BadRecord("binary_text", FULL_OF_NULS) if is_binary(text[:HEAD_SIZE]) or is_binary(text) else None
         problem = "holds text that is full of NUL characters, as misread UTF-16 or binary data is. Write it again."
@@ -185,8 +175,3 @@ def _limited(records: Iterable[Any], limit: int) -> Iterator[Placed]:
         del placed  # a huge one must not stay in memory while the next is read
         if count == limit:
             return
-
-
-def rules_at(number: int, first: int, rules_from: Mapping[int, int]) -> int:
-    """The rules by which the unit of that number is read."""
-    return rules_from.get(max((start for start in rules_from if start <= number), default=-1), first)

@@ -97,10 +97,10 @@ def check_head(stream: IO[bytes], request: Request) -> None:
         head = _head(stream)
         if content.is_tar(head):
             raise BadFile(content.TAR_ARCHIVE)
-        if request.refuses_binary and content.is_warc(head):
+        if content.is_warc(head):
             raise BadFile(content.WARC_FILE)
         is_one_record = file.format == "text" and not FORMATS["text"].splits(request.source)  # which can be skipped
-        if request.refuses_binary and not is_one_record and content.is_binary(head):
+        if not is_one_record and content.is_binary(head):
             raise BadFile(f"line 1 {content.FULL_OF_NULS}")
 
 

@@ -45,10 +45,10 @@ class Listed(NamedTuple):
 
 
 class PassedOver(NamedTuple):
-    """An output's file of documents or records that a path matches, and that is not read."""
+    """An output's file that a source's path matches, and that is not read."""
 
     path: str
-    is_asked_for: bool  # a pattern names its folder
+    excluded_by: str  # a pattern for `exclude` that leaves out this file, and none of the user's own
 
 
 class Selection(NamedTuple):

@@ -141,8 +141,6 @@ def _with_loss_everywhere(table: pa.Table) -> pa.Table:
 def _runs(table: pa.Table, reader: Reader) -> list[slice]:
     sizes = table[SIZE].to_numpy()
     by_text = runs_of(sizes, reader.block_size)
-    if reader.weights is None:
-        return by_text
     weights = reader.weights.of_rows(table.select(["id", *(column.name for column in reader.columns)]), sizes)
     return [
         slice(run.start + part.start, run.start + part.stop)
@@ -157,7 +155,6 @@ def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterato
         made = Block(BlockKey(unit.source, unit.number, part), numbered, last=last)
         return made.counted(documents_read=len(table), bytes_read=made.values(SIZE).sum())
 
-    reader = reader.for_unit(unit.number)
     wanted, part, files = reader.source.limit, 0, 0
     pending: list[pa.Table] = []
     for span in unit.spans:

@@ -20,7 +20,7 @@ def plain_field(source: SourceConfig) -> str | None:
     return source.text_field[0] if is_plain else None
 
 
-def text_maker(source: SourceConfig, *, joins_lists: bool = True) -> TextMaker:
+def text_maker(source: SourceConfig) -> TextMaker:
     """A function from a record to its text, which raises BadRecord. `text_fields` names what it reads."""
     if source.template is not None:
         return functools.partial(filled, parse_template(source.template), "template", source)
@@ -29,7 +29,7 @@ def text_maker(source: SourceConfig, *, joins_lists: bool = True) -> TextMaker:
     def text_of(record: Mapping[str, Any]) -> str:
         if only and type(text := record.get(only)) is str:
             return text
-        return _joined(record, source, joins_lists)
+        return _joined(record, source)
 
     return text_of
 
@@ -53,11 +53,11 @@ def field_values(template: Template, setting: str, source: SourceConfig, record:
     return values
 
 
-def _joined(record: Mapping[str, Any], source: SourceConfig, joins_lists: bool) -> str:
+def _joined(record: Mapping[str, Any], source: SourceConfig) -> str:
     parts = []
     for field in dict.fromkeys(source.text_field):
         if (value := lookup(record, field)) is not ABSENT:
-            text = _as_text(value, source, takes_scalars=False) if joins_lists or type(value) is not list else None
+            text = _as_text(value, source, takes_scalars=False)
             if text is None:
                 raise _not_text(record, field, "text_field", source)
             parts.append(text)

@@ -10,7 +10,7 @@ from beam_tok.curation.mapping import mapping
 from beam_tok.errors import RunError
 from beam_tok.job.worker import Worker
 from beam_tok.steps.guarding import accounted, check_as_read, is_as_read, with_its_progress
-from beam_tok.steps.staging import read_curated
+from beam_tok.steps.staging import staged_like
 
 
 def curated(worker: Worker, block: Block, during: str) -> Block:
@@ -18,7 +18,7 @@ def curated(worker: Worker, block: Block, during: str) -> Block:
     if block.reached == Reached.CURATED:
         return block
     stage = block.stage if block.stage and is_as_read(worker, block) else ""
-    if stage and (stored := read_curated(worker, stage, block.key, block.made_from)) is not None:
+    if stage and (stored := staged_like(worker, block)) is not None:
         return stored
     links, steps = worker.chain(block.key.source), worker.plan.steps(block.key.source)
     block = run_chain(accounted(worker, block), links, worker.meter_for(during))

@@ -10,8 +10,9 @@ from beam_tok.blocks import SPLITS, BlockKey, Counts
 from beam_tok.blocks.reasons import NO_LOSS, NO_TOKENS, TAIL, TOO_MANY_TOKENS
 from beam_tok.errors import InputError, RunError, listed
 from beam_tok.job.worker import Worker
+from beam_tok.plan.input_checks import replaced_between_readings
 from beam_tok.plan.workspace import REGROUPED
-from beam_tok.shards.card import dataset_card
+from beam_tok.shards.card import dataset_card, with_patterns
 from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals, format_version
 from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
@@ -36,6 +37,7 @@ def finish(worker: Worker, receipts: Iterable[Receipt | None]) -> Iterator[Manif
     ledger = read_ledger(folder)
     manifest = _manifest(worker, ordered, ledger)
     _check_totals(manifest)
+    _check_input(worker)
     folder.guard()
     _settle_files(worker, manifest, ledger)
     _remove_other_receipts(worker, ordered)
@@ -47,11 +49,12 @@ def finish(worker: Worker, receipts: Iterable[Receipt | None]) -> Iterator[Manif
     if old_listing and not is_our_manifest(old_listing):
         raise RunError(f"{folder.url_of(MANIFEST)} is not beam-tok's. Move it, then run the same command again.")
     ledger.model_copy(update={"data": []}).with_files({CARD: card, MANIFEST: listing}).store(folder)
-    if not old_card or ledger.has(CARD, old_card):
-        folder.update(CARD, card)
     folder.remove_folder(worker.workspace.path("scratch"))
     worker.job.spill_folder.remove_folder("")
+    restored = with_patterns(old_card or b"")
+    folder.update(CARD, card if not restored or ledger.has(CARD, restored) else restored)
     folder.update(MANIFEST, listing)
+    folder.remove(worker.workspace.before_append_path)
     folder.remove_if_empty(TEMPORARY)
     yield manifest
 
@@ -109,10 +112,9 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
             "tokens_reached": reached,
             "epochs": round(reached / share.available, 4),
         }
-    has_all_counts = not worker.plan.is_from_first_release  # its receipts have none
     report = SourceReport(
         **totals,
-        steps=step_reports(counts, name) if has_all_counts else [],
+        steps=step_reports(counts, name),
         masks_loss=worker.plan.masks_loss(name) or counts[name, MASKED_BY_USER] > 0,
         has_windows=worker.plan.sources[name].holds_windows or totals["documents_split"] > 0,
     )
@@ -185,6 +187,12 @@ def _check_totals(manifest: Manifest) -> None:
             f"The counts don't add up: {came:,} documents came in and {went:,} went out, or the shards hold other than "
             f"{totals.tokens:,} tokens. Don't change rows after Pack; then start anew with --overwrite."
         )
+
+
+def _check_input(worker: Worker) -> None:
+    """A file that is replaced by one of the same size and time during the run passes each worker's own check."""
+    if replaced := replaced_between_readings(worker.workspace, worker.workspace.units(worker.plan)):
+        raise InputError(f"{listed(replaced, 3)} changed while the run read it. Start anew with --overwrite.")
 
 
 def _settle_files(worker: Worker, manifest: Manifest, ledger: Ledger) -> None:

@@ -12,7 +12,7 @@ from beam_tok.tokenization.overflow import fit
 
 def with_ids(block: Block, whole: Tokens, info: TokenizerInfo, config: TokenizerConfig) -> Block:
     """The windows of a document share its `ROW`, its split and its part in the mix."""
-    may_be_bare = block.has_text and info.counts_losses and whole.loss is None  # a template gives its own ends
+    may_be_bare = block.has_text and whole.loss is None  # a template gives its own ends
     ends = (info.bos_id is not None) + (info.eos_id is not None) if may_be_bare else 0
     block = block.with_column(SIZE, block.text_sizes).without("text", PARTS, FILE)
     if config.max_tokens is None or not (too_long := whole.lengths > config.max_tokens).any():

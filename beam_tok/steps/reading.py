@@ -6,21 +6,23 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from beam_tok.blocks import Block, BlockKey, Unit
 from beam_tok.corpus.decision import Decision
 from beam_tok.job.job import Local
 from beam_tok.job.worker import Worker
+from beam_tok.plan.input_checks import store_readings
 from beam_tok.plan.measures import noting_measures
 from beam_tok.plan.model import Plan
 from beam_tok.plan.units import fingerprint
 from beam_tok.shards.receipts import Receipt, read_receipt
 from beam_tok.sources.reader import Reader
+from beam_tok.sources.readings import ReadLog, digest_after, encode_readings
 from beam_tok.sources.stored import stored_blocks
 from beam_tok.steps.guarding import stamped
 from beam_tok.steps.saving import keeping_dropped
-from beam_tok.steps.staging import staged_block, with_stage_names
+from beam_tok.steps.staging import staged_blocks, with_stage_names
 
 
 class Findings(NamedTuple):
@@ -65,20 +67,24 @@ def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:
 
 
 def _read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
-    made_from = fingerprint(unit)
+    made_from, log, read_digest = fingerprint(unit), ReadLog(), ""
     with worker.noting_bad_file():
-        reader = worker.reader(unit.source)
+        reader = replace(worker.reader(unit.source), log=log)
         if not reader.source.limit:  # its one unit has all files, and few of them are reached
             unit = noting_measures(unit, worker.workspace, reader.storage)
         for block in unit_blocks(worker.plan, reader, unit):
             worker.job.check_not_stopped()
             worker.meter(during, {name: block.counts[unit.source, name] for name in ("documents_read", "bytes_read")})
-            yield keeping_dropped(replace(block, made_from=made_from), worker.config)
+            readings = log.take()
+            store_readings(worker.workspace, made_from, readings)
+            read_digest = digest_after(read_digest, readings)
+            origin: dict[str, Any] = {"readings": encode_readings(readings), "read_digest": read_digest}
+            yield keeping_dropped(replace(block, made_from=made_from, **origin), worker.config)
 
 
 def blocks_from(worker: Worker, unit: Unit, part: int, during: str, *, as_read: bool = False) -> Iterator[Block]:
     """The unit's blocks from this part on. Unless `as_read`, those that are stored come curated."""
-    while not as_read and (block := staged_block(worker, unit, part)) is not None:
+    for block in () if as_read else staged_blocks(worker, unit, part):
         worker.job.check_not_stopped()
         yield block
         if block.last:

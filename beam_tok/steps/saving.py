@@ -35,7 +35,7 @@ def with_saved_documents(block: Block, plan: Plan) -> Block:
         dropped = pa.concat_tables(block.dropped, promote_options="permissive")  # a user's step may change columns
         dropped = document_columns(with_saved_parts(dropped, config))
         dropped = dropped.drop_columns(["reason"]).append_column("reason", dropped["reason"])
-        if config.deduplication and not plan.is_from_first_release:  # whose files lack the column
+        if config.deduplication:
             dropped = _with_keepers(dropped)
         block = _with_file(block, DROPPED_DOCUMENTS, dropped if config.curates else dropped.drop_columns([DETAIL]))
     if (texts := block.texts) is not None:  # with those that only the mix left out

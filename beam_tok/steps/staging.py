@@ -1,5 +1,6 @@
 """Reading a stage in the place of doing its work again."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from beam_tok.blocks import Block, BlockKey, Tokens, Unit
 from beam_tok.job.worker import Worker
+from beam_tok.plan.input_checks import store_readings
 from beam_tok.plan.stage_names import (
     curated_folder,
     curated_name,
@@ -20,7 +22,9 @@ from beam_tok.plan.units import fingerprint
 from beam_tok.sources.formats.base import BadRecord
 from beam_tok.sources.parts import without_bad_records
 from beam_tok.sources.reader import Reader
+from beam_tok.sources.readings import Reading, confirmed, decode_readings, digest_after
 from beam_tok.sources.weights import Weights
+from beam_tok.storage import is_local
 from beam_tok.tokenization.documents import Encoded
 from beam_tok.tokenization.segments import Failure
 
@@ -55,20 +59,46 @@ def _shares_light_blocks(reader: Reader) -> bool:
     return (reader.piece_size or _SHORT_PIECE) >= _SHORT_PIECE
 
 
-def staged_block(worker: Worker, unit: Unit, part: int) -> Block | None:
+def staged_blocks(worker: Worker, unit: Unit, first: int) -> Iterator[Block]:
+    """Yield the unit's curated blocks from this part on, as long as they are stored and the input is unchanged."""
     if (folder := _curated_folder(worker, unit.source)) is None:
-        return None
-    key, made_from = BlockKey(unit.source, unit.number, part), fingerprint(unit)
-    reader = worker.reader(unit.source)
+        return
+    reader, mark, made_from = worker.reader(unit.source), unit_mark(worker.plan, unit), fingerprint(unit)
     sizes = [*([None] if _shares_light_blocks(reader) else []), reader.piece_size or 0]
-    names = (curated_name(folder, unit_mark(worker.plan, unit), part, size) for size in sizes)
-    return next((block for name in names if (block := read_curated(worker, name, key, made_from)) is not None), None)
+    paths, read_digest = [span.file.path for span in unit.spans], ""
+    # A block depends on all that was read before it, so the readings of the earlier blocks are checked too.
+    for part in itertools.count(0 if any(map(is_local, paths)) else first):
+        key, names = BlockKey(unit.source, unit.number, part), [curated_name(folder, mark, part, n) for n in sizes]
+        for block in (worker.stages.read_curated(name, key, made_from) for name in names):
+            if block is not None and (readings := _confirmed_readings(block, read_digest, paths)) is not None:
+                break
+        else:
+            return
+        store_readings(worker.workspace, made_from, readings)
+        read_digest = block.read_digest
+        if part >= first:
+            worker.meter("stages", {"curated_blocks_reused": 1})
+            yield block
+        if block.last:
+            return
 
 
-def read_curated(worker: Worker, name: str, key: BlockKey, made_from: str) -> Block | None:
-    if (block := worker.stages.read_curated(name, key, made_from)) is not None:
-        worker.meter("stages", {"curated_blocks_reused": 1})
-    return block
+def _confirmed_readings(block: Block, earlier: str, paths: list[str]) -> list[Reading] | None:
+    """Return a stored block's readings, or None if the files now hold other bytes. `earlier` is the block's before."""
+    readings = decode_readings(block.readings)
+    if digest_after(earlier, readings) != block.read_digest:
+        return None
+    now = [confirmed(reading, paths[reading.span]) for reading in readings]
+    return None if None in now else list(filter(None, now))
+
+
+def staged_like(worker: Worker, block: Block) -> Block | None:
+    """Return the curated form of a block that was just read, if it is stored and was made from the same bytes."""
+    stored = worker.stages.read_curated(block.stage, block.key, block.made_from)
+    if stored is None or stored.read_digest != block.read_digest:
+        return None
+    worker.meter("stages", {"curated_blocks_reused": 1})
+    return stored
 
 
 def staged_ids(worker: Worker, block: Block) -> Encoded | None:

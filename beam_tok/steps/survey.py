@@ -29,8 +29,6 @@ class Survey(NamedTuple):
 
 def _column_weights(worker: Worker, block: Block, sizes: Ints) -> Ints:
     weights = worker.reader(block.key.source).weights
-    if weights is None:
-        return np.zeros(len(block), np.int64)
     columns = document_columns(block.table)
     return weights.of_rows(columns.drop_columns(["source", "text" if block.has_text else "input_ids"]), sizes)
 

@@ -105,8 +105,7 @@ def _count(block: Block, tokens: Tokens, pieces: Pieces, worker: Worker) -> Coun
         is_masked = tokens.with_loss() < tokens.lengths
         is_cut = by_document["documents_cut"] | ((written > 0) & (written < tokens.lengths))
         by_document |= {WITH_LOSS: tokens.with_loss(written), "masked_documents_cut": is_masked & is_cut}
-    if info.counts_losses:
-        by_document |= {CHECKED: written, "tokens_unknown": count_unknown(tokens, written, info)}
+    by_document |= {CHECKED: written, "tokens_unknown": count_unknown(tokens, written, info)}
     if worker.plan.is_users_pipeline and worker.config.counts_tokens_first:
         by_document[PACKED[bool(block.in_validation[0])]] = tokens.lengths
     sources = block.array("source").dictionary_encode()

@@ -69,7 +69,7 @@ def publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
     for path in filter(folder.exists, contents):
         _check_ours(worker, path, contents[path], receipt_path)
     earlier = read_receipt(folder, receipt_path) if worker.job.resumes else None
-    if worker.job.resumes:
+    if worker.job.resumes and not worker.job.appends:
         worker.once("unfinished", lambda: _remove_manifest(folder))
     if earlier != receipt:
         for path in set(earlier.paths if earlier else ()) - contents.keys():  # of an input file that was mended since

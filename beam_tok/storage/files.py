@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from stat import S_ISREG
 from typing import IO, Any, NamedTuple, TypeVar
 
 from beam_tok.storage.atomic import Guard, temporary_in, unguarded, upload_and_move, write_local
@@ -61,7 +62,11 @@ class Storage:
     def stat(self, url: str) -> Entry | None:
         """Describe a file. None if the path is a folder, or nothing."""
         if is_local(url):
-            return _local_entry(url) if os.path.isfile(url) else None
+            try:
+                status = os.stat(url)
+            except (OSError, ValueError):
+                return None
+            return Entry(url, status.st_size, str(status.st_mtime_ns)) if S_ISREG(status.st_mode) else None
         try:
             info = self._call(url, lambda filesystem, path: filesystem.info(path))
         except FileNotFoundError:
@@ -116,8 +121,12 @@ class Storage:
     def open(self, url: str, size: int, piece: int = PIECE, expected: Range = (0, 0)) -> IO[bytes]:
         """Open a file of a known size for reading and seeking. `RangeReader` says how a remote one is fetched."""
         if is_local(url):
-            return open(url, "rb", buffering=min(piece, _LOCAL_BUFFER, max(size, 2)))
+            return io.BufferedReader(self.open_local(url), min(piece, _LOCAL_BUFFER, max(size, 2)))
         return io.BufferedReader(RangeReader(self.fetcher(url), size, piece, expected), _REMOTE_BUFFER)
+
+    def open_local(self, path: str) -> io.FileIO:
+        """Open a local file without a buffer. A subclass may watch what is read from it."""
+        return io.FileIO(path)
 
     def fetcher(self, url: str) -> Fetch:
         def exactly(filesystem: Any, path: str, start: int, end: int) -> bytes:

@@ -15,7 +15,7 @@ from beam_tok.inspection.output import Output
 from beam_tok.shards.folder import DOCUMENTS, MANIFEST
 from beam_tok.shards.manifest import Shard, StoredFile
 from beam_tok.verify.files import check_companions, check_file, check_listing, check_tokenizer
-from beam_tok.verify.findings import RUN_AGAIN, START_ANEW, Problem, Verification
+from beam_tok.verify.findings import IF_IT_STAYS, MAY_READ_DIFFERENTLY, RUN_AGAIN, START_ANEW, Problem, Verification
 from beam_tok.verify.matching import Pick, pick_documents
 from beam_tok.verify.source import Comparison
 from beam_tok.verify.sums import content_faults, manifest_faults
@@ -89,6 +89,9 @@ def _check_files(output: Output, pool: Executor) -> tuple[list[Problem], list[Pi
 
 
 def _with_true_fix(problem: Problem, output: Output) -> Problem:
-    """A run mends an output only by its plan, and can't repeat a user's own steps."""
-    can_be_mended = output.plan and not output.plan.is_users_pipeline
-    return problem if can_be_mended or not problem.fix.startswith(RUN_AGAIN) else replace(problem, fix=START_ANEW)
+    """A run repairs an output only by a plan of this release, and can't repeat a user's own steps."""
+    plan = output.plan
+    if plan and plan.is_from_older_release and problem.fix == IF_IT_STAYS:
+        return replace(problem, fix=MAY_READ_DIFFERENTLY)
+    can_be_repaired = plan and not (plan.is_users_pipeline or plan.is_from_older_release)
+    return problem if can_be_repaired or not problem.fix.startswith(RUN_AGAIN) else replace(problem, fix=START_ANEW)

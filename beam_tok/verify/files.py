@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from beam_tok.blocks import DROPPED
 from beam_tok.inspection.output import Output
+from beam_tok.plan.workspace import is_being_appended_to
 from beam_tok.shards.folder import (
     BAD_RECORDS,
     CARD,
@@ -112,6 +113,8 @@ def check_listing(output: Output) -> Iterator[Problem]:
     # Readers pass over the likes of .DS_Store.
     extra = sorted(path for path in output.sizes().keys() - listed if path.endswith(".parquet") or "/." not in path)
     ours = written_files(output.folder) if extra else set()
+    if ours and is_being_appended_to(output.folder):
+        extra = [path for path in extra if path not in ours]
     for path in extra:
         problem = Problem(path, "is not in the manifest")
         yield problem if path in ours else replace(problem, fix=MOVE_IT)

@@ -8,6 +8,10 @@ from beam_tok.blocks import Counts
 RUN_AGAIN = "Run the job again with the same command: it writes anew only what is damaged or missing."
 RUN_AGAIN_FOR_TOKENIZER = f"{RUN_AGAIN} An edit to the tokenizer's settings stays; to undo it, remove that file first."
 START_ANEW = "Copy the output again from where it was made, or make it anew with --overwrite."
+IF_IT_STAYS = "Run the job again. If a difference stays, run it with --overwrite and tokenizer.engine: reference."
+MAY_READ_DIFFERENTLY = (
+    "An older release made this output, and may have read the source differently. Make it anew with --overwrite."
+)
 MOVE_IT = "Move the files that beam-tok didn't write out of the output: a run never removes them."
 
 

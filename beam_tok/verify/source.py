@@ -19,20 +19,18 @@ from beam_tok.curation.user_step import UserStep
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.inspection.output import Output
 from beam_tok.plan.workspace import Workspace, read_plan
-from beam_tok.shards.folder import PLAN
+from beam_tok.shards.folder import PLAN, Folder
 from beam_tok.shards.manifest import Shard, TokenizerInfo
 from beam_tok.steps.reading import unit_blocks
-from beam_tok.storage import absolute
 from beam_tok.tokenization.documents import Encoders
 from beam_tok.tokenization.encoder import read_tokenizer
 from beam_tok.verify.files import unit_of
-from beam_tok.verify.findings import Problem
+from beam_tok.verify.findings import IF_IT_STAYS, Problem
 from beam_tok.verify.matching import Checklist, Pick, ids_content, kept_hashes, labels_of, text_content
 
 MOST_REGROUPED_DOCUMENTS = 50_000_000  # their hashes are all held at once
 _BATCH_BYTES = 1 << 20
 _WITHOUT = "Verify without --against-source."
-_IF_IT_STAYS = "Run the job again. If a difference stays, run it with --overwrite and tokenizer.engine: reference."
 
 
 class Comparison:
@@ -61,12 +59,12 @@ class Comparison:
         if not any(isinstance(step, UserStep) for step in steps.values()):  # which may rely on the filters before it
             steps = {label: step for label, step in steps.items() if step.rewrites or step.adds}
         for step in steps.values():
-            if isinstance(step, UserStep) and not step.code.items() <= (plan.sources[source].depends_on or {}).items():
+            if isinstance(step, UserStep) and not step.code.items() <= plan.sources[source].depends_on.items():
                 raise ConfigError(
                     f"The step {step.title}, or something that it imports, has changed since the run. "
                     f"Restore it, to compare with the source. Or: {_WITHOUT}"
                 )
-        local_path = functools.partial(workspace.step_file, copies=absolute(self._copies.name))
+        local_path = functools.partial(workspace.step_file, copies=Folder.at(self._copies.name))
         return [plan.link(source, label, step, local_path) for label, step in steps.items()]
 
     def close(self) -> None:
@@ -156,7 +154,7 @@ def _result(picks: list[Pick], checklist: Checklist, obstacles: list[Problem | N
     problems = []
     for file, count, id in checklist.unmatched():
         others = f", like {count - 1:,} more" if count > 1 else ""
-        problems.append(Problem(file.path, f'document "{id:.200}" differs from the source{others}', _IF_IT_STAYS))
+        problems.append(Problem(file.path, f'document "{id:.200}" differs from the source{others}', IF_IT_STAYS))
     return sum(pick.taken for pick in picks), problems
 
 

@@ -1,6 +1,7 @@
 """A run goes on only while all that its filters read is what it was."""
 
-import json
+import os
+import shutil
 import sys
 from importlib import metadata
 
@@ -67,6 +68,21 @@ def test_folders_globs_references_and_files_that_appear_are_seen(go, tmp_path, m
         go({"other": value})
 
 
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_file_in_a_folder_that_is_replaced_by_one_of_its_size_and_time_is_seen(go, tmp_path, monkeypatch, is_large):
+    monkeypatch.setattr("beam_tok.curation.dependencies._MOST_READ", 0 if is_large else 100)
+    path = tmp_path / "lists/a.txt"
+    os.utime(path, (1, 1))
+    go({"other": "lists"})
+    if not is_large:
+        shutil.copy2(path, tmp_path / "copy").replace(path)
+    go({"other": "lists"})
+    path.write_text("a-1")
+    os.utime(path, (1, 1))
+    with pytest.raises(ConfigError, match="has changed"):
+        go({"other": "lists"})
+
+
 def test_a_folder_of_the_users_inside_the_output_is_seen(go, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "lists").rename(tmp_path / "out/lists")
@@ -114,14 +130,3 @@ def test_a_librarys_version_is_seen(go, tmp_path, monkeypatch, library, settings
     monkeypatch.setattr(metadata, "version", lambda name: "99" if name == library else installed(name))
     with pytest.raises(ConfigError, match=f'the version of {library} was ".*" and is now "99"'):
         go({}, **settings)
-
-
-def test_an_older_output_goes_on_with_a_warning(go, tmp_path, caplog):
-    args, plan = {"lists": ["lists/a.txt"]}, tmp_path / "out/.beam_tok/plan.json"
-    go(args)
-    stored = json.loads(plan.read_text())
-    del stored["sources"]["data"]["depends_on"]
-    stored.pop("checksum", None)
-    plan.write_text(json.dumps(stored))
-    assert go(args).texts() == ["two", "three"]
-    assert "kept no record of the content of filter.custom.0.args.lists.0" in caplog.text

@@ -165,3 +165,15 @@ def test_its_saved_conversations_and_pairs_are_a_source(release):
     )
     old, new = (documents_of(Output(release / name)) for name in ("masked", "again"))
     assert [(id, ids, labels) for id, _, ids, labels in new] == [(id, ids, labels) for id, _, ids, labels in old]
+
+
+def test_a_command_without_its_chat_setting_is_another_one(release):
+    chat, pairs = CONFIGS["masked"]["sources"]
+    with pytest.raises(beam_tok.ConfigError, match=r"older release.*sources\.chat\.chat"):
+        beam_tok.run({**CONFIGS["masked"], "sources": [{**chat, "chat": None}, pairs]}, output=release / "masked")
+
+
+def test_the_same_command_changes_nothing(output):
+    before = {path: path.stat().st_mtime_ns for path in output.path.rglob("*")}
+    beam_tok.run(CONFIGS[output.path.name], output=output.path)
+    assert {path: path.stat().st_mtime_ns for path in output.path.rglob("*")} == before

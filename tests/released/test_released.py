@@ -1,17 +1,18 @@
 """What each release stored still opens, and what it exposed is still there."""
 
+import contextlib
 import itertools
 import json
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 import fsspec
 import pytest
 
 import beam_tok
+from beam_tok.estimate import plan_run
 from tests.released.freeze import CONFIGS, ROOT, interface, into_memory
-from tests.support import Output, cli, make_texts
+from tests.support import Output, cli
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/facts.json"))
 FINISHED = ["plain", "mixed", "trained"]
@@ -19,13 +20,7 @@ FINISHED = ["plain", "mixed", "trained"]
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request, tmp_path):
-    """A copy of a release's outputs, as if they had been made with the tokenizer libraries that are installed."""
     folder = shutil.copytree(request.param, tmp_path / "release")
-    for path in (*folder.glob("*/.beam_tok/plan.json"), *folder.glob("*/.beam_tok/*/trained.json")):
-        stored = json.loads(path.read_text())
-        if tokenizer := stored.get("tokenizer", stored):
-            tokenizer["versions"] = {library: version(library) for library in tokenizer["versions"]}
-        path.write_text(json.dumps(stored))
     into_memory(folder)
     yield folder
     fsspec.filesystem("memory").rm(ROOT, recursive=True)
@@ -44,8 +39,8 @@ def contents(output):
     return {split: output.rows(split) for split in ("train", "validation")}
 
 
-def written_at(output):
-    return {path: path.stat().st_mtime_ns for path in output.path.glob("[!.]*/*")}
+def written_at(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -62,44 +57,59 @@ def test_it_opens_and_verifies(release, name):
 
 
 @pytest.mark.parametrize("name", FINISHED)
-def test_the_same_command_writes_no_data_again(release, name):
-    before = written_at(Output(release / name))
-    assert written_at(go_on(release, name)) == before
-    assert beam_tok.verify_output(release / name).ok
+@pytest.mark.parametrize("append", [False, True])
+def test_the_same_command_changes_nothing(release, name, append, caplog):
+    before = written_at(release / name)
+    manifest = beam_tok.run(CONFIGS[name], output=release / name, append=append)
+    assert manifest.totals.documents_written == Output(release / name).totals["documents_written"]
+    assert plan_run(CONFIGS[name], output=release / name).action == "keep"
+    assert written_at(release / name) == before
+    assert "stays as it is" in caplog.text
+
+
+def test_a_default_that_has_changed_is_no_other_setting_unless_the_command_names_it(release):
+    path = release / "plain/manifest.json"
+    path.write_text(path.read_text().replace('"strategy": "concat"', '"strategy": "tight"'))
+    go_on(release, "plain")
+    beam_tok.run(CONFIGS["plain"], output=release / "plain", overrides={"pack.strategy": "tight"})
+    with refused(release / "plain", 'pack.strategy was "tight" and is now "concat"'):
+        beam_tok.run(CONFIGS["plain"], output=release / "plain", overrides={"pack.strategy": "concat"})
+
+
+@contextlib.contextmanager
+def refused(output, reason):
+    before = written_at(output)
+    with pytest.raises(beam_tok.ConfigError, match=f"older release.*{reason}.*Start anew with --overwrite"):
+        yield
+    assert written_at(output) == before
+
+
+def test_other_settings_and_another_tokenizer_are_refused(release, gpt2):
+    with refused(release / "plain", "pack.seq_len was 128 and is now 2048"):
+        beam_tok.run({**CONFIGS["plain"], "pack": {}}, output=release / "plain")
+    with refused(release / "plain", "another tokenizer"):
+        beam_tok.run(CONFIGS["plain"], output=release / "plain", tokenizer=gpt2)
 
 
 @pytest.mark.parametrize("name", FINISHED)
-def test_it_is_mended(release, name):
-    output = Output(release / name)
-    rows, totals = contents(output), output.totals
-    output.shards()[0].write_bytes(b"damaged")
-    output.shards()[-1].unlink()
-    assert not beam_tok.verify_output(output.path).ok
-    go_on(release, name)
-    assert contents(output) == rows
-    assert totals.items() <= output.totals.items()
-    assert beam_tok.verify_output(output.path, against_source="all").ok
+def test_it_is_not_repaired(release, name):
+    Output(release / name).shards()[-1].write_bytes(b"damaged")
+    assert all("--overwrite" in problem.fix for problem in beam_tok.verify_output(release / name).problems)
+    with refused(release / name, "parquet is damaged or missing"):
+        go_on(release, name)
 
 
-def test_a_stopped_run_goes_on(release):
-    assert not (release / "stopped/manifest.json").exists()
-    shards = {path: path.stat().st_mtime_ns for path in release.glob("stopped/train/*")}
-    output = go_on(release, "stopped")
-    assert contents(output) == contents(Output(release / "mixed"))
-    assert shards and shards.items() <= written_at(output).items()
-    assert beam_tok.verify_output(output.path, against_source="all").ok
+def test_a_stopped_run_is_not_resumed(release):
+    with refused(release / "stopped", "unfinished"):
+        go_on(release, "stopped")
+    with refused(release / "stopped", ""):
+        beam_tok.prepare(CONFIGS["stopped"], output=release / "stopped")
 
 
-def test_it_is_appended_to(release):
-    output = Output(release / "plain")
-    old, times = output.documents(), written_at(output)
-    lines = "".join(json.dumps({"id": f"c{n}", "text": text}) + "\n" for n, text in enumerate(make_texts(5, seed=9)))
-    fsspec.filesystem("memory").pipe_file(f"{ROOT}/input/web/c.jsonl", lines.encode())
-    go_on(release, "plain", append=True)
-    assert output.documents()[: len(old)] == old
-    assert [document.id for document in output.documents()[len(old) :]] == [f"c{n}" for n in range(5)]
-    assert times.items() <= written_at(output).items()
-    assert beam_tok.verify_output(output.path, against_source="all").ok
+def test_it_is_not_appended_to(release):
+    fsspec.filesystem("memory").pipe_file(f"{ROOT}/input/web/c.jsonl", b'{"text": "more"}\n')
+    with refused(release / "plain", "c.jsonl is new"):
+        go_on(release, "plain", append=True)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

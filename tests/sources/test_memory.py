@@ -9,8 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_tok.errors import ConfigError, InputError
-from beam_tok.plan.model import Plan
-from beam_tok.plan.rules import with_rules_of
 from tests.sources.reading import jsonl, parquet, plan, put, read
 
 MB = 10**6
@@ -95,14 +93,6 @@ def test_light_columns_move_no_blocks_end(tmp_path):
     records = [{"text": "a few words", "url": f"https://example.org/{'page/' * 30}{n}", "n": n} for n in range(300)]
     file = put(tmp_path / "a.jsonl", jsonl(records))
     assert list(map(len, read(file, keep_columns=["url", "n"], limit=300, block_size=1100).blocks)) == [100] * 3
-
-
-def test_a_plan_of_the_first_release_keeps_its_blocks(tmp_path):
-    file = put(tmp_path / "a.jsonl", jsonl([*HEAVY, "\0" * 50]))
-    draft = plan(file, keep_columns="html", limit=101, block_size="100kB", on_bad_record="skip")
-    old = Plan.model_validate(draft.plan.model_dump(exclude={"sources": {"data": {"reading_rules"}}}))
-    for each in (old, with_rules_of(draft.plan, old, draft.units)):
-        assert list(map(len, each.reader("data", draft.access).blocks(draft.units[0]))) == [101]
 
 
 def test_the_launch_does_not_gather_heavy_columns(tmp_path, request):

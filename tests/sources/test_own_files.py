@@ -1,5 +1,6 @@
 """Our own outputs and exports inside an input folder."""
 
+import json
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import beam_tok
 from beam_tok.errors import ConfigError
 from tests.sources.reading import parquet, plan, put, read
-from tests.support import cli, make_texts, run_job, write_jsonl
+from tests.support import Output, cli, make_texts, run_job, write_jsonl
 
 TEXTS = make_texts(5)
 
@@ -61,8 +62,11 @@ def test_a_users_file_in_an_output_below_the_input_is_named(data, caplog):
 @pytest.mark.parametrize("inside", ["", "documents", "train"])
 def test_an_output_may_hold_its_own_input(tmp_path, inside):
     write_jsonl(tmp_path / inside / "a.jsonl", TEXTS)
-    for choices in ({}, {}, {"overwrite": True}):
-        assert run_job(tmp_path / inside, tmp_path, save_documents=True, **choices).texts() == TEXTS
+    for _ in range(2):
+        assert run_job(tmp_path / inside, tmp_path, save_documents=True).texts() == TEXTS
+    source = {"path": tmp_path / inside}
+    source["exclude"] = [] if inside == "train" else advised_exclude(source, tmp_path)
+    assert run_job(source, tmp_path, save_documents=True, overwrite=True).texts() == TEXTS
     write_jsonl(tmp_path / inside / "b.jsonl", ["more"])
     assert run_job(tmp_path / inside, tmp_path, save_documents=True, append=True).texts() == [*TEXTS, "more"]
 
@@ -79,7 +83,7 @@ def test_an_output_is_never_read_into_itself(data, inside):
 def test_saved_documents_that_a_pattern_names_are_not_removed_unread(data, pattern):
     output = shutil.copytree(data / "runs/first", data / "runs/second")
     put(output / "documents/mine.parquet", parquet({"text": ["mine"]}))
-    with pytest.raises(ConfigError, match=r"names .*second/documents/data-00000-000.parquet.*remove unread"):
+    with pytest.raises(ConfigError, match=r"matches .*second/documents/data-00000-000.parquet.*remove unread"):
         run_job(data / pattern, output, overwrite=True)
     assert (output / "documents/data-00000-000.parquet").exists()
 
@@ -91,16 +95,29 @@ def test_a_run_that_gathers_saved_documents_beside_itself_goes_on(data):
     assert run_job(source | {"exclude": "all"}, output, overwrite=True).texts() == TEXTS
 
 
-@pytest.mark.parametrize("pattern", ["", "**/*.parquet"])
+def advised_exclude(*arguments, **settings):
+    with pytest.raises(ConfigError, match="would remove unread") as refusal:
+        run_job(*arguments, overwrite=True, **settings)
+    return json.loads(str(refusal.value).rpartition("exclude: ")[2])
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.parquet", "**", "*"])
 @pytest.mark.parametrize("through", ["data", "link"])
-def test_overwriting_an_output_below_the_input_tells_of_its_saved_documents(data, caplog, pattern, through):
+def test_overwrite_removes_no_saved_documents_that_the_input_matches(data, pattern, through):
     (data.parent / "link").symlink_to(data)
-    output = data.parent / through / "runs/first"
-    assert run_job(data / pattern, output, save_documents=True, overwrite=True).texts() == TEXTS
-    assert "removes them unread" in caplog.text
-    caplog.clear()
-    assert run_job(data / pattern, output, save_documents=True).texts() == TEXTS
-    assert "removes them unread" not in caplog.text
+    output = Output(data.parent / through / "runs/first")
+    before, source = output.digests(), {"path": data / pattern, "exclude": "drafts"}
+    exclude = advised_exclude(source, output.path)
+    assert (output.digests(), exclude) == (before, ["drafts", "/runs/first/"])
+    assert run_job(source | {"exclude": exclude}, output.path, overwrite=True).texts() == TEXTS
+
+
+def test_a_glob_matches_shards_too_and_a_folder_does_not(tmp_path):
+    put(tmp_path / "a.parquet", parquet({"text": TEXTS}))
+    output = run_job(tmp_path, tmp_path / "out [1]")
+    assert run_job(tmp_path, output.path, overwrite=True).texts() == TEXTS
+    source = {"path": tmp_path / "**/*.parquet"}
+    assert run_job(source | {"exclude": advised_exclude(source, output.path)}, output.path, overwrite=True).rows()
 
 
 def test_a_users_file_among_saved_documents_is_named(data, caplog):

@@ -1,7 +1,5 @@
 """Fields from key=value folders."""
 
-from dataclasses import replace
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -60,10 +58,3 @@ def test_a_files_own_value_wins(tmp_path, caplog):
 
 def test_a_web_address_is_escaped_twice_and_its_query_is_no_folder():
     assert partition_of("https://host/a%3Db%252Fc/x.csv?key=1/2") == {"a": "b/c"}
-
-
-def test_units_of_older_rules_are_read_as_they_were(tmp_path):
-    put(tmp_path / "lang=en/a.jsonl", jsonl([{"text": ["a", "b"]}, "c"]))
-    draft = plan(tmp_path, keep_columns="lang", on_bad_record="skip")
-    (block,) = replace(draft.plan.reader("data", draft.access), rules=2).blocks(draft.units[0])
-    assert block.table.select(["text", "lang"]).to_pylist() == [{"text": "c", "lang": None}]

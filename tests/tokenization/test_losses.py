@@ -7,9 +7,7 @@ import pyarrow as pa
 import pytest
 
 import beam_tok
-from beam_tok.shards.manifest import TokenizerInfo
-from beam_tok.tokenization.resolve import resolve_tokenizer
-from tests.support import Output, cli, make_texts, reference_ids, tokenizer_folder, write_jsonl
+from tests.support import cli, make_texts, reference_ids, tokenizer_folder, write_jsonl
 from tests.tokenization.test_engines import load
 
 CHINESE = ["河边有一座磨坊", "今天下雨了"]
@@ -119,22 +117,3 @@ def test_a_document_that_cannot_be_encoded_is_named_in_one_line(tmp_path):
     result = cli("run", "--input", source, *flags, "--workers", 1)
     assert (result.status, "Traceback" in result.err) == (1, False)
     assert 't.json can\'t encode document "odd": WordPiece error' in result.err.splitlines()[-1]
-
-
-def test_an_output_whose_plan_counts_no_losses_is_mended_as_it_was_made(tmp_path, monkeypatch):
-    def as_first_released(*arguments):
-        stored = resolve_tokenizer(*arguments).model_dump()
-        later = ("bos_token", "eos_token", "pad_token", "counts_losses", "unk_id", "skips_characters")
-        return TokenizerInfo(**{key: value for key, value in stored.items() if key not in later})
-
-    write_tokenizer(tmp_path / "t.json")
-    source, output = write_jsonl(tmp_path / "a.jsonl", ["mill", *CHINESE]), Output(tmp_path / "out")
-    command = ["run", "--input", source, "--output", output.path, "--tokenizer", tmp_path / "t.json"]
-    command += ["--set", "tokenizer.eos=0", "--workers", 1]
-    with monkeypatch.context() as patch:
-        patch.setattr("beam_tok.plan.drafting.resolve_tokenizer", as_first_released)
-        cli(*command)
-    rows = output.rows()
-    output.shards()[0].unlink()
-    assert "BOS none, EOS 0, pad 0;" in cli(*command).out
-    assert (output.rows(), output.totals["documents_written"], output.totals["unknown_rate"]) == (rows, 3, None)

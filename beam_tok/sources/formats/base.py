@@ -65,8 +65,6 @@ class Request:
     wanted: tuple[str, ...]  # fields; a format that stores columns apart reads only these
     required: Mapping[str, str]  # field -> the setting that names it
     warn: Callable[[str], None]
-    limits_values: bool = True
-    refuses_binary: bool = True
 
     def too_large(self) -> BadRecord:
         return BadRecord(

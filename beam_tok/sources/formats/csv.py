@@ -83,7 +83,7 @@ class _Lines:
         size = offset + len(line) - self._start
         if size > self._request.max_record_size:
             raise self._too_large(self._start)
-        if size > FEWEST_REFUSED and self.delimiter and self._request.limits_values:
+        if size > FEWEST_REFUSED and self.delimiter:
             self._count_cells(line, is_first=offset == self._start)
         if _BACKSLASH in line and b'\\"' in line:
             self.escapes_quotes = self._request.source.quotes and not self._request.source.escape

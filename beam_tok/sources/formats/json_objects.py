@@ -16,7 +16,7 @@ TOO_DEEP = f"nests more than {MAX_DEPTH} levels deep. Flatten the record."
 
 
 def parse_object(content: bytes, request: Request) -> dict[str, Any] | BadRecord:
-    if len(content) > FEWEST_REFUSED and request.limits_values and is_dense_json(content, request):
+    if len(content) > FEWEST_REFUSED and is_dense_json(content, request):
         return too_many_values(request)
     try:
         record = orjson.loads(content)

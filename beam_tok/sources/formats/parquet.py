@@ -1,18 +1,21 @@
 """Parquet, read a row group at a time."""
 
 import bisect
+import io
 import itertools
 import threading
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import pyarrow.parquet as pq
+import xxhash
 
 from beam_tok.blocks import File
 from beam_tok.shards.chunks import fetching
 from beam_tok.shards.parquet import open_parquet
 from beam_tok.sources.formats.base import BadFile, Batch, Format, Record, Request
 from beam_tok.sources.formats.columnar import ROWS_AT_ONCE, batches_of, shared_size, wanted_columns
+from beam_tok.storage import is_local
 
 _BATCH_BYTES = 2 << 20
 _WORST_BATCH_BYTES = 128 << 20
@@ -20,6 +23,7 @@ _FEW_ROWS = 2048  # in such a group, batches that allow for the worst are still 
 _ROWS_OF_UNKNOWN_SIZE = 16
 _MANY_GROUPS = 100
 _FOOTERS_KEPT = 2
+_MARK = b"PAR1"
 
 
 class _Footer(NamedTuple):
@@ -28,7 +32,7 @@ class _Footer(NamedTuple):
     first_rows: list[int]
 
 
-_footers: dict[File, _Footer] = {}
+_footers: dict[tuple[File, bytes], _Footer] = {}
 _footers_lock = threading.Lock()
 
 
@@ -45,14 +49,30 @@ def _read_footer(stream: IO[bytes], file: File) -> _Footer:
     return _Footer(metadata, [file.size * size // before[-1] for size in before[:-1]], first_rows)
 
 
+def _footer_bytes(stream: IO[bytes], size: int) -> bytes:
+    """Return the footer with its length and the closing mark, or nothing if the file doesn't end like Parquet."""
+    stream.seek(max(size - 8, 0))
+    end = stream.read(8)
+    length = int.from_bytes(end[:4], "little") + 8
+    if end[4:] != _MARK or length > size:
+        return b""
+    stream.seek(size - length)
+    return stream.read(length)
+
+
 def _footer(stream: IO[bytes], file: File) -> _Footer:
-    """Each of a file's units needs its footer, and both grow with the file. So a long one is parsed once."""
-    if footer := _footers.get(file):
+    """Each of a file's units needs its footer, and both grow with the file. So a long one is parsed once.
+
+    A local one is still read each time, since the file may have been replaced by one of the same size and time.
+    """
+    stored = _footer_bytes(stream, file.size) if is_local(file.path) and not file.within else b""
+    key = file, xxhash.xxh3_128_digest(stored)
+    if footer := _footers.get(key):
         return footer
-    footer = _read_footer(stream, file)
+    footer = _read_footer(io.BytesIO(_MARK + stored) if stored else stream, file)
     if len(footer.starts) >= _MANY_GROUPS and (file.version or file.path.startswith("hf://")):
         with _footers_lock:
-            _footers[file] = footer
+            _footers[key] = footer
             if len(_footers) > _FOOTERS_KEPT:
                 del _footers[next(iter(_footers))]
     return footer
