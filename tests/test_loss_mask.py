@@ -78,7 +78,7 @@ def test_long_masked_documents_are_fitted_as_verify_expects(talk, run, overflow)
 def test_a_masked_source_cannot_join_a_plain_output(talk, run, tmp_path):
     web = {"name": "web", "path": write_jsonl(tmp_path / "web.jsonl", TEXTS)}
     with pytest.raises(ConfigError, match="brings a loss mask"):
-        run([web, {"name": "talk", "path": talk.path}], output=run(web).path, append=True, pack={"strategy": "concat"})
+        run([web, {"name": "talk", "path": talk.path}], output=run(web).path, append=True)
 
 
 def test_a_stage_keeps_the_mask(tmp_path):

@@ -89,6 +89,8 @@ def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, 
     if before["on_bad_record"] == "fail":  # then no finished block met a bad record, and leniency changes none
         before["on_bad_record"] = after["on_bad_record"]
         before["max_record_size"] = max(before["max_record_size"], after["max_record_size"])
+    if appending and new.has_loss_mask > old.has_loss_mask:  # the mask is the obstacle; it also changes this default
+        before["pack.strategy"] = after["pack.strategy"]
     settings = [
         changed(key, before, after)
         for key in before | after
