@@ -28,6 +28,7 @@ from beam_tok.sources.listing import list_files
 from beam_tok.sources.parts import reader_class
 from beam_tok.sources.streams import as_utf8, open_stored
 from beam_tok.storage import absolute
+from beam_tok.storage.secrets import redact_urls
 from beam_tok.storage.urls import base_name
 
 _GLANCE_SIZE = 100_000
@@ -49,6 +50,7 @@ class _Launch:
 
     def read(self, path: str, *, unpack: bool = True) -> bytes:
         url, storage = absolute(path), self.access.storage
+        path = redact_urls(path)  # it is stored and shown
         self.named.append(path)
         self.watch.seen.add(url)
         try:

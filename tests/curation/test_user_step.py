@@ -5,6 +5,7 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError, RunError
+from tests.storage.servers import Site, serving
 from tests.support import write_jsonl
 
 MODULE = """
@@ -169,6 +170,15 @@ def test_a_variable_may_name_a_steps_file(run, data, tmp_path, monkeypatch, path
     monkeypatch.setenv("LIST", str(tmp_path / "banned.txt"))
     monkeypatch.setenv("LISTS", str(tmp_path))
     assert run(data, curate=[{"own_steps.Clean": {"banned": path}}]).totals["dropped"]["Clean_banned"] == 1
+
+
+@pytest.mark.parametrize("path", ["${LIST}", "env:LIST"])
+def test_the_signature_of_a_steps_file_is_not_stored(run, data, monkeypatch, path):
+    with serving(Site(files={"/banned.txt?sig=HUSH": b"spam"}).answer) as url:
+        monkeypatch.setenv("LIST", f"{url}/banned.txt?sig=HUSH")
+        output = run(data, curate=[{"own_steps.Clean": {"banned": path}}])
+    assert output.totals["dropped"]["Clean_banned"] == 1
+    assert not [file for file in output.path.rglob("*") if file.is_file() and b"HUSH" in file.read_bytes()]
 
 
 def test_dropped_documents_are_masked_too_and_a_blocklist_reads_the_records_source(run, tmp_path):
