@@ -85,7 +85,7 @@ def test_a_stage_keeps_the_mask(tmp_path):
     documents = [[(5, False), (6, True), (7, True)], [], [(8, True)] * 9]
     stages = Stages(Folder.at(tmp_path))
     stages.write_ids("a.stage", tokens_of(documents), 100)
-    assert pairs_of(stages.read_ids("a.stage")) == documents
+    assert pairs_of(stages.read_ids("a.stage")[0]) == documents
 
 
 def test_a_mask_of_another_length_names_its_document(tmp_path):

@@ -36,6 +36,12 @@ def print_summary(manifest: Manifest) -> None:
     )
     if totals.dropped:
         print_line(f"Dropped: {', '.join(f'{number:,} {reason}' for reason, number in totals.dropped.items())}")
+    if totals.omitted:
+        print_line(
+            f"Omitted by chat.omit: {', '.join(f'{number:,} {kind}' for kind, number in totals.omitted.items())}"
+        )
+    if totals.reasoning_trimmed:
+        print_line(f"Earlier reasoning that the chat template trimmed: {counted(totals.reasoning_trimmed, 'answer')}")
     if manifest.config.get("curate") or any(source.get("curate") for source in manifest.config.get("sources", ())):
         _print_steps(manifest)
     if manifest.copies and manifest.copies.by_source:

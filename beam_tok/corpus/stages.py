@@ -65,15 +65,16 @@ class Stages:
             dropped=tuple(dropped) if facts["keeps_dropped"] else None,
         )
 
-    def write_ids(self, name: str, tokens: Tokens, vocab_size: int) -> None:
+    def write_ids(self, name: str, tokens: Tokens, vocab_size: int, trimmed: int = 0) -> None:
+        """`trimmed` is the number of answers whose reasoning the chat template trimmed."""
         ids: Ints = tokens.ids.astype(smallest_id_type(vocab_size), copy=False)
         arrays = [tokens.offsets, ids, *([] if tokens.loss is None else [np.packbits(tokens.loss)])]
-        self._write(name, ids.dtype.str, [array.data.cast("B") if len(array) else b"" for array in arrays])
+        self._write(name, [ids.dtype.str, trimmed], [array.data.cast("B") if len(array) else b"" for array in arrays])
 
-    def read_ids(self, name: str) -> Tokens | None:
+    def read_ids(self, name: str) -> tuple[Tokens, int] | None:
         if (stored := self._read(name)) is None:
             return None
-        id_type, (offsets, stored_ids, *bits) = stored
+        (id_type, trimmed), (offsets, stored_ids, *bits) = stored
         ids = np.frombuffer(stored_ids, id_type).astype(np.int32, copy=False)
         loss = np.unpackbits(np.frombuffer(bits[0], np.uint8), count=len(ids)).view(bool) if bits else None
-        return Tokens(ids, np.frombuffer(offsets, np.int64).copy(), loss)
+        return Tokens(ids, np.frombuffer(offsets, np.int64).copy(), loss), trimmed

@@ -94,7 +94,8 @@ class Plan(Stored):
     def link(self, name: str, label: str, step: Step, local_path: Callable[[str], str]) -> Link:
         """Load one of a source's steps. `local_path` finds a file by its stored name."""
         files = self.sources[name].step_files.get(label, {})
-        return Link(label, step.load({key: local_path(stored) for key, stored in files.items()}), step.only_rewrites)
+        judge = step.load({key: local_path(stored) for key, stored in files.items()})
+        return Link(label, judge, step.only_rewrites, step.masks)
 
     @property
     def all_steps(self) -> list[Step]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from beam_tok.blocks import Block, BlockKey, Tokens, Unit
+from beam_tok.blocks.reasons import TEMPLATE_OMITS
 from beam_tok.job.worker import Worker
 from beam_tok.plan.input_checks import store_readings
 from beam_tok.plan.stage_names import (
@@ -111,11 +112,12 @@ def staged_ids(worker: Worker, block: Block) -> Encoded | None:
     if not len(block) or (folder := worker.once(("ids folder", source), find)) is None:
         return None
     name = ids_name(folder, block, worker.config.source(source))
-    if (tokens := worker.stages.read_ids(name)) is not None:
+    if (stored := worker.stages.read_ids(name)) is not None:
         worker.meter("stages", {"tokenized_blocks_reused": 1})
-        return Encoded(tokens, _failures_again(worker, block, tokens))
+        tokens, trimmed = stored
+        return Encoded(tokens, _failures_again(worker, block, tokens), trimmed)
     encoded = whole_ids(worker, block)
-    worker.stages.write_ids(name, encoded.tokens, worker.tokenizer.vocab_size)
+    worker.stages.write_ids(name, encoded.tokens, worker.tokenizer.vocab_size, encoded.trimmed)
     return encoded
 
 
@@ -137,11 +139,15 @@ def whole_ids(worker: Worker, block: Block) -> Encoded:
 
 
 def without_failures(worker: Worker, block: Block, encoded: Encoded) -> tuple[Block, Tokens]:
-    """A document that can't be tokenized is a bad record."""
-    tokens, failures = encoded
+    """A document that can't be tokenized is a bad record. Trimmed reasoning is counted here too."""
+    tokens, failures, trimmed = encoded
+    block = block.counted(reasoning_trimmed=trimmed) if trimmed else block
     if not failures:
         return block, tokens
-    found = {row: BadRecord(why, f"can't be tokenized: {what}. Mend it.") for row, (why, what) in failures.items()}
+    found = {
+        row: BadRecord(why, f"can't be tokenized: {what}." + ("" if why == TEMPLATE_OMITS else " Repair it."))
+        for row, (why, what) in failures.items()
+    }
     with worker.noting_bad_file():
         block = without_bad_records(block, found, worker.reader(block.key.source))
     return block, tokens.take(np.delete(np.arange(len(tokens.lengths)), list(failures)))

@@ -30,6 +30,7 @@ _BATCH_BYTES = 1 << 20  # of text, for which Python objects exist at one time
 class Encoded(NamedTuple):
     tokens: Tokens  # with their `loss` if the source masks it
     failures: dict[int, Failure]  # by row; those documents have no ids
+    trimmed: int = 0  # answers whose reasoning the chat template trimmed
 
 
 @contextlib.contextmanager
@@ -110,7 +111,8 @@ class Encoders:
         tokens = Tokens.concatenate([each.tokens._replace(loss=each.mask) for each in results])
         pairs = zip(batches, results, strict=True)
         failures = {rows.start + row: failure for rows, each in pairs for row, failure in each.failures.items()}
-        return Encoded(tokens if source.has_parts else tokens._replace(loss=None), failures)
+        trimmed = sum(sum(each.trimmed.values()) for each in results if isinstance(each, Conversations))
+        return Encoded(tokens if source.has_parts else tokens._replace(loss=None), failures, trimmed)
 
     @_without_collections()
     def _encode_segments(self, source: SourceConfig, block: Block) -> Masked | Conversations:

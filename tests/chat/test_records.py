@@ -5,6 +5,7 @@ import json
 import pyarrow as pa
 import pytest
 
+import beam_tok
 from beam_tok.blocks import PARTS
 from beam_tok.chat.parts import parts_in
 from beam_tok.errors import InputError
@@ -93,3 +94,21 @@ def test_omitted_kinds_are_gone_before_curation_and_counted(tmp_path):
     found = read(stored(tmp_path, records * 2, "jsonl"), chat={"omit": ["reasoning", "tool_calls"]})
     assert found.texts == ["q\n\na"] * 2
     assert (found.counts["omitted_reasoning"], found.counts["omitted_tool_calls"]) == (2, 4)
+
+
+@pytest.mark.parametrize("source", [{"chat": True}, {"prompt": "{q}", "completion": "{a}"}])
+def test_a_preview_needs_no_tokenizer_and_shows_what_steps_change(tmp_path, source):
+    records = [
+        {"q": "Ask ann@firm.com", "a": "b", "messages": [user("Ask ann@firm.com"), assistant("b")]},
+        {"q": "Hi,  you", "a": "bo@firm.com", "messages": [user("Hi,  you") | {"name": "bo@firm.com"}, assistant("b")]},
+        {"q": "", "a": "b", "messages": [user(""), assistant("b")]},
+    ]
+    config = {
+        "sources": [{"path": stored(tmp_path, records, "jsonl"), **source}],
+        "normalize": {"collapse_whitespace": True},
+        "filter": {"min_chars": 2},
+        "curate": ["pii"],
+    }
+    _, normalize, length, pii = beam_tok.preview_run(config).sources[0].stages
+    assert (normalize.changed, length.dropped, pii.changed, pii.counts["email"]) == (1, {"too_short": 1}, 2, 2)
+    assert all("email@example.com" in "".join(text for _, text in each.parts) for each in pii.rewrites)

@@ -132,6 +132,33 @@ def test_the_advised_omit_works_on_the_same_output(tmp_path):
     verify(output)
 
 
+def test_masked_variables_and_trimmed_reasoning_last_through_the_cache_and_saved_documents(tmp_path):
+    def record(n):
+        messages = [user(f"q{n}"), assistant("a", reasoning="r"), user(), assistant("b", reasoning="s")]
+        variables = {"chat_template_kwargs": {"rules": "Ask a@firm.com"}} if n else {}
+        return {"id": str(n), "system": "Mail b@firm.com", "messages": messages, **variables}
+
+    path = write_jsonl(tmp_path / "a.jsonl", map(record, range(3)))
+    source = {"path": path, "chat": {"variables": {"rules": "None."}}, "keep_columns": ["system"]}
+    tokenizer = smol(chat_template=WITH_TOOLS)
+    settings = {"tokenizer": tokenizer, "curate": ["pii"], "cache": tmp_path / "cache", "save_documents": True}
+    first, cached = (run_job(source, tmp_path / name, **settings) for name in ("out", "cached"))
+    found, system = learned(first), "<|im_start|>system\nMail email@example.com<|im_end|>"
+    for id, start in {"0": ids_of(f"None.{system}"), "1": ids_of(f"Ask email@example.com{system}")}.items():
+        assert found[id][0][: len(start)] == start
+    assert first.totals["reasoning_trimmed"] == cached.totals["reasoning_trimmed"] == 3
+    assert "Earlier reasoning that the chat template trimmed: 3 answers" in cli("inspect", first.path).out
+    verify(first)
+    again = run_job(
+        {"path": first.path / "documents", "keep_columns": ["system"]}, tmp_path / "again", tokenizer=tokenizer
+    )
+    assert learned(again) == found
+    source["chat"] = {"variables": {"rules": "Others."}}
+    assert learned(run_job(source, tmp_path / "other", **settings))["0"] != found["0"]
+    with pytest.raises(BeamTokError, match=r"chat\.variables\.rules was"):
+        run_job(source, first.path, **settings)
+
+
 def test_parquet_gives_what_json_gives(tmp_path):
     other = [{"type": "function", "function": {"name": "time"}}]
     records = [
