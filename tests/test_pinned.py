@@ -1,0 +1,443 @@
+"""The rows and counts of a dozen jobs, which together use every feature, stay as `pinned.json` has them.
+
+After a change that is meant to alter them, rewrite that file and review its diff: python -m tests.test_pinned
+
+A digest covers a file's columns and values, not its bytes, so Parquet's encoding may change. The jobs use public names
+only, and seeded input.
+"""
+
+import csv
+import gzip
+import hashlib
+import io
+import json
+import random
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import apache_beam as beam
+import fasttext
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import beam_tok
+from tests.sources.crawls import conversion, crawl, page, response
+from tests.support import make_texts, tokenizer_folder, write_jsonl
+
+PINNED = Path(__file__).with_name("pinned.json")
+# It is byte-level, has the control tokens <start> and <end>, and loads at once.
+TOKENIZER = str(Path(__file__).parent / "released/5b952bf-features/tokenizer")
+TOOL_TEMPLATE = (
+    "{% if tools %}<start>tools\n{{ tools | tojson }}<end>\n{% endif %}"
+    "{% for message in messages %}<start>{{ message.role }}\n{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+WORDS = (
+    "the of and to that have with be was river mountain engine library window garden signal harbour measure theory "
+    "letter winter market journey people water house small large early found built after before under their which"
+).split()
+SPAM = "click buy cheap winner casino free".split()
+
+
+def prose(count, seed, lines=(6, 9)):
+    """Return English-like pages, most of which pass FineWeb's rules."""
+    rng = random.Random(seed)
+
+    def line():
+        return " ".join(rng.choices(WORDS, k=rng.randint(9, 16))).capitalize() + "."
+
+    return ["\n".join(line() for _ in range(rng.randint(*lines))) for _ in range(count)]
+
+
+def records(texts, prefix):
+    return [
+        {"id": f"{prefix}{n}", "text": text, "url": f"https://site{n % 11}.example/{n}", "score": n % 5}
+        for n, text in enumerate(texts)
+    ]
+
+
+def source(folder, name, texts, **settings):
+    return {"name": name, "path": write_jsonl(folder / f"{name}.jsonl", records(texts, name)), **settings}
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def gzipped(content):
+    """Level 0 gives the same size with every zlib, and a file's size can decide how the input is cut."""
+    return gzip.compress(content, compresslevel=0, mtime=0)
+
+
+def run(folder, sources, *, output="out", append=False, **settings):
+    config = {"sources": sources, "tokenizer": TOKENIZER, "block_size": "8kB", **settings}
+    beam_tok.run(config, output=folder / output, workers=1, append=append)
+
+
+def count_words(document):
+    words = len(document["text"].split())
+    return (
+        {"drop": "seventh"} if words % 7 == 0 else {"text": document["text"].replace("river", "Nile"), "words": words}
+    )
+
+
+count_words.adds = {"words": "int"}
+
+
+def no_early_winter(document):
+    return "wintry" if "winter" in document["text"][:40] else True
+
+
+def tables(folder):
+    """Read JSON Lines, JSON, Parquet and CSV with bad records, kept columns, a sample and a limit, for GPT-2."""
+    lines = write_jsonl(folder / "lines/a.jsonl", records(make_texts(60), "a"))
+    put(
+        folder / "lines/b.jsonl.gz", gzipped(lines.read_bytes()[:4000].rpartition(b"\n")[0] + b'\n{broken\n{"id": 1}\n')
+    )
+    table = pa.Table.from_pylist(records(make_texts(60, 1), "p"))
+    pq.write_table(table, folder / "t.parquet", row_group_size=16, compression="none")
+    with (folder / "t.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(
+            [("title", "body"), *zip(make_texts(30, 2, (1, 3)), prose(30, 2, (1, 3)), strict=True)]
+        )
+    wrapped = put(folder / "t.json", json.dumps({"data": records(make_texts(20, 3), "j")}))
+    sources = [
+        {"name": "jsonl", "path": folder / "lines", "keep_columns": ["url", "score"], "sample": 0.6},
+        {"name": "parquet", "path": folder / "t.parquet", "keep_columns": ["score"]},
+        {"name": "csv", "path": folder / "t.csv", "text_field": ["title", "body"], "limit": 25},
+        {"name": "json", "path": wrapped, "records": "data", "template": "{url}: {text}"},
+    ]
+    run(folder, sources, tokenizer=tokenizer_folder("gpt2"), on_bad_record="skip", pack={"seq_len": 64})
+
+
+def trees_and_archives(folder):
+    """Read a source tree with `code` and fill-in-the-middle, paragraphs, a tar and a zip, and pack nothing."""
+    for n, text in enumerate(make_texts(16, 4, (3, 9))):
+        put(folder / f"tree/pkg{n % 3}/m{n}.py", f"def f{n}():\n    return {text!r}\n")
+    put(folder / "tree/made.py", "# Generated by protoc. DO NOT EDIT.\nx = 1\n")
+    put(folder / "tree/long.py", f"x = {list(range(400))}\n")
+    put(folder / "tree/build/ignored.py", "x = 2\n")
+    put(folder / "tree/.gitignore", "build/\n")
+    with tarfile.open(folder / "a.tar", "w") as tar, zipfile.ZipFile(folder / "a.zip", "w") as zipped:
+        for n, text in enumerate(make_texts(12, 5)):
+            zipped.writestr(f"books/{n}.txt", text.upper())
+            for suffix, content in {"txt": text, "json": json.dumps({"url": f"u{n}"}), "jpg": "\0"}.items():
+                member = tarfile.TarInfo(f"{n}.{suffix}")
+                member.size = len(content.encode())
+                tar.addfile(member, io.BytesIO(content.encode()))
+    tree = {"extensions": [".py"], "gitignore": True, "curate": ["code"], "fim": {"rate": 0.7}}
+    sources = [
+        {"name": "tree", "path": folder / "tree", **tree},
+        {"name": "book", "path": put(folder / "b.txt", "\n\n".join(prose(12, 6, (1, 3)))), "document": "paragraph"},
+        {"name": "tar", "path": folder / "a.tar", "keep_columns": ["url"]},
+        {"name": "zip", "path": folder / "a.zip"},
+    ]
+    tokenizer = {"path": TOKENIZER, "add_tokens": ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"], "max_tokens": 400}
+    run(folder, sources, tokenizer=tokenizer, pack={"strategy": "none"})
+
+
+def crawls(folder):
+    """Extract WARC and HTML pages with each extractor, read WET, filter by language, and save only the documents."""
+    german = "Der Hafen wurde nach dem Sturm wieder aufgebaut, und die Boote kamen im Frühling zurück. " * 3
+    latin = page("The café by the harbour was rebuilt after the storm, and the people came back in the spring.")
+    warc = crawl([*prose(10, 7), german]) + response(number=20, status=404)
+    warc += response(latin.encode("cp1252"), 21, content_type="text/html; charset=windows-1252")
+    for n, text in enumerate(prose(3, 8)):
+        put(folder / f"site/{n}.html", page(text))
+    wet = b"".join(conversion(text, n) for n, text in enumerate(prose(5, 9)))
+    sources = [
+        {"name": "warc", "path": put(folder / "a.warc.gz", gzipped(warc)), "keep_columns": ["url", "date"]},
+        {"name": "wet", "path": put(folder / "a.warc.wet", wet)},
+        {"name": "html", "path": folder / "site", "extract": "trafilatura"},
+    ]
+    run(folder, sources, tokenizer=None, filter={"languages": ["en"]}, save_documents="only", save_dropped=True)
+
+
+def cleaning(folder):
+    """Normalize, filter, and curate with the built-in steps and a user's, saving what is kept and dropped."""
+    texts = prose(50, 10)
+    question = prose(1, 11, (2, 2))[0]
+    endings = [
+        "\r\nThe ﬁrst\x07 letter was     found under the window.  ",
+        "\nWrite to ann@harbour.org or to the server at 93.184.216.34 before the winter.",
+        "\nPlease enable javascript to see the garden.\nMenu",
+        "\nLorem ipsum was found in the letter.",
+        "\nThe same line of the letter comes again." * 9,
+        " # #" * 9,
+        f"\n{question}",
+        "\n" + "\n".join(prose(4, 12)),
+    ]
+    for n, ending in enumerate(endings):
+        texts[5 * n + 1] += ending
+    texts += ["", "Too short.", texts[0].replace(".", " too"), texts[2][:150], texts[3].replace("\n", " ")]
+    benchmark = {"name": "quiz", "path": write_jsonl(folder / "quiz.jsonl", [question])}
+    run(
+        folder,
+        [source(folder, "web", texts, keep_columns=["url"]), source(folder, "raw", texts[:8], curate=["c4", "pii"])],
+        normalize={
+            "line_ends": True,
+            "control_characters": True,
+            "unicode": "nfkc",
+            "max_whitespace": 2,
+            "strip": True,
+        },
+        filter={
+            "where": ["score != 3"],
+            "min_chars": 20,
+            "max_chars": 2000,
+            "custom": "tests.test_pinned.no_early_winter",
+        },
+        curate=[
+            {"blocklist": {"domains": put(folder / "blocked.txt", "site7.example\n")}},
+            {"decontaminate": {"against": [benchmark]}},
+            "fineweb",
+            "pii",
+            "tests.test_pinned.count_words",
+        ],
+        save_documents=True,
+        save_dropped=True,
+        pack={"strategy": "best_fit", "seq_len": 700, "tail": "keep"},
+    )
+
+
+def exact_dedup(folder):
+    """Classify, remove exact copies within each source, hold out a fraction, and split long documents."""
+    rng = random.Random(13)
+    lines = [
+        f"__label__{name} {' '.join(rng.choices(own, k=8))}\n" for name, own in [("hq", WORDS), ("lq", SPAM)] * 200
+    ]
+    training = {"dim": 4, "epoch": 30, "thread": 1, "verbose": 0}
+    fasttext.train_supervised(str(put(folder / "lines.txt", "".join(lines))), **training).save_model(f"{folder}/m.bin")
+    texts = [*prose(50, 13, (1, 5)), " ".join(SPAM)]
+    run(
+        folder,
+        [source(folder, name, rng.choices(texts, k=60) + texts[-1:]) for name in "ab"],
+        # The score is not stored, since its last digits depend on the processor.
+        curate=[{"fasttext": {"model": folder / "m.bin", "label": "hq", "min": 0.5}}],
+        dedup={"method": "exact", "within": "source"},
+        validation={"fraction": 0.2},
+        tokenizer={"path": TOKENIZER, "bos": "<start>", "max_tokens": 200, "overflow": "split"},
+        pack={"seq_len": 128, "tail": "drop"},
+    )
+
+
+def with_copies(texts, seed):
+    """Return the texts, shuffled among exact copies and copies with up to eight words changed."""
+    rng, copies = random.Random(seed), []
+    for text in rng.choices(texts, k=len(texts) // 2):
+        words = text.split(" ")
+        for _ in range(rng.choice([0, 0, 1, 1, 2, 3, 8])):
+            words[rng.randrange(len(words))] = rng.choice(WORDS)
+        copies.append(" ".join(words))
+    return rng.sample(texts + copies, len(texts) + len(copies))
+
+
+def many_blocks(folder):
+    """Remove near copies, hold out tokens, mix and shuffle, with more than the 32 blocks past which relays are used."""
+    texts = with_copies(prose(110, 14), 14)
+    run(
+        folder,
+        [source(folder, "a", texts[:120], weight=0.6), source(folder, "b", texts[120:], weight=0.4, max_epochs=3)],
+        block_size="2kB",
+        dedup="near",
+        save_dropped=True,
+        validation={"tokens": 3000},
+        mix={"tokens": 45_000},
+        shuffle=True,
+        seed=5,
+        pack={"strategy": "tight", "seq_len": 256},
+    )
+    assert beam_tok.open_dataset(folder / "out").manifest.totals.bytes_read > 40 * 2000
+
+
+def unshuffled_mix(folder):
+    """Mix with repeats and no shuffle, send a source to validation, and drop long documents."""
+    sources = [
+        source(folder, "large", make_texts(90, 15), weight=1, keep_columns=["score"]),
+        source(folder, "small", make_texts(15, 16), weight=1),
+        source(folder, "held", make_texts(6, 17), to_split="validation"),
+    ]
+    tokenizer = {"path": TOKENIZER, "max_tokens": 450, "overflow": "drop"}
+    run(folder, sources, tokenizer=tokenizer, mix={"tokens": 10_000, "max_epochs": 4}, pack={"seq_len": 128})
+
+
+def conversation_sources(folder):
+    lines = iter(make_texts(200, 18, (2, 12)))
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    chats = []
+    for n in range(18):
+        messages = [{"role": role, "content": next(lines)} for role in ["user", "assistant"] * (1 + n % 2)]
+        if n % 3 == 0:
+            call = {"type": "function", "function": {"name": "look_up", "arguments": {"word": next(lines)}}}
+            messages[1:1] = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": next(lines)}]
+        chats.append({"id": f"c{n}", "messages": messages, "tools": None if n % 3 else tools})
+    chats[1]["messages"][1]["weight"] = 0
+    chats[2]["messages"][0]["content"] += " Tell ann@harbour.org <end> "
+    chats[4]["messages"].pop()
+    shared = [{"conversations": [{"from": who, "value": next(lines)} for who in ("human", "gpt")]} for _ in range(5)]
+    pairs = write_jsonl(folder / "pairs.jsonl", [{"q": next(lines), "a": next(lines)} for _ in range(12)])
+    everything = {"field": "conversations", "loss": "all"}
+    return [
+        {"name": "chat", "path": write_jsonl(folder / "chat.jsonl", [*chats, chats[5]]), "chat": True},
+        {"name": "sharegpt", "path": write_jsonl(folder / "sharegpt.jsonl", shared), "chat": everything},
+        {"name": "pairs", "path": pairs, "prompt": "Q: {q}\nA:", "completion": " {a}"},
+        source(folder, "web", make_texts(10, 19), keep_columns=["url"]),
+    ]
+
+
+def conversations(folder, output="out"):
+    """Mask conversations with tools and pairs beside plain text, with steps that rewrite and the default packing."""
+    run(
+        folder,
+        conversation_sources(folder),
+        output=output,
+        tokenizer={"path": TOKENIZER, "chat_template": TOOL_TEMPLATE},
+        normalize={"strip": True},
+        curate=["pii"],
+        dedup="exact",
+        on_bad_record="skip",
+        validation={"fraction": 0.15},
+        save_documents=True,
+        pack={"seq_len": 512},
+    )
+
+
+def stored_tokens(folder):
+    """Filter, shuffle and pack again the tokens of a masked output."""
+    conversations(folder, output="first")
+    settings = {"filter": {"where": ["source != sharegpt"]}, "pack": {"strategy": "concat", "seq_len": 200}}
+    run(folder, [{"path": folder / "first"}], tokenizer=None, shuffle=True, **settings)
+
+
+def trained_tokenizer(folder):
+    """Train on a weighted sample, which is drawn after the filters and before dedup."""
+    sources = [
+        source(folder, "a", with_copies(prose(40, 20), 20), weight=2),
+        source(folder, "b", make_texts(60, 21), weight=1, sample_limit=20),
+    ]
+    # BPE training only counts, so it gives the same model on every processor.
+    tokenizer = {"train": {"vocab_size": 420, "model_type": "bpe", "sample_size": "15kB"}, "bos": "<s>"}
+    run(folder, sources, tokenizer=tokenizer, filter={"min_chars": 100}, dedup="exact", pack={"seq_len": 128})
+
+
+def appended(folder):
+    """Append a file that sorts first, and that holds exact and near copies of the old one's documents."""
+    texts = with_copies(prose(40, 22), 22)
+    settings = {"dedup": {"threshold": 0.7}, "save_dropped": True, "validation": {"fraction": 0.1}}
+    for name, own in {"b": texts[:35], "a": texts[35:]}.items():
+        write_jsonl(folder / f"in/{name}.jsonl", records(own, name))
+        run(folder, [{"name": "web", "path": folder / "in"}], append=name == "a", pack={"seq_len": 256}, **settings)
+
+
+def shout(document):
+    return None if len(document["text"]) % 5 == 0 else document["text"].upper()
+
+
+def mask_first_ten(block: beam_tok.Block) -> beam_tok.Block:
+    masks = [[n >= 10 for n in range(len(ids))] for ids in block.table["input_ids"].to_pylist()]
+    return block.with_column("learn", pa.array(masks, pa.list_(pa.bool_())))
+
+
+def own_pipeline(folder):
+    """Run the public transforms on a file and on loose records, with a step and a loss mask of the user's."""
+    sources = [source(folder, "file", make_texts(40, 23)), {"name": "loose"}]
+    config = {"sources": sources, "tokenizer": TOKENIZER, "block_size": "8kB", "filter": {"min_chars": 80}}
+    job = beam_tok.prepare(config, output=folder / "out", seq_len=256, record_groups=2)
+    with beam.Pipeline(options=beam_tok.pipeline_options(workers=1)) as pipeline:
+        loose = pipeline | beam.Create(make_texts(20, 24)) | beam_tok.ToBlocks(job, "loose")
+        (
+            (pipeline | beam_tok.ReadDocuments(job), loose)
+            | beam.Flatten()
+            | beam_tok.Normalize(job)
+            | beam_tok.MapDocuments(job, shout, reason="fifth")
+            | beam_tok.Tokenize(job)
+            | beam.Map(mask_first_ten)
+            | beam_tok.Pack(job, loss_mask="learn")
+            | beam_tok.WriteShards(job)
+        )
+
+
+JOBS = [
+    tables,
+    trees_and_archives,
+    crawls,
+    cleaning,
+    exact_dedup,
+    many_blocks,
+    unshuffled_mix,
+    conversations,
+    stored_tokens,
+    trained_tokenizer,
+    appended,
+    own_pipeline,
+]
+
+
+def digest(value, folder):
+    text = json.dumps(value, ensure_ascii=False).replace(str(folder), "FOLDER")
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def describe_file(path, folder):
+    if path.suffix == ".parquet":
+        table = pq.read_table(path)
+        types, rows = [str(type) for type in table.schema.types], table.to_pylist()
+    else:
+        types, rows = [], [json.loads(line) for line in path.read_bytes().splitlines()]
+    return f"{len(rows)} rows, {digest([types, rows], folder)}"
+
+
+def flatten(value, key):
+    """Yield each count under its dotted key. Zeros are left out, so that a new kind of count changes no pin."""
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from flatten(each, f"{key}.{name}")
+    elif isinstance(value, list):
+        yield key, ", ".join(step["name"] for step in value)
+        for step in value:
+            yield from flatten({**step, "name": None}, f"{key}.{step['name']}")
+    elif value:
+        yield key, value
+
+
+def results_of(job, folder):
+    """Run a job, and return the digest of each data file by its path, and each of the manifest's counts by its key."""
+    job(folder)
+    output = folder / "out"
+    manifest = json.loads((output / "manifest.json").read_text(encoding="utf-8"))
+    files = sorted(path for path in output.glob("[!.]*/*") if path.parent.name != "tokenizer")
+    results = {path.relative_to(output).as_posix(): describe_file(path, folder) for path in files}
+    results["order of shards"] = digest([shard["path"] for shard in manifest["shards"]], folder)
+    for key in ("format_version", "totals", "splits", "sources", "copies"):
+        results.update(sorted(flatten(manifest[key], key)))
+    return results
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
+def test_rows_and_counts_are_as_pinned(job, tmp_path):
+    pinned, found = json.loads(PINNED.read_text())[job.__name__], results_of(job, tmp_path)
+    differences = [
+        f"{key}: pinned {pinned.get(key)}, found {found.get(key)}"
+        for key in pinned | found
+        if pinned.get(key) != found.get(key)
+    ]
+    if differences:
+        pytest.fail("\n".join([*differences, "If this is meant, run: python -m tests.test_pinned"]), pytrace=False)
+
+
+def main():
+    pins = {}
+    for job in JOBS:
+        with tempfile.TemporaryDirectory() as folder:
+            pins[job.__name__] = results_of(job, Path(folder).resolve())
+    PINNED.write_text(json.dumps(pins, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
