@@ -30,6 +30,12 @@ def cutoff_for(share: float) -> int:
     return int(share * RANKS)
 
 
+def string_hashes(strings: pa.Array) -> Ranks:
+    """Return the XXH3-64 of each string."""
+    contents = strings.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(contents))
+
+
 def content_hashes(block: Block) -> NDArray[np.uint64]:
     """The XXH3-128 of each text, as two numbers. Stored tokens have no text, so their ids stand in."""
     if not len(block):

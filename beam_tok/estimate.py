@@ -1,43 +1,40 @@
 """Saying what a run would do, from a small sample. Nothing is written."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from beam_tok.blocks import Block, Unit, smallest_id_type
+from beam_tok.blocks import Block, BlockKey, Unit, smallest_id_type
 from beam_tok.config import Config, ConfigSource, TokenizerConfig, load_config
-from beam_tok.corpus.decision import plan_shares
-from beam_tok.corpus.dedup import bytes_for_a_document
-from beam_tok.corpus.exchange import Exchange
-from beam_tok.curation.chain import run_chain
+from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
+from beam_tok.corpus.mix import plan_shares
+from beam_tok.corpus.step import CorpusStep, Volume
 from beam_tok.curation.extract import Extract, extraction_for
 from beam_tok.curation.sample import Sample
 from beam_tok.errors import BeamTokError, RunError
+from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.plan.clearing import plan_clearing
 from beam_tok.plan.continuing import choose_course
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft, Plan
 from beam_tok.plan.older import finished_by_older_release
 from beam_tok.plan.pages import extracted
-from beam_tok.plan.stage_names import report_reuse, stores_curated, stores_ids
-from beam_tok.plan.trying import local_step_files
+from beam_tok.plan.stage_names import checkpoints, report_reuse, stores_ids
 from beam_tok.plan.units import text_size
 from beam_tok.shards.folder import Folder
 from beam_tok.shards.manifest import TokenizerInfo
 from beam_tok.sources.glance import glance
-from beam_tok.steps.fitting import with_ids
-from beam_tok.steps.reading import unit_blocks
 from beam_tok.tokenization.documents import Encoders
+from beam_tok.tokenization.fitting import with_ids
 
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
 _HTML_SAMPLE_SIZE = 36_000_000  # pages are large and unlike each other, and quick to thin out
 _UNTRAINED_BYTES_PER_TOKEN = 4
 _PACKED_SHARE = 0.7  # of the text, in a stage
-_SURVEY_BYTES = 41  # for each document
-_PART_BYTES = 100  # for each document that is regrouped, beside its ids
+_LABEL_BYTES = 100  # for each document in the cache, beside its text
 
 
 @dataclass(frozen=True)
@@ -54,6 +51,7 @@ class SourceEstimate:
     whole_tokens: int = 0  # before max_tokens
     dropped_size: int = 0  # of the text that the steps drop
     markup_size: int = 0  # that extraction removes
+    volumes: tuple[Volume, ...] = ()  # what is left after none, one, two and so on of its steps
 
 
 @dataclass(frozen=True)
@@ -79,8 +77,8 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
     report_reuse(plan, draft.units, draft.access.storage)
     files = draft.tokenizer_files
     encoder = Encoders(checked, plan.tokenizer, files.content, plan.chat) if plan.tokenizer and files else None
-    with local_step_files(draft) as local_path:
-        found = [_estimate_source(draft, name, encoder, local_path) for name in plan.sources]
+    with Chain.of_draft(draft) as chain:
+        found = [_estimate_source(draft, name, encoder, chain) for name in plan.sources]
     sources, warnings = _with_epochs(checked, found) if checked.mixes else (found, [])
     tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
     scratch = _scratch_size(plan, sources)
@@ -117,21 +115,24 @@ def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
     return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
 
 
-def _estimate_source(
-    draft: Draft, name: str, encoder: Encoders | None, local_path: Callable[[str], str]
-) -> SourceEstimate:
+def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: Chain) -> SourceEstimate:
     config, found = draft.plan.config, draft.found[name]
     source = config.source(name)
     blocks, scale = _sample(draft, name)
     if source.limit:
         scale = min(scale, source.limit / max(sum(len(b) + b.counts[name, "bad_records"] for b in blocks), 1))
-    # The sample is thinned by arithmetic, since a small share of it might be no document at all.
-    steps = {label: step for label, step in draft.plan.steps(name).items() if not isinstance(step, Sample | Extract)}
-    links = [draft.plan.link(name, label, step, local_path) for label, step in steps.items()]
     size_as_read = _text_size(blocks)
-    blocks = list(extracted(blocks, source))
+    blocks = [replace(block, key=BlockKey(name, 0, part)) for part, block in enumerate(extracted(blocks, source))]
     size_as_text = _text_size(blocks)
-    blocks = [run_chain(block, links) for block in blocks]
+    left = [(sum(map(len, blocks)), size_as_text)]
+    for label, step in draft.plan.steps(name).items():
+        # The sample is thinned by arithmetic, since a small share of it might be no document at all. And the copies of
+        # its documents lie outside it.
+        is_skipped = isinstance(step, Sample | Extract) or (isinstance(step, CorpusStep) and step.drops_copies)
+        if step.curates and not is_skipped:
+            chain.decide_on_sample(blocks, label)
+            blocks = [chain.run(block, [label]) for block in blocks]
+        left.append((sum(map(len, blocks)), _text_size(blocks)))
     scale *= source.sample or 1
     size = _text_size(blocks)
     tokens = whole_tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
@@ -150,6 +151,7 @@ def _estimate_source(
         whole_tokens=round(whole_tokens * scale),
         dropped_size=round(max(size_as_text - size, 0) * scale),
         markup_size=round(max(size_as_read - size_as_text, 0) * scale),
+        volumes=tuple(Volume(round(documents * scale), round(size * scale), 0) for documents, size in left),
     )
 
 
@@ -164,20 +166,26 @@ def _tokens_in(block: Block, encoder: Encoders, config: TokenizerConfig) -> tupl
 
 
 def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
-    """The most that a run holds beside its output, or puts into the cache."""
-    config, documents = plan.config, sum(source.documents for source in sources)
+    """Estimate the most that a run holds beside its output, or puts into the cache."""
     id_size = np.dtype(smallest_id_type(plan.tokenizer.vocab_size if plan.tokenizer else 0)).itemsize
-    hops = 1 + Exchange.needs_relays(plan.blocks)
-    staged = [source for source in sources if stores_curated(plan, source.name)]
-    curated = (
-        (s.text_size + s.dropped_size * config.save_dropped) * _PACKED_SHARE + s.documents * _PART_BYTES for s in staged
-    )
-    kept = sum(curated) + documents * _SURVEY_BYTES * config.surveys
     ids = sum(source.whole_tokens * id_size for source in sources if stores_ids(plan, source.name))
-    regrouped = sum((s.tokens * id_size + s.documents * _PART_BYTES) * (s.epochs or 1) for s in sources)
-    sketch, keys = bytes_for_a_document(config.deduplication) if config.deduplication else (0, 0)
-    # Dedup's exchanges are removed before any token is made.
-    return round(kept + documents * sketch + max(documents * keys * hops, ids + regrouped * hops * config.regroups))
+    text = sum(
+        (source.volumes[0 if plan.config.save_dropped else position].text_size) * _PACKED_SHARE
+        + source.volumes[position].documents * _LABEL_BYTES
+        for source in sources
+        for position in checkpoints(plan, source.name)
+    )
+    sketches, largest_shuffle, hops = {}, ids, 1 + (plan.blocks > MOST_DIRECT_SENDERS)
+    for step, names, name in plan.step_list:
+        if isinstance(step, CorpusStep) and step.needs_pass:
+            own = [source for source in sources if source.name in names]
+            volumes = [source.volumes[plan.position_of(name, source.name)] for source in own]
+            mixed = round(sum(source.tokens * id_size * (source.epochs or 1) for source in own))
+            needed = step.scratch(Volume(sum(v.documents for v in volumes), sum(v.text_size for v in volumes), mixed))
+            sketches[step.shared_sketch or name] = needed.sketches
+            # A pass's shuffles are removed when it ends, and ids are stored only once curation is done.
+            largest_shuffle = max(largest_shuffle, needed.shuffled * hops + (0 if step.curates else ids))
+    return round(text + sum(sketches.values()) + largest_shuffle)
 
 
 def _with_epochs(config: Config, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:
@@ -198,9 +206,9 @@ def _with_epochs(config: Config, sources: list[SourceEstimate]) -> tuple[list[So
 def _shards(draft: Draft, sources: list[SourceEstimate]) -> int:
     config = draft.plan.config
     # Without regrouping, a shard is what is left of a block as it was read.
-    sizes = (s.text_size + (0 if config.regroups else s.markup_size + s.dropped_size) for s in sources)
+    sizes = (s.text_size + (0 if draft.plan.regroups else s.markup_size + s.dropped_size) for s in sources)
     blocks = [n * (s.epochs or 1) / draft.plan.sources[s.name].block_size for s, n in zip(sources, sizes, strict=True)]
-    if config.regroups:
+    if draft.plan.regroups:
         return math.ceil(sum(blocks)) if config.shuffle else sum(map(math.ceil, blocks))
     per_block = 2 if config.validation.fraction or config.validation.tokens else 1
     return per_block * sum(max(source.units, math.ceil(count)) for source, count in zip(sources, blocks, strict=True))

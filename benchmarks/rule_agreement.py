@@ -54,7 +54,7 @@ def our_chain(steps: Sequence[Any], texts: list[str]) -> list[Verdict]:
 
 
 def our_verdicts(texts: list[str]) -> dict[str, list[Verdict]]:
-    from beam_tok.curation.registry import steps_named
+    from beam_tok.pipeline.steps import steps_named
 
     preset = steps_named("fineweb", {})
     chains = {step.name: [type(step)()] for step in preset} | {"fineweb": preset}

@@ -12,9 +12,12 @@ from unittest import mock
 
 import apache_beam as beam
 
-from beam_tok import load_config, pipeline, pipeline_options
+from beam_tok import load_config, pipeline_options
 from beam_tok.job.prepare import claim_output
+from beam_tok.pipeline.passes import passes
+from beam_tok.pipeline.worker import Worker
 from beam_tok.plan.drafting import draft_plan
+from beam_tok.runners.graph import run_passes
 from beam_tok.storage import Entry, Storage
 from benchmarks.scale_model import figures
 
@@ -39,14 +42,14 @@ def main(out: str, tokenizer: str, sample: str) -> None:
         draft = draft_plan(load_config(settings, input=ROOT, output=out, tokenizer=tokenizer))
         job = claim_output(draft, overwrite=True, append=False)
     graph = beam.Pipeline(options=pipeline_options(workers=1))
-    pipeline.build(graph, job, {})
+    run_passes(graph, job, passes)
     result = {
         "seconds": round(time.perf_counter() - started, 1),
         "units": draft.plan.units,
         "graph_kb": round(graph.to_runner_api().ByteSize() / 1e3),
         "plan_kb_for_each_worker": round((Path(out) / ".beam_tok/plan.json").stat().st_size / 1e3, 1),
     }
-    print(json.dumps(result | figures(draft.plan, MIX_TOKENS)))
+    print(json.dumps(result | figures(draft.plan, Worker(job).chain.corpus("dedup"), MIX_TOKENS)))
 
 
 if __name__ == "__main__":

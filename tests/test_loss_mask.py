@@ -8,8 +8,10 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError
-from beam_tok.corpus.stages import Stages
+from beam_tok.pipeline.cache import read_ids, write_ids
 from beam_tok.shards.folder import Folder
+from beam_tok.storage.store import Store
+from beam_tok.tokenization.documents import Encoded
 from tests.masks import mask_for, masked_documents, pairs_of, run_masked, tokens_of
 from tests.support import GPT2_EOS, cli, make_texts, reference_ids, run_job, write_jsonl
 from tests.verify.forging import copy_of, edit_manifest, forge, problems, reseal
@@ -81,11 +83,11 @@ def test_a_masked_source_cannot_join_a_plain_output(talk, run, tmp_path):
         run([web, {"name": "talk", "path": talk.path}], output=run(web).path, append=True)
 
 
-def test_a_stage_keeps_the_mask(tmp_path):
+def test_a_cache_entry_keeps_the_mask(tmp_path):
     documents = [[(5, False), (6, True), (7, True)], [], [(8, True)] * 9]
-    stages = Stages(Folder.at(tmp_path))
-    stages.write_ids("a.stage", tokens_of(documents), 100)
-    assert pairs_of(stages.read_ids("a.stage")[0]) == documents
+    store = Store(Folder.at(tmp_path))
+    write_ids(store, "a", Encoded(tokens_of(documents), {}), 100)
+    assert pairs_of(read_ids(store, "a").tokens) == documents
 
 
 def test_a_mask_of_another_length_names_its_document(tmp_path):

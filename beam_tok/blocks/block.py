@@ -50,9 +50,8 @@ class Reached(IntEnum):
     """How far a block has come."""
 
     READ = 0
-    CURATED = 1
-    CHOSEN = 2  # the decisions over the whole corpus are applied
-    TOKENIZED = 3
+    CURATED = 1  # it has passed its whole list of steps
+    TOKENIZED = 2
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,11 @@ class Block:
     side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
     reached: Reached = Reached.READ
     as_read: str = ""  # a digest of its documents, where a user's step must not change them yet
-    stage: str = ""  # the name under which its curated form is stored, for as long as it is as it was read
+    cache_name: str = ""  # names it in the cache. It is cleared when anything but its listed steps changes it
     readings: bytes = b"[]"  # which bytes of local files were read for it; stored with its curated form
     read_digest: str = ""  # of those bytes, and of all that were read for its unit before them
-    steps: int = 0  # how many document steps it has passed
+    position: int = 0  # how many steps of its source's list it has passed
+    steps: int = 0  # how many steps have counted it, those of a user's own pipeline included
     dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
     texts: pa.Table | None = None  # the table as it went into tokenizing, while it is kept for saving
 
@@ -114,7 +114,7 @@ class Block:
         return self.with_table(self.table.drop_columns([name for name in columns if name in self.table.column_names]))
 
     def with_table(self, table: pa.Table) -> Self:
-        return replace(self, table=table, stage="")
+        return replace(self, table=table, cache_name="")
 
     def with_column(self, name: str, values: Any) -> Self:
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
@@ -123,14 +123,14 @@ class Block:
         return self.with_table(self.table.append_column(name, array))
 
     def with_side_file(self, path: str, content: bytes) -> Self:
-        return replace(self, side_files={**self.side_files, path: content}, stage="")
+        return replace(self, side_files={**self.side_files, path: content}, cache_name="")
 
     def counted(self, **numbers: int) -> Self:
         """Add to the counts of the block's source."""
         return self.with_counts(Counter({(self.key.source, name): int(number) for name, number in numbers.items()}))
 
     def with_counts(self, added: Counts) -> Self:
-        return replace(self, counts=self.counts + added, stage="")
+        return replace(self, counts=self.counts + added, cache_name="")
 
     def drop(self, unwanted: Mask | pa.Array | pa.ChunkedArray, reason: str) -> Self:
         """Remove the marked documents, and count them under `reason`. In an Arrow mask, a null marks none."""

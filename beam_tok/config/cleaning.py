@@ -7,7 +7,6 @@ from pydantic import Field, JsonValue, model_validator
 from beam_tok.config.section import Section
 from beam_tok.config.values import (
     AnyCase,
-    Condition,
     Conditions,
     Count,
     Length,
@@ -52,7 +51,3 @@ class FilterConfig(Section):
         if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
             raise ValueError(f"min_chars ({self.min_chars}) is above max_chars ({self.max_chars}); swap them")
         return self
-
-    @property
-    def conditions(self) -> list[Condition]:
-        return [Condition.parse(text) for text in self.where]

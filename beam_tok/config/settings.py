@@ -167,38 +167,10 @@ class Config(Section):
         return self.tokenizes and (self.mix is not None or any(source.weight for source in self.sources))
 
     @property
-    def regroups(self) -> bool:
-        return self.mixes or (self.tokenizes and self.shuffle)
-
-    @property
-    def counts_tokens_first(self) -> bool:
-        return self.mixes or (self.tokenizes and self.validation.tokens is not None)
-
-    @property
     def deduplication(self) -> DedupConfig | None:
         """`dedup` in its long form, if it is on."""
         settings = DedupConfig(method=self.dedup) if isinstance(self.dedup, str) else self.dedup
         return None if settings.method == "none" else settings
-
-    @property
-    def dedups_nearly(self) -> bool:
-        return self.deduplication is not None and self.deduplication.method == "near"
-
-    @property
-    def surveys(self) -> bool:
-        """Whether a decision rests on the sizes of all documents. New files would then change the old shards."""
-        return self.counts_tokens_first or self.regroups
-
-    @property
-    def corpus_decisions(self) -> list[str]:
-        """The settings in use that need a look at the whole corpus before any shard is written."""
-        used = {
-            "dedup": self.deduplication,
-            "validation.tokens": self.tokenizes and self.validation.tokens,
-            "mix": self.mixes,
-            "shuffle": self.tokenizes and self.shuffle,
-        }
-        return [setting for setting, is_used in used.items() if is_used]
 
 
 def default_name(index: int, sources: int) -> str:

@@ -128,7 +128,7 @@ class Condition(NamedTuple):
             # Text that spells a number was put in quotes, which asks for a comparison of texts.
             if not _quantity(value, {"": 1}) and (self.operator[0] in "<>" or _LIKE_A_NUMBER.match(value)):
                 raise ConfigError(
-                    f'filter.where compares "{self.column}", which holds numbers, with the text "{value}". '
+                    f'A condition compares "{self.column}", which holds numbers, with the text "{value}". '
                     "Write a number without quotes, such as 1500, 2.5M, 64kB or 10%."
                 )
 
@@ -160,6 +160,8 @@ def _steps(given: Any) -> Any:
         step = {item: {}} if isinstance(item, str) else item
         if not isinstance(step, Mapping) or len(step) != 1 or not isinstance(name := next(iter(step)), str):
             raise ValueError("give each step as a name, or as {name: {setting: value}}; indent settings under the name")
+        if name.strip().lower() == "where" and isinstance(step[name], str | list | tuple):
+            step = {name: {"conditions": step[name]}}
         if not isinstance(step[name], Mapping | None):
             raise ValueError(f"the settings of {name} must be keys and values, as in {{{name}: {{setting: value}}}}")
         steps.append({name.strip(): to_jsonable_python(step[name] or {})})

@@ -1,9 +1,9 @@
-"""Grouping the rows of tables by receiver, for every corpus step and for the shuffle.
+"""Moving the rows of tables to their receivers, for every shuffle.
 
 If each of n senders wrote to each of n receivers, there would be n * n parts. So past a few senders, rows go through
 relays: each serves √n senders and √n receivers, and holds about as much as one of them.
 
-On a cluster, a part is its rows. The local runner would hold those in memory, so there each sender writes one file,
+On a cluster, a part holds its rows. The local runner would keep those in memory, so there each sender writes one file,
 and a part only says where its rows lie. Such a file never outlives its launch.
 """
 
@@ -13,7 +13,6 @@ import struct
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,36 +23,30 @@ from beam_tok.errors import RunError
 from beam_tok.shards.folder import Folder
 
 MOST_DIRECT_SENDERS = 32
-_RELAY_BYTES = 48 << 20  # a relay that gets more passes it on in several lots
+_RELAY_BYTES = 48 << 20  # a relay that gets more passes it on in several batches
 _RECEIVER = "_receiver"
 _POINTER = struct.Struct("<16sqqqq")  # a file's name, size and time; the first row and the number of rows
 
-Parts = Iterator[tuple[int, bytes]]
-
-
-class Mail(NamedTuple):
-    table: pa.Table
-    receivers: Ints  # of each row
-    sender: int  # any number that differs between senders
+Part = tuple[int, bytes]  # the key that the runner groups by, and rows or a pointer to them
 
 
 def spread(numbers: Ints, receivers: int) -> Ints:
-    """A receiver for each number, evenly, whatever pattern the numbers have."""
+    """Choose a receiver for each number, evenly, whatever pattern the numbers have."""
     return ((numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % np.uint64(receivers)).astype(
         np.uint32
     )
 
 
-def in_lots(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+def in_batches(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
     """Join tables until they have this many bytes."""
-    lot, held = [], 0
+    batch, held = [], 0
     for table in tables:
-        lot.append(table)
+        batch.append(table)
         if (held := held + table.nbytes) >= size:
-            yield pa.concat_tables(lot)
-            lot, held = [], 0
-    if lot:
-        yield pa.concat_tables(lot)
+            yield pa.concat_tables(batch)
+            batch, held = [], 0
+    if batch:
+        yield pa.concat_tables(batch)
 
 
 @dataclass(frozen=True)
@@ -62,34 +55,37 @@ class Exchange:
     receivers: int
     scratch: Folder | None  # on the local runner
 
-    @staticmethod
-    def needs_relays(senders: int) -> bool:
-        return senders > MOST_DIRECT_SENDERS
+    @property
+    def has_relays(self) -> bool:
+        return self.senders > MOST_DIRECT_SENDERS
 
-    def send(self, mail: Mail) -> Parts:
-        if not self.needs_relays(self.senders):
-            return self._parts(mail.table, mail.receivers)
+    def send(self, table: pa.Table, receivers: Ints) -> Iterator[Part]:
+        """Address each row to its receiver."""
+        if not self.has_relays:
+            return self._parts(table, receivers)
         side = math.isqrt(self.senders)
-        row = xxhash.xxh3_64_intdigest(str(mail.sender).encode()) % side
-        relays = row * side + mail.receivers.astype(np.int64) * side // self.receivers
-        return self._parts(mail.table.append_column(_RECEIVER, pa.array(mail.receivers.astype(np.uint32))), relays)
+        # Senders must spread evenly over the rows of relays, and a retry must choose the same row again.
+        sample = [column[:1].to_pylist() for column in table.columns if pa.types.is_integer(column.type)]
+        row = xxhash.xxh3_64_intdigest(repr([len(table), sample]).encode()) % side
+        relays = row * side + receivers.astype(np.int64) * side // self.receivers
+        return self._parts(table.append_column(_RECEIVER, pa.array(receivers.astype(np.uint32))), relays)
 
-    def note(self, receiver: int, content: bytes = b"") -> tuple[int, bytes]:
-        """Bytes that reach a receiver as they are. An empty note only makes sure that it is called."""
-        return ~receiver if self.needs_relays(self.senders) else receiver, content
+    def message(self, receiver: int, content: bytes = b"") -> Part:
+        """Address bytes that reach a receiver as they are. An empty message only makes sure that it is called."""
+        return ~receiver if self.has_relays else receiver, content
 
-    def relay(self, key: int, parts: Iterable[bytes]) -> Parts:
+    def relay(self, key: int, parts: Iterable[bytes]) -> Iterator[Part]:
         if key < 0:
-            yield from ((~key, note) for note in parts)
+            yield from ((~key, message) for message in parts)
             return
-        for table in in_lots(self.receive(parts), _RELAY_BYTES):
+        for table in in_batches(self.receive(parts), _RELAY_BYTES):
             yield from self._parts(table.drop_columns([_RECEIVER]), table[_RECEIVER].to_numpy())
 
     def receive(self, parts: Iterable[bytes]) -> Iterator[pa.Table]:
-        """In no particular order."""
+        """Return a receiver's tables, in no particular order."""
         return (self._pointed_at(part) if self.scratch else from_ipc(part) for part in parts if part)
 
-    def _parts(self, table: pa.Table, keys: Ints) -> Parts:
+    def _parts(self, table: pa.Table, keys: Ints) -> Iterator[Part]:
         if not len(keys):
             return
         # NumPy sorts 16-bit numbers by radix, several times as fast as wider ones.

@@ -1,11 +1,15 @@
-"""Moving tokenized documents into buckets of even size. Receivers sort, so the order of arrival never matters."""
+"""Regrouping the tokenized documents into buckets of even size, for a mix or a shuffle. A bucket becomes a shard.
+
+Receivers sort, so the order of arrival never matters.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
 from beam_tok.blocks import (
     COPIES,
@@ -22,20 +26,80 @@ from beam_tok.blocks import (
     starts_of,
     take_rows,
 )
-from beam_tok.corpus.decision import Group
-from beam_tok.corpus.exchange import Mail
+from beam_tok.corpus.mix import copies_wanted
+from beam_tok.corpus.operations import Reduce
+from beam_tok.corpus.split import surveyed_validation
+from beam_tok.corpus.step import Corpus, EachSketch, Operations, Scratch, Volume
+from beam_tok.corpus.survey import Survey, SurveyStep, merged
 from beam_tok.draws import RANKS, draw
+from beam_tok.shards.manifest import Stored
 
 SHUFFLED = "shuffled"  # names the shards that hold all sources
+BUCKET = "_bucket"
 _ORDER, _ORIGIN = "_order", "_origin"
+_LABEL_BYTES = 100  # that travel with each document, beside its ids
+
+Sizes = Mapping[tuple[BlockKey, bool], Sequence[int]]
 
 
-def plan_groups(
-    sizes: Mapping[tuple[BlockKey, bool], Sequence[int]], block_sizes: Mapping[str, int], shuffle: bool
-) -> list[Group]:
-    """`sizes` has the text and the columns' weight that each block gives to train (False) and to validation (True).
+class Group(Stored):
+    """Consecutive buckets that share a split and, unless shuffled, a source."""
 
-    They are in corpus order.
+    name: str
+    validation: bool
+    first: int
+    buckets: int
+    size: int  # bytes of text
+    starts: dict[str, int] = Field(default_factory=dict)  # where each block's text starts, when order is kept
+
+
+class Buckets(Stored):
+    groups: list[Group]
+
+    @property
+    def count(self) -> int:
+        return sum(group.buckets for group in self.groups)
+
+    def key_of(self, bucket: int) -> BlockKey:
+        return BlockKey(next(group.name for group in self.groups if bucket < group.first + group.buckets), bucket, 0)
+
+
+class Regroup(SurveyStep):
+    """Plans the buckets. The last pass then moves the tokens, with `scatter` and `gather`."""
+
+    name = "shuffle"
+    activity = "Surveying for the shards' sizes"
+
+    def decide(self, corpus: Corpus) -> Operations:
+        plan = corpus.plan
+
+        def measure(block: int, sketch: pa.Table) -> Iterator[Sizes]:
+            key, found = plan.key_of(block), Survey.of(sketch)
+            validation = surveyed_validation(corpus, key.source, found)
+            sizes = np.stack([found.sizes, found.weights]) * copies_wanted(corpus, key.source, found.places, validation)
+            sides = np.unique(validation).tolist()
+            yield {(key, side): sizes[:, validation == side].sum(axis=1).tolist() for side in sides}
+
+        def plan_buckets(parts: Iterable[dict[tuple[BlockKey, bool], Sequence[int]]]) -> None:
+            in_order = dict(sorted(merged(parts, max).items(), key=lambda item: plan.origin_of(item[0][0])))
+            block_sizes = {name: source.block_size for name, source in plan.sources.items()}
+            corpus.save("buckets", Buckets(groups=plan_groups(in_order, block_sizes, corpus.config.shuffle)))
+
+        return [EachSketch("MeasureBlocks", measure), Reduce("PlanBuckets", plan_buckets)]
+
+    def scratch(self, volume: Volume) -> Scratch:
+        return super().scratch(volume)._replace(shuffled=volume.ids_size + volume.documents * _LABEL_BYTES)
+
+
+def planned_buckets(corpus: Corpus) -> Buckets:
+    return corpus.load("buckets", Buckets)
+
+
+def plan_groups(sizes: Sizes, block_sizes: Mapping[str, int], shuffle: bool) -> list[Group]:
+    """Choose how many buckets each split gets and, without a shuffle, each source.
+
+    `sizes` has the bytes of text and of columns that each block gives to train (False) and to validation (True), in the
+    order of the corpus.
     """
     members: dict[tuple[bool, str], dict[BlockKey, int]] = {}
     filled_by_columns: dict[tuple[bool, str], float] = defaultdict(float)
@@ -60,8 +124,8 @@ def plan_groups(
     return groups
 
 
-def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> Mail:
-    """Address each document to its bucket. Repeats are made here."""
+def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> pa.Table:
+    """Return the documents with their repeats, each with its bucket in the column `BUCKET`."""
     tokens = block.tokens()
     own_groups = (group for group in groups if not group.starts or group.name == block.key.source)
     nothing = np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(0, np.int64)
@@ -73,11 +137,11 @@ def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_siz
     table = block.table.select([*labels, ROW, SIZE, VALIDATION, *[LOSS] * block.has_mask])  # one order for all sources
     table = take_rows(table.append_column("input_ids", ids), rows[in_place])
     table = table.append_column(_ORIGIN, pa.array(np.full(len(rows), origin, np.uint64)))
-    return Mail(table.append_column(_ORDER, pa.array(order[in_place])), buckets[in_place], origin)
+    return table.append_column(_ORDER, pa.array(order[in_place])).append_column(BUCKET, pa.array(buckets[in_place]))
 
 
 def _deal(block: Block, origin: int, group: Group, seed: int) -> tuple[Ints, Ints, Ints]:
-    """For each copy that goes to this group: its row, its place in the bucket's order, and its bucket."""
+    """Return, for each copy that goes to this group, its row, its place in the bucket's order, and its bucket."""
     wanted = np.where(block.values(VALIDATION) == group.validation, block.values(COPIES), 0)
     rows = np.repeat(np.arange(len(block)), wanted)
     order = (np.arange(len(rows)) - starts_of(wanted)[rows]).astype(np.uint64)  # which copy it is
@@ -91,7 +155,7 @@ def _deal(block: Block, origin: int, group: Group, seed: int) -> tuple[Ints, Int
 
 
 def _along_source(block: Block, rows: Ints, group: Group) -> np.ndarray:
-    """How far through its source's text each document lies, from 0 to 1."""
+    """Return how far through its source's text each document lies, from 0 to 1."""
     sizes = block.values(SIZE)[rows]
     return (group.starts.get(block.key.name, 0) + starts_of(sizes)[:-1] + sizes / 2) / max(group.size, 1)
 
@@ -105,10 +169,10 @@ def _dealt(lengths: Ints, order: Ints, turn: float) -> np.ndarray:
 
 
 def gather(parts: Iterable[pa.Table]) -> pa.Table:
-    """A bucket's documents in their final order."""
+    """Return a bucket's documents in their final order."""
     if not (tables := list(parts)):
         return pa.table({})
     table = pa.concat_tables(tables)
     rows = np.lexsort([table[column].to_numpy() for column in (ROW, _ORIGIN, _ORDER)])
-    table = take_rows(table.drop_columns([_ORDER, _ORIGIN]), rows)
+    table = take_rows(table.drop_columns([_ORDER, _ORIGIN, BUCKET]), rows)
     return table.set_column(len(table.columns) - 1, "input_ids", table["input_ids"].cast(pa.large_list(pa.int32())))

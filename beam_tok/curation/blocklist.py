@@ -10,10 +10,11 @@ from pydantic import Field, model_validator
 
 from beam_tok.blocks import Mask
 from beam_tok.config.values import Text
-from beam_tok.curation.blocklist_file import HASH_TYPE, Hashes, compile_domains, compile_values, hashes_of
+from beam_tok.curation.blocklist_file import HASH_TYPE, Hashes, compile_domains, compile_values
 from beam_tok.curation.columns import as_mask
 from beam_tok.curation.hosts import hosts_of, parents_of
 from beam_tok.curation.step import Judge, Launch, Outcome, Step, field_column
+from beam_tok.draws import string_hashes
 
 
 class Blocklist(Step):
@@ -61,7 +62,7 @@ def _by_domain(urls: pa.Array, hashes: Hashes) -> Outcome:
 
 
 def _is_listed(strings: pa.Array, hashes: Hashes) -> Mask:
-    own = hashes_of(strings)
+    own = string_hashes(strings)
     return np.asarray(hashes.take(np.searchsorted(hashes, own), mode="clip") == own)
 
 

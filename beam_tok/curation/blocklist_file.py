@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from numpy.typing import NDArray
 
 from beam_tok.blocks import Ints, Mask
 from beam_tok.curation.columns import as_mask
 from beam_tok.curation.hosts import LONGEST_HOST, changed_where, hosts_of
+from beam_tok.draws import string_hashes
 from beam_tok.errors import ConfigError
 from beam_tok.wording import counted
 
@@ -47,11 +47,6 @@ class _Noted:
         return f"{counted(self.count, 'line')} (first: line {self.first})"
 
 
-def hashes_of(strings: pa.Array) -> Hashes:
-    contents = strings.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), HASH_TYPE, len(contents))
-
-
 def compile_values(content: bytes, path: str) -> bytes:
     """Every line is a value, since an id may start with #. One with blanks around it is listed both ways."""
     hashes, has_plain_line = [], False
@@ -59,7 +54,7 @@ def compile_values(content: bytes, path: str) -> bytes:
         trimmed = pc.utf8_trim(lines, _BLANKS)
         is_filled = pc.not_equal(trimmed, "")
         padded = lines.filter(pc.and_(is_filled, pc.not_equal(lines, trimmed)))
-        hashes += [hashes_of(trimmed.filter(is_filled)), hashes_of(padded)]
+        hashes += [string_hashes(trimmed.filter(is_filled)), string_hashes(padded)]
         has_plain_line = has_plain_line or pc.match_substring_regex(trimmed, r"""^[^#"'\[\]{}]""").true_count > 0
     packed = _packed(hashes, path, "values")
     if not has_plain_line:
@@ -74,12 +69,12 @@ def compile_domains(content: bytes, path: str) -> bytes:
     hashes, stray, with_path = [], _Noted(), _Noted()
     for first, lines in _pieces(content, path):
         is_plain = _is_host(lines)  # as nearly all lines of most lists are
-        hashes.append(hashes_of(lines.filter(is_plain)))
+        hashes.append(string_hashes(lines.filter(is_plain)))
         entries, places = _domain_entries(lines.filter(~is_plain))
         numbers = first + np.flatnonzero(~is_plain)[places]
         hosts = pc.ascii_ltrim(hosts_of(entries), "*.")
         is_host = _is_host(hosts)
-        hashes.append(hashes_of(hosts.filter(is_host)))
+        hashes.append(string_hashes(hosts.filter(is_host)))
         stray.add(numbers[~is_host])
         with_path.add(numbers[is_host & as_mask(pc.match_substring_regex(entries, r"[^:/]/[^/*]"))])
     if stray.count > _MOST_STRAY * sum(map(len, hashes)):

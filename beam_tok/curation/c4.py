@@ -37,7 +37,7 @@ class C4(Step):
         rules = LineRules(
             max_word_length=sys.maxsize if self.max_word_length == "off" else self.max_word_length,
             min_line_words=0 if self.min_line_words == "off" else self.min_line_words,
-            **self.model_dump(exclude={"max_word_length", "min_line_words", "min_sentences"}),
+            **self.model_dump(exclude={"when", "max_word_length", "min_line_words", "min_sentences"}),
         )
 
         def judge(documents: pa.Table) -> Outcome:

@@ -42,18 +42,23 @@ class Link(NamedTuple):
 def run_chain(block: Block, links: Sequence[Link], meter: Meter = unmetered) -> Block:
     for link in links:
         block = run_step(block, link, meter)
+    return without_fields(block)
+
+
+def without_fields(block: Block) -> Block:
+    """Remove the columns that were read only for the steps."""
     return block.with_table(block.table.select([n for n in block.table.column_names if not n.startswith(FIELD)]))
 
 
-def with_dropped_masked(block: Block, links: Sequence[Link]) -> Block:
-    if not (block.dropped and links):
+def with_dropped_masked(block: Block, link: Link) -> Block:
+    """Apply a masking step to the documents that were dropped so far, since they are saved."""
+    if not block.dropped:
         return block
     dropped = pa.concat_tables(block.dropped, promote_options="permissive").combine_chunks()
-    for link in links:
-        outcome = link.outcome(dropped)
-        for name, values in {"text": outcome.text, PARTS: outcome.parts}.items():
-            if values is not None:
-                dropped = dropped.set_column(dropped.column_names.index(name), name, values)
+    outcome = link.outcome(dropped)
+    for name, values in {"text": outcome.text, PARTS: outcome.parts}.items():
+        if values is not None:
+            dropped = dropped.set_column(dropped.column_names.index(name), name, values)
     return replace(block, dropped=(dropped,))
 
 

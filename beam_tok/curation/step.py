@@ -9,6 +9,7 @@ import pyarrow as pa
 from beam_tok.blocks import FIELD, Mask
 from beam_tok.config import SourceConfig
 from beam_tok.config.section import Section
+from beam_tok.config.values import Condition, Conditions
 from beam_tok.curation.dependencies import Watch
 
 
@@ -55,6 +56,7 @@ def field_column(name: str, type: str = "string") -> str:
 class Step(Section):
     name: ClassVar[str]
     version: ClassVar[int] = 1  # rises when the same settings give other results
+    curates: ClassVar[bool] = True  # otherwise it only prepares tokenizing and packing, as the split and the mix do
     needs_text: ClassVar[bool] = True  # otherwise it works on stored tokens too
     rewrites: ClassVar[bool] = False
     fits_parts: ClassVar[bool] = False  # its rewriting makes sense for each message of a conversation
@@ -64,6 +66,8 @@ class Step(Section):
     libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
     extra: ClassVar[str] = "curate"  # which installs them
     trial_settings: ClassVar[Mapping[str, object]] = {}  # for `warm`, if it has kernels and required settings
+
+    when: Conditions = ()  # it leaves alone the documents that fail one of these
 
     @property
     def title(self) -> str:
@@ -83,6 +87,16 @@ class Step(Section):
     def reads(self) -> dict[str, str]:
         """The records' fields that it needs beside the text, with their types."""
         return {}
+
+    @property
+    def tested(self) -> list[Condition]:
+        """The conditions that documents are tested against, in this step."""
+        return list(map(Condition.parse, self.when))
+
+    @property
+    def fields(self) -> list[tuple[str, str]]:
+        """All fields that must be read for it, with their types: those of `reads`, and those of its conditions."""
+        return [*self.reads.items(), *((condition.column, condition.column_type) for condition in self.tested)]
 
     @property
     def adds(self) -> dict[str, str]:

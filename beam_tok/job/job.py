@@ -48,8 +48,7 @@ class Job:
     beam_tok_version: str
     resumes: bool = False
     appends: bool = False  # the manifest from before the append stays until the run is finished
-    trains: bool = False
-    decides: bool = False
+    undecided: tuple[str, ...] = ()  # the corpus steps that still need their passes, by their names in the list
     has_main_pass: bool = True  # otherwise it only trains a tokenizer
     local: Local | None = None
 
@@ -102,7 +101,7 @@ class Job:
         try:
             yield
         except BaseException as error:
-            if isinstance(error, Exception) or (runs_here and not (self.trains or self.decides)):
+            if isinstance(error, Exception) or (runs_here and not self.undecided):
                 self.note_end()
             if self.appends:
                 logger.warning(

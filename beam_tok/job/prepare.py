@@ -3,15 +3,15 @@
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import beam_tok
 from beam_tok.config import ConfigSource, load_config
 from beam_tok.errors import ConfigError, RunError
-from beam_tok.job.decided import is_decided
 from beam_tok.job.job import Job, spill_folder
-from beam_tok.job.notes import BlockNotes
+from beam_tok.pipeline.worker import Worker
 from beam_tok.plan.clearing import SET_ASIDE, Clearing, plan_clearing
 from beam_tok.plan.continuing import Course, choose_course
 from beam_tok.plan.drafting import draft_plan
@@ -22,7 +22,6 @@ from beam_tok.plan.pages import reading_libraries
 from beam_tok.plan.stage_names import cache_folder, report_reuse
 from beam_tok.plan.workspace import BeforeAppend, Workspace, stored_runs
 from beam_tok.shards.card import with_files_listed
-from beam_tok.shards.checksums import sealed_json
 from beam_tok.shards.folder import CARD, DATA_FOLDERS, MANIFEST, PLAN, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.shards.manifest import Manifest
 from beam_tok.shards.ownership import (
@@ -35,6 +34,7 @@ from beam_tok.shards.ownership import (
 )
 from beam_tok.storage import is_local
 from beam_tok.storage.permissions import restrict, share_with_writers
+from beam_tok.storage.store import sealed_json
 from beam_tok.tokenization.saving import save_model
 
 logger = logging.getLogger(__name__)
@@ -82,8 +82,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
     libraries = {library for step in plan.all_steps for library in step.libraries}
     for name, found in draft.found.items():
         libraries.update(reading_libraries(found.files, draft.plan.config.source(name)))
-    libraries |= {"numba"} if config.dedups_nearly else set()
-    return Job(
+    job = Job(
         output=folder.url,
         run=plan.run,
         launch=launch,
@@ -92,8 +91,10 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         beam_tok_version=beam_tok.__version__,
         resumes=course.action != "start",
         appends=appends,
-        trains=trains,
-        decides=bool(config.corpus_decisions) and not is_decided(plan, workspace),
+    )
+    corpus = Worker(job).chain.corpus
+    return replace(
+        job, undecided=tuple(name for name, step in plan.deciding.items() if not step.is_decided(corpus(name)))
     )
 
 
@@ -174,17 +175,15 @@ def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspac
 
 def _retract(course: Course, ledger: Ledger, workspace: Workspace) -> None:
     """Remove all that was stored for units which are taken back. Each record outlasts the files that it covers."""
-    folder, notes = workspace.folder, BlockNotes(course.plan, workspace)
-    names = {unit.name for unit in course.retracted}
+    folder, names = workspace.folder, {unit.name for unit in course.retracted}
 
     def theirs(paths: Iterable[str]) -> list[str]:
         return [path for path in paths if block_name(path).rpartition("-")[0] in names]
 
     folder.remove_all(recorded_among(folder, theirs(folder.data_sizes()), ledger, None))
-    folder.remove(workspace.decision_path)
-    folder.remove_all(theirs(folder.sizes(workspace.path("receipts"))))
-    for kind in ("sketch", "links", "verdict"):
-        folder.remove_all(theirs(folder.sizes(notes.folder_of(kind))))
+    workspace.remove_other_decisions(course.continues or course.plan)
+    for path in map(workspace.path, ("receipts", "sketches")):
+        folder.remove_all(theirs(folder.sizes(path)))
     remove_readings(workspace, course.retracted)
 
 

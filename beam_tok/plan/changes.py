@@ -8,7 +8,7 @@ import orjson
 
 from beam_tok.blocks import UNMEASURED, File
 from beam_tok.curation.dependencies import FILE_OF
-from beam_tok.curation.registry import named_steps
+from beam_tok.pipeline.steps import named_steps
 from beam_tok.plan.model import Plan
 from beam_tok.shards.manifest import TokenizerInfo
 
@@ -54,7 +54,7 @@ def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
             settings[f"sources.{name}.curate.{number}.{step.title}"] = step.model_dump(mode="json")
         for custom in filters.custom:
             settings[f"the code of the filter {custom.path}"] = plan.filter_code[custom.path]
-    if config.corpus_decisions:
+    if plan.judges_together:
         settings["the order of the sources"] = list(sources)
     settings["a pipeline of your own"] = plan.is_users_pipeline
     return dict(flat(settings))

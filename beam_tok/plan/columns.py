@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from beam_tok.blocks import DETAIL, KEEPER
 from beam_tok.config import Config, SourceConfig
-from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import field_column
 from beam_tok.curation.user_step import UserStep
 from beam_tok.errors import ConfigError
+from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps
 from beam_tok.shards.parquet import OUR_COLUMNS
 from beam_tok.sources.fields import Column, common_type, text_fields
 
@@ -20,9 +20,11 @@ def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Each field that the source's steps read from its records, and the setting that names it."""
     fields: dict[str, str] = {}
     added: set[str] = set()
-    for step in steps_for(config, source).values():
-        setting = f"reads of {step.title}" if isinstance(step, UserStep) else f"the column of {step.title}"
-        fields |= dict.fromkeys(step.reads.keys() - added, setting)
+    for step in curation_steps(config, source).values():
+        setting = (
+            f"reads of {step.title}" if isinstance(step, UserStep) and step.reads else f"the column of {step.title}"
+        )
+        fields |= dict.fromkeys(dict(step.fields).keys() - added, setting)
         added.update(step.adds)
     return dict(sorted(fields.items()))
 
@@ -32,7 +34,7 @@ def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
     types = dict(kept)
     for source in config.sources:
         taken = {*(kept_name(field).lower() for field in source.keep_columns), *OUR_COLUMNS, DETAIL, KEEPER, "drop"}
-        for step in steps_for(config, source).values():
+        for step in curation_steps(config, source).values():
             for name, type in step.adds.items():
                 alike = (other for other in types if other.lower() == name.lower())
                 if name.lower() in taken or name.startswith("_") or any((o, types[o]) != (name, type) for o in alike):
@@ -59,7 +61,7 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
     """`seen` holds, for each source and field, the types of the values that the launch saw."""
     types: dict[str, set[str]] = {}
     for source in config.sources:
-        for condition in config.filter_for(source).conditions:
+        for condition in (each for step in curation_steps(config, source).values() for each in step.tested):
             condition.check_column(seen[source.name].get(condition.column, set()))
         for field in source.keep_columns:
             found = (
@@ -72,7 +74,8 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
     if config.curates and DETAIL in names:
         raise ConfigError(f'keep_columns has "{DETAIL}", a name that curate needs for dropped documents. Leave it out.')
-    if config.deduplication and config.save_dropped and KEEPER in names:
+    drops_copies = any(step.drops_copies for step in deciding_steps(list_steps(config)).values())
+    if drops_copies and config.save_dropped and KEEPER in names:
         raise ConfigError(f'keep_columns has "{KEEPER}", a name that dedup needs for dropped copies. Leave it out.')
     written = _with_added_columns(config, {name: common_type(found) for name, found in types.items()})
     columns = {}
@@ -80,9 +83,9 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         own = {kept_name(field): field for field in source.keep_columns}
         # Every source has them all; one that neither keeps nor adds a column has nulls in it.
         kept = [Column(name, own.get(name), type) for name, type in written.items()]
-        steps = steps_for(config, source).values()
+        steps = curation_steps(config, source).values()
         fields = step_fields(config, source)
-        wanted = (pair for step in steps for pair in step.reads.items())
+        wanted = (pair for step in steps for pair in step.fields)
         read = [Column(field_column(name, type), name if name in fields else None, type) for name, type in wanted]
         columns[source.name] = tuple(dict.fromkeys(kept + read))
     return columns

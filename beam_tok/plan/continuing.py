@@ -100,7 +100,7 @@ def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspac
         if unit.source not in before.sources or unit.number >= before.sources[unit.source].units
     ]
     # Dedup judges a block by those before it, so then no appended block outlasts a change to another.
-    kept = set() if old.config.corpus_decisions else set(appended) & set(course.new_units)
+    kept = set() if old.judges_together else set(appended) & set(course.new_units)
     replaced, renewed = find_replaced(workspace, kept)
     retracted = _not_kept(appended, kept, replaced)
     return replace(course, retracted=retracted, renewed=(*course.renewed, *renewed), continues=before, abandons=True)
@@ -249,7 +249,7 @@ def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _In
 def _only_mends_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: dict[str, InputChanges]) -> bool:
     """Whether the only files that differ are ones on which the run stopped."""
     differing = [file for each in inputs.values() for file in each.changed + each.removed]
-    if not differing or old.config.corpus_decisions or any(each.added for each in inputs.values()):
+    if not differing or old.judges_together or any(each.added for each in inputs.values()):
         return False
     if workspace.folder.exists(MANIFEST) or workspace.unfinished_append():
         return False
@@ -264,9 +264,7 @@ def _shapes(sources: dict[str, SourcePlan]) -> dict[str, object]:
 
 def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> tuple[Plan, list[Unit]]:
     config = plan.config
-    obstacles = [
-        f"{setting} decides over the whole corpus" for setting in config.corpus_decisions if setting != "dedup"
-    ]
+    obstacles = [f"{title} decides over the whole corpus" for title in plan.append_obstacles]
     obstacles += [
         f'source "{name}" has a limit' for name in added if name in plan.sources and config.source(name).limit
     ]

@@ -1,7 +1,6 @@
 """Making a plan from a config. Nothing is written here."""
 
 import functools
-import importlib.util
 import logging
 from collections.abc import Iterable, Mapping
 
@@ -9,8 +8,8 @@ from beam_tok.blocks import File, Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access, separate_access
 from beam_tok.curation.dependencies import Watch
-from beam_tok.curation.registry import named_steps
-from beam_tok.errors import ConfigError, missing_extra
+from beam_tok.errors import ConfigError
+from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps, named_steps
 from beam_tok.plan import pages, stored_sources
 from beam_tok.plan.columns import named_fields, plan_columns, step_fields
 from beam_tok.plan.fitting import check_masks, with_max_tokens
@@ -51,8 +50,6 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
     code = filter_code(config)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
         logger.warning("Every source has a curate of its own, so the shared one has no effect.")
-    if config.dedups_nearly and not importlib.util.find_spec("numba"):  # importing it here would cost 100 MB
-        raise missing_extra("dedup: near", "curate")
     if needs_tokenizer and config.tokenizes and not (stored or config.tokenizer.path or config.tokenizer.train):
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
     found, seen, settled = {}, {}, {}
@@ -85,6 +82,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
             own = [Unit(source.name, number, (), 0) for number in range(record_groups or 0)]
         units += own
         parts = stored_sources.parts_read(source, stored.get(source.name, []))
+        facts, reading_versions = step_files.dependencies_of(source), pages.reading_versions(files, source)
         sources[source.name] = SourcePlan(
             units=len(own),
             size=sum(unit.size for unit in own),
@@ -96,7 +94,12 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
             else None,
             holds_mask=any(part.masks_loss for part in parts),
             holds_windows=any(part.has_windows for part in parts),
-            depends_on=step_files.dependencies_of(source) | pages.reading_versions(files, source),
+            depends_on={fact: value for own in facts.values() for fact, value in own.items()} | reading_versions,
+            step_keys={
+                label: digest_of(repr([step.identity, code.get(step.title), facts[label]]).encode())[:32]
+                for label, step in curation_steps(config, source).items()
+            },
+            reading_versions=reading_versions,
             step_files=step_files.files_of(source),
         )
     plan = Plan(
@@ -133,8 +136,9 @@ def _with_sources(config: Config, record_groups: int | None) -> Config:
             continue
         if not record_groups:
             raise ConfigError(f'Source "{source.name}" has no path or dataset. Give it one.')
-        ahead = {"tokenizer.train": config.tokenizer.train, "limit": source.limit}
-        if whole := config.corpus_decisions + [setting for setting, is_used in ahead.items() if is_used]:
+        if whole := [step.title for step in deciding_steps(list_steps(config)).values()] + ["limit"] * bool(
+            source.limit
+        ):
             raise ConfigError(
                 f"{whole[0]} needs to read the corpus ahead, which records from a pipeline don't allow. "
                 "Write them with save_documents: only, and run again on that output."

@@ -37,9 +37,9 @@ def store_readings(workspace: Workspace, made_from: str, readings: list[Reading]
     """The file is named after its content, so a later reading of a replaced input never hides an earlier one."""
     if readings:
         content = encode_readings(readings)
-        path = workspace.path(f"{_FOLDER}/{made_from}-{xxhash.xxh3_64_hexdigest(content)}")
-        if workspace.read_checked(path) is None:
-            workspace.write_checked(path, content)
+        name = f"{_FOLDER}/{made_from}-{xxhash.xxh3_64_hexdigest(content)}"
+        if workspace.store.read(name) is None:
+            workspace.store.write(name, [content])
 
 
 def _paths_of(workspace: Workspace, units: Iterable[Unit]) -> list[tuple[str, Unit]]:
@@ -51,7 +51,8 @@ def _paths_of(workspace: Workspace, units: Iterable[Unit]) -> list[tuple[str, Un
 
 def _stored(workspace: Workspace, units: Iterable[Unit]) -> Iterator[StoredReadings]:
     def read(item: tuple[str, Unit]) -> StoredReadings:
-        return StoredReadings(*item, decode_readings(workspace.read_checked(item[0]) or b"[]"))
+        entry = workspace.store.read(item[0].removeprefix(workspace.store.prefix))
+        return StoredReadings(*item, decode_readings(entry.pieces[0]) if entry else [])
 
     return workspace.folder.each(read, _paths_of(workspace, units))
 

@@ -15,13 +15,13 @@ def _is_unmeasured(unit: Unit) -> bool:
     return any(span.file.version == UNMEASURED for span in unit.spans)
 
 
-def _path(unit: Unit, workspace: Workspace) -> str:
-    return workspace.path(f"measured/{fingerprint(unit)}")
+def _name(unit: Unit) -> str:
+    return f"measured/{fingerprint(unit)}"
 
 
 def _noted(unit: Unit, workspace: Workspace) -> Unit:
-    note = workspace.read_checked(_path(unit, workspace)) if _is_unmeasured(unit) else None
-    return decode_unit(bytes(note)) if note else unit
+    entry = workspace.store.read(_name(unit)) if _is_unmeasured(unit) else None
+    return decode_unit(bytes(entry.pieces[0])) if entry else unit
 
 
 def as_first_read(units: list[Unit], workspace: Workspace) -> list[Unit]:
@@ -35,7 +35,7 @@ def noting_measures(unit: Unit, workspace: Workspace, storage: Storage) -> Unit:
     if not _is_unmeasured(unit):
         return unit
     exact = with_files(unit, measured_files([span.file for span in unit.spans], storage))
-    workspace.write_checked(_path(unit, workspace), encode_unit(exact))
+    workspace.store.write(_name(unit), [encode_unit(exact)])
     return exact
 
 

@@ -2,19 +2,21 @@
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
 from beam_tok.blocks import BlockKey, File, Unit
 from beam_tok.config import Config
 from beam_tok.config.access import Access
-from beam_tok.curation.chain import Link
-from beam_tok.curation.registry import steps_for
+from beam_tok.corpus.shuffle import Regroup
+from beam_tok.corpus.step import CorpusStep
+from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.curation.step import Step
+from beam_tok.pipeline.steps import Listed, deciding_steps, list_steps, of_source
 from beam_tok.shards.manifest import Stored, TokenizerInfo
 from beam_tok.sources.fields import Column
 from beam_tok.sources.parts import reader_class
@@ -42,6 +44,8 @@ class SourcePlan(Stored):
     holds_windows: bool = False  # some of those documents are windows of a longer one
     depends_on: dict[str, str] = Field(default_factory=dict)  # the files and libraries of its steps
     step_files: dict[str, dict[str, str]] = Field(default_factory=dict)  # by step and name: the stored name
+    step_keys: dict[str, str] = Field(default_factory=dict)  # by step: a digest of all that decides its results
+    reading_versions: dict[str, str] = Field(default_factory=dict)  # of the libraries that read its files
 
 
 class Plan(Stored):
@@ -61,6 +65,12 @@ class Plan(Stored):
     inherits_cut_documents: bool
     chat: Chat | None = None  # None if the run renders no conversations
     has_short_records: bool  # then Python's cost for each record outweighs the tokenizer's
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy the fields alone, since what was derived from them may not hold for the copy."""
+        return self.model_construct(
+            **{name: getattr(self, name) for name in type(self).model_fields} | dict(update or {})
+        )
 
     @cached_property
     def config(self) -> Config:
@@ -86,20 +96,65 @@ class Plan(Stored):
     def size(self) -> int:
         return sum(source.size for source in self.sources.values())
 
-    def steps(self, name: str) -> dict[str, Step]:
-        """A source's document steps, by their labels."""
-        steps, has_text = steps_for(self.config, self.config.source(name)), not self.sources[name].bytes_per_token
-        return {label: step for label, step in steps.items() if has_text or not step.needs_text}
+    @cached_property
+    def step_list(self) -> list[Listed]:
+        """The config's steps. A tokenizer that exists already is not trained."""
+        steps = list_steps(self.config)
+        return [each for each in steps if not (self.tokenizer and isinstance(each.step, TrainTokenizer))]
 
-    def link(self, name: str, label: str, step: Step, local_path: Callable[[str], str]) -> Link:
-        """Load one of a source's steps. `local_path` finds a file by its stored name."""
-        files = self.sources[name].step_files.get(label, {})
-        judge = step.load({key: local_path(stored) for key, stored in files.items()})
-        return Link(label, judge, step.only_rewrites, step.masks)
+    @cached_property
+    def _by_source(self) -> dict[str, dict[str, Listed]]:
+        by_source = {}
+        for name, source in self.sources.items():
+            own = of_source(self.step_list, name).items()
+            by_source[name] = {
+                label: each for label, each in own if not (source.bytes_per_token and each.step.needs_text)
+            }
+        return by_source
+
+    def listed(self, source: str) -> dict[str, Listed]:
+        """Return the list's entries for one source, by their labels."""
+        return self._by_source[source]
+
+    def steps(self, source: str) -> dict[str, Step]:
+        return {label: each.step for label, each in self.listed(source).items()}
+
+    def position_of(self, name: str, source: str) -> int:
+        """Return how many steps a source's documents pass before the step that has this name in the list."""
+        return [each.name for each in self.listed(source).values()].index(name)
 
     @property
     def all_steps(self) -> list[Step]:
-        return [step for name in self.sources for step in self.steps(name).values()]
+        return [each.step for each in self.step_list]
+
+    @cached_property
+    def deciding(self) -> dict[str, CorpusStep]:
+        """The corpus steps that need a pass, by their names in the list."""
+        return deciding_steps(self.step_list)
+
+    @property
+    def append_obstacles(self) -> list[str]:
+        """The steps because of which new files would change the old shards."""
+        return [step.title for step in self.deciding.values() if not step.allows_append]
+
+    @property
+    def judges_together(self) -> bool:
+        """Whether a block's shard depends on the documents of other blocks."""
+        return any(step.curates or not step.allows_append for step in self.deciding.values())
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the tokenized documents are moved into buckets, each of which becomes a shard."""
+        return Regroup.name in self.deciding
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether the documents are tokenized for a decision, before the last pass."""
+        return any(step.counts_tokens for step in self.deciding.values())
+
+    @property
+    def drops_copies(self) -> bool:
+        return any(step.drops_copies for step in self.deciding.values())
 
     def reader(self, name: str, access: Access) -> Reader:
         config, source = self.config, self.sources[name]
@@ -135,15 +190,15 @@ class Plan(Stored):
             before = units
         return stretches
 
-    def turn_of(self, key: BlockKey) -> int:
-        """Like `origin_of`, but appended blocks come after all that were there."""
+    def number_of(self, key: BlockKey) -> int:
+        """Return a block's number for corpus steps. Unlike in `origin_of`, appended blocks come after all others."""
         turn, _, first = max(each for each in self._stretches if each[1] == key.source and each[2] <= key.unit)
         return (turn + key.unit - first << _PART_BITS) + key.part
 
-    def key_in_turn(self, block: int) -> BlockKey:
-        unit = block >> _PART_BITS
+    def key_of(self, number: int) -> BlockKey:
+        unit = number >> _PART_BITS
         turn, source, first = self._stretches[bisect.bisect_right(self._stretches, unit, key=lambda each: each[0]) - 1]
-        return BlockKey(source, first + unit - turn, block % (1 << _PART_BITS))
+        return BlockKey(source, first + unit - turn, number % (1 << _PART_BITS))
 
 
 @dataclass(frozen=True)

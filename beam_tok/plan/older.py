@@ -150,7 +150,8 @@ def _changed_dependencies(
         yield "the code of a filter has changed"
     step_files = StepFiles(config, access, watch_beside(config, access, files.values()))
     for source in config.sources:
-        before, after = old.sources[source.name].depends_on, step_files.dependencies_of(source)
+        before = old.sources[source.name].depends_on
+        after = {fact: value for own in step_files.dependencies_of(source).values() for fact, value in own.items()}
         for fact in before.keys() & after.keys():
             is_comparable = not (fact.startswith("the version of") or after[fact].startswith(OF_FOLDER))
             if is_comparable and before[fact] != after[fact]:

@@ -1,4 +1,4 @@
-"""Where a run's stages lie, and their names, which hold all that goes into them."""
+"""The names of cache entries. A name is a digest of all that went into the entry, so any runs may share a cache."""
 
 import logging
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ import xxhash
 import beam_tok
 from beam_tok.blocks import PARTS, PLACE, UNMEASURED, Block, Unit
 from beam_tok.config import NormalizeConfig, SourceConfig
+from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.columns import utf8_of
 from beam_tok.curation.normalize import Normalize
 from beam_tok.plan.model import WORK_VERSION, Plan
@@ -20,6 +21,7 @@ from beam_tok.storage import Storage, join, protocol_of
 
 logger = logging.getLogger(__name__)
 
+_NO_NORMALIZING = Normalize(settings=NormalizeConfig())
 # The unit's fingerprint covers the first line, the steps cover the second, and the third comes after curation.
 _NOT_FOR_READING = {
     *("path", "dataset", "split", "revision", "data_files", "extensions", "exclude", "block_size", "storage_options"),
@@ -38,31 +40,41 @@ def cache_folder(plan: Plan, storage: Storage) -> Folder | None:
     return Folder(join(plan.config.cache, CACHE), storage) if plan.config.cache else None
 
 
-def stores_curated(plan: Plan, source: str) -> bool:
-    """Where there is no step to spare, reading the source again costs about as much as storing it would."""
-    config = plan.config
-    has_steps = any(step != Normalize(settings=NormalizeConfig()) for step in plan.steps(source).values())
-    has_passes = bool(config.corpus_decisions) or (config.tokenizes and plan.tokenizer is None)
-    return has_steps and (has_passes or bool(config.cache))
+def checkpoints(plan: Plan, source: str, *, has_main_pass: bool = True) -> list[int]:
+    """Return the positions in a source's list at which its blocks are stored, so that no step runs twice.
+
+    That is after the last step with real work before each pass that reads the corpus and, with a cache, at the end.
+    Where there is no such step, reading the source again costs about as much as storing it would.
+    """
+    found, due = list[int](), 0
+    for position, each in enumerate(plan.listed(source).values()):
+        if each.name in plan.deciding and due:
+            found, due = [*found, due], 0
+        is_cheap = not each.step.rewrites if isinstance(each.step, CorpusStep) else each.step == _NO_NORMALIZING
+        due = due if is_cheap else position + 1
+    return [*found, *([due] if due else [])] if plan.config.cache else found if has_main_pass else []
 
 
 def stores_ids(plan: Plan, source: str) -> bool:
-    config = plan.config
-    is_text = config.tokenizes and not plan.sources[source].bytes_per_token
-    return is_text and bool(config.cache or config.counts_tokens_first or config.regroups)
+    is_text = plan.config.tokenizes and not plan.sources[source].bytes_per_token
+    return is_text and bool(plan.config.cache or plan.counts_tokens or plan.regroups)
 
 
-def curated_folder(plan: Plan, name: str) -> str:
-    return f"text/{_digest([_curation_facts(plan, name), plan.config.save_dropped])}"
+def text_folder(plan: Plan, source: str, position: int) -> str:
+    """Return where a source's blocks are stored after so many steps. Later steps make no difference to it."""
+    labels = list(plan.steps(source))[:position]
+    return f"text/{_digest([_facts(plan, source, labels), plan.config.save_dropped])}"
 
 
-def _curation_facts(plan: Plan, name: str) -> dict[str, Any]:
+def _facts(plan: Plan, name: str, labels: Iterable[str]) -> dict[str, Any]:
+    """Return all that decides how a source is read, and what these steps make of it."""
     config, source = plan.config, plan.sources[name]
+    read_with = {"block_size", "columns", "bytes_per_token", "holds_mask", "holds_windows", "reading_versions"}
     return {
         "reading": config.source(name).model_dump(mode="json", exclude=_NOT_FOR_READING),
-        "plan": source.model_dump(mode="json", exclude={"units", "size", "text_share"}),
+        "plan": source.model_dump(mode="json", include=read_with),
         "shared": [config.on_bad_record, config.max_record_size],
-        "steps": [(step.identity, plan.filter_code.get(step.title)) for step in plan.steps(name).values()],
+        "steps": [source.step_keys[label] for label in labels],
     }
 
 
@@ -73,9 +85,9 @@ def unit_mark(plan: Plan, unit: Unit) -> str:
     return _digest([fingerprint(unit), plan.run]) if is_unsure else fingerprint(unit)
 
 
-def curated_name(folder: str, unit: str, part: int, piece_size: int | None) -> str:
-    """Once its columns may fill a block, a unit's blocks end at places that depend on the rows' length."""
-    return f"{folder}/{unit}-{part}{'' if piece_size is None else f'-{piece_size}'}.stage"
+def block_name(unit: str, part: int, piece_size: int | None) -> str:
+    """Name a block as it is read. Once its columns may fill a block, where it ends depends on the rows' length."""
+    return f"{unit}-{part}{'' if piece_size is None else f'-{piece_size}'}"
 
 
 def ids_folder(plan: Plan, source: str, tokenizer: TokenizerInfo) -> str:
@@ -85,7 +97,8 @@ def ids_folder(plan: Plan, source: str, tokenizer: TokenizerInfo) -> str:
         facts["chat"] = plan.chat.model_dump(mode="json")
     if settings.fim:
         facts["seed"] = plan.config.seed
-    return f"ids/{_digest([facts, _curation_facts(plan, source)])}"
+    labels = [label for label, step in plan.steps(source).items() if not isinstance(step, CorpusStep)]
+    return f"ids/{_digest([facts, _facts(plan, source, labels)])}"
 
 
 def ids_name(folder: str, block: Block, source: SourceConfig) -> str:
@@ -105,7 +118,8 @@ def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
     for unit in units:
         own[unit.source].add(unit_mark(plan, unit))
     for name, fingerprints in own.items():
-        folders = {"curated text": curated_folder(plan, name)} if stores_curated(plan, name) else {}
+        positions = checkpoints(plan, name)
+        folders = {"curated text": text_folder(plan, name, positions[0])} if positions else {}
         if plan.tokenizer and stores_ids(plan, name):
             folders["ids"] = ids_folder(plan, name, plan.tokenizer)
         found = {

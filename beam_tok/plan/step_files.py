@@ -13,10 +13,10 @@ from beam_tok.config import Config, SourceConfig
 from beam_tok.config.access import Access
 from beam_tok.curation.custom import Custom
 from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
-from beam_tok.curation.registry import steps_for
 from beam_tok.curation.step import Step
 from beam_tok.curation.users_code import code_digest
 from beam_tok.errors import ConfigError, InputError, listed, missing_extra
+from beam_tok.pipeline.steps import curation_steps
 from beam_tok.plan.pages import extracted, with_extractor
 from beam_tok.plan.units import DEFAULT_BLOCK_SIZE
 from beam_tok.shards.folder import digest_of
@@ -107,19 +107,20 @@ class StepFiles:
 
     def files_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
         """For each step that has files, the stored name of each."""
-        steps = steps_for(self._config, source)
+        steps = curation_steps(self._config, source)
         return {label: files for label, step in steps.items() if (files := self._get_ready(step).files)}
 
-    def dependencies_of(self, source: SourceConfig) -> dict[str, str]:
-        facts: dict[str, str] = {}
-        for label, step in steps_for(self._config, source).items():
+    def dependencies_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
+        """Return, for each step, all that decides its results beside its settings."""
+        by_step = {}
+        for label, step in curation_steps(self._config, source).items():
             files, named = self._get_ready(step)
-            facts[f"the version of the step {label}"] = str(step.version)
+            facts = {f"the version of the step {label}": str(step.version)}
             if files:
                 digest = digest_of(repr(sorted(files.items())).encode())
                 facts[f"{FILE_OF}{listed(named, 5)}, for {label},"] = digest[:16]
-            facts |= _library_versions(step) | step.depends_on(self._watch)
-        return facts
+            by_step[label] = facts | _library_versions(step) | step.depends_on(self._watch)
+        return by_step
 
     def _get_ready(self, step: Step) -> _Ready:
         if step.identity not in self._ready:
@@ -143,5 +144,5 @@ def _plain(name: str) -> str:
 
 
 def filter_code(config: Config) -> dict[str, str]:
-    steps = (step for source in config.sources for step in steps_for(config, source).values())
+    steps = (step for source in config.sources for step in curation_steps(config, source).values())
     return {step.title: code_digest(step.target) for step in steps if isinstance(step, Custom)}

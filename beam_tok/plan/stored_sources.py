@@ -12,9 +12,10 @@ from beam_tok.blocks import File
 from beam_tok.config import Config, NormalizeConfig, SourceConfig, TokenizerConfig
 from beam_tok.config.access import Access
 from beam_tok.config.settings import default_name
+from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.normalize import Normalize
-from beam_tok.curation.registry import steps_for
 from beam_tok.errors import BeamTokError, ConfigError, listed
+from beam_tok.pipeline.steps import curation_steps, list_steps, of_source
 from beam_tok.plan.columns import kept_name
 from beam_tok.plan.fitting import with_strategy
 from beam_tok.plan.model import Found
@@ -225,7 +226,7 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
         normalizes = config.normalize_for(source).model_dump() != NormalizeConfig().model_dump()
         needing_text = {
             step.title: step.needs_text
-            for step in steps_for(config, source).values()
+            for step in curation_steps(config, source).values()
             if not isinstance(step, Normalize)
         } | {
             "normalize": normalizes and (source.normalize is not None or not is_mixed),
@@ -234,8 +235,10 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
             "fim": source.fim,
             "save_documents": config.save_documents,
             "tokenizer.train": config.tokenizer.train,
-            "dedup beside sources of text": is_mixed and config.deduplication,
-            "dedup: near": config.dedups_nearly,
+            "dedup beside sources of text": any(
+                isinstance(each.step, CorpusStep) and each.step.drops_copies and not stored.keys() >= set(each.sources)
+                for each in of_source(list_steps(config), name).values()
+            ),
             "validation beside sources of text": is_mixed and (config.validation.fraction or config.validation.tokens),
         }
         if setting := next((setting for setting, is_used in needing_text.items() if is_used), None):

@@ -14,15 +14,26 @@ from beam_tok.errors import ConfigError, RunError
 from beam_tok.plan.model import WORK_VERSION, Plan
 from beam_tok.plan.owner import read_owner
 from beam_tok.plan.units import decode_unit, encode_unit
-from beam_tok.shards.checksums import sealed, unsealed, unsealed_json
 from beam_tok.shards.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
 from beam_tok.shards.manifest import Stored, TokenizerInfo
 from beam_tok.shards.ownership import RUN_FOLDER
 from beam_tok.storage import is_local
+from beam_tok.storage.store import Store, lost, unsealed_json
 
 REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
 _UNITS_IN_PAGE = 10_000
-_FOLDERS = ("scratch", "sketches", "copies", "failed", "files", "measured", "readings", "units", "receipts")
+_FOLDERS = (
+    "scratch",
+    "sketches",
+    "decisions",
+    "copies",
+    "failed",
+    "files",
+    "measured",
+    "readings",
+    "units",
+    "receipts",
+)
 _FILES = ("decision.json", "trained.json", "before_append.json", "ended")
 
 
@@ -90,8 +101,28 @@ class Workspace:
         return self.path(f"receipts/{REGROUPED if made_from == REGROUPED else 'read'}/{key.name}.json")
 
     @property
-    def decision_path(self) -> str:
-        return self.path("decision.json")
+    def store(self) -> Store:
+        return Store(self.folder, self.path(""))
+
+    @property
+    def scratch(self) -> Store:
+        """The entries that are removed when the run is finished."""
+        return self.store.below("scratch")
+
+    def sketches(self, plan: Plan, name: str) -> Store:
+        """Return a corpus step's sketches. They outlast the run if more files may be appended."""
+        step = plan.deciding.get(name)
+        own = (step and step.shared_sketch) or name
+        return (self.scratch if plan.append_obstacles else self.store).below("sketches").below(own)
+
+    def decisions(self, plan: Plan) -> Store:
+        """Return what the corpus steps decided. An append decides anew, beside what the finished output rests on."""
+        return self.store.below("decisions").below(str(plan.units))
+
+    def remove_other_decisions(self, plan: Plan) -> None:
+        """Remove the decisions that were made for more or fewer units than the plan has."""
+        stored = self.folder.sizes(self.path("decisions"))
+        self.folder.remove_all(path for path in stored if not path.startswith(self.decisions(plan).prefix))
 
     @property
     def trained_path(self) -> str:
@@ -128,13 +159,6 @@ class Workspace:
         if not _has_digest(local, name):
             raise self.lost(path)
         return local
-
-    def write_checked(self, path: str, content: bytes) -> None:
-        self.folder.write(path, sealed(path, content))
-
-    def read_checked(self, path: str) -> memoryview | None:
-        """None if the file is missing or damaged."""
-        return unsealed(path, self.folder.read_if_present(path))
 
     def trained_tokenizer(self) -> TokenizerInfo | None:
         """The tokenizer that this run trained, if it is still there."""
@@ -178,11 +202,7 @@ class Workspace:
         return DamagedPlanError(f"{self.folder.url_of(path)} is damaged or missing. Run the job again.")
 
     def lost(self, path: str) -> RunError:
-        """The error for a file that fails its check, unless a new owner is the cause."""
-        self.folder.guard()
-        return RunError(
-            f"{self.folder.url_of(path)} was damaged or removed during the run. Run the same command again."
-        )
+        return lost(self.folder, path)
 
     def remove(self) -> None:
         self.folder.remove_all(map(self.path, _FILES))

@@ -6,15 +6,14 @@ from typing import Any
 
 import beam_tok
 from beam_tok.config import ConfigSource, load_config
-from beam_tok.curation.chain import Link
 from beam_tok.curation.sample import Sample
 from beam_tok.errors import ConfigError
 from beam_tok.pages.funnel import Stage
 from beam_tok.pages.rendering import render_page
 from beam_tok.pages.writing import Target
+from beam_tok.pipeline.chain import Chain
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
-from beam_tok.plan.trying import local_step_files
 from beam_tok.previewing.findings import Preview, SourcePreview, coverage, limits_of, source_notes, warnings_for
 from beam_tok.previewing.sampling import DOCUMENTS, draw_sample
 from beam_tok.previewing.watching import watched
@@ -61,21 +60,19 @@ def _input_places(draft: Draft) -> set[str]:
 def _preview(draft: Draft, documents: int, examples: int) -> Preview:
     plan, config = draft.plan, draft.plan.config
     sources, warnings, limits = [], list[str](), list[str]()
-    loaded: dict[str, Link] = {}  # sources that share a step share its set-up too
-    with local_step_files(draft) as local_path:
+    with Chain.of_draft(draft) as chain:
         for name in plan.sources:
             sample = draw_sample(draft, name, documents)
             block = sample.block
             stages = [Stage("sample", len(block), Counter({name: len(block)}))]
             for label, step in plan.steps(name).items():
-                if isinstance(step, Sample):  # a small share of a sample might be no document at all
+                if isinstance(step, Sample) or not step.curates:  # a small share of a sample might be no document
                     continue
-                if step.identity not in loaded:
-                    loaded[step.identity] = plan.link(name, label, step, local_path)
-                block, stage = watched(block, loaded[step.identity]._replace(label=label), examples)
+                chain.decide_on_sample([block], label)
+                block, stage = watched(block, chain.link(block, label), examples)
                 stages.append(stage)
-            notes = list(source_notes(config.source(name), config, sample, block))
+            notes = list(source_notes(config.source(name), sample, block))
             sources.append(SourcePreview(name, coverage(sample), stages, notes))
             warnings += warnings_for(sources[-1], sample)
-            limits += limits_of(config, sample)
+            limits += limits_of(plan, sample)
     return Preview(sources, warnings, list(dict.fromkeys(limits)))

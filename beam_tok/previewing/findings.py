@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyarrow.compute as pc
-
 from beam_tok.blocks import Block
 from beam_tok.blocks.reasons import means_no_document
-from beam_tok.config import Config, SourceConfig
+from beam_tok.config import SourceConfig
 from beam_tok.errors import listed
 from beam_tok.pages.funnel import Stage
+from beam_tok.plan.model import Plan
 from beam_tok.previewing.sampling import Sample
 from beam_tok.wording import counted, share
 
@@ -46,7 +45,7 @@ def coverage(sample: Sample) -> str:
     return f"{counted(drawn, 'document')}, drawn from {records} read at {where}"
 
 
-def source_notes(source: SourceConfig, config: Config, sample: Sample, kept: Block) -> Iterator[str]:
+def source_notes(source: SourceConfig, sample: Sample, kept: Block) -> Iterator[str]:
     if sample.skipped:
         reasons = listed(f"{number:,} {reason}" for reason, number in sample.skipped.most_common())
         yield f"Reading skipped {sample.skipped.total():,} of {counted(sample.records, 'record')}: {reasons}."
@@ -54,8 +53,6 @@ def source_notes(source: SourceConfig, config: Config, sample: Sample, kept: Blo
         yield f"A run first keeps {source.sample * 100:g}% of this source at random, which is not done here."
     if not kept.has_text:
         yield "This source holds tokens, so the steps that need text pass over it."
-    elif config.deduplication and (copies := len(kept) - pc.count_distinct(kept.array("text")).as_py()):
-        yield f"Of the documents that are left, dedup would drop at least {copies:,} as exact copies."
 
 
 def warnings_for(source: SourcePreview, sample: Sample) -> Iterator[str]:
@@ -80,9 +77,10 @@ def warnings_for(source: SourcePreview, sample: Sample) -> Iterator[str]:
         )
 
 
-def limits_of(config: Config, sample: Sample) -> Iterator[str]:
-    if config.deduplication:
-        yield "dedup is not applied: a document's copies are mostly outside a sample, so only a run can count them."
+def limits_of(plan: Plan, sample: Sample) -> Iterator[str]:
+    config = plan.config
+    for title in dict.fromkeys(step.title for step in plan.deciding.values() if step.curates):
+        yield f"{title} sees only each source's sample here. A run compares all documents, and may find much more."
     if config.mixes:
         yield "The mix is not applied: it rests on each source's whole token count. beam-tok plan estimates its epochs."
     if config.tokenizes:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import DROPPED, ROW, Block, Unit
+from beam_tok.blocks import DROPPED, ROW, Block, BlockKey, Unit
+from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.plan.model import Draft
 from beam_tok.plan.units import cut_units
 from beam_tok.sources.records import has_lines
-from beam_tok.steps.reading import unit_blocks
 
 DOCUMENTS = 2000  # unless more or fewer are asked for; the limits below grow with more
 _SAMPLE_SIZE = 8 * 10**6
@@ -101,4 +101,6 @@ def _drawn(blocks: list[Block], documents: int, size: float, seed: int) -> Block
     sizes = np.concatenate([block.text_sizes for block in blocks])
     rows = np.random.default_rng(seed).permutation(len(table))[:documents]
     rows = np.sort(rows[np.cumsum(sizes[rows]) - sizes[rows] < size])
-    return Block(blocks[0].key, table.take(rows).combine_chunks()).with_column(ROW, np.arange(len(rows)))
+    return Block(BlockKey(blocks[0].key.source, 0, 0), table.take(rows).combine_chunks()).with_column(
+        ROW, np.arange(len(rows))
+    )

@@ -1,15 +1,16 @@
 """What a rule measured in a dropped document. A run saves only the reason, so the step is asked again."""
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
+from beam_tok.blocks import Block, BlockKey
 from beam_tok.curation.step import Finding, Judge, Step
 from beam_tok.errors import BeamTokError
 from beam_tok.inspection.output import Output
+from beam_tok.pipeline.chain import Chain
 from beam_tok.plan.model import Plan
 from beam_tok.plan.workspace import Workspace
 from beam_tok.shards.folder import Folder
@@ -55,6 +56,6 @@ class Measurer:
             paths = (workspace.path(f"files/{own}") for own in plan.sources[name].step_files.get(label, {}).values())
             entries = (folder.storage.stat(folder.url_of(path)) for path in paths)
             if sum(entry.size or 0 for entry in entries if entry) <= _LARGEST_FILES:
-                local_path = functools.partial(workspace.step_file, copies=Folder.at(self._copies))
-                self._judges[step.identity] = plan.link(name, label, step, local_path).judge
+                chain = Chain.of_run(plan, workspace, Folder.at(self._copies))
+                self._judges[step.identity] = chain.link(Block(BlockKey(name, 0, 0), pa.table({})), label).judge
         return self._judges[step.identity]

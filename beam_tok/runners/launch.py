@@ -11,17 +11,19 @@ from apache_beam.options.pipeline_options import PortableOptions
 from apache_beam.runners.runner import PipelineResult
 
 import beam_tok
-from beam_tok import pipeline
 from beam_tok.config import Config, ConfigSource, load_config
+from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
 from beam_tok.job.job import Job
 from beam_tok.job.prepare import claim_output
 from beam_tok.packing.cuts import cut_warnings
+from beam_tok.pipeline.passes import passes
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.plan.model import Draft
 from beam_tok.plan.older import finished_by_older_release
 from beam_tok.runners import cluster, dataflow
 from beam_tok.runners.forking import Forker
+from beam_tok.runners.graph import run_passes
 from beam_tok.runners.local import run_locally
 from beam_tok.runners.memory import hint_memory
 from beam_tok.runners.options import parse_options, pipeline_options, runner_kind
@@ -100,7 +102,7 @@ def launch(
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
         with job.noting_failure(runs_here=True), reporting_progress(job, report):
-            result = run_locally(lambda graph, job: pipeline.build(graph, job, {}), job, options, workers, forker)
+            result = run_locally(job, options, workers, forker)
         return _launched(draft, job, result, is_finished=True)
 
     if dataflow.is_dry_run(options) and (overwrite or append):
@@ -122,7 +124,7 @@ def _on_dataflow(
     options = graph.options  # Beam's own copy of ours
     if dataflow.is_dry_run(options):
         logger.warning("--dry_run: the plan is stored, but no job is submitted.")
-    pipeline.build(graph, job, hint_memory(job.read_plan(), options))
+    run_passes(graph, job, passes, hint_memory(job.read_plan(), options))
     with pinning_libraries(draft, job, options):
         result = cluster.submit(graph)
     is_running = dataflow.starts_a_job(options)
@@ -139,7 +141,7 @@ def _on_dataflow(
 def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Report | None) -> Launched:
     # With this option, what we wait for is a jar that holds the job.
     is_running = not graph.options.view_as(PortableOptions).output_executable_path
-    pipeline.build(graph, job, {})
+    run_passes(graph, job, passes)
     result = cluster.submit(graph)
     with reporting_progress(job, report if is_running else None):
         cluster.wait_for(result)
@@ -150,7 +152,7 @@ def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Re
 
 def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bool) -> Launched:
     manifest = job.read_manifest() if is_finished else None
-    if job.trains and manifest and manifest.tokenizer:
+    if TrainTokenizer.name in job.undecided and manifest and manifest.tokenizer:
         _warn(manifest.tokenizer.warnings)
     if manifest:
         _warn(loss_warnings(manifest))
@@ -201,8 +203,9 @@ def train_tokenizer(
             logger.warning(f"{path} exists, so nothing was trained. To train it anew, add --overwrite.")
             return draft.plan.tokenizer
         job = replace(claim_output(draft, overwrite=False, append=False), has_main_pass=False)
+        job = replace(job, undecided=job.undecided[: job.undecided.index(TrainTokenizer.name) + 1])
         with reporting_progress(job, on_progress):
-            run_locally(lambda graph, job: pipeline.build_training(graph, job, {}), job, parse_options([]), workers)
+            run_locally(job, parse_options([]), workers)
         info = job.workspace.trained_tokenizer()
         assert info is not None
         if overwrite:

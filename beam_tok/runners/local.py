@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
@@ -20,15 +20,17 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 from apache_beam.runners.runner import PipelineResult
 
 from beam_tok.cores import usable_cores
-from beam_tok.curation.warm import warm
 from beam_tok.errors import RunError
 from beam_tok.job.job import Job, Local
+from beam_tok.pipeline.passes import passes
 from beam_tok.plan.model import Plan
 from beam_tok.runners import beam_internals
 from beam_tok.runners.failures import MEMORY_ADVICE, error_from
 from beam_tok.runners.forking import Forker
+from beam_tok.runners.graph import run_passes
 from beam_tok.runners.relay import Receiver
 from beam_tok.tokenization.engines import has_compiled_tokenizers
+from beam_tok.warm import warm
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +46,12 @@ _OPEN_FILES, _OPEN_FILES_FOR_A_PROCESS = 128, 8
 _REPORT_SECONDS = 0.5  # Beam can see a broken connection before the news of its worker's death comes
 _KILLED = ("-9", "137")
 
-Build = Callable[[beam.Pipeline, Job], None]
-
 
 def prefers_processes(plan: Plan, workers: int, *, forks: bool = False) -> bool:
     """Whether threads would lose more time waiting for the GIL than processes take to start."""
-    if plan.config.dedups_nearly and workers <= 2:  # its work leaves the GIL free, and each process would load numba
+    if (
+        any(step.libraries for step in plan.deciding.values()) and workers <= 2
+    ):  # its work leaves the GIL free, and each process would load numba
         return False
     if sum(plan.sources[each.name].size for each in plan.config.sources if each.has_parts) > _PARTS_FOR_PROCESSES:
         return workers > 1
@@ -61,22 +63,22 @@ def prefers_processes(plan: Plan, workers: int, *, forks: bool = False) -> bool:
     share, rate = (_GIL_SHARE_OF_PYTHON_WORK, _BYTES_A_SECOND / 3) if is_python_work else (_GIL_SHARE, _BYTES_A_SECOND)
     # A thread waits while another holds the GIL, and they start to queue well before it is held all the time.
     waiting = plan.size / rate * max(share * (workers - 1) / workers**2, min(1.5 * share, 1) - 1 / workers)
-    loads_numba = plan.config.dedups_nearly or any("numba" in step.libraries for step in plan.all_steps)
+    loads_numba = any("numba" in step.libraries for step in plan.all_steps)
     return waiting > (_FORK_SECONDS if forks and not loads_numba else _PROCESS_START_SECONDS)
 
 
 def run_locally(
-    build: Build, job: Job, options: PipelineOptions, workers: int | None, forker: Forker | None = None
+    job: Job, options: PipelineOptions, workers: int | None, forker: Forker | None = None
 ) -> PipelineResult:
     plan, direct = job.read_plan(), options.view_as(DirectOptions)
     # Beam's defaults, one worker and in_memory, leave the choice to us.
     cores = workers or (direct.direct_num_workers if direct.direct_num_workers > 1 else usable_cores())
-    lanes = cores if plan.config.regroups else min(cores, plan.units)
+    lanes = cores if plan.regroups else min(cores, plan.units)
     mode = direct.direct_running_mode
     is_better = mode == "in_memory" and prefers_processes(plan, lanes, forks=forker is not None)
     in_processes = (is_better or mode == "multi_processing") and _may_open_files_for(lanes)
     if in_processes:  # or each would compile the same kernels, and out of the user's sight
-        warm(map(type, plan.all_steps))
+        warm(plan.all_steps)
     elif forker:
         forker.close()
     beam_internals.in_memory_threads(direct, lanes)
@@ -87,7 +89,7 @@ def run_locally(
         job.clear_exchanges()  # those of a launch that was stopped
         runner = beam_internals.runner_of_processes(_worker_command(local, forker)) if in_processes else "FnApiRunner"
         pipeline = beam.Pipeline(runner, options)
-        build(pipeline, job)
+        run_passes(pipeline, job, passes)
         with _watching_processes(job), beam_internals.listening_on_loopback():
             return _run_until_stopped(pipeline, job, local)
 

@@ -9,7 +9,7 @@ from apache_beam.transforms.resources import CpuCountHint, MinRamHint, resource_
 from beam_tok.config.values import format_size
 from beam_tok.plan.model import Plan
 from beam_tok.runners.dataflow import has_service_option
-from beam_tok.transforms.wiring import Machine, MemoryHints
+from beam_tok.runners.graph import Machine, MemoryHints
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def hint_memory(plan: Plan, options: PipelineOptions) -> MemoryHints:
     by_block = {name: _needed(each.block_size, given_cores or _FEWEST_CORES) for name, each in plan.sources.items()}
     wanted = {source.name: source.memory or given_memory or by_block[source.name] for source in plan.config.sources}
     # After regrouping, a block belongs to no source, and may be as large as any.
-    common = given_memory or (max(by_block.values()) if plan.config.regroups else min(wanted.values()))
+    common = given_memory or (max(by_block.values()) if plan.regroups else min(wanted.values()))
 
     def machine(memory: int) -> Machine:
         # Each core works on a block, so with memory alone we might get more cores than it is enough for.

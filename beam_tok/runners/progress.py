@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from beam_tok.corpus.decision import Decision
+from beam_tok.corpus.operations import Reduce, Shuffle
 from beam_tok.errors import BeamTokError
-from beam_tok.job.decided import corpus_step, stored_decision
 from beam_tok.job.job import Job
-from beam_tok.job.notes import AnyKind, BlockNotes
+from beam_tok.pipeline.passes import LAST_PASS, deciding_passes
+from beam_tok.pipeline.worker import Worker
 from beam_tok.plan.workspace import REGROUPED
 from beam_tok.shards.receipts import read_receipt
 
@@ -27,48 +27,44 @@ class Progress(NamedTuple):
 
 class _Watcher:
     def __init__(self, job: Job) -> None:
-        self._job, self._plan = job, job.read_plan()
+        self._job, self._worker = job, Worker(job)
+        self._plan, self._passes = self._worker.plan, deciding_passes(self._worker)
         self._workspace, self._folder = job.workspace, job.workspace.folder
         self._sizes = {(unit.source, unit.number): unit.size + 1 for unit in self._workspace.units(self._plan)}
         self._seen: set[str] = set()
         self._read: Counter[tuple[str, int]] = Counter()
         self._finished: set[tuple[str, int]] = set()
         self._buckets = self._tokens = 0
-        self._decision: Decision | None = None
+        self._is_in_last_pass = False
 
     def look(self) -> Progress:
-        if self._job.trains and not self._folder.exists(self._workspace.trained_path):
-            return Progress("Training the tokenizer", None)
-        if self._plan.config.corpus_decisions and self._decision is None:
-            self._decision = stored_decision(self._plan, self._workspace)
-            if self._decision is None:
-                return self._survey()
+        if self._passes and not self._is_in_last_pass:
+            begun = (path.rpartition("/")[2].split("-") for path in self._folder.sizes(self._job.passes_path))
+            number, round = max(((int(number), int(round)) for number, round in begun), default=(0, 0))
+            if number != LAST_PASS:
+                return self._deciding(number, round)
+            self._is_in_last_pass = True
         self._take_new_receipts()
         done = sum(
             self._sizes[unit] if unit in self._finished else min(read, 0.95 * self._sizes[unit])
             for unit, read in self._read.items()
         )
-        if self._buckets and self._decision:
-            return Progress("Writing shards", self._buckets / self._decision.buckets, 0, self._tokens)
+        if self._buckets:
+            return Progress("Writing shards", self._buckets / self._worker.buckets.count, 0, self._tokens)
         stage = "Tokenizing" if self._plan.config.tokenizes else "Saving documents"
         return Progress(stage, done / sum(self._sizes.values()), self._read.total(), self._tokens)
 
-    def _survey(self) -> Progress:
-        begun = {path.rpartition("/")[2] for path in self._folder.sizes(self._job.passes_path)}
-        step = corpus_step(self._plan, self._workspace)
-        rounds = sum(name.startswith("round") for name in begun)
-        if "tally" in begun:
-            return Progress("Surveying: deciding the split, mix and order", None)
-        if step is None or "survey" in begun:
-            counts = " and counting tokens" if self._plan.config.counts_tokens_first else ""
-            return Progress(f"Surveying{counts}", self._share_with("survey"))
-        if rounds:
-            return Progress(f"Surveying: comparing copies, round {rounds} of {len(step.rounds)}", None)
-        return Progress("Surveying for copies", self._share_with("sketch"))
-
-    def _share_with(self, kind: AnyKind) -> float:
-        stored = self._folder.sizes(BlockNotes(self._plan, self._workspace).folder_of(kind))
-        return min(len(stored) / self._plan.blocks, 0.99)
+    def _deciding(self, number: int, round: int) -> Progress:
+        _, operations, name = self._passes[number]
+        assert name is not None
+        step = self._plan.deciding[name]
+        rounds = sum(isinstance(operation, Shuffle | Reduce) for operation in operations)
+        if round and rounds > 1:
+            return Progress(f"{step.activity}, round {min(round, rounds)} of {rounds}", None)
+        if round or not step.stores_sketches:
+            return Progress(step.activity, None)
+        stored = self._worker.chain.corpus(name).sketches.names()
+        return Progress(step.activity, min(len(stored) / self._plan.blocks, 0.99))
 
     def _take_new_receipts(self) -> None:
         for path in self._folder.sizes(self._workspace.path("receipts")).keys() - self._seen:

@@ -9,6 +9,7 @@ from pathlib import Path
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions, WorkerOptions
 
 import beam_tok
+from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
 from beam_tok.job.job import Job
 from beam_tok.plan.model import Draft
@@ -63,7 +64,7 @@ def pinning_libraries(draft: Draft, job: Job, options: PipelineOptions) -> Itera
 def _pins(draft: Draft, job: Job) -> list[str]:
     config = draft.plan.config
     paths = [job.output, config.cache or "", *(file.path for found in draft.found.values() for file in found.files)]
-    if job.trains and config.tokenizer.path:
+    if TrainTokenizer.name in job.undecided and config.tokenizer.path:
         paths.append(config.tokenizer.path)
     names = {_STORE_LIBRARIES[each] for each in set(map(protocol_of, paths)) & _STORE_LIBRARIES.keys()}
     versions = {name: version(name) for name in (*names, *_SHAPING_LIBRARIES)} | job.versions

@@ -15,11 +15,11 @@ from pydantic import Field
 
 from beam_tok.errors import RunError
 from beam_tok.shards.card import curation_notes, dataset_card, has_only_our_lines
-from beam_tok.shards.checksums import sealed_json, unsealed_json
 from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
 from beam_tok.shards.manifest import InnerPath, Manifest, Stored, TokenizerInfo, read_manifest
 from beam_tok.shards.receipts import read_receipt
 from beam_tok.storage import absolute
+from beam_tok.storage.store import sealed_json, unsealed_json
 from beam_tok.storage.urls import real_places
 
 LEDGER = f"{WORK}/written.json"

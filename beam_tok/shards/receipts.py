@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from beam_tok.blocks import DROPPED, BlockKey, Counts
-from beam_tok.shards.checksums import unsealed_json
 from beam_tok.shards.folder import Folder, digest_of
 from beam_tok.shards.manifest import Shard, SourceTotals, StepReport, Stored, StoredFile
+from beam_tok.storage.store import unsealed_json
 
 LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
 CHECKED = "tokens_checked"  # those among which unknown ones were counted

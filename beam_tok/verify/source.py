@@ -14,14 +14,15 @@ import pyarrow.compute as pc
 from beam_tok.blocks import Block, Ints, Tokens, Unit, runs_of
 from beam_tok.config import TokenizerConfig
 from beam_tok.config.access import Access
-from beam_tok.curation.chain import Link, run_chain
+from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.user_step import UserStep
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.inspection.output import Output
+from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.plan.workspace import Workspace, read_plan
 from beam_tok.shards.folder import PLAN, Folder
 from beam_tok.shards.manifest import Shard, TokenizerInfo
-from beam_tok.steps.reading import unit_blocks
 from beam_tok.tokenization.documents import Encoders
 from beam_tok.tokenization.encoder import read_tokenizer
 from beam_tok.verify.files import unit_of
@@ -42,7 +43,7 @@ class Comparison:
             raise ConfigError(f"{url} has no {PLAN}, which says where its source is. Copy that folder too. {_WITHOUT}")
         if plan.is_users_pipeline:
             raise ConfigError(f"{url} was made by a pipeline of your own, whose steps can't be repeated. {_WITHOUT}")
-        if plan.config.regroups and min(count, output.manifest.totals.documents_written) > MOST_REGROUPED_DOCUMENTS:
+        if plan.regroups and min(count, output.manifest.totals.documents_written) > MOST_REGROUPED_DOCUMENTS:
             raise ConfigError(
                 f"Of a mixed or shuffled output, at most {MOST_REGROUPED_DOCUMENTS:,} documents can be compared. "
                 "Give --against-source a smaller number."
@@ -50,22 +51,29 @@ class Comparison:
         self._output, self._plan, self._config = output, plan, plan.config
         self._access = Access(output.folder.storage, {})
         self._copies = tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True)
-        self._chains = {name: self._chain(name) for name in plan.sources}
+        self._chain = Chain.of_run(plan, Workspace(output.folder, plan.run), Folder.at(self._copies.name))
+        self._labels = {name: self._steps_to_repeat(name) for name in plan.sources}
 
-    def _chain(self, source: str) -> list[Link]:
-        """The steps that change a document. The others only take documents away."""
-        plan, workspace = self._plan, Workspace(self._output.folder, self._plan.run)
-        steps = plan.steps(source)
-        if not any(isinstance(step, UserStep) for step in steps.values()):  # which may rely on the filters before it
-            steps = {label: step for label, step in steps.items() if step.rewrites or step.adds}
-        for step in steps.values():
-            if isinstance(step, UserStep) and not step.code.items() <= plan.sources[source].depends_on.items():
+    def _steps_to_repeat(self, source: str) -> list[str]:
+        """Return the labels of the steps that change a document. The others only take documents away.
+
+        A user's step may rely on the filters before it, and a corpus step's verdict on the documents that it saw. So
+        all steps up to such a one are repeated.
+        """
+        steps = {label: step for label, step in self._plan.steps(source).items() if step.curates}
+        depends_on, labels = self._plan.sources[source].depends_on, list[str]()
+        for position, (label, step) in enumerate(steps.items()):
+            if isinstance(step, UserStep) and not step.code.items() <= depends_on.items():
                 raise ConfigError(
                     f"The step {step.title}, or something that it imports, has changed since the run. "
                     f"Restore it, to compare with the source. Or: {_WITHOUT}"
                 )
-        local_path = functools.partial(workspace.step_file, copies=Folder.at(self._copies.name))
-        return [plan.link(source, label, step, local_path) for label, step in steps.items()]
+            changes = step.rewrites or step.adds
+            if isinstance(step, UserStep) or (changes and isinstance(step, CorpusStep)):
+                labels = list(steps)[: position + 1]
+            elif changes:
+                labels.append(label)
+        return labels
 
     def close(self) -> None:
         self._copies.cleanup()
@@ -75,7 +83,7 @@ class Comparison:
         if not picks:
             return 0, []
         units = Workspace(self._output.folder, self._plan.run).units(self._plan)
-        if self._config.regroups and isinstance(picks[0].file, Shard):
+        if self._plan.regroups and isinstance(picks[0].file, Shard):
             return self._search_all(picks, list(units), pool)
         by_unit = defaultdict(list)
         for pick in picks:
@@ -108,10 +116,14 @@ class Comparison:
         return None
 
     def _tick_off(self, block: Block, checklist: Checklist) -> None:
-        source = itertools.repeat(block.key.source)
-        block = block.with_table(block.table.filter(checklist.awaits(labels_of(block.array("id"), source))))
-        if len(block):
-            block = run_chain(block, self._chains[block.key.source])
+        source, steps = itertools.repeat(block.key.source), self._labels[block.key.source]
+
+        def awaited(block: Block) -> Block:
+            return block.with_table(block.table.filter(checklist.awaits(labels_of(block.array("id"), source))))
+
+        needs_all = any(isinstance(self._plan.steps(block.key.source)[label], CorpusStep) for label in steps)
+        if len(some := awaited(block)):
+            block = awaited(self._chain.run(block if needs_all else some, steps))
             labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
             for label, own, windows in zip(labels, kept, self._contents(block, checklist), strict=True):
                 for window in windows:

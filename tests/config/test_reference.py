@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from beam_tok.config import Config, load_config
 from beam_tok.config.loading import _locate, setting_keys
 from beam_tok.config.yaml_text import parse_yaml
-from beam_tok.curation.registry import steps_named
+from beam_tok.pipeline.steps import steps_named
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")

@@ -1,87 +1,86 @@
-"""A corpus step's rounds, run in memory through the real exchange."""
+"""Running a corpus step on texts in this process, through the real operations, exchange and store."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import PARTS, ROW, Block, BlockKey
+from beam_tok.blocks import PARTS, PLACE, ROW, Block, BlockKey
 from beam_tok.chat.parts import joined
-from beam_tok.config.settings import DedupConfig
-from beam_tok.corpus.dedup import Dedup, copies_report
-from beam_tok.corpus.exchange import Exchange
+from beam_tok.config import Config
+from beam_tok.corpus.dedup.step import Dedup
+from beam_tok.corpus.operations import Shuffle
+from beam_tok.corpus.step import Corpus, decide_in_memory
+from beam_tok.shards.manifest import Copies
+from beam_tok.storage.store import Store
 
 
-def by_key(parts):
-    groups = defaultdict(list)
-    for key, part in parts:
-        groups[key].append(part)
-    return groups
+class InMemory(dict):
+    """Files for a store."""
+
+    write, read_if_present = dict.__setitem__, dict.get
+
+    def sizes(self, path):
+        return {name: len(content) for name, content in self.items() if name.startswith(f"{path}/")}
 
 
-def delivered(exchange, parts):
-    """Each receiver's parts."""
-    if exchange.needs_relays(exchange.senders):
-        parts = [part for group in by_key(parts).items() for part in exchange.relay(*group)]
-    return by_key(parts)
+def blocks_of(texts, block_size=10**9, sources=None, **columns):
+    """`texts` may be conversations or pairs. `sources` names each block's source. Ids are the texts' numbers."""
+    blocks = []
+    for number, start in enumerate(range(0, len(texts), block_size)):
+        given = texts[start : start + block_size]
+        numbers = np.arange(start, start + len(given))
+        table = {
+            "id": pa.array(numbers).cast(pa.large_string()),
+            "text": pa.array([each if isinstance(each, str) else joined(each) for each in given], pa.large_string()),
+            ROW: 3 * np.arange(len(given)),  # filters leave gaps between rows
+            PLACE: numbers.astype(np.uint64),
+            **{name: pa.array(values).slice(start, len(given)) for name, values in columns.items()},
+        }
+        if not isinstance(given[0], str):
+            table[PARTS] = pa.array([each.to_json() for each in given], pa.large_string())
+        blocks.append(Block(BlockKey(sources[number] if sources else "data", number, 0), pa.table(table)))
+    return blocks
 
 
-@dataclass
-class Notes:
-    sources: list
-    tables: dict = field(default_factory=dict)
-
-    def write(self, kind, block, table):
-        self.tables[kind, block] = table
-
-    def read(self, kind, block):
-        return self.tables[kind, block]
-
-    def source_of(self, block):
-        return self.sources[block]
+def decided(step, blocks, **config):
+    """Have a step decide on these blocks, and return its view of the run, for `step.apply`."""
+    plan = SimpleNamespace(config=Config(**config), number_of=lambda key: key.unit, key_of=lambda n: blocks[n].key)
+    store = Store(InMemory())
+    corpus = Corpus(plan, len(blocks), *map(store.below, ("sketches", "scratch", "results")), of=None)
+    decide_in_memory(step, corpus, blocks)
+    return corpus
 
 
 @dataclass
 class Deduped:
     dropped: dict  # a text's number -> its reason, and the number of the text that was kept
-    copies: object
-    most_rows: dict  # that one receiver got, by round
+    copies: Copies
+    most_rows: dict  # that one receiver got, by shuffle
 
 
 def dedup(texts, *, block_size=10**9, sources=None, **settings):
-    """`texts` may be conversations or pairs. `sources` names each block's source."""
-    starts = range(0, len(texts), block_size)
-    notes = Notes(sources or ["data"] * len(starts))
-    step, blocks = Dedup(DedupConfig(**settings), len(starts), True, notes), []
-    for number, start in enumerate(starts):
-        given = texts[start : start + block_size]
-        own = pa.array([each if isinstance(each, str) else joined(each) for each in given], pa.large_string())
-        ids = pa.array(np.arange(start, start + len(own))).cast(pa.large_string())
-        table = pa.table({"id": ids, "text": own, ROW: 3 * np.arange(len(own))})  # filters leave gaps between rows
-        if not isinstance(given[0], str):
-            table = table.append_column(PARTS, pa.array([each.to_json() for each in given], pa.large_string()))
-        blocks.append(Block(BlockKey(notes.sources[number], number, 0), table))
-        notes.write("sketch", number, step.sketch(blocks[-1]))
-    mails = [mail for number in range(len(blocks)) for mail in step.announce(number, notes.read("sketch", number))]
+    most_rows = Counter()
 
-    def received(receivers):
-        exchange = Exchange(len(blocks), receivers, None)
-        groups = delivered(exchange, [part for mail in mails for part in exchange.send(mail)])
-        return [list(exchange.receive(parts[::-1])) for parts in groups.values()]
+    def watched(shuffle):
+        def function(receiver, tables):
+            tables = list(tables)
+            most_rows[shuffle.name] = max(most_rows[shuffle.name], sum(map(len, tables)))
+            return shuffle.function(receiver, tables)
 
-    most_rows = {}
-    for each in step.rounds:
-        groups = received(each.receivers)
-        most_rows[each.name] = max(sum(map(len, tables)) for tables in groups)
-        mails = [mail for tables in groups for mail in each.run(iter(tables))]
-    totals = sum(map(step.summarize, received(step.summary_receivers)), Counter())
-    assert totals["blocks",] == len(blocks)
-    dropped = {}
-    for number, block in enumerate(blocks):
-        outcome = step.apply(block, notes.read("verdict", number))
-        keepers = outcome.details.to_pylist()
+        return replace(shuffle, function=function)
+
+    step, blocks, dropped = Dedup(**settings), blocks_of(texts, block_size, sources), {}
+    watching = SimpleNamespace(
+        sketch=step.sketch,
+        decide=lambda corpus: [watched(each) if isinstance(each, Shuffle) else each for each in step.decide(corpus)],
+    )
+    corpus = decided(watching, blocks, save_dropped=True)
+    for block in blocks:
+        outcome = step.apply(block, corpus)
         for reason, mask in outcome.drops.items():
             for row in np.flatnonzero(mask).tolist():
-                dropped.setdefault(starts[number] + row, (reason, int(keepers[row])))
-    return Deduped(dropped, copies_report(totals), most_rows)
+                dropped.setdefault(int(block.array("id")[row].as_py()), (reason, int(outcome.details[row].as_py())))
+    return Deduped(dropped, corpus.load("copies", Copies), most_rows)

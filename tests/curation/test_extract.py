@@ -5,14 +5,14 @@ import pytest
 
 from beam_tok.config import Config, SourceConfig, load_config
 from beam_tok.config.access import Access
+from beam_tok.corpus.training import quotas_for
 from beam_tok.curation.dependencies import Watch
 from beam_tok.curation.extract import Extract, ExtractPrecisely
 from beam_tok.errors import ConfigError
 from beam_tok.estimate import plan_run
 from beam_tok.plan.drafting import draft_plan
-from beam_tok.plan.stage_names import curated_folder
+from beam_tok.plan.stage_names import text_folder
 from beam_tok.plan.step_files import _Launch
-from beam_tok.steps.training import quotas_for
 from beam_tok.storage import Storage
 from tests.sources.crawls import ARTICLE, crawl, page
 from tests.sources.reading import jsonl, plan, put
@@ -107,7 +107,7 @@ def test_an_output_of_markup_goes_on_with_extract_none(tmp_path, monkeypatch):
 def test_the_cache_and_a_resume_see_the_extractor_and_its_libraries(tmp_path):
     path = put(tmp_path / "a.warc", crawl("a"))
     plans = [plan(path, extract=extract).plan for extract in ("resiliparse", "trafilatura", "none")]
-    assert len({curated_folder(each, "data") for each in plans}) == 3
+    assert len({text_folder(each, "data", 1) for each in plans}) == 3
     assert {"the version of fastwarc", "the version of trafilatura"} <= plans[1].sources["data"].depends_on.keys()
 
 

@@ -13,8 +13,8 @@ from beam_tok.curation.c4 import C4
 from beam_tok.curation.fineweb_quality import FineWebQuality
 from beam_tok.curation.gopher_quality import GopherQuality
 from beam_tok.curation.gopher_repetition import GopherRepetition
-from beam_tok.curation.registry import steps_named
 from beam_tok.errors import ConfigError
+from beam_tok.pipeline.steps import steps_named
 from tests.curation import plain_rules
 from tests.curation.rule_texts import judge, jumbles, prose, reason, reasons, texts
 
@@ -236,5 +236,5 @@ def test_settings_are_read_as_people_type_them_and_survive_storing():
 
 
 def test_settings_need_no_numba():
-    code = "import sys, beam_tok.curation.registry as r; r.steps_named('fineweb', {}); sys.exit('numba' in sys.modules)"
+    code = "import sys, beam_tok.pipeline.steps as r; r.steps_named('fineweb', {}); sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -12,7 +12,7 @@ import pytest
 
 import beam_tok
 from beam_tok import BeamTokError, ConfigError, RunError
-from beam_tok.steps import writing
+from beam_tok.pipeline import writing
 from tests.support import ROOT, Output, make_texts, tokenizer_folder, write_jsonl
 
 RELEASE = ROOT / "tests/released/ead7a89"

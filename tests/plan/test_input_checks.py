@@ -10,8 +10,8 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError, InputError
+from beam_tok.pipeline import writing
 from beam_tok.sources import readings
-from beam_tok.steps import writing
 from tests.plan.test_harmless import go
 from tests.sources.reading import jsonl
 from tests.support import make_texts

@@ -7,7 +7,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 import beam_tok
 from beam_tok import ConfigError, InputError, RunError, load_config
-from beam_tok.job.worker import Worker
+from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.cluster import check_reach
 from beam_tok.runners.failures import error_from
 from tests.support import cli, write_jsonl

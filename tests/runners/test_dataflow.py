@@ -172,7 +172,7 @@ def test_a_sources_steps_share_its_hint_and_stay_fused(submit, config, tmp_path,
     config["sources"][1]["memory"] = "8GB"
     config |= settings
     graph = submit()
-    steps = ["ReadUnit", "Curate", "Choose", "Tokenize", *(["Send"] if settings else ["Pack", "WriteAndCount"])]
+    steps = ["ReadUnit", "Curate", "Tokenize", *(["Send"] if settings else ["Pack", "WriteAndCount"])]
     for step in steps:
         assert memory_of(graph, step) == [2_200_640_000, 8 * GB]
 

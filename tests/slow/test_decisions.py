@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_tok import RunError
-from beam_tok.corpus import cutoffs
+from beam_tok.corpus import survey
 from beam_tok.draws import below, draw
 from tests.support import make_texts, write_jsonl
 
@@ -56,9 +56,10 @@ def test_a_cutoff_comes_within_half_a_document(lengths, share, crowding):
     tokens = np.array(lengths)
     ranks = draw(np.arange(len(tokens)), 0, "test") >> np.uint64(crowding)
     wanted = max(1, int(tokens.sum() * share))
-    narrowed = cutoffs.narrow(cutoffs.histogram(ranks, tokens), wanted)
-    cutoff = cutoffs.settle(cutoffs.in_bin(ranks, tokens, narrowed), narrowed, may_be_empty=True)
-    assert abs(tokens[below(ranks, cutoff)].sum() - wanted) <= tokens.max() / 2
+    found = survey.find_bin(survey.histogram(ranks, tokens), wanted)
+    cutoff = survey.find_cutoff(survey.in_bin(ranks, tokens, found), found, may_be_empty=True)
+    assert cutoff.tokens == tokens[below(ranks, cutoff.rank)].sum()
+    assert abs(cutoff.tokens - wanted) <= tokens.max() / 2
 
 
 def test_each_source_gets_its_share_of_the_budget(run, source):

@@ -17,11 +17,11 @@ import yaml
 import beam_tok
 from beam_tok import InputError, RunError
 from beam_tok.job.prepare import claim_output
-from beam_tok.job.worker import Worker
+from beam_tok.pipeline import curating, reading, tokenizing
+from beam_tok.pipeline.worker import Worker
+from beam_tok.pipeline.writing import write_block
 from beam_tok.plan.drafting import draft_plan
 from beam_tok.runners.local import prefers_processes
-from beam_tok.steps import choosing, curating, reading, tokens
-from beam_tok.steps.writing import write_block
 from beam_tok.storage import atomic
 from tests.sources.reading import put
 from tests.support import COMMAND, GPT2_EOS, Output, make_texts, tokenizer_folder, write_jsonl
@@ -271,8 +271,8 @@ def worker_for(**flags):
 
 def packed_blocks(worker):
     for unit in worker.workspace.units(worker.plan):
-        for block in reading.blocks_from(worker, unit, 0, "read"):
-            for step in (curating.curate, choosing.choose, tokens.tokenize, tokens.pack):
+        for block in reading.blocks_from(worker, unit, 0, 0, "read"):
+            for step in (curating.curate, tokenizing.tokenize, tokenizing.pack):
                 (block,) = step(worker, block)
             yield block
 

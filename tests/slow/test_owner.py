@@ -36,7 +36,7 @@ def once(action):
 @pytest.mark.parametrize(
     ("moment", "second"),
     [
-        ("/copies/", {"dedup": "exact"}),
+        ("/verdicts/", {"dedup": "exact"}),
         ("/train/", {"dedup": "exact"}),
         ("/train/", {"pack": {"seq_len": 8}}),
         ("manifest.json", {"pack": {"seq_len": 8}}),

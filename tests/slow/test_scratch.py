@@ -7,17 +7,17 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError, RunError
-from beam_tok.steps import tallies
+from beam_tok.corpus.step import Corpus
 from tests.support import Output, make_texts, write_jsonl
 
 # No damage in a line hides another: each file is still read when the others are lost. A sketch or a survey is read
 # only when the decision is lost.
 KINDS = [
-    ["*/copies/*", "*/receipts/read/*", "*/units/*", "owner", "../train/*"],
+    ["*/decisions/*/dedup/verdicts/*", "*/receipts/read/*", "*/units/*", "owner", "../train/*"],
     [
-        "*/scratch/survey/*",
-        "*/scratch/sketches/*",
-        "*/decision.json",
+        "*/scratch/sketches/survey/*",
+        "*/scratch/sketches/dedup/*",
+        "*/decisions/*/*/complete",
         "*/trained.json",
         "plan.json",
         "*/receipts/regrouped/*",
@@ -106,7 +106,7 @@ def test_a_power_cut_that_empties_every_file(stopped, tmp_path):
 def test_one_blocks_verdict_cannot_stand_in_for_anothers(stopped, tmp_path):
     config, folder, clean = stopped
     out = shutil.copytree(folder, tmp_path / "out")
-    first, *others = sorted(out.glob(".beam_tok/*/copies/*"))
+    first, *others = sorted(out.glob(".beam_tok/*/decisions/*/dedup/verdicts/*"))
     for path in others:
         shutil.copy(first, path)
     shutil.rmtree(next(out.glob(".beam_tok/*/receipts")))
@@ -115,14 +115,16 @@ def test_one_blocks_verdict_cannot_stand_in_for_anothers(stopped, tmp_path):
 
 def test_a_verdict_that_is_lost_during_the_run_stops_it(stopped, tmp_path, monkeypatch):
     config, _, clean = stopped
-    sealed_json = tallies.sealed_json
+    mark_complete = Corpus.mark_complete
 
-    def after_losing_one(decision):
-        max(tmp_path.glob("out/.beam_tok/*/copies/*")).unlink()
-        return sealed_json(decision)
+    def after_losing_one(corpus):
+        mark_complete(corpus)
+        max(
+            tmp_path.glob("out/.beam_tok/*/decisions/*/dedup/verdicts/*"), key=lambda path: path.stat().st_size
+        ).unlink()
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"copies/.* was damaged or removed"):
-        patch.setattr(tallies, "sealed_json", after_losing_one)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"verdicts/.* was damaged or removed"):
+        patch.setattr(Corpus, "mark_complete", after_losing_one)
         beam_tok.run(config, output=tmp_path / "out", workers=1)
     assert_goes_on(config, tmp_path / "out", clean)
 

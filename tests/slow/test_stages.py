@@ -11,7 +11,7 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError, InputError, RunError
-from beam_tok.steps import writing
+from beam_tok.pipeline import writing
 from beam_tok.tokenization.encoder import Encoder
 from tests.support import ROOT, Output, cli, make_texts, write_jsonl
 
@@ -150,7 +150,11 @@ def test_appended_files_are_checked_against_the_output_and_old_shards_stay(work,
     assert output.totals["documents_written"] == work_before + 4 - len(copies)
 
     digests = output.digests()
-    for path in (*output.path.glob(".beam_tok/*/sketches/b*"), *output.path.glob(".beam_tok/*/copies/*"), *before):
+    for path in (
+        *output.path.glob(".beam_tok/*/sketches/dedup/b*"),
+        *output.path.glob(".beam_tok/*/decisions/*/dedup/verdicts/*"),
+        *before,
+    ):
         path.unlink()
     assert work.run("out", dedup=method, save_dropped=True).digests() == digests
     assert beam_tok.verify_output(output.path, against_source="all").ok

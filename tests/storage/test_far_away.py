@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 import beam_tok
 from beam_tok.dataset.order import Order
 from beam_tok.errors import InputError
+from beam_tok.pipeline import writing
+from beam_tok.pipeline.prefetch import ReadAhead
 from beam_tok.shards.chunks import _start_of, fetching
-from beam_tok.steps import overlap
 from beam_tok.storage import remote
 from beam_tok.storage.concurrency import at_once
 from beam_tok.storage.files import _remote_entry
@@ -175,7 +176,8 @@ def test_a_dictionary_at_offset_0_is_none():
 
 
 def far_worker():
-    return SimpleNamespace(folder=SimpleNamespace(url="s3://bucket/out"), config=SimpleNamespace(cache=None))
+    folder, config = SimpleNamespace(url="s3://bucket/out"), SimpleNamespace(cache=None)
+    return SimpleNamespace(folder=folder, config=config, observe=lambda name, values: None)
 
 
 def test_the_next_block_is_read_while_one_is_used():
@@ -187,12 +189,12 @@ def test_the_next_block_is_read_while_one_is_used():
             block.is_read.set()
             yield block
 
-    def use(_worker, _task, block):
+    def use(block):
         assert block is blocks[-1] or blocks[blocks.index(block) + 1].is_read.wait(PATIENCE)
-        yield block
+        return block
 
-    ahead = overlap.ReadAhead(far_worker(), reading, use)
-    assert [*ahead.take(tasks[0]), *ahead.take(tasks[1]), *ahead.flush()] == blocks
+    ahead = ReadAhead(far_worker(), reading)
+    assert [use(block) for some in (*map(ahead.take, tasks), ahead.flush()) for block in some] == blocks
 
 
 def test_a_receipt_waits_for_its_upload_and_the_worker_does_not(monkeypatch):
@@ -203,9 +205,11 @@ def test_a_receipt_waits_for_its_upload_and_the_worker_does_not(monkeypatch):
         if receipt == "second":
             raise OSError("refused")
 
-    monkeypatch.setattr(overlap, "files_of", lambda _, block: (block, {}))
-    monkeypatch.setattr(overlap, "publish", publish)
-    behind = overlap.WriteBehind(far_worker(), lambda _: None, counted.append)
+    monkeypatch.setattr(writing, "files_of", lambda _, block: (block, {}))
+    monkeypatch.setattr(writing, "publish", publish)
+    monkeypatch.setattr(writing, "_document_lengths", len)
+    monkeypatch.setattr(writing, "count_written", lambda _, receipt: counted.append(receipt))
+    behind = writing.WriteBehind(far_worker())
     assert list(behind.take("first")) == []
     may_finish.set()
     assert list(behind.take("second")) == ["first"]

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import beam_tok
 from beam_tok import ConfigError, RunError
 from beam_tok.config import TrainConfig
+from beam_tok.corpus.training import Quota, draw_sample, merge_samples
 from beam_tok.tokenization.engines import SentencePiece
-from beam_tok.tokenization.sample import Quota, draw_sample, merge_samples
 from beam_tok.tokenization.seams import encode_in_pieces
 from beam_tok.tokenization.training import train_model
 from tests.support import cli, make_texts, reference_ids, write_jsonl

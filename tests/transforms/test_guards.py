@@ -9,7 +9,7 @@ import pytest
 
 import beam_tok
 from beam_tok import RunError
-from beam_tok.steps import choosing
+from beam_tok.pipeline import curating
 from tests.support import Output, make_texts, write_jsonl
 
 READ, NORMALIZE, TOKENIZE = beam_tok.ReadDocuments, beam_tok.Normalize, beam_tok.Tokenize
@@ -90,7 +90,7 @@ def test_documents_that_a_mix_leaves_out_are_saved_after_the_steps_too(build):
 
 
 def test_in_the_standard_graph_a_step_that_loses_rows_is_an_error(run, sources, monkeypatch):
-    monkeypatch.setattr(choosing, "without_copies", lambda worker, block, during: block.with_table(block.table[1:]))
+    monkeypatch.setattr(curating, "without_fields", lambda block: block.with_table(block.table[1:]))
     with pytest.raises(RunError, match="which its counts don't explain"):
         run(sources)
 

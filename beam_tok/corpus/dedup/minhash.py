@@ -4,7 +4,8 @@ The bands are cut from 112 MinHash values. That many estimate a similarity only 
 sample: shingles are dealt into 512 bins, and it holds four bits of the least one in each (one-permutation hashing).
 """
 
-from typing import NamedTuple, Self
+import functools
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,8 @@ class Bands(NamedTuple):
     threshold: float
 
     @classmethod
-    def for_threshold(cls, threshold: float) -> Self:
+    @functools.cache
+    def for_threshold(cls, threshold: float) -> "Bands":
         """Choose the widest bands, which give the fewest false candidates, that still find most pairs at it."""
         width = max(w for w in range(2, HASHES + 1) if 1 - (1 - threshold**w) ** (HASHES // w) >= _FOUND_AT_THRESHOLD)
         return cls(HASHES // width, width, float(threshold))

@@ -1,0 +1,197 @@
+"""Ranking documents by a column, to keep the top share of them or to store each one's rank.
+
+The ranks are exact, and no worker holds more than a few blocks' values. It is a distributed sort by group, value and a
+seeded draw: a sample of the values cuts that order into ranges, and each range is sorted on its own. Only a range's
+first and last group can continue in other ranges, so their weights are all that the ranges have to exchange.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from beam_tok.blocks import PLACE, ROW, Block, Ints, Mask, starts_of
+from beam_tok.config.values import AnyCase, Share, Text
+from beam_tok.corpus.operations import Reduce, Shuffle
+from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
+from beam_tok.curation.columns import as_mask
+from beam_tok.curation.step import Finding, Outcome, field_column
+from beam_tok.draws import draw, string_hashes
+
+_ORDER = ("group", "value", "draw")
+_SAMPLES = 16  # from each block
+_BLOCKS_IN_RANGE = 2
+_ROW_BYTES = 48
+
+
+class _Ends(NamedTuple):
+    """The weight of a range's first and last group within it."""
+
+    range: int
+    first: int
+    last: int
+    weights: dict[int, int]  # by group
+
+
+class Percentile(CorpusStep):
+    name = "percentile"
+    activity = "Ranking the documents"
+    needs_text = False
+
+    column: Text
+    keep_top: Annotated[Share, Field(gt=0)] | None = None
+    per: Text | None = None
+    into: Text | None = None
+    weigh_by: Annotated[Literal["documents", "bytes"], AnyCase] = "documents"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.keep_top is None and self.into is None:
+            raise ValueError("give keep_top, such as 10%, or into, the name of a column for each document's rank")
+        if self.per == self.column:
+            raise ValueError("per names the column of the groups, and column that of the values; give two columns")
+        return self
+
+    @property
+    def reads(self) -> dict[str, str]:
+        return {self.column: "float"} | ({self.per: "string"} if self.per and self.per != "source" else {})
+
+    @property
+    def adds(self) -> dict[str, str]:
+        return {self.into: "float"} if self.into else {}
+
+    def _has_value(self, block: Block) -> Mask:
+        return as_mask(pc.invert(pc.is_nan(block.array(field_column(self.column, "float")))))
+
+    def sketch(self, block: Block, corpus: Corpus) -> pa.Table:
+        """Return the documents that have a value, in the order of their ranks."""
+        groups = np.zeros(len(block), np.uint64)
+        if self.per:
+            names = block.array("source" if self.per == "source" else field_column(self.per))
+            groups = np.where(as_mask(names.is_valid()), string_hashes(names.fill_null("")), groups)
+        columns = {
+            "group": groups,
+            "value": _sortable(block.values(field_column(self.column, "float"))),
+            "draw": draw(block.values(PLACE), corpus.config.seed, "percentile"),
+            "row": block.values(ROW).astype(np.uint32),
+            "weight": block.text_sizes.astype(np.int64) if self.weigh_by == "bytes" else np.ones(len(block), np.int64),
+        }
+        return _in_order(pa.table(columns).filter(self._has_value(block)))
+
+    def decide(self, corpus: Corpus) -> Operations:
+        ranges = -(-corpus.blocks // _BLOCKS_IN_RANGE)
+
+        def sample(_: int, sketch: pa.Table) -> Iterator[pa.Table]:
+            step = max(len(sketch) // _SAMPLES, 1)
+            rows = sketch.select(_ORDER).take(np.arange(0, len(sketch), step))
+            yield rows.append_column("stands_for", pa.array(np.full(len(rows), step)))
+
+        def choose_ranges(samples: Iterable[pa.Table]) -> None:
+            rows = _in_order(joined(samples))
+            before = starts_of(rows["stands_for"].to_numpy())
+            firsts = np.unique(np.searchsorted(before, np.arange(1, ranges) * (before[-1] / ranges)))
+            corpus.scratch.write_table("starts", rows.take(firsts[firsts < len(rows)]))
+
+        starts = functools.cache(lambda: _keys(corpus.scratch.require("starts").table))
+
+        def to_ranges(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
+            rows = sketch.append_column("block", pa.array(np.full(len(sketch), block, np.int64)))
+            yield rows.append_column("range", pa.array(np.searchsorted(starts(), _keys(sketch), side="right")))
+
+        def sort_range(number: int, tables: Iterable[pa.Table]) -> Iterator[_Ends]:
+            if len(rows := joined(tables)):
+                rows = _in_order(rows, "block").select(["group", "weight", "block", "row"])
+                corpus.scratch.write_table(f"range-{number}", rows)
+                groups, weights = rows["group"].to_numpy(), rows["weight"].to_numpy()
+                first, last = int(groups[0]), int(groups[-1])
+                yield _Ends(number, first, last, {end: int(weights[groups == end].sum()) for end in (first, last)})
+
+        def rank(number: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+            for outside in joined(tables).to_pylist():
+                rows = corpus.scratch.require(f"range-{number}").table
+                yield self._verdicts(rows, outside["below_first"], outside["above_last"])
+
+        return [
+            EachSketch("SampleValues", sample),
+            Reduce("ChooseRanges", choose_ranges),
+            EachSketch("SendToRanges", to_ranges),
+            Shuffle("SortRange", "range", ranges, sort_range, by_number=True),
+            Reduce("JoinGroups", _weights_outside),
+            Shuffle("Rank", "range", ranges, rank, by_number=True),
+            corpus.store_verdicts(),
+        ]
+
+    def _verdicts(self, rows: pa.Table, below_first: int, above_last: int) -> pa.Table:
+        """Rank a sorted range. Its first group has so much weight in lower ranges, and its last in higher ones."""
+        weights = rows["weight"].to_numpy()
+        _, firsts, which = np.unique(rows["group"].to_numpy(), return_index=True, return_inverse=True)
+        before = starts_of(weights)
+        bounds = before[np.append(firsts, len(rows))]
+        bounds[0], bounds[-1] = bounds[0] - below_first, bounds[-1] + above_last
+        below, totals = before[:-1] - bounds[which], np.diff(bounds)[which]
+        is_kept = totals - below - weights < _share_of(totals, self.keep_top or 1)
+        verdicts = rows.select(["block", "row"]).append_column("is_kept", pa.array(is_kept))
+        verdicts = verdicts.append_column("rank", pa.array(below / np.maximum(totals, 1)))
+        return verdicts if self.into else verdicts.filter(~is_kept)
+
+    def apply(self, block: Block, corpus: Corpus) -> Outcome:
+        missing = f"percentile_without_{self.column}"
+        drops = {missing: ~self._has_value(block)}
+        if (stored := corpus.verdict(block.key)) is None:
+            return Outcome(drops, explain=lambda reason, row: Finding(f"{self.column} is missing"))
+        verdict = by_document(block, stored)
+        drops[f"percentile_{self.column}"] = as_mask(pc.invert(verdict["is_kept"]))
+        values, ranks = block.array(field_column(self.column, "float")), verdict["rank"].chunk(0)
+
+        def explain(reason: str, row: int) -> Finding:
+            found = "missing" if reason == missing else f"{values[row].as_py():g}, above {ranks[row].as_py():.1%}"
+            return Finding(f"{self.column} is {found}")
+
+        return Outcome(drops, columns={self.into: ranks} if self.into else {}, explain=explain)
+
+    def scratch(self, volume: Volume) -> Scratch:
+        return Scratch(sketches=2 * _ROW_BYTES * volume.documents, shuffled=_ROW_BYTES * volume.documents)
+
+
+def _sortable(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+    """Return whole numbers that sort as these floats do."""
+    bits = (values + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
+    return np.where(values < 0, ~bits, bits | np.uint64(1 << 63))
+
+
+def _keys(rows: pa.Table) -> NDArray[Any]:
+    """Return bytes that sort as the rows rank."""
+    return np.column_stack([rows[name].to_numpy() for name in _ORDER]).astype(">u8").view("S24").ravel()
+
+
+def _in_order(rows: pa.Table, *ties: str) -> pa.Table:
+    names = [*_ORDER, *ties, *(["row"] if "row" in rows.column_names else [])]
+    return rows.sort_by([(name, "ascending") for name in names])
+
+
+def _weights_outside(ranges: Iterable[_Ends]) -> Iterator[pa.Table]:
+    """Tell each range how much weight its first group has in lower ranges, and its last group in higher ones."""
+    ordered = sorted(ranges, key=lambda each: each.range)
+    totals, seen, rows = Counter[int](), Counter[int](), []
+    for each in ordered:
+        totals.update(each.weights)
+    for each in ordered:
+        below = seen[each.first]
+        seen.update(each.weights)
+        rows.append({"range": each.range, "below_first": below, "above_last": totals[each.last] - seen[each.last]})
+    if rows:
+        yield pa.Table.from_pylist(rows)
+
+
+def _share_of(totals: Ints, share: float) -> Ints:
+    """Return this share of each total, rounded up. Whole numbers keep 10% of 30 at 3, where floats would give 4."""
+    numerator, denominator = Fraction(share).limit_denominator(10**9).as_integer_ratio()
+    wholes, rests = np.divmod(totals, denominator)
+    return np.asarray(wholes * numerator - (-rests * numerator // denominator))

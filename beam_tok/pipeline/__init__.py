@@ -1,0 +1,1 @@
+"""Planning a run, and each part of its work as a plain function. `passes.py` lists the whole run in order."""

@@ -1,0 +1,208 @@
+"""The last step: check that nothing is missing, tidy up, and write the card and the manifest."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import orjson
+
+import beam_tok
+from beam_tok.blocks import SPLITS, BlockKey, Counts
+from beam_tok.blocks.reasons import NO_LOSS, NO_TOKENS, TAIL, TOO_MANY_TOKENS
+from beam_tok.errors import InputError, RunError, listed
+from beam_tok.pipeline.own_steps import MASKED_BY_USER
+from beam_tok.pipeline.worker import Worker
+from beam_tok.plan.input_checks import replaced_between_readings
+from beam_tok.plan.workspace import REGROUPED
+from beam_tok.shards.card import dataset_card, with_patterns
+from beam_tok.shards.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
+from beam_tok.shards.manifest import Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals, format_version
+from beam_tok.shards.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
+from beam_tok.shards.receipts import Receipt, step_reports, sum_counts, sum_if_counted, totals_of
+from beam_tok.tokenization.encoder import read_tokenizer
+
+DEFAULT_BAD_SHARE = 0.1
+_FEW_BAD_RECORDS = 5  # the default share doesn't apply to so few
+_ADVICE = {
+    TAIL: "lower pack.seq_len or set pack.tail: pad",
+    NO_TOKENS: "use a tokenizer that covers the text",
+    TOO_MANY_TOKENS: "raise tokenizer.max_tokens or set tokenizer.overflow: split",
+    NO_LOSS: "see that each document has something to learn, and has it within tokenizer.max_tokens",
+}
+
+
+def finish(worker: Worker, receipts: Iterable[Receipt]) -> Iterator[Manifest]:
+    folder, ordered = worker.folder, _in_order(worker, receipts)
+    ledger = read_ledger(folder)
+    manifest = _manifest(worker, ordered, ledger)
+    _check_totals(manifest)
+    _check_input(worker)
+    folder.guard()
+    _settle_files(worker, manifest, ledger)
+    _remove_other_receipts(worker, ordered)
+    card, listing = (
+        dataset_card(manifest).encode(),
+        orjson.dumps(manifest.model_dump(mode="json"), option=orjson.OPT_INDENT_2),
+    )
+    old_card, old_listing = folder.read_if_present(CARD), folder.read_if_present(MANIFEST)
+    if old_listing and not is_our_manifest(old_listing):
+        raise RunError(f"{folder.url_of(MANIFEST)} is not beam-tok's. Move it, then run the same command again.")
+    ledger.model_copy(update={"data": []}).with_files({CARD: card, MANIFEST: listing}).store(folder)
+    folder.remove_folder(worker.workspace.path("scratch"))
+    worker.job.spill_folder.remove_folder("")
+    restored = with_patterns(old_card or b"")
+    folder.update(CARD, card if not restored or ledger.has(CARD, restored) else restored)
+    folder.update(MANIFEST, listing)
+    folder.remove(worker.workspace.before_append_path)
+    if worker.plan.appends:
+        worker.workspace.remove_other_decisions(worker.plan)
+    folder.remove_if_empty(TEMPORARY)
+    yield manifest
+
+
+def _in_order(worker: Worker, receipts: Iterable[Receipt]) -> list[Receipt]:
+    """Every block's receipt, once. A gap is refused."""
+    by_key: dict[tuple[BlockKey, bool], Receipt] = {}
+    for receipt in receipts:
+        if by_key.setdefault((receipt.key, receipt.made_from == REGROUPED), receipt) != receipt:
+            raise RunError(f"Block {receipt.key.name} was written twice, differently. Give each block to one step.")
+
+    def needed(key: BlockKey, is_bucket: bool) -> Receipt:
+        if (key, is_bucket) not in by_key:
+            raise RunError(
+                f"Block {key.name} was never written, so there is no manifest. A step of your own must pass on "
+                "every block, even an empty one, and every source needs ReadDocuments or ToBlocks."
+            )
+        return by_key[key, is_bucket]
+
+    ordered = []
+    for name, source in worker.plan.sources.items():
+        for unit in range(source.units):
+            ordered.append(needed(BlockKey(name, unit, 0), False))
+            while not ordered[-1].last:
+                ordered.append(needed(BlockKey(name, unit, ordered[-1].key.part + 1), False))
+    buckets = range(worker.buckets.count if worker.plan.regroups else 0)
+    return ordered + [needed(worker.buckets.key_of(bucket), True) for bucket in buckets]
+
+
+def _split_totals(shards: list[Shard]) -> SplitTotals:
+    return SplitTotals(
+        documents_written=sum(shard.documents for shard in shards),
+        tokens=sum(shard.tokens for shard in shards),
+        padding=sum(shard.padding for shard in shards),
+        sequences=sum(shard.rows for shard in shards),
+        tokens_with_loss=sum_if_counted(shard.tokens_with_loss for shard in shards),
+    )
+
+
+def _has_loss_mask(worker: Worker, shards: list[Shard]) -> bool:
+    bare = [shard.path for shard in shards if shard.tokens_with_loss is None]
+    if bare and (worker.plan.has_loss_mask or len(bare) < len(shards)):
+        raise RunError(
+            f"The output masks its loss, but {bare[0]} has no mask, so there is no manifest. "
+            "Give every Pack the same loss_mask, and don't change rows after Pack."
+        )
+    return len(bare) < len(shards)
+
+
+def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
+    totals = totals_of(counts, name)
+    report = SourceReport(
+        **totals,
+        steps=step_reports(counts, name),
+        masks_loss=worker.plan.masks_loss(name) or counts[name, MASKED_BY_USER] > 0,
+        has_windows=worker.plan.sources[name].holds_windows or totals["documents_split"] > 0,
+    )
+    _check_bad_share(worker, name, counts[name, "bad_records"], report.documents_read - report.without_document.total())
+    return report
+
+
+def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manifest:
+    counts = sum_counts(receipts)
+    shards = sorted((shard for receipt in receipts for shard in receipt.shards), key=lambda shard: shard.split)
+    by_split = {split: [shard for shard in shards if shard.split == split] for split in SPLITS}
+    everything = _split_totals(shards)
+    config = worker.config.model_dump(
+        mode="json", exclude={"storage_options": True, "sources": {"__all__": {"storage_options"}}}
+    )
+    for stored, source in zip(config["sources"], worker.config.sources, strict=True):
+        stored["filter"] = source.filter and worker.config.filter_for(source).model_dump(mode="json")
+    is_masked = _has_loss_mask(worker, shards)
+    manifest = Manifest(
+        format_version=format_version(is_masked),
+        beam_tok_version=beam_tok.__version__,
+        config=config,
+        tokenizer=worker.tokenizer if worker.config.tokenizes else None,
+        totals=Totals(**totals_of(counts), padding=everything.padding, sequences=everything.sequences),
+        sources={name: _source_report(worker, counts, name) for name in worker.plan.sources},
+        splits={split: _split_totals(own) for split, own in by_split.items() if own},
+        inherits_cut_documents=worker.plan.inherits_cut_documents,
+        has_labels=is_masked,
+        shards=shards,
+        files=[stored for receipt in receipts for stored in receipt.files],
+        tokenizer_files=list(_tokenizer_files(worker.folder, ledger)) if worker.config.tokenizes else [],
+    )
+    for name, step in worker.plan.deciding.items():
+        manifest = step.report(manifest, counts, worker.chain.corpus(name))
+    return manifest
+
+
+def _tokenizer_files(folder: Folder, ledger: Ledger) -> Iterator[StoredFile]:
+    """Those that we wrote, and that are still as we wrote them."""
+    for path in sorted(path for path in ledger.digests if path.startswith(f"{TOKENIZER}/")):
+        if (content := folder.read_if_present(path)) and ledger.has(path, content):
+            yield StoredFile(path=path, bytes=len(content), digest=digest_of(content))
+
+
+def _check_bad_share(worker: Worker, name: str, bad: int, read: int) -> None:
+    """`read` leaves out the records that held no document."""
+    share = worker.config.max_bad_share
+    if bad > (max(DEFAULT_BAD_SHARE * read, _FEW_BAD_RECORDS) if share is None else share * read):
+        raise InputError(
+            f'{bad:,} of the {read:,} records of source "{name}" are bad, which is more than '
+            f"{DEFAULT_BAD_SHARE if share is None else share:.2%}. They are listed in "
+            f"{worker.folder.url_of(BAD_RECORDS)}. Mend them, or raise max_bad_share and run the same command again."
+        )
+
+
+def _check_totals(manifest: Manifest) -> None:
+    totals = manifest.totals
+    if not totals.documents_written:
+        reasons = listed(f"{number:,} {reason}" for reason, number in Counter(totals.dropped).most_common())
+        advice = next((fix for reason, fix in _ADVICE.items() if reason in totals.dropped), "loosen the filters")
+        raise RunError(
+            f"No document is left to write: {totals.documents_read:,} were read; dropped: {reasons}. "
+            f"Check the input and text_field, or {advice}."
+        )
+    came, went = (
+        totals.documents_read + totals.documents_repeated,
+        totals.documents_written + sum(totals.dropped.values()),
+    )
+    if came != went or totals.tokens != sum(shard.tokens for shard in manifest.shards):
+        raise RunError(
+            f"The counts don't add up: {came:,} documents came in and {went:,} went out, or the shards hold other than "
+            f"{totals.tokens:,} tokens. Don't change rows after Pack; then start anew with --overwrite."
+        )
+
+
+def _check_input(worker: Worker) -> None:
+    """A file that is replaced by one of the same size and time during the run passes each worker's own check."""
+    if replaced := replaced_between_readings(worker.workspace, worker.workspace.units(worker.plan)):
+        raise InputError(f"{listed(replaced, 3)} changed while the run read it. Start anew with --overwrite.")
+
+
+def _settle_files(worker: Worker, manifest: Manifest, ledger: Ledger) -> None:
+    """Every file is there at its size, and none of ours is left over from an earlier attempt."""
+    if manifest.tokenizer:
+        read_tokenizer(worker.folder, manifest.tokenizer)
+    present = worker.folder.data_sizes()
+    for stored in (*manifest.shards, *manifest.files):
+        if present.pop(stored.path, None) != stored.bytes:
+            raise RunError(f"{worker.folder.url_of(stored.path)} was removed or replaced. Run the same command again.")
+    worker.folder.remove_all(recorded_among(worker.folder, present, ledger, manifest))
+
+
+def _remove_other_receipts(worker: Worker, receipts: list[Receipt]) -> None:
+    """Those of blocks that are no more, since an input file was mended. Their paths are free again."""
+    if worker.job.resumes:
+        current = {worker.workspace.receipt_path(receipt.key, receipt.made_from) for receipt in receipts}
+        worker.folder.remove_all(worker.folder.sizes(worker.workspace.path("receipts")).keys() - current)

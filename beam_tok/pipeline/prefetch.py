@@ -1,0 +1,48 @@
+"""Reading the next block while the last one is processed, where that means waiting for a remote store."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from beam_tok.pipeline.reading import Task
+from beam_tok.pipeline.worker import Worker
+from beam_tok.storage import is_local
+from beam_tok.storage.concurrency import in_background
+
+
+class ReadAhead:
+    """Yields what `read` gives of each task: blocks, or what stands for them, each with the attribute `last`.
+
+    It holds one at most. Only a unit's last is held until the next task, so no worker sits on a unit that another
+    could take. `flush` yields it when the runner's bundle ends, so retries are safe.
+    """
+
+    def __init__(self, worker: Worker, read: Callable[[Worker, Task], Iterator[Any]]) -> None:
+        self._worker, self._read = worker, read
+        self._held: list[Any] = []
+
+    def take(self, task: Task) -> Iterator[Any]:
+        worker = self._worker
+        places = (worker.folder.url, worker.config.cache or "", *(span.file.path for span in task.unit.spans))
+        if all(map(is_local, places)):
+            yield from self.flush()
+            yield from self._read(worker, task)
+            return
+        # A runner counts only on the thread that it called.
+        counts: list[tuple[str, Mapping[str, int]]] = []
+        reader = copy.copy(worker)
+        reader.meter = lambda name, numbers: counts.append((name, numbers))
+        items = self._read(reader, task)
+        while True:
+            coming = in_background(next, items, None)
+            yield from self.flush()
+            if coming.result() is not None:
+                self._held.append(coming.result())
+            while counts:
+                worker.meter(*counts.pop())
+            if not self._held or self._held[0].last:
+                return
+
+    def flush(self) -> Iterator[Any]:
+        if self._held:
+            yield self._held.pop()

@@ -1,0 +1,54 @@
+"""Saving a block's documents, and those that were dropped from it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.blocks import DETAIL, KEEPER, ROW, Block, document_columns
+from beam_tok.blocks.reasons import DUPLICATE, NEAR_DUPLICATE
+from beam_tok.config import Config
+from beam_tok.plan.model import Plan
+from beam_tok.plan.parts import with_saved_parts
+from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.shards.parquet import documents_bytes
+
+_GOES_ON = "_goes_on"
+
+
+def keeping_dropped(block: Block, config: Config) -> Block:
+    return replace(block, dropped=()) if config.save_dropped and block.has_text else block
+
+
+def keeping_texts(tokenized: Block, before: Block, config: Config) -> Block:
+    """A user's step may still drop documents, so they are saved only on their way into Pack."""
+    if not (before.has_text and (config.save_documents or config.save_dropped)):
+        return tokenized
+    goes_on = np.isin(before.values(ROW), tokenized.values(ROW))
+    return replace(tokenized, texts=before.table.append_column(_GOES_ON, pa.array(goes_on)))
+
+
+def with_saved_documents(block: Block, plan: Plan) -> Block:
+    config, documents = plan.config, block.table if block.has_text else None
+    if block.dropped:
+        dropped = pa.concat_tables(block.dropped, promote_options="permissive")  # a user's step may change columns
+        dropped = document_columns(with_saved_parts(dropped, config))
+        dropped = dropped.drop_columns(["reason"]).append_column("reason", dropped["reason"])
+        if plan.drops_copies:
+            dropped = _with_keepers(dropped)
+        block = _with_file(block, DROPPED_DOCUMENTS, dropped if config.curates else dropped.drop_columns([DETAIL]))
+    if (texts := block.texts) is not None:  # with those that only the mix left out
+        documents = texts.filter(pc.or_(pc.invert(texts[_GOES_ON]), pc.is_in(texts[ROW], block.array(ROW))))
+    if config.save_documents and documents is not None and len(documents):
+        block = _with_file(block, DOCUMENTS, document_columns(with_saved_parts(documents, config)))
+    return replace(block, dropped=None, texts=None)
+
+
+def _with_keepers(dropped: pa.Table) -> pa.Table:
+    is_copy = pc.is_in(dropped["reason"], pa.array([DUPLICATE, NEAR_DUPLICATE]))
+    return dropped.add_column(len(dropped.columns) - 1, KEEPER, pc.if_else(is_copy, dropped[DETAIL], None))
+
+
+def _with_file(block: Block, folder: str, documents: pa.Table) -> Block:
+    return block.with_side_file(f"{folder}/{block.key.name}.parquet", documents_bytes(documents))

@@ -1,0 +1,47 @@
+"""Storing a tokenizer that the run has trained, in the output and at `tokenizer.path`."""
+
+from beam_tok.config import Config
+from beam_tok.errors import RunError
+from beam_tok.plan.model import Plan
+from beam_tok.plan.workspace import Workspace
+from beam_tok.shards.folder import TOKENIZER, Folder
+from beam_tok.shards.manifest import Fit
+from beam_tok.shards.ownership import read_ledger
+from beam_tok.storage.store import sealed_json
+from beam_tok.tokenization.additions import with_tokens
+from beam_tok.tokenization.conversion import transformers_files
+from beam_tok.tokenization.documents import Encoders
+from beam_tok.tokenization.files import MODEL_FILE, TokenizerFiles
+from beam_tok.tokenization.resolve import resolve_tokenizer
+from beam_tok.tokenization.saving import save_model
+
+
+def store_trained_tokenizer(
+    plan: Plan, workspace: Workspace, model: bytes, fits: dict[str, Fit], warnings: list[str]
+) -> None:
+    config = plan.config
+    model = with_tokens(
+        TokenizerFiles(_name(config), MODEL_FILE, {MODEL_FILE: model}), config.tokenizer.add_tokens
+    ).content
+    templates = plan.chat.files if plan.chat else {}
+    files = TokenizerFiles(_name(config), MODEL_FILE, {MODEL_FILE: model, **transformers_files(model), **templates})
+    info = resolve_tokenizer(files, config.tokenizer, config.pack, config.sources)
+    warnings = [*warnings, *Encoders(config, info, model, plan.chat).check()]
+    _write_files(workspace.folder, {f"{TOKENIZER}/{name}": content for name, content in files.contents.items()})
+    trained = info.model_copy(update={"training": fits, "warnings": warnings})
+    workspace.folder.write(workspace.trained_path, sealed_json(trained))
+    save_model(model, config.tokenizer.path, workspace.folder.storage)
+
+
+def _write_files(folder: Folder, contents: dict[str, bytes]) -> None:
+    ledger = read_ledger(folder)
+    for path, content in contents.items():
+        if (there := folder.read_if_present(path)) and there != content and not ledger.has(path, there):
+            raise RunError(f"{folder.url_of(path)} is not beam-tok's. Move it, then run the same command again.")
+    ledger.with_files(contents).store(folder)
+    for path, content in contents.items():
+        folder.write(path, content)
+
+
+def _name(config: Config) -> str:
+    return config.tokenizer.path or "trained on this corpus"

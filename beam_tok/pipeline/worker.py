@@ -1,0 +1,124 @@
+"""What a worker process loads for a job."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import beam_tok
+from beam_tok.blocks import Block, Ints
+from beam_tok.config import Config
+from beam_tok.corpus.exchange import Exchange
+from beam_tok.corpus.shuffle import Buckets, Regroup, planned_buckets
+from beam_tok.curation.chain import Meter, unmetered
+from beam_tok.errors import RunError
+from beam_tok.job.job import Job
+from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.trained import store_trained_tokenizer
+from beam_tok.plan.stage_names import cache_folder
+from beam_tok.shards.manifest import Fit, TokenizerInfo
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.records import FileError
+from beam_tok.storage.store import Store
+from beam_tok.tokenization.documents import Encoders
+from beam_tok.tokenization.encoder import check_versions, read_tokenizer
+from beam_tok.tokenization.engines import set_threads
+
+T = TypeVar("T")
+
+Observe = Callable[[str, Iterable[int]], None]  # adds values to one of the runner's distributions
+
+
+class Worker:
+    """One for each process, shared by its threads. Costly parts are loaded once, when first needed."""
+
+    def __init__(self, job: Job, meter: Meter = unmetered, observe: Observe = lambda name, values: None) -> None:
+        if beam_tok.__version__ != job.beam_tok_version:
+            raise RunError(
+                f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {job.beam_tok_version}. "
+                "Install the same version on both."
+            )
+        check_versions(job.versions)
+        self.job, self.workspace, self.folder = job, job.workspace, job.workspace.folder
+        self.meter, self.observe = meter, observe
+        self.plan = job.read_plan()
+        self.config: Config = self.plan.config
+        self.chain = Chain.of_run(self.plan, self.workspace, job.spill_folder, self)
+        shared = cache_folder(self.plan, self.folder.storage)
+        self.cache = Store(shared) if shared else self.workspace.scratch.below("stages")
+        self._loaded: dict[Any, Any] = {}
+        self._lock = threading.RLock()
+
+    def once(self, key: Any, load: Callable[[], T]) -> T:
+        if key not in self._loaded:
+            with self._lock:
+                if key not in self._loaded:
+                    self._loaded[key] = load()
+        loaded: T = self._loaded[key]
+        return loaded
+
+    def reader(self, source: str) -> Reader:
+        return self.plan.reader(source, self.job.access)
+
+    @contextlib.contextmanager
+    def noting_bad_file(self) -> Iterator[None]:
+        """So that the next launch lets the user replace it."""
+        try:
+            yield
+        except FileError as error:
+            with contextlib.suppress(RunError):
+                self.folder.write(self.workspace.failure_path(error.path), error.path.encode())
+            raise
+
+    def exchange(self, receivers: int) -> Exchange:
+        scratch = self.job.exchange_folder if self.job.local else None
+        return self.once(("exchange", receivers), lambda: Exchange(self.plan.blocks, receivers, scratch))
+
+    def begin(self, number: int, round: int) -> None:
+        """Tell the launcher that a round of a pass has begun. Only the progress line needs it, so it may fail."""
+        path = f"{self.job.passes_path}/{number}-{round}"
+        with contextlib.suppress(RunError):
+            self.once(path, lambda: self.folder.update(path, b""))
+
+    def end_pass(self, step: str, *, is_last: bool) -> None:
+        self.job.clear_exchanges()
+        if is_last:
+            self.chain.corpus(step).mark_complete()
+
+    def meter_for(self, during: str) -> Meter:
+        return lambda name, numbers: self.meter(f"{during}.{name}", numbers)
+
+    @property
+    def tokenizer(self) -> TokenizerInfo:
+        return self.once("tokenizer", self._read_tokenizer)
+
+    def _read_tokenizer(self) -> TokenizerInfo:
+        info = self.plan.tokenizer or self.workspace.trained_tokenizer()
+        if info is None:
+            raise RunError(f"The trained tokenizer is gone from {self.job.output}. Run the same command again.")
+        return info
+
+    @property
+    def encoders(self) -> Encoders:
+        return self.once(
+            "encoders", lambda: Encoders(self.config, self.tokenizer, self._tokenizer_file(), self.plan.chat)
+        )
+
+    def _tokenizer_file(self) -> bytes:
+        set_threads(self.job.local.threads if self.job.local else 1)
+        return read_tokenizer(self.folder, self.tokenizer)
+
+    @property
+    def buckets(self) -> Buckets:
+        return planned_buckets(self.chain.corpus(Regroup.name))
+
+    def measure(self, block: Block) -> tuple[Ints, Ints, Ints]:
+        from beam_tok.pipeline.tokenizing import measure  # that module needs this class
+
+        return measure(self, block)
+
+    def has_trained_tokenizer(self) -> bool:
+        return self.workspace.trained_tokenizer() is not None
+
+    def store_trained_tokenizer(self, model: bytes, fits: dict[str, Fit], warnings: list[str]) -> None:
+        store_trained_tokenizer(self.plan, self.workspace, model, fits, warnings)

@@ -1,0 +1,212 @@
+"""Building Beam's graph from passes. It knows four kinds of operation, and no step."""
+
+import functools
+import itertools
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+from apache_beam.transforms.window import GlobalWindows
+from apache_beam.utils.shared import Shared
+
+from beam_tok.blocks import Block, from_ipc, to_ipc
+from beam_tok.corpus.operations import Gather, Group, Lowered, Map, Operation, Spread, lower
+from beam_tok.job.job import Job
+from beam_tok.pipeline.passes import Pass
+from beam_tok.pipeline.worker import Worker
+
+NAMESPACE = "beam_tok"
+
+# Beam keeps one shared object alive for each process, so all steps of a job use one handle.
+_HANDLES: weakref.WeakKeyDictionary[Job, Shared] = weakref.WeakKeyDictionary()
+
+# Gives a worker its operations. It travels in the graph, in the place of the operations' own functions.
+Recipe = Callable[[Worker], Sequence[Operation]]
+
+
+class Machine(NamedTuple):
+    memory: int  # bytes
+    cores: int  # 0 leaves them open
+
+    @property
+    def hints(self) -> dict[str, str]:
+        return {"min_ram": f"{self.memory}B", **({"cpu_count": str(self.cores)} if self.cores else {})}
+
+
+MemoryHints = Mapping[str, Machine]  # for the sources that need more than the pipeline's
+
+
+def run_passes(
+    pipeline: beam.Pipeline, job: Job, passes: Callable[[Worker], list[Pass]], hints: MemoryHints | None = None
+) -> beam.PCollection:
+    """Add passes to a pipeline, each after the one before it, and return what the last one yields."""
+    elements = pipeline | "Start" >> beam.Create([None])
+    for number, each in enumerate(passes(Worker(job))):
+        elements = elements | each.name >> Operations(job, functools.partial(_one_pass, passes, number), hints)
+    return elements
+
+
+def _one_pass(passes: Callable[[Worker], list[Pass]], number: int, worker: Worker) -> list[Operation]:
+    return passes(worker)[number].operations
+
+
+class Operations(beam.PTransform):
+    """Apply the operations that a recipe gives."""
+
+    def __init__(self, job: Job, recipe: Recipe, hints: MemoryHints | None = None) -> None:
+        self._job, self._recipe, self._hints = job, recipe, dict(hints or {})
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        operations, reads_text = _lowered(Worker(self._job), self._recipe), False
+        for is_map, run in itertools.groupby(enumerate(operations), lambda pair: isinstance(pair[1], Map)):
+            numbers = [number for number, _ in run]
+            if is_map:
+                elements = self._mapped(elements, operations, numbers, self._hints if reads_text else {})
+                continue
+            (operation,) = (operations[number] for number in numbers)
+            reads_text = isinstance(operation, Spread) and operation.reads_text
+            elements = elements | operation.name >> self._grouping(operation, numbers[0])
+        return elements
+
+    def _mapped(
+        self, elements: beam.PCollection, operations: list[Lowered], numbers: list[int], hints: MemoryHints
+    ) -> beam.PCollection:
+        """Apply consecutive maps. Each hint gets a copy of them, which is hinted as a whole so that it stays fused."""
+        if not hints:
+            return self._fused(elements, operations, numbers)
+        results = []
+        for machine in (None, *sorted(set(hints.values()))):
+            own = beam.Filter(lambda task, wanted: hints.get(task and task.unit.source) == wanted, machine)
+            name = machine.memory if machine else "default"
+            chain = _Hinted(lambda tasks: self._fused(tasks, operations, numbers), spreads=machine is not None)
+            chain = chain.with_resource_hints(**machine.hints) if machine else chain
+            results.append(elements | f"Tasks {name}" >> own | f"Steps {name}" >> chain)
+        return results | beam.Flatten()
+
+    def _fused(self, elements: beam.PCollection, operations: list[Lowered], numbers: list[int]) -> beam.PCollection:
+        for number in numbers:
+            following = next(iter(operations[number + 1 :]), None)
+            kind = tuple[int, bytes] if isinstance(following, Group) else Block
+            do = beam.ParDo(_Map(self._job, self._recipe, number))
+            is_typed = not isinstance(following, Spread | Gather)
+            elements = elements | operations[number].name >> (do.with_output_types(kind) if is_typed else do)
+        return elements
+
+    def _grouping(self, operation: Lowered, number: int) -> beam.PTransform:
+        if isinstance(operation, Gather):
+            return _GatherAll(_Combine(self._job, self._recipe, number) if operation.combine else None)
+        return beam.GroupByKey() if isinstance(operation, Group) else beam.Reshuffle()
+
+
+class _Hinted(beam.PTransform):
+    def __init__(self, apply: Callable[[beam.PCollection], beam.PCollection], *, spreads: bool) -> None:
+        self._apply, self._spreads = apply, spreads
+
+    def expand(self, tasks: beam.PCollection) -> beam.PCollection:
+        # Hinted steps run on machines of their own, over which the tasks must be spread again.
+        return self._apply(tasks | beam.Reshuffle() if self._spreads else tasks)
+
+
+def _lowered(worker: Worker, recipe: Recipe) -> list[Lowered]:
+    return lower(recipe(worker), worker.exchange)
+
+
+class _OnWorker:
+    """Finds one of a recipe's operations, on the worker that the process has for the job."""
+
+    def __init__(self, job: Job, recipe: Recipe, number: int) -> None:
+        self._job, self._recipe, self._number = job, recipe, number
+        self._handle = _HANDLES.setdefault(job, Shared())
+
+    def _load(self) -> Any:
+        with self._job.reporting_failure():
+            self._worker = self._handle.acquire(lambda: Worker(self._job, _count, _observe))
+            return _lowered(self._worker, self._recipe)[self._number]
+
+
+class _Map(_OnWorker, beam.DoFn):
+    def start_bundle(self) -> None:
+        """Make the operation anew, and so forget what a failed bundle held back. The runner sends that again."""
+        self._operation: Map = self._load()
+
+    def process(self, element: Any) -> Iterator[Any]:
+        with self._job.reporting_failure():
+            self._job.check_not_stopped()
+            yield from self._operation.function(element)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        with self._job.reporting_failure():
+            yield from map(GlobalWindows.windowed_value, self._operation.flush())
+
+    def infer_output_type(self, input_type: Any) -> Any:
+        return Any
+
+
+class _Combine(_OnWorker, beam.CombineFn):
+    """Its accumulator, and its result, is a list of one element or none."""
+
+    def setup(self) -> None:
+        self._combine = self._load().combine
+
+    def create_accumulator(self) -> list[Any]:
+        return []
+
+    def add_input(self, accumulator: list[Any], element: Any) -> list[Any]:
+        return accumulator if element is None else self.merge_accumulators([accumulator, [element]])
+
+    def merge_accumulators(self, accumulators: Iterable[list[Any]]) -> list[Any]:
+        elements = [element for accumulator in accumulators for element in accumulator]
+        combined = self._combine(elements) if elements else None
+        return [] if combined is None else [combined]
+
+    def extract_output(self, accumulator: list[Any]) -> list[Any]:
+        return accumulator
+
+
+class _GatherAll(beam.PTransform):
+    def __init__(self, combine: _Combine | None) -> None:
+        self._combine = combine
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        keyed = elements | "Key" >> beam.Map(lambda element: (0, element)).with_output_types(tuple[int, Any])
+        gather = beam.CombinePerKey(self._combine) if self._combine else beam.GroupByKey()
+        return keyed | "Gather" >> gather | beam.Values()
+
+
+def _count(prefix: str, numbers: Mapping[str, int]) -> None:
+    """Add to the counters in the runner's own UI. Totals never come from them, since they drift under retries."""
+    for name, number in numbers.items():
+        Metrics.counter(NAMESPACE, f"{prefix}.{name}" if prefix else name).inc(int(number))
+
+
+def _observe(name: str, values: Iterable[int]) -> None:
+    distribution = Metrics.distribution(NAMESPACE, name)
+    for value in values:
+        distribution.update(value)
+
+
+class BlockCoder(beam.coders.Coder):
+    """Beam samples the size of elements even between fused steps, and by default encodes them to learn it.
+
+    Other elements, such as the receipt of a finished block, may travel in a block's place.
+    """
+
+    def encode(self, value: Any) -> bytes:
+        return pickle.dumps(replace(value, table=to_ipc(value.table)) if isinstance(value, Block) else value)
+
+    def decode(self, encoded: bytes) -> Any:
+        value = pickle.loads(encoded)
+        return replace(value, table=from_ipc(value.table)) if isinstance(value, Block) else value
+
+    def estimate_size(self, value: Any) -> int:
+        return int(value.table.nbytes) if hasattr(value, "table") else len(self.encode(value))
+
+    def to_type_hint(self) -> type:
+        return Block
+
+
+beam.coders.registry.register_coder(Block, BlockCoder)

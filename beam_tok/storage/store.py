@@ -1,0 +1,121 @@
+"""The store for everything that a run keeps for itself: cache entries, sketches, verdicts and decisions.
+
+Every entry has a checksum. One that fails its check counts as missing, so the work that made it is done again.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import orjson
+import pyarrow as pa
+import xxhash
+from pydantic import BaseModel
+
+from beam_tok.blocks import from_ipc, ipc_buffer
+from beam_tok.errors import RunError
+
+M = TypeVar("M", bound=BaseModel)
+
+_CHECKSUM_KEY = "checksum"
+_CHECKSUM_SIZE = 16
+
+
+class Files(Protocol):
+    """The folder that a store lies in."""
+
+    @property
+    def guard(self) -> Any: ...
+
+    def url_of(self, path: str) -> str: ...
+
+    def write(self, path: str, content: bytes | memoryview) -> None: ...
+
+    def read_if_present(self, path: str) -> bytes | None: ...
+
+    def sizes(self, path: str) -> dict[str, int]: ...
+
+
+class Entry(NamedTuple):
+    facts: Any  # a JSON value
+    pieces: list[memoryview]
+
+    @property
+    def table(self) -> pa.Table:
+        return from_ipc(self.pieces[0])
+
+
+@dataclass(frozen=True)
+class Store:
+    """Entries by name. Writing one is all or nothing, so any number of workers and runs may share a store."""
+
+    files: Files
+    prefix: str = ""
+
+    def below(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}/")
+
+    def names(self) -> list[str]:
+        return [path.removeprefix(self.prefix) for path in self.files.sizes(self.prefix.rstrip("/"))]
+
+    def write(self, name: str, pieces: Iterable[bytes | memoryview] = (), facts: Any = None) -> None:
+        pieces = list(pieces)
+        header = orjson.dumps([facts, [len(piece) for piece in pieces]], option=orjson.OPT_APPEND_NEWLINE)
+        pieces.insert(0, header.rjust(len(header) + -len(header) % 8))  # arrays are read in place, so they are aligned
+        self.files.write(self.prefix + name, b"".join([*pieces, _checksum(self.prefix + name, *pieces)]))
+
+    def write_table(self, name: str, table: pa.Table, facts: Any = None) -> None:
+        self.write(name, [memoryview(ipc_buffer(table))], facts)
+
+    def read(self, name: str) -> Entry | None:
+        """Return the entry, or None if it is missing or damaged."""
+        stored = self.files.read_if_present(self.prefix + name) or b""
+        content = memoryview(stored)[:-_CHECKSUM_SIZE]
+        if stored[-_CHECKSUM_SIZE:] != _checksum(self.prefix + name, content):
+            return None
+        start = stored.index(b"\n") + 1
+        facts, sizes = orjson.loads(content[:start])
+        return Entry(facts, [content[first:end] for first, end in pairwise(accumulate(sizes, initial=start))])
+
+    def require(self, name: str) -> Entry:
+        """Return an entry that an earlier part of the run wrote. If it is gone, the run has to stop."""
+        if (entry := self.read(name)) is None:
+            raise lost(self.files, self.prefix + name)
+        return entry
+
+
+def lost(files: Files, path: str) -> RunError:
+    """Return the error for a file that the run needs and can't read."""
+    files.guard()  # if another launch has taken the output, that is the cause, and this raises it
+    return RunError(f"{files.url_of(path)} was damaged or removed during the run. Run the same command again.")
+
+
+def _checksum(name: str, *pieces: bytes | memoryview) -> bytes:
+    """Hash the content together with its name, so that one file can't stand in for another."""
+    checksum = xxhash.xxh3_128(seed=xxhash.xxh3_64_intdigest(name.encode()))
+    for piece in pieces:
+        checksum.update(piece)
+    return checksum.digest()
+
+
+def _json_checksum(fields: dict[str, Any]) -> str:
+    return _checksum("", json.dumps(fields, sort_keys=True).encode()).hex()
+
+
+def sealed_json(model: BaseModel) -> bytes:
+    """Return a record as plain JSON with one more key, its checksum. People can read these, and older releases can."""
+    fields = model.model_dump(mode="json")
+    return json.dumps({**fields, _CHECKSUM_KEY: _json_checksum(fields)}, separators=(",", ":")).encode()
+
+
+def unsealed_json(kind: type[M], stored: bytes | None, *, may_lack_checksum: bool = False) -> M | None:
+    """The first release wrote no checksums."""
+    try:
+        fields = dict(json.loads(stored or b""))
+        stated = fields.pop(_CHECKSUM_KEY, None)
+        is_sound = may_lack_checksum if stated is None else stated == _json_checksum(fields)
+        return kind.model_validate(fields) if is_sound else None
+    except (ValueError, TypeError, RecursionError):
+        return None
