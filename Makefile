@@ -31,7 +31,7 @@ test: .venv/dev-installed
 	$(BIN)/python -m tests.support
 	$(BIN)/python -m beam_tok.warm
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/slow
-	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokenization/test_engines.py tests/tokenization/test_fast.py
+	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokens/test_engines.py tests/tokens/test_fast.py
 
 test-slow: .venv/dev-installed
 	$(BIN)/pytest -q tests/slow --ignore-glob '*/test_flink*'

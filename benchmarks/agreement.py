@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import xxhash
 
-from beam_tok.blocks import Ids, Tokens
-from beam_tok.shards.folder import Folder
-from beam_tok.shards.manifest import read_manifest
-from beam_tok.shards.parquet import read_shard, unpack_documents
+from beam_tok.arrays import Ids
+from beam_tok.block import Tokens
+from beam_tok.output.folder import Folder
+from beam_tok.output.manifest import read_manifest
+from beam_tok.output.parquet import read_shard, unpack_documents
 from benchmarks.peers import ROW
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks import agreement
 from benchmarks.bench import Bench, Result
 from benchmarks.timing import Command, compare
-from tests.chat.support import REFERENCE_PACKAGES
 from tests.services.environments import environment
 from tests.support import ROOT, make_texts, tokenizer_folder, write_jsonl
+from tests.tokens.chat.support import REFERENCE_PACKAGES
 
 CONVERSATIONS = 100_000
 

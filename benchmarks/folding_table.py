@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from beam_tok.corpus.dedup import minhash_kernel
-from beam_tok.curation import ngram_kernels
-from beam_tok.curation.ngram_kernels import HALF_WORD, IS_LETTER, JOINER, PUNCTUATION, QUARTER_WORD, SPACE
+from beam_tok.curation.kernels import ngrams
+from beam_tok.curation.kernels.ngrams import HALF_WORD, IS_LETTER, JOINER, PUNCTUATION, QUARTER_WORD, SPACE
 
 JOINERS = "'`‘’ʼ-‐._/&"
 # Scripts without spaces, by how their characters' names start.
@@ -102,7 +102,7 @@ def store(path: Path, fold: Callable[[str], str], flags_of: Callable[[str], int]
 
 
 def main() -> None:
-    store(Path(ngram_kernels.__file__).with_name("folding.npz"), fold, flags_of)
+    store(Path(ngrams.__file__).with_name("folding.npz"), fold, flags_of)
     store(Path(minhash_kernel.__file__).with_name("folding.npz"), fold_finely, fine_kind_of)
 
 

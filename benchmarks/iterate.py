@@ -5,8 +5,8 @@ import time
 
 import click
 
-from beam_tok.dataset import open_dataset
 from beam_tok.errors import BeamTokError
+from beam_tok.output.dataset import open_dataset
 
 
 @click.command(help=__doc__)

@@ -2,7 +2,7 @@
 
 Run it with an interpreter that has datatrove and spaCy:
 
-    python benchmarks/rule_tables.py > beam_tok/curation/rules/tables.py
+    python benchmarks/rule_tables.py > beam_tok/curation/kernels/tables.py
 
 Other tables give other results, so raise the `version` of the four steps with them.
 """

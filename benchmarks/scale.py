@@ -13,10 +13,10 @@ from unittest import mock
 import apache_beam as beam
 
 from beam_tok import load_config, pipeline_options
-from beam_tok.job.prepare import claim_output
 from beam_tok.pipeline.passes import passes
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.worker import Worker
-from beam_tok.plan.drafting import draft_plan
 from beam_tok.runners.graph import run_passes
 from beam_tok.storage import Entry, Storage
 from benchmarks.scale_model import figures

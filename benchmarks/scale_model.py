@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import smallest_id_type
+from beam_tok.block import smallest_id_type
 from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
 from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands
 from beam_tok.corpus.dedup.step import KEY_BYTES, KEYS_AT_ONCE, Dedup
@@ -19,7 +19,7 @@ from beam_tok.corpus.dedup.verdicts import Settler
 from beam_tok.corpus.exchange import _RELAY_BYTES, MOST_DIRECT_SENDERS
 from beam_tok.corpus.operations import Shuffle
 from beam_tok.corpus.step import Corpus, Volume
-from beam_tok.plan.model import Plan
+from beam_tok.pipeline.plan.model import Plan
 from benchmarks.bench import Result
 
 DOCUMENT_BYTES, NEAR_COPIES, BYTES_IN_TOKEN = 4400, 0.3, 4.4

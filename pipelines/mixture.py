@@ -24,14 +24,14 @@ from beam_tok.cli.terminal import print_line
 from beam_tok.config.values import Length, Text, Texts, Whole
 from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
 from beam_tok.errors import listed, suggest
-from beam_tok.inspection.places import place_of
-from beam_tok.plan.owner import OWNER
-from beam_tok.plan.workspace import Workspace, stored_runs
-from beam_tok.shards.folder import EXPORT_RECORD, MANIFEST, PLAN, TEMPORARY, Folder, digest_of
-from beam_tok.shards.ownership import LEDGER, read_ledger, written_files
+from beam_tok.output.folder import EXPORT_RECORD, MANIFEST, PLAN, TEMPORARY, Folder, digest_of
+from beam_tok.output.ownership import LEDGER, read_ledger, written_files
+from beam_tok.pipeline.plan.owner import OWNER
+from beam_tok.pipeline.plan.workspace import Workspace, stored_runs
 from beam_tok.sources.hub import resolve_dataset
 from beam_tok.storage import Storage, absolute, is_local, join
 from beam_tok.storage.secrets import hide_secret, redact_urls
+from beam_tok.tools.inspect.output import place_of
 
 logger = logging.getLogger("beam_tok.mixture")
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import beam_tok
-from beam_tok.blocks import Tokens
+from beam_tok.block import Tokens
 from tests.support import Output, documents_in, tokenizer_folder
 
 

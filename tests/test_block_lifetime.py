@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from beam_tok.blocks import Block
+from beam_tok.block import Block
 from beam_tok.sources.builder import BlockBuilder
 from tests.sources.crawls import crawl, page
 from tests.sources.reading import jsonl, parquet, put, tar

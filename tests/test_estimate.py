@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tok
-from beam_tok import estimate
+from beam_tok.tools import estimate
 from tests.support import make_texts, write_jsonl
 
 

@@ -8,13 +8,13 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError
+from beam_tok.output.folder import Folder
 from beam_tok.pipeline.cache import read_ids, write_ids
-from beam_tok.shards.folder import Folder
 from beam_tok.storage.store import Store
-from beam_tok.tokenization.documents import Encoded
+from beam_tok.tokens.documents import Encoded
 from tests.masks import mask_for, masked_documents, pairs_of, run_masked, tokens_of
 from tests.support import GPT2_EOS, cli, make_texts, reference_ids, run_job, write_jsonl
-from tests.verify.forging import copy_of, edit_manifest, forge, problems, reseal
+from tests.tools.verify.forging import copy_of, edit_manifest, forge, problems, reseal
 
 TEXTS = make_texts(40, words=(3, 40))
 

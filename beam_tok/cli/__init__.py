@@ -8,12 +8,11 @@ import sys
 import click
 
 import beam_tok
-from beam_tok.cli import export, inspect, jobs, preview, report, verify
+from beam_tok.cli import inspect, jobs, outputs
 from beam_tok.cli.terminal import WarningHandler, print_error
-from beam_tok.errors import BeamTokError
+from beam_tok.errors import BeamTokError, one_line
 from beam_tok.runners.startup import exit_at_once, silence_beam
 from beam_tok.storage.secrets import without_secrets_of
-from beam_tok.wording import one_line
 
 INTERRUPTED = 130
 
@@ -31,12 +30,12 @@ def commands() -> None:
 for _command in (
     jobs.run,
     jobs.plan,
-    preview.preview,
+    jobs.preview,
     jobs.train_tokenizer,
-    verify.verify,
+    outputs.verify,
     inspect.inspect,
-    report.report,
-    export.export,
+    outputs.report,
+    outputs.export,
 ):
     commands.add_command(_command)
 

@@ -10,16 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from beam_tok.cli.terminal import print_line
-from beam_tok.errors import ConfigError, listed
-from beam_tok.wording import counted, one_line, printable
+from beam_tok.errors import ConfigError, counted, listed, one_line, printable
 
 if TYPE_CHECKING:
-    from beam_tok.inspection.decoding import Decoder, TokenSpan
-    from beam_tok.inspection.documents import Document
-    from beam_tok.inspection.matching import Match
-    from beam_tok.inspection.output import Output
-    from beam_tok.inspection.rows import Piece, Row
-    from beam_tok.inspection.search import Search
+    from beam_tok.tools.inspect.decoding import Decoder, TokenSpan
+    from beam_tok.tools.inspect.output import Output
+    from beam_tok.tools.inspect.rows import Document, Piece, Row
+    from beam_tok.tools.inspect.search import Match, Search
 
 NO_MATCH = 3  # with grep's 1, a script would take a damaged output for a clean one
 _LIMIT, _STEPS = 20, 1000
@@ -61,7 +58,7 @@ def inspect(
         raise ConfigError("--split goes with --row, --document or --grep. The summary shows every split.")
     if grep is None and (limit, workers) != (None, None):
         raise ConfigError("--limit and --workers go with --grep.")
-    from beam_tok.inspection.output import Output
+    from beam_tok.tools.inspect.output import Output
 
     output = Output(directory)
     if grep is not None:
@@ -95,7 +92,7 @@ def _show_summary(output: "Output", as_json: bool) -> None:
 
 
 def _show_row(output: "Output", split: str, number: int, as_json: bool) -> None:
-    from beam_tok.inspection.rows import read_row
+    from beam_tok.tools.inspect.rows import read_row
 
     decoder = output.decoder
     row = read_row(output, split, number)
@@ -136,7 +133,7 @@ def _print_row(row: "Row", decoder: "Decoder") -> None:
 
 def _piece_frame(piece: "Piece", decoder: "Decoder") -> _Frame:
     """BOS and EOS stand on the frame, unless there is a mask to show for them."""
-    from beam_tok.inspection.marking import marked
+    from beam_tok.tools.inspect.decoding import marked
 
     spans, whole = decoder.spans(piece.document, piece.offset, piece.end, piece.loss), len(piece.document)
     part = counted(whole, "token")
@@ -153,7 +150,7 @@ def _piece_frame(piece: "Piece", decoder: "Decoder") -> _Frame:
 
 
 def _show_documents(output: "Output", id: str, split: str | None, as_json: bool) -> None:
-    from beam_tok.inspection.documents import find_documents
+    from beam_tok.tools.inspect.rows import find_documents
 
     documents = list(find_documents(output, id, split))
     if not documents:
@@ -172,8 +169,7 @@ def _show_documents(output: "Output", id: str, split: str | None, as_json: bool)
 def _document_frame(document: "Document", output: "Output") -> _Frame:
     import numpy as np
 
-    from beam_tok.inspection.decoding import TokenSpan
-    from beam_tok.inspection.marking import marked
+    from beam_tok.tools.inspect.decoding import TokenSpan, marked
 
     ids, mask = np.array(document.input_ids, np.int32), document.loss_mask
     is_masked = mask is not None and not all(mask)
@@ -200,7 +196,7 @@ def _place(found: "Document | Match") -> str:
 
 
 def _show_matches(output: "Output", text: str, as_json: bool, **options: Any) -> int:
-    from beam_tok.inspection.search import search
+    from beam_tok.tools.inspect.search import search
 
     with click.progressbar(length=_STEPS, label="Searching", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
         found = search(output, text, on_progress=lambda share: bar.update(int(share * _STEPS) - bar.pos), **options)
@@ -227,7 +223,7 @@ def _print_matches(found: "Search", matches: int, documents: int) -> None:
 
 
 def _match_frame(match: "Match") -> _Frame:
-    from beam_tok.inspection.marking import marked_match
+    from beam_tok.tools.inspect.decoding import marked_match
 
     title = f"{_quoted(match.id)} from {match.source}, at character {match.start + 1:,}"
     return _Frame(title, marked_match(match.before, match.text, match.after), _place(match))
@@ -238,7 +234,7 @@ def _quoted(value: object) -> str:
 
 
 def _print_frames(frames: list[_Frame]) -> None:
-    from beam_tok.inspection.marking import KEYS
+    from beam_tok.tools.inspect.decoding import KEYS
 
     if keys := [key for key in KEYS if any(key[0] in frame.text for frame in frames)]:
         print_line("; ".join(keys))

@@ -3,15 +3,14 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from beam_tok.blocks.reasons import NO_LOSS
+from beam_tok.block import NO_LOSS
 from beam_tok.cli.terminal import print_line, print_table
 from beam_tok.config.values import format_size
-from beam_tok.errors import listed
-from beam_tok.shards.manifest import Copies, Manifest, Packing, SourceTotals, TokenizerInfo
-from beam_tok.wording import counted
+from beam_tok.errors import counted, listed
+from beam_tok.output.manifest import Copies, Manifest, Packing, SourceTotals, TokenizerInfo
 
 if TYPE_CHECKING:
-    from beam_tok.estimate import Estimate
+    from beam_tok.tools.estimate import Estimate
 
 _ACTIONS = {
     "start": "start from the beginning in",

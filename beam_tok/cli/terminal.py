@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from beam_tok.errors import one_line
 from beam_tok.storage.secrets import redact_urls
-from beam_tok.wording import one_line
 
 
 def print_line(text: object = "", *, err: bool = False) -> None:

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from beam_tok.config.section import Section
 from beam_tok.config.values import (
     AnyCase,
     Conditions,
     Count,
     Length,
     OneOrMany,
+    Section,
     Share,
     Text,
     Whole,

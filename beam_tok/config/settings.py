@@ -6,16 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
-from beam_tok.config.cleaning import CustomFilter as CustomFilter
 from beam_tok.config.cleaning import FilterConfig, NormalizeConfig
-from beam_tok.config.section import Section
 from beam_tok.config.source import BlockSize, Epochs, SourceConfig, StorageOptions
 from beam_tok.config.tokenizer import TokenizerConfig
-from beam_tok.config.tokenizer import TrainConfig as TrainConfig
 from beam_tok.config.values import (
     AnyCase,
     Count,
     Length,
+    Section,
     Share,
     Size,
     Steps,

@@ -1,14 +1,13 @@
-"""A source's settings."""
+"""A source's settings, including its field templates, its file layout and its chat settings."""
 
+import functools
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
 
-from beam_tok.config.chat import ChatConfig, check_parts
 from beam_tok.config.cleaning import FilterConfig, NormalizeConfig
-from beam_tok.config.layout import check_layout
-from beam_tok.config.section import Section
 from beam_tok.config.tokenizer import FimConfig
 from beam_tok.config.values import (
     AnyCase,
@@ -17,6 +16,7 @@ from beam_tok.config.values import (
     Encoding,
     Escape,
     Positive,
+    Section,
     Share,
     Size,
     Steps,
@@ -24,6 +24,109 @@ from beam_tok.config.values import (
     Texts,
     Words,
 )
+
+MAX_PAGE_SIZE = 20 * 10**6  # bytes of HTML; Common Crawl cuts its pages at about a quarter of that
+
+
+_MARK = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_BRACES = "write a field as {name}, and a brace that is text as {{ or }}"
+
+
+class Template(NamedTuple):
+    literals: tuple[str, ...]  # before, between and after the fields
+    fields: tuple[str, ...]  # in order, with repeats
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        parts = [self.literals[0]]
+        for field, literal in zip(self.fields, self.literals[1:], strict=True):
+            parts += values[field], literal
+        return "".join(parts)
+
+
+@functools.lru_cache(maxsize=256)
+def parse_template(text: str) -> Template:
+    """All between two braces is a field's name, colons and the like too. A fault is a ValueError."""
+    literals, fields, at = [""], [], 0
+    for mark in _MARK.finditer(text):
+        literals[-1] += text[at : mark.start()]
+        at = mark.end()
+        if mark[0] in ("{{", "}}"):
+            literals[-1] += mark[0][0]
+        elif name := (mark[1] or "").strip():
+            fields.append(name)
+            literals.append("")
+        else:
+            raise ValueError(f'"{mark[0]}" at character {mark.start() + 1} names no field; {_BRACES}')
+    literals[-1] += text[at:]
+    return Template(tuple(literals), tuple(fields))
+
+
+LONGEST_SEPARATOR = 1000  # characters
+FORMATS_FOR = {"separator": ("text",), "records": ("json", "jsonl"), "escape": ("csv", "tsv")}
+
+
+def check_layout(source: "SourceConfig") -> None:
+    if source.separator is not None and source.document != "file":
+        raise ValueError("separator and document both say where a document ends; keep one")
+    if source.separator is not None and not 0 < len(source.separator) <= LONGEST_SEPARATOR:
+        raise ValueError(f'separator must have 1 to {LONGEST_SEPARATOR:,} characters, such as "<|endoftext|>"')
+    if source.escape is not None and source.escape in (source.delimiter or ",;\t|"):
+        raise ValueError("escape can't be a delimiter; give the character that stands before a quote, such as '\\'")
+    if source.template is not None:
+        if source.text_field != ("text",):
+            raise ValueError("template and text_field both say what the text is; keep one")
+        if not parse_template(source.template).fields:
+            raise ValueError('template names no field; write each in single braces, as in "Q: {question}"')
+
+
+# What a record holds for the model, beside the words of the user and the assistant.
+KINDS = ("system", "tools", "tool_calls", "text_beside_calls", "tool_results", "reasoning", "variables")
+
+
+class ChatConfig(Section):
+    field: Text = "messages"
+    system_field: str = "system"  # empty for none
+    loss: Annotated[Literal["assistant", "all"], AnyCase] = "assistant"
+    variables: dict[str, JsonValue] = Field(default_factory=dict)
+    omit: Words = ()
+
+    @field_validator("variables")
+    @classmethod
+    def _are_free(cls, variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
+            raise ValueError(f"{taken[0]} is set for each conversation; remove it")
+        return variables
+
+    @field_validator("omit")
+    @classmethod
+    def _are_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [kind for kind in kinds if kind not in KINDS]:
+            raise ValueError(f'"{unknown[0]}" can\'t be left out; choose among {", ".join(KINDS)}')
+        return tuple(kind for kind in KINDS if kind in kinds)
+
+
+def check_parts(source: "SourceConfig") -> None:
+    if (source.prompt is None) != (source.completion is None):
+        raise ValueError('prompt and completion go together, as in prompt: "Q: {question}", completion: " {answer}"')
+    if source.prompt is not None and source.completion is not None:
+        if not parse_template(source.prompt).fields + parse_template(source.completion).fields:
+            raise ValueError('prompt and completion name no field; write each in single braces, as in "Q: {question}"')
+        if not source.completion:
+            raise ValueError('completion is empty; give the text to learn, as in " {answer}"')
+    if not source.has_parts:
+        return
+    own = "chat" if source.chat else "prompt"
+    others = {
+        "prompt": source.chat and source.prompt is not None,
+        "template": source.template is not None,
+        "text_field": source.text_field != ("text",),
+        "extract": source.extract not in (None, "none"),
+    }
+    if other := next((setting for setting, is_set in others.items() if is_set), None):
+        raise ValueError(f"{own} and {other} both say what the text is; keep one")
+    if source.fim:
+        raise ValueError(f"fim rearranges plain text, so it can't go with {own}; keep one")
+
 
 StorageOptions = dict[str, dict[str, JsonValue]]
 BlockSize = Annotated[Size, Field(le=16 * 10**9)]

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from beam_tok.config.section import Section
 from beam_tok.config.values import (
     AnyCase,
     Count,
     Length,
+    Section,
     Share,
     Size,
     Text,

@@ -1,4 +1,4 @@
-"""Values as people type them: 1e9, 10B, 64MB, 5%, score >= 3."""
+"""The base class of all settings, and values as people type them: 1e9, 10B, 64MB, 5%, score >= 3."""
 
 import codecs
 import os
@@ -7,10 +7,22 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import to_jsonable_python
 
 from beam_tok.errors import ConfigError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+
 
 _NUMBER = re.compile(r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,3})?)\s*([a-z]*|%)", re.ASCII)
 _THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}(?!\d))|(?<=\d)_(?=\d)")

@@ -18,9 +18,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from beam_tok.blocks import Ints, from_ipc, ipc_buffer, take_rows, to_ipc
+from beam_tok.arrays import Ints, from_ipc, ipc_buffer, to_ipc
+from beam_tok.block import take_rows
 from beam_tok.errors import RunError
-from beam_tok.shards.folder import Folder
+from beam_tok.output.folder import Folder
 
 MOST_DIRECT_SENDERS = 32
 _RELAY_BYTES = 48 << 20  # a relay that gets more passes it on in several batches

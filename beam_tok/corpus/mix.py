@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import COPIES, PLACE, Block, Counts, Ints, Mask
+from beam_tok.arrays import Ints, Mask
+from beam_tok.block import COPIES, PLACE, Block, Counts
 from beam_tok.config import Config
 from beam_tok.corpus import survey
 from beam_tok.corpus.operations import Reduce
@@ -14,9 +15,9 @@ from beam_tok.corpus.split import PACKED, check_as_planned, surveyed_validation
 from beam_tok.corpus.step import Corpus, EachSketch, Operations
 from beam_tok.corpus.survey import Survey, SurveyStep
 from beam_tok.curation.step import Outcome
-from beam_tok.draws import Ranks, below, draw
 from beam_tok.errors import RunError
-from beam_tok.shards.manifest import Manifest, Stored
+from beam_tok.output.manifest import Manifest, Stored
+from beam_tok.seeded import Ranks, below, draw
 
 _TOLERANCE = 1.001  # a source that falls this little short still gives its share
 

@@ -17,13 +17,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from beam_tok.blocks import PLACE, ROW, Block, Ints, Mask, starts_of
+from beam_tok.arrays import Ints, Mask, starts_of
+from beam_tok.block import PLACE, ROW, Block
 from beam_tok.config.values import AnyCase, Share, Text
 from beam_tok.corpus.operations import Reduce, Shuffle
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
 from beam_tok.curation.columns import as_mask
 from beam_tok.curation.step import Finding, Outcome, field_column
-from beam_tok.draws import draw, string_hashes
+from beam_tok.seeded import draw, string_hashes
 
 _ORDER = ("group", "value", "draw")
 _SAMPLES = 16  # from each block

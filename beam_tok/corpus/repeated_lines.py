@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import Block, Ints, Mask, starts_of
+from beam_tok.arrays import Ints, Mask, starts_of
+from beam_tok.block import Block
 from beam_tok.config.values import Count
 from beam_tok.corpus.operations import Shuffle
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, joined
 from beam_tok.curation.step import Outcome
-from beam_tok.draws import Ranks, string_hashes
+from beam_tok.seeded import Ranks, string_hashes
 
 _LINE_BYTES = 60  # of text, in the estimate of scratch space
 

@@ -11,28 +11,15 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from beam_tok.blocks import (
-    COPIES,
-    LOSS,
-    PLACE,
-    ROW,
-    SIZE,
-    VALIDATION,
-    Block,
-    BlockKey,
-    Ints,
-    document_columns,
-    smallest_id_type,
-    starts_of,
-    take_rows,
-)
+from beam_tok.arrays import Ints, document_columns, starts_of
+from beam_tok.block import COPIES, LOSS, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, smallest_id_type, take_rows
 from beam_tok.corpus.mix import copies_wanted
 from beam_tok.corpus.operations import Reduce
 from beam_tok.corpus.split import surveyed_validation
 from beam_tok.corpus.step import Corpus, EachSketch, Operations, Scratch, Volume
 from beam_tok.corpus.survey import Survey, SurveyStep, merged
-from beam_tok.draws import RANKS, draw
-from beam_tok.shards.manifest import Stored
+from beam_tok.output.manifest import Stored
+from beam_tok.seeded import RANKS, draw
 
 SHUFFLED = "shuffled"  # names the shards that hold all sources
 BUCKET = "_bucket"

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import COPIES, VALIDATION, Block, Counts, Ints, Mask
+from beam_tok.arrays import Ints, Mask
+from beam_tok.block import COPIES, VALIDATION, Block, Counts
 from beam_tok.config import Config
 from beam_tok.corpus import survey
 from beam_tok.corpus.operations import Reduce
 from beam_tok.corpus.step import Corpus, EachSketch, Operations
 from beam_tok.corpus.survey import Survey, SurveyStep
 from beam_tok.curation.step import Outcome
-from beam_tok.draws import Ranks, below, cutoff_for, draw
 from beam_tok.errors import RunError
-from beam_tok.shards.manifest import Manifest, Stored
+from beam_tok.output.manifest import Manifest, Stored
+from beam_tok.seeded import Ranks, below, cutoff_for, draw
 
 PACKED = ("train_tokens_packed", "validation_tokens_packed")  # counts of the tokens that reach a user's Pack
 AS_A_STEP = (

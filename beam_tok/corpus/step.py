@@ -12,14 +12,15 @@ import pyarrow.compute as pc
 import xxhash
 from pydantic import BaseModel
 
-from beam_tok.blocks import ROW, Block, BlockKey, Counts, Ints, to_ipc
+from beam_tok.arrays import Ints, to_ipc
+from beam_tok.block import ROW, Block, BlockKey, Counts
 from beam_tok.config import Config
 from beam_tok.corpus.exchange import spread
 from beam_tok.corpus.operations import Map, Reduce, Shuffle, run_in_memory
 from beam_tok.curation.step import Outcome, Step
 from beam_tok.errors import RunError
-from beam_tok.shards.manifest import Fit, Manifest
-from beam_tok.storage.concurrency import at_once
+from beam_tok.output.manifest import Fit, Manifest
+from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Store
 
 M = TypeVar("M", bound=BaseModel)

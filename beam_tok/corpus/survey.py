@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from beam_tok.blocks import PLACE, Block, Ints, Mask, starts_of
+from beam_tok.arrays import Ints, Mask, starts_of
+from beam_tok.block import PLACE, Block
 from beam_tok.corpus.step import Corpus, CorpusStep, Scratch, Volume
-from beam_tok.draws import Ranks, content_hashes
+from beam_tok.seeded import Ranks, content_hashes
 
 K = TypeVar("K")
 

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from beam_tok.blocks import Block
+from beam_tok.block import Block
 from beam_tok.corpus.operations import Reduce
 from beam_tok.corpus.split import in_validation
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, PlanFacts
-from beam_tok.draws import below, content_hashes, cutoff_for, draw
-from beam_tok.tokenization.training import measure_fit, train_model
+from beam_tok.seeded import below, content_hashes, cutoff_for, draw
+from beam_tok.tokens.training import measure_fit, train_model
 
 MAX_CHARACTERS = 50_000  # of one document, so that a huge one can't fill the quota alone
 HELD_OUT_SIZE = 1_000_000

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from beam_tok.blocks import Mask
+from beam_tok.arrays import Mask
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]

@@ -6,10 +6,10 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from beam_tok.blocks import FIELD, Mask
+from beam_tok.arrays import Mask
+from beam_tok.block import FIELD
 from beam_tok.config import SourceConfig
-from beam_tok.config.section import Section
-from beam_tok.config.values import Condition, Conditions
+from beam_tok.config.values import Condition, Conditions, Section
 from beam_tok.curation.dependencies import Watch
 
 

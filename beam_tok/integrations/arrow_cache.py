@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import datasets
 
-from beam_tok.dataset.spans import digest_of_files
-from beam_tok.shards.folder import Folder
-from beam_tok.shards.manifest import StoredFile
-from beam_tok.shards.parquet import read_shard
-from beam_tok.storage.atomic import write_local
+from beam_tok.output.folder import Folder
+from beam_tok.output.manifest import StoredFile
+from beam_tok.output.parquet import read_shard
+from beam_tok.output.rows import digest_of_files
+from beam_tok.storage.files import write_local
 from beam_tok.storage.permissions import make_private, own_name
 
 

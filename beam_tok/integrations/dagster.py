@@ -1,16 +1,80 @@
-"""Dagster assets for a corpus: its normalized documents, and the tokens that are made from them."""
+"""Dagster assets for a corpus. One config becomes two runs: the first makes documents, and the second makes tokens."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from beam_tok.config import Config, ConfigSource, load_config
-from beam_tok.dataset.spans import digest_of_files
+from beam_tok.block import COLUMN_TYPES
+from beam_tok.config import Config, ConfigSource, SourceConfig, load_config
 from beam_tok.errors import BeamTokError, ConfigError, OutputMismatchError, RunError, import_extra, listed
-from beam_tok.integrations.stages import document_files, documents_config, tokens_config
-from beam_tok.shards.folder import MANIFEST, Folder
-from beam_tok.shards.manifest import Manifest, StoredFile, read_manifest
+from beam_tok.output.folder import DOCUMENTS, MANIFEST, Folder
+from beam_tok.output.manifest import Manifest, StoredFile, read_manifest
+from beam_tok.output.parquet import read_shard
+from beam_tok.output.rows import digest_of_files
+from beam_tok.pipeline.plan.columns import saved_types, settings_to_read
+
+logger = logging.getLogger(__name__)
+
+
+_FOR_DOCUMENTS = {"normalize", "filter", "curate", "dedup", "save_documents", "save_dropped"}
+_FOR_BAD_RECORDS = {"on_bad_record", "max_bad_share"}
+_FOR_TOKENS = {"tokenizer", "mix", "validation", "shuffle", "pack"}
+_SOURCE_FOR_TOKENS = {"weight", "max_epochs", "sample_limit", "fim"}
+_SOURCE_FOR_BOTH = {"name", "to_split", "block_size", "memory"}
+
+
+def documents_config(config: Config, output: str) -> Config:
+    """It holds no setting of the second run, so that changing one leaves the documents as they are."""
+    settings = config.model_dump(exclude_unset=True, exclude=_FOR_TOKENS)
+    sources = [source.model_dump(exclude_unset=True, exclude=_SOURCE_FOR_TOKENS) for source in config.sources]
+    return Config.model_validate(settings | {"sources": sources, "save_documents": "only", "output": output})
+
+
+def tokens_config(config: Config, documents: Folder, output: str) -> Config:
+    """Each source keeps its name, weight and columns, but reads its part of the saved documents."""
+    files: dict[str, list[StoredFile]] = defaultdict(list)
+    for stored in document_files(read_manifest(documents)):
+        files[stored.path.removeprefix(f"{DOCUMENTS}/").rsplit("-", 2)[0]].append(stored)
+    if not files:
+        raise RunError(f"{documents.url} holds no document. Loosen the filters, and make the documents again.")
+    columns = _kept_columns(documents, next(iter(files.values()))[0], saved_types(config))
+    sources = []
+    for source in config.sources:
+        if own := files.pop(source.name, None):
+            sources.append(_reading(source, [documents.url_of(stored.path) for stored in own], columns))
+        else:
+            logger.warning(f'{documents.url} holds no document of source "{source.name}", so the tokens hold none.')
+    if files:
+        raise RunError(
+            f'{documents.url} holds source "{min(files)}", which the config lacks. Make the documents again.'
+        )
+    # A conversation may turn out bad only when its template renders it.
+    may_be_bad = any(source.has_segments for source in config.sources)
+    settings = config.model_dump(
+        exclude_unset=True, exclude=_FOR_DOCUMENTS | (set() if may_be_bad else _FOR_BAD_RECORDS)
+    )
+    return Config.model_validate(settings | {"sources": sources, "output": output})
+
+
+def document_files(manifest: Manifest) -> list[StoredFile]:
+    return [stored for stored in manifest.files if stored.path.startswith(f"{DOCUMENTS}/")]
+
+
+def _kept_columns(folder: Folder, stored: StoredFile, parts: Iterable[str]) -> dict[str, str]:
+    names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
+    fields = [
+        field for field in read_shard(folder, stored).schema if field.name not in ("id", "text", "source", *parts)
+    ]
+    return {field.name: names.get(field.type, "string") for field in fields}
+
+
+def _reading(source: SourceConfig, paths: list[str], columns: dict[str, str]) -> dict[str, Any]:
+    settings = source.model_dump(exclude_unset=True, include=_SOURCE_FOR_TOKENS | _SOURCE_FOR_BOTH)
+    settings |= settings_to_read(source.model_dump(include={"chat", "prompt", "completion"}))
+    return settings | {"path": paths, "id_field": "id", "keep_columns": list(columns), "column_types": columns}
+
 
 if TYPE_CHECKING:
     import dagster as dg

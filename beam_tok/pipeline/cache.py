@@ -11,19 +11,20 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from beam_tok.blocks import Block, BlockKey, Ints, Tokens, Unit, from_ipc, ipc_buffer, smallest_id_type
+from beam_tok.arrays import Ints, from_ipc, ipc_buffer
+from beam_tok.block import Block, BlockKey, Tokens, Unit, smallest_id_type
+from beam_tok.pipeline.plan import cache_keys
+from beam_tok.pipeline.plan.cache_keys import block_name, ids_folder, ids_name, stores_ids, text_folder, unit_mark
+from beam_tok.pipeline.plan.changes import store_readings
+from beam_tok.pipeline.plan.model import fingerprint
 from beam_tok.pipeline.worker import Worker
-from beam_tok.plan import stage_names
-from beam_tok.plan.input_checks import store_readings
-from beam_tok.plan.stage_names import block_name, ids_folder, ids_name, stores_ids, text_folder, unit_mark
-from beam_tok.plan.units import fingerprint
+from beam_tok.sources.builder import Weights
+from beam_tok.sources.fingerprints import Reading, confirmed, decode_readings, digest_after
 from beam_tok.sources.reader import Reader
-from beam_tok.sources.readings import Reading, confirmed, decode_readings, digest_after
-from beam_tok.sources.weights import Weights
 from beam_tok.storage import is_local
 from beam_tok.storage.store import Store
-from beam_tok.tokenization.documents import Encoded
-from beam_tok.tokenization.segments import Failure
+from beam_tok.tokens.documents import Encoded
+from beam_tok.tokens.segments import Failure
 
 _SHORT_PIECE = 256  # bytes of text in a row. Columns that fill no block with rows so short fill none with longer ones
 
@@ -31,7 +32,7 @@ _SHORT_PIECE = 256  # bytes of text in a row. Columns that fill no block with ro
 def checkpoints(worker: Worker, source: str) -> list[int]:
     return worker.once(
         ("checkpoints", source),
-        lambda: stage_names.checkpoints(worker.plan, source, has_main_pass=worker.job.has_main_pass),
+        lambda: cache_keys.checkpoints(worker.plan, source, has_main_pass=worker.job.has_main_pass),
     )
 
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
-from beam_tok.blocks import Block
+from beam_tok.block import Block
 from beam_tok.config.values import Condition
 from beam_tok.corpus.step import Corpus, CorpusStep, Tokenizing, decide_in_memory
 from beam_tok.curation.chain import Link, Meter, run_step, unmetered, with_dropped_masked
-from beam_tok.curation.where import only_when
-from beam_tok.plan.model import Draft, Plan
-from beam_tok.plan.workspace import Workspace
-from beam_tok.shards.folder import Folder
+from beam_tok.curation.steps.filters import only_when
+from beam_tok.output.folder import Folder
+from beam_tok.pipeline.plan.model import Draft, Plan
+from beam_tok.pipeline.plan.workspace import Workspace
 
 
 class Chain:

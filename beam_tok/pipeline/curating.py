@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_tok.blocks import Block, Reached
+from beam_tok.block import Block, Reached
 from beam_tok.curation.chain import without_fields
 from beam_tok.errors import RunError
 from beam_tok.pipeline import cache

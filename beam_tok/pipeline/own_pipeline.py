@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import xxhash
 
-from beam_tok.blocks import COPIES, PARTS, ROW, Block, Reached
-from beam_tok.chat.parts import joined_texts
+from beam_tok.block import COPIES, PARTS, ROW, Block, Reached
 from beam_tok.corpus.split import AS_A_STEP
-from beam_tok.draws import content_hashes
 from beam_tok.errors import RunError
 from beam_tok.pipeline.worker import Worker
+from beam_tok.seeded import content_hashes
+from beam_tok.tokens.chat.texts import joined_texts
 
 
 def accounted(worker: Worker, block: Block) -> Block:

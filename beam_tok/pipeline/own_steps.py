@@ -11,18 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from beam_tok.blocks import LOSS, Block, File, Tokens, Unit
+from beam_tok.block import LOSS, Block, File, Tokens, Unit
 from beam_tok.curation.chain import Link, run_step
-from beam_tok.curation.mapping import mapping
+from beam_tok.curation.user_code import mapping
 from beam_tok.errors import InputError, RunError, listed
+from beam_tok.output.parquet import LABELS, LOSS_MASK
 from beam_tok.pipeline.own_pipeline import accounted
 from beam_tok.pipeline.saving import keeping_dropped
 from beam_tok.pipeline.worker import Worker
-from beam_tok.shards.parquet import LABELS, LOSS_MASK
 from beam_tok.sources.formats.base import BadRecord
 from beam_tok.sources.reader import FED
 from beam_tok.sources.records import Placed
-from beam_tok.tokenization.fitting import without_lossless
+from beam_tok.tokens.fitting import without_lossless
 
 logger = logging.getLogger(__name__)
 

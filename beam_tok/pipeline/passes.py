@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from beam_tok.blocks import Block
+from beam_tok.block import Block
 from beam_tok.corpus.operations import Map, Operation, Reduce, Shuffle, Spread, Start
 from beam_tok.corpus.shuffle import BUCKET
 from beam_tok.corpus.step import split_into_passes
+from beam_tok.output.receipts import Receipt
 from beam_tok.pipeline import curating, finishing, reading, regrouping, tokenizing
 from beam_tok.pipeline.prefetch import ReadAhead
 from beam_tok.pipeline.worker import Worker
 from beam_tok.pipeline.writing import WriteBehind
-from beam_tok.shards.receipts import Receipt
 
 LAST_PASS = 9999  # its number for the progress line
 

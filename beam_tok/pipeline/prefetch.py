@@ -7,7 +7,7 @@ from typing import Any
 from beam_tok.pipeline.reading import Task
 from beam_tok.pipeline.worker import Worker
 from beam_tok.storage import is_local
-from beam_tok.storage.concurrency import in_background
+from beam_tok.storage.remote import in_background
 
 
 class ReadAhead:

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from beam_tok.blocks import Block, BlockKey, Unit
+from beam_tok.block import Block, BlockKey, Unit
+from beam_tok.output.receipts import Receipt, read_receipt
 from beam_tok.pipeline.cache import cached_blocks, checkpoints, with_cache_names
 from beam_tok.pipeline.own_pipeline import stamped
+from beam_tok.pipeline.plan.changes import store_readings
+from beam_tok.pipeline.plan.model import Plan, fingerprint
+from beam_tok.pipeline.plan.workspace import noting_measures
 from beam_tok.pipeline.saving import keeping_dropped
 from beam_tok.pipeline.worker import Worker
-from beam_tok.plan.input_checks import store_readings
-from beam_tok.plan.measures import noting_measures
-from beam_tok.plan.model import Plan
-from beam_tok.plan.units import fingerprint
-from beam_tok.shards.receipts import Receipt, read_receipt
+from beam_tok.sources.fingerprints import ReadLog, digest_after, encode_readings
 from beam_tok.sources.reader import Reader
-from beam_tok.sources.readings import ReadLog, digest_after, encode_readings
-from beam_tok.sources.stored import stored_blocks
+from beam_tok.sources.stored_tokens import stored_blocks
 
 
 class Task(NamedTuple):

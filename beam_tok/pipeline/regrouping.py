@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from beam_tok.blocks import COPIES, Block, Reached
+from beam_tok.block import COPIES, Block, Reached
 from beam_tok.corpus.shuffle import gather, scatter
+from beam_tok.output.receipts import Receipt
 from beam_tok.pipeline.own_pipeline import accounted
+from beam_tok.pipeline.plan.workspace import REGROUPED
 from beam_tok.pipeline.reading import finished_receipt
 from beam_tok.pipeline.saving import with_saved_documents
 from beam_tok.pipeline.worker import Worker
 from beam_tok.pipeline.writing import count_written, write_block
-from beam_tok.plan.workspace import REGROUPED
-from beam_tok.shards.receipts import Receipt
 
 
 def is_written(worker: Worker, bucket: int) -> bool:

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import DETAIL, KEEPER, ROW, Block, document_columns
-from beam_tok.blocks.reasons import DUPLICATE, NEAR_DUPLICATE
+from beam_tok.arrays import document_columns
+from beam_tok.block import DETAIL, DUPLICATE, KEEPER, NEAR_DUPLICATE, ROW, Block
 from beam_tok.config import Config
-from beam_tok.plan.model import Plan
-from beam_tok.plan.parts import with_saved_parts
-from beam_tok.shards.folder import DOCUMENTS, DROPPED_DOCUMENTS
-from beam_tok.shards.parquet import documents_bytes
+from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.output.parquet import documents_bytes
+from beam_tok.pipeline.plan.columns import with_saved_parts
+from beam_tok.pipeline.plan.model import Plan
 
 _GOES_ON = "_goes_on"
 

@@ -9,42 +9,38 @@ from pydantic import ValidationError
 
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.loading import explained
-from beam_tok.config.section import Section
-from beam_tok.config.values import Steps, is_dotted
+from beam_tok.config.values import Section, Steps, is_dotted
 from beam_tok.corpus.mix import Mix
 from beam_tok.corpus.shuffle import Regroup
 from beam_tok.corpus.split import Split
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.corpus.training import TrainTokenizer
-from beam_tok.curation.custom import Custom
-from beam_tok.curation.extract import extraction_for
-from beam_tok.curation.language import Language
-from beam_tok.curation.length import Length
-from beam_tok.curation.normalize import Normalize
-from beam_tok.curation.sample import Sample
 from beam_tok.curation.step import Step
-from beam_tok.curation.user_step import UserStep
-from beam_tok.curation.where import FilterWhere
+from beam_tok.curation.steps.extract import extraction_for
+from beam_tok.curation.steps.filters import FilterWhere, Length, Sample
+from beam_tok.curation.steps.language import Language
+from beam_tok.curation.steps.normalize import Normalize
+from beam_tok.curation.user_code import Custom, UserStep
 from beam_tok.errors import ConfigError, listed, suggest
 
 S = TypeVar("S", bound=Section)
 
 # What `curate` may name: a step, or a preset whose fields are steps. Each module is imported when a config uses it.
 STEPS = {
-    "blocklist": "beam_tok.curation.blocklist.Blocklist",
-    "c4": "beam_tok.curation.c4.C4",
-    "code": "beam_tok.curation.code.Code",
-    "decontaminate": "beam_tok.curation.decontaminate.Decontaminate",
+    "blocklist": "beam_tok.curation.steps.blocklist.Blocklist",
+    "c4": "beam_tok.curation.steps.fineweb.C4",
+    "code": "beam_tok.curation.steps.code.Code",
+    "decontaminate": "beam_tok.curation.steps.decontaminate.Decontaminate",
     "dedup": "beam_tok.corpus.dedup.step.Dedup",
-    "fasttext": "beam_tok.curation.fasttext.FastText",
-    "fineweb": "beam_tok.curation.fineweb.FineWeb",
-    "fineweb_quality": "beam_tok.curation.fineweb_quality.FineWebQuality",
-    "gopher_quality": "beam_tok.curation.gopher_quality.GopherQuality",
-    "gopher_repetition": "beam_tok.curation.gopher_repetition.GopherRepetition",
+    "fasttext": "beam_tok.curation.steps.fasttext.FastText",
+    "fineweb": "beam_tok.curation.steps.fineweb.FineWeb",
+    "fineweb_quality": "beam_tok.curation.steps.fineweb.FineWebQuality",
+    "gopher_quality": "beam_tok.curation.steps.fineweb.GopherQuality",
+    "gopher_repetition": "beam_tok.curation.steps.fineweb.GopherRepetition",
     "percentile": "beam_tok.corpus.percentile.Percentile",
-    "pii": "beam_tok.curation.pii.Pii",
+    "pii": "beam_tok.curation.steps.pii.Pii",
     "repeated_lines": "beam_tok.corpus.repeated_lines.RepeatedLines",
-    "where": "beam_tok.curation.where.Where",
+    "where": "beam_tok.curation.steps.filters.Where",
 }
 
 

@@ -8,37 +8,38 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from beam_tok.blocks import (
+from beam_tok.arrays import Ints, document_columns
+from beam_tok.block import (
     COPIES,
     DROPPED,
+    EMPTY_TEXT,
     LOSS,
+    NOT_IN_MIX,
     ROW,
     SIZE,
+    TAIL,
+    TEMPLATE_OMITS,
     VALIDATION,
     Block,
     Counts,
-    Ints,
     Reached,
     Tokens,
-    document_columns,
 )
-from beam_tok.blocks.reasons import EMPTY_TEXT, NOT_IN_MIX, TAIL, TEMPLATE_OMITS
 from beam_tok.corpus.split import PACKED
 from beam_tok.curation.columns import is_blank
-from beam_tok.draws import draw
 from beam_tok.errors import RunError
-from beam_tok.packing.rows import build_rows, reorder_rows, without_lossless_end
-from beam_tok.packing.strategies import Pieces, lay_out
+from beam_tok.output.receipts import CHECKED, LENGTH, WITH_LOSS
 from beam_tok.pipeline.cache import encoded
 from beam_tok.pipeline.curating import curate
 from beam_tok.pipeline.own_pipeline import accounted, check_parts_kept, with_its_progress
 from beam_tok.pipeline.saving import keeping_texts, with_saved_documents
 from beam_tok.pipeline.worker import Worker
-from beam_tok.shards.receipts import CHECKED, LENGTH, WITH_LOSS
+from beam_tok.seeded import draw
+from beam_tok.sources.conversations import without_bad_records
 from beam_tok.sources.formats.base import BadRecord
-from beam_tok.sources.parts import without_bad_records
-from beam_tok.tokenization.fitting import with_ids
-from beam_tok.tokenization.losses import count_unknown
+from beam_tok.tokens.fitting import with_ids
+from beam_tok.tokens.lost_text import count_unknown
+from beam_tok.tokens.packing import Pieces, build_rows, lay_out, reorder_rows, without_lossless_end
 
 
 def _with_all_steps(worker: Worker, block: Block) -> Block:

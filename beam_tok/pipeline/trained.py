@@ -2,18 +2,17 @@
 
 from beam_tok.config import Config
 from beam_tok.errors import RunError
-from beam_tok.plan.model import Plan
-from beam_tok.plan.workspace import Workspace
-from beam_tok.shards.folder import TOKENIZER, Folder
-from beam_tok.shards.manifest import Fit
-from beam_tok.shards.ownership import read_ledger
+from beam_tok.output.folder import TOKENIZER, Folder
+from beam_tok.output.manifest import Fit
+from beam_tok.output.ownership import read_ledger
+from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.plan.workspace import Workspace
 from beam_tok.storage.store import sealed_json
-from beam_tok.tokenization.additions import with_tokens
-from beam_tok.tokenization.conversion import transformers_files
-from beam_tok.tokenization.documents import Encoders
-from beam_tok.tokenization.files import MODEL_FILE, TokenizerFiles
-from beam_tok.tokenization.resolve import resolve_tokenizer
-from beam_tok.tokenization.saving import save_model
+from beam_tok.tokens.added_tokens import with_tokens
+from beam_tok.tokens.documents import Encoders
+from beam_tok.tokens.files import MODEL_FILE, TokenizerFiles
+from beam_tok.tokens.resolve import resolve_tokenizer
+from beam_tok.tokens.training import save_model, transformers_files
 
 
 def store_trained_tokenizer(

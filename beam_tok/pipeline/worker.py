@@ -6,23 +6,24 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import beam_tok
-from beam_tok.blocks import Block, Ints
+from beam_tok.arrays import Ints
+from beam_tok.block import Block
 from beam_tok.config import Config
 from beam_tok.corpus.exchange import Exchange
 from beam_tok.corpus.shuffle import Buckets, Regroup, planned_buckets
 from beam_tok.curation.chain import Meter, unmetered
 from beam_tok.errors import RunError
-from beam_tok.job.job import Job
+from beam_tok.output.manifest import Fit, TokenizerInfo
 from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.job import Job
+from beam_tok.pipeline.plan.cache_keys import cache_folder
 from beam_tok.pipeline.trained import store_trained_tokenizer
-from beam_tok.plan.stage_names import cache_folder
-from beam_tok.shards.manifest import Fit, TokenizerInfo
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.storage.store import Store
-from beam_tok.tokenization.documents import Encoders
-from beam_tok.tokenization.encoder import check_versions, read_tokenizer
-from beam_tok.tokenization.engines import set_threads
+from beam_tok.tokens.documents import Encoders
+from beam_tok.tokens.encoder import check_versions, read_tokenizer
+from beam_tok.tokens.engines import set_threads
 
 T = TypeVar("T")
 

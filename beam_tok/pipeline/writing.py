@@ -7,13 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.blocks import VALIDATION, Block
+from beam_tok.block import VALIDATION, Block
 from beam_tok.errors import RunError
-from beam_tok.pipeline.worker import Worker
-from beam_tok.plan.owner import read_owner, taken_over
-from beam_tok.shards.folder import MANIFEST, Folder, digest_of
-from beam_tok.shards.manifest import StoredFile
-from beam_tok.shards.ownership import (
+from beam_tok.output.folder import MANIFEST, Folder, digest_of
+from beam_tok.output.manifest import StoredFile
+from beam_tok.output.ownership import (
     block_name,
     is_our_manifest,
     listed_in,
@@ -21,10 +19,12 @@ from beam_tok.shards.ownership import (
     read_ledger,
     receipts_by_block,
 )
-from beam_tok.shards.parquet import describe_shard, shard_bytes
-from beam_tok.shards.receipts import LENGTH, Receipt, is_step_count, read_receipt
+from beam_tok.output.parquet import describe_shard, shard_bytes
+from beam_tok.output.receipts import LENGTH, Receipt, is_step_count, read_receipt
+from beam_tok.pipeline.plan.owner import read_owner, taken_over
+from beam_tok.pipeline.worker import Worker
 from beam_tok.storage import is_local
-from beam_tok.storage.concurrency import in_background
+from beam_tok.storage.remote import in_background
 from beam_tok.storage.store import sealed_json
 
 Contents = dict[str, bytes | memoryview]

@@ -12,13 +12,13 @@ from apache_beam.runners.runner import PipelineResult, PipelineState
 from apache_beam.transforms.resources import resource_hints_from_options
 
 from beam_tok.config import Config
-from beam_tok.config.access import separate_access
+from beam_tok.config.credentials import separate_access
 from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
 from beam_tok.runners import dataflow, flink
+from beam_tok.runners.dataflow import has_own_image
 from beam_tok.runners.failures import error_from, tidied
-from beam_tok.runners.job_server import tidy_flink_runner
+from beam_tok.runners.flink import tidy_flink_runner
 from beam_tok.runners.options import runner_kind
-from beam_tok.runners.shipping import has_own_image
 from beam_tok.storage import absolute, is_local
 from beam_tok.storage.secrets import STASH_PREFIX
 

@@ -1,23 +1,94 @@
-"""Defaults and launch checks for Dataflow. None of them calls Google."""
+"""Running on Dataflow: defaults, launch checks, machine sizes, and shipping packages. Nothing here calls Google."""
 
+import contextlib
 import logging
+import re
+import tempfile
 import urllib.parse
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
 
 from apache_beam.options.pipeline_options import (
     DebugOptions,
     GoogleCloudOptions,
     PipelineOptions,
+    SetupOptions,
     StandardOptions,
     TestOptions,
     WorkerOptions,
 )
 from apache_beam.runners.runner import PipelineResult
+from apache_beam.transforms.resources import CpuCountHint, MinRamHint, resource_hints_from_options
 
+import beam_tok
+from beam_tok.config.values import format_size
+from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
+from beam_tok.pipeline.job import Job
+from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.runners import beam_internals
-from beam_tok.runners.shipping import choose_shipping
+from beam_tok.runners.graph import Machine, MemoryHints
+from beam_tok.storage import protocol_of
 
 logger = logging.getLogger(__name__)
+
+
+_OUR_SETUP_FILE = Path(beam_tok.__file__).parents[1] / "setup.py"
+_STORE_LIBRARIES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
+# Whatever else could change a shard's bytes; the tokenizer's libraries come from the job.
+_SHAPING_LIBRARIES = ("numpy", "pyarrow")
+
+
+def has_own_image(options: PipelineOptions) -> bool:
+    worker = options.view_as(WorkerOptions)
+    return bool(worker.sdk_container_image or worker.worker_harness_container_image)
+
+
+def choose_shipping(options: PipelineOptions) -> None:
+    """Where no option says how workers get the package, Beam is to build it from this checkout."""
+    setup = options.view_as(SetupOptions)
+    if not (has_own_image(options) or setup.setup_file or setup.extra_packages):
+        if not _OUR_SETUP_FILE.is_file():
+            raise ConfigError(
+                "Dataflow's workers need beam-tok. Add --setup_file=CHECKOUT/setup.py, or --sdk_container_image=IMAGE "
+                "for an image that is built from templates/dataflow/Dockerfile."
+            )
+        setup.setup_file = str(_OUR_SETUP_FILE)
+    named = [("setup_file", setup.setup_file), ("requirements_file", setup.requirements_file)]
+    for flag, path in [*named, *(("extra_package", package) for package in setup.extra_packages or ())]:
+        if path and "://" not in path and not Path(path).is_file():
+            raise ConfigError(f"--{flag} is {path}, but there is no such file. Check the path.")
+    if setup.setup_file:
+        setup.setup_file = str(Path(setup.setup_file).resolve())  # Beam fails on a bare name
+
+
+@contextlib.contextmanager
+def pinning_libraries(draft: Draft, job: Job, options: PipelineOptions) -> Iterator[None]:
+    """Left to itself, a worker would install no extra, and the newest tokenizer library, which it must then refuse."""
+    setup = options.view_as(SetupOptions)
+    if has_own_image(options):
+        yield
+        return
+    own = Path(setup.requirements_file).read_text(encoding="utf-8") if setup.requirements_file else ""
+    with tempfile.TemporaryDirectory(prefix="beam-tok-") as folder:
+        pinned = Path(folder, "requirements.txt")
+        pinned.write_text("\n".join([*_pins(draft, job), own]), encoding="utf-8")
+        setup.requirements_file = str(pinned)
+        # The workers fetch their other dependencies anyway, and wheels for this machine may not suit them.
+        setup.requirements_cache = setup.requirements_cache or "skip"
+        yield
+
+
+def _pins(draft: Draft, job: Job) -> list[str]:
+    config = draft.plan.config
+    paths = [job.output, config.cache or "", *(file.path for found in draft.found.values() for file in found.files)]
+    if TrainTokenizer.name in job.undecided and config.tokenizer.path:
+        paths.append(config.tokenizer.path)
+    names = {_STORE_LIBRARIES[each] for each in set(map(protocol_of, paths)) & _STORE_LIBRARIES.keys()}
+    versions = {name: version(name) for name in (*names, *_SHAPING_LIBRARIES)} | job.versions
+    return [f"{name}=={number}" for name, number in sorted(versions.items())]
+
 
 _REQUIRED = {"project": "my-project", "region": "us-central1", "temp_location": "gs://my-bucket/tmp"}
 
@@ -95,3 +166,87 @@ def starts_a_job(options: PipelineOptions) -> bool:
 def job_page(result: PipelineResult, options: PipelineOptions) -> str:
     cloud = options.view_as(GoogleCloudOptions)
     return f"https://console.cloud.google.com/dataflow/jobs/{cloud.region}/{result.job_id()}?project={cloud.project}"
+
+
+_MACHINE_BYTES = 10**9  # for the system and Dataflow's own processes
+_BUNDLE_BYTES = 600 * 10**6
+_BUNDLE_BLOCKS = 16  # four of them for what is fetched and uploaded beside the work
+_FEWEST_CORES = 2  # of the machines with which Dataflow meets a hint
+# No common family has more than this for a core.
+_GIB_A_CORE = {"highcpu": 2, "standard": 4, "highmem": 8}
+_LISTED_TYPE = re.compile(rf"-({'|'.join(_GIB_A_CORE)})-(\d+)(?:-|$)")  # as in n2-standard-8
+_CUSTOM_TYPE = re.compile(r"custom-(\d+)-(\d+)")  # cores and MiB, as in n2-custom-8-32768
+
+
+def hint_memory(plan: Plan, options: PipelineOptions) -> MemoryHints:
+    """Set the whole pipeline's hints in `options`, unless given, and return those of sources that need more."""
+    if obstacle := _what_rules_out_hints(options):
+        _warn_of_memory(plan, obstacle, options.view_as(WorkerOptions).machine_type or "")
+        return {}
+    hints = resource_hints_from_options(options)
+    given_memory, given_cores = (int(hints.get(hint.urn, 0)) for hint in (MinRamHint, CpuCountHint))
+    by_block = {name: _needed(each.block_size, given_cores or _FEWEST_CORES) for name, each in plan.sources.items()}
+    wanted = {source.name: source.memory or given_memory or by_block[source.name] for source in plan.config.sources}
+    # After regrouping, a block belongs to no source, and may be as large as any.
+    common = given_memory or (max(by_block.values()) if plan.regroups else min(wanted.values()))
+
+    def machine(memory: int) -> Machine:
+        # Each core works on a block, so with memory alone we might get more cores than it is enough for.
+        return Machine(memory, 0 if given_memory or given_cores else _cores_for(memory))
+
+    if not given_memory:
+        standard = options.view_as(StandardOptions)
+        own = (f"{name}={value}" for name, value in machine(common).hints.items())
+        standard.resource_hints = [*standard.resource_hints, *own]
+    return {name: machine(memory) for name, memory in wanted.items() if memory > common}
+
+
+def _what_rules_out_hints(options: PipelineOptions) -> str | None:
+    """A hint overrides a machine type, and has Dataflow choose among machines, which these others don't allow."""
+    pool = options.view_as(WorkerOptions)
+    obstacles = {
+        "--machine_type": pool.machine_type,
+        "--flexrs_goal": options.view_as(GoogleCloudOptions).flexrs_goal,
+        "worker_accelerator": has_service_option(options, "worker_accelerator"),
+        "Hyperdisk Balanced": "hyperdisk-balanced" in (pool.disk_type or ""),
+        "--disk_provisioned_iops": pool.disk_provisioned_iops,
+        "--disk_provisioned_throughput_mibps": pool.disk_provisioned_throughput_mibps,
+    }
+    return next((name for name, is_given in obstacles.items() if is_given), None)
+
+
+def _warn_of_memory(plan: Plan, obstacle: str, machine_type: str) -> None:
+    for source in plan.config.sources:
+        if source.memory:
+            logger.warning(
+                f'With {obstacle} no hint is sent, so the memory of source "{source.name}" has no effect. '
+                f"See that the --machine_type has {format_size(source.memory)}."
+            )
+    if size := _size_of(machine_type):
+        needed = _needed(max(source.block_size for source in plan.sources.values()), size.cores)
+        if needed > size.memory:
+            logger.warning(
+                f"The {size.cores} cores of {machine_type} may need {format_size(needed)}, which is more than it has. "
+                "Choose a --machine_type with more memory for each core, or a smaller block_size."
+            )
+
+
+def _size_of(machine_type: str) -> Machine | None:
+    """Its cores and the most memory that it can have, if its name tells."""
+    if found := _CUSTOM_TYPE.search(machine_type):
+        return Machine(int(found[2]) * 2**20, int(found[1]))
+    if found := _LISTED_TYPE.search(machine_type):
+        return Machine(int(found[2]) * _GIB_A_CORE[found[1]] * 2**30, int(found[2]))
+    return None
+
+
+def _needed(block_size: int, cores: int) -> int:
+    return _MACHINE_BYTES + cores * (_BUNDLE_BYTES + _BUNDLE_BLOCKS * block_size)
+
+
+def _cores_for(memory: int) -> int:
+    """Dataflow takes `cpu_count` as exact, so it must be that of a machine which has this much memory."""
+    cores = _FEWEST_CORES
+    while cores * _GIB_A_CORE["highmem"] * 10**9 < memory:
+        cores *= 2
+    return cores

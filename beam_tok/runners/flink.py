@@ -1,22 +1,28 @@
-"""Defaults and launch checks for Beam's Flink runner."""
+"""Running on Flink: defaults, launch checks, and a job server that stops when the launch ends."""
 
+import contextlib
 import http.client
 import ipaddress
 import json
 import logging
 import os
 import shutil
+import threading
+import time
 import urllib.parse
 import urllib.request
 import zipfile
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from apache_beam.options.pipeline_options import FlinkRunnerOptions, JobServerOptions, PipelineOptions, PortableOptions
 
-from beam_tok.errors import ConfigError
-from beam_tok.wording import counted
+from beam_tok.errors import ConfigError, RunError, counted
+from beam_tok.runners import beam_internals
+from beam_tok.runners.failures import tidied
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -249,3 +255,61 @@ def _parse_cluster(overview: Any, listing: Any, config: Any) -> _Cluster:
 
 def _network_mb_per_slot(task_manager: Any) -> int:
     return task_manager["totalResource"]["networkMemory"] // max(task_manager["slotsNumber"], 1)
+
+
+_LINES_SHOWN = 20
+_GRPC_POLL_SECONDS = 0.3
+
+
+def tidy_flink_runner(cleanup: contextlib.ExitStack) -> Any:
+    def start(server: Any, logger: logging.Logger) -> Any:
+        with _listening(logger) as lines, _without_grpc_tracebacks():
+            try:
+                service = server.start()
+            except Exception as error:
+                time.sleep(_GRPC_POLL_SECONDS)
+                said = tidied("\n".join([str(error), *dict.fromkeys(lines)]))
+                raise RunError(
+                    "Beam's Flink job server did not start. Check Java and --flink_job_server_jar.", *said.splitlines()
+                ) from error
+        cleanup.callback(server.stop)
+        return service
+
+    return beam_internals.flink_runner(start)
+
+
+class _LastLines(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: deque[str] = deque(maxlen=_LINES_SHOWN)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not record.getMessage().startswith("\t"):  # a frame of Java's stack
+            self.lines.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def _listening(logger: logging.Logger) -> Iterator[deque[str]]:
+    handler, level = _LastLines(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield handler.lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _without_grpc_tracebacks() -> Iterator[None]:
+    previous = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if not beam_internals.is_closed_channel(failure.exc_value):
+            previous(failure)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        threading.excepthook = previous

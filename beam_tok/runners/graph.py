@@ -13,9 +13,10 @@ from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.shared import Shared
 
-from beam_tok.blocks import Block, from_ipc, to_ipc
+from beam_tok.arrays import from_ipc, to_ipc
+from beam_tok.block import Block
 from beam_tok.corpus.operations import Gather, Group, Lowered, Map, Operation, Spread, lower
-from beam_tok.job.job import Job
+from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import Pass
 from beam_tok.pipeline.worker import Worker
 

@@ -14,25 +14,24 @@ import beam_tok
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
-from beam_tok.job.job import Job
-from beam_tok.job.prepare import claim_output
-from beam_tok.packing.cuts import cut_warnings
+from beam_tok.output.manifest import Manifest, TokenizerInfo
+from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import passes
-from beam_tok.plan.drafting import draft_plan
-from beam_tok.plan.model import Draft
-from beam_tok.plan.older import finished_by_older_release
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.plan.model import Draft
+from beam_tok.pipeline.plan.older_releases import finished_by_older_release
+from beam_tok.pipeline.prepare import claim_output
 from beam_tok.runners import cluster, dataflow
+from beam_tok.runners.dataflow import hint_memory, pinning_libraries
 from beam_tok.runners.forking import Forker
 from beam_tok.runners.graph import run_passes
 from beam_tok.runners.local import run_locally
-from beam_tok.runners.memory import hint_memory
 from beam_tok.runners.options import parse_options, pipeline_options, runner_kind
 from beam_tok.runners.progress import Progress, reporting_progress
-from beam_tok.runners.shipping import pinning_libraries
-from beam_tok.shards.manifest import Manifest, TokenizerInfo
 from beam_tok.storage import absolute
-from beam_tok.tokenization.losses import loss_warnings
-from beam_tok.tokenization.saving import check_replaceable, save_model
+from beam_tok.tokens.lost_text import loss_warnings
+from beam_tok.tokens.packing import cut_warnings
+from beam_tok.tokens.training import check_replaceable, save_model
 
 logger = logging.getLogger(__name__)
 

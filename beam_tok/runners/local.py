@@ -21,16 +21,16 @@ from apache_beam.runners.runner import PipelineResult
 
 from beam_tok.cores import usable_cores
 from beam_tok.errors import RunError
-from beam_tok.job.job import Job, Local
+from beam_tok.pipeline.job import Job, Local
 from beam_tok.pipeline.passes import passes
-from beam_tok.plan.model import Plan
+from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.warm import warm
 from beam_tok.runners import beam_internals
 from beam_tok.runners.failures import MEMORY_ADVICE, error_from
 from beam_tok.runners.forking import Forker
 from beam_tok.runners.graph import run_passes
 from beam_tok.runners.relay import Receiver
-from beam_tok.tokenization.engines import has_compiled_tokenizers
-from beam_tok.warm import warm
+from beam_tok.tokens.engines import has_compiled_tokenizers
 
 logger = logging.getLogger(__name__)
 

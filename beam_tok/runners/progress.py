@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from beam_tok.corpus.operations import Reduce, Shuffle
 from beam_tok.errors import BeamTokError
-from beam_tok.job.job import Job
+from beam_tok.output.receipts import read_receipt
+from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import LAST_PASS, deciding_passes
+from beam_tok.pipeline.plan.workspace import REGROUPED
 from beam_tok.pipeline.worker import Worker
-from beam_tok.plan.workspace import REGROUPED
-from beam_tok.shards.receipts import read_receipt
 
 _POLL_SECONDS = 0.5
 

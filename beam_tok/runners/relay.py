@@ -5,7 +5,7 @@ import json
 import logging
 from pathlib import Path
 
-from beam_tok.sources import notices
+from beam_tok.sources import reader
 from beam_tok.storage.secrets import redact_urls
 
 _FILE = "warnings.jsonl"
@@ -17,7 +17,7 @@ class _Sender(logging.Handler):
         self._path = Path(folder, _FILE)
 
     def emit(self, record: logging.LogRecord) -> None:
-        source = getattr(record, notices.ABOUT, None)
+        source = getattr(record, reader.ABOUT, None)
         entry = record.name, record.levelno, redact_urls(record.getMessage()), source
         with contextlib.suppress(OSError), self._path.open("ab", buffering=0) as file:  # the run may be over
             file.write(json.dumps(entry).encode() + b"\n")
@@ -40,7 +40,7 @@ class Receiver:
                 self._place += len(line)
                 name, level, message, source = json.loads(line)
                 if source:
-                    notices.warn_once_about(tuple(source), message)
+                    reader.warn_once_about(tuple(source), message)
                 elif message not in self._given:
                     self._given.add(message)
                     logging.getLogger(name).log(level, message)

@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 from beam_tok.runners.beam_internals import OPTIONAL_IMPORTS, end_bundles_promptly, import_local_runner
-from beam_tok.storage.concurrency import let_requests_end
+from beam_tok.storage.remote import let_requests_end
 
 
 class _Hiding:

@@ -5,12 +5,11 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_tok.blocks import Block
-from beam_tok.blocks.reasons import USER_STEP
+from beam_tok.block import USER_STEP, Block
 from beam_tok.corpus.operations import Map, Operation
 from beam_tok.errors import ConfigError, listed
-from beam_tok.job.job import Job
 from beam_tok.pipeline import curating, own_steps, passes, tokenizing
+from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.graph import Operations, run_passes
 

@@ -1,23 +1,102 @@
-"""Gathering documents and bad records into one block."""
+"""Gathering documents and bad records into one block, and estimating its size."""
 
 from array import array
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
-from beam_tok.blocks import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, File, pooled
-from beam_tok.shards.folder import BAD_RECORDS
-from beam_tok.sources.batches import Documents
-from beam_tok.sources.fields import Column
-from beam_tok.sources.formats.base import BadRecord, NoDocument
+from beam_tok.arrays import Ints, pooled
+from beam_tok.block import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, File
+from beam_tok.output.folder import BAD_RECORDS
+from beam_tok.sources.fields import Column, column_value
+from beam_tok.sources.formats.base import BadRecord, Batch, NoDocument
 from beam_tok.sources.records import (
     has_lines,
 )
-from beam_tok.sources.weights import LIGHT, Weights, size_of
+
+LIGHT = 256  # bytes of a document's columns that never count, so that an id, a URL and a score move no block's end
+_NUMBER = 8
+
+
+def size_of(values: Iterable[Any]) -> int:
+    size = 0
+    for value in values:
+        if type(value) is not str:
+            size += _NUMBER
+        else:
+            size += len(value) if value.isascii() else len(value.encode(errors="replace"))
+    return size
+
+
+def most_size_of(column: list[Any]) -> int:
+    """No less than `size_of` gives for any one value of a column."""
+    texts = list(filter(None, column)) if str in map(type, column) else []
+    measured = texts if all(map(str.isascii, texts)) else (text.encode(errors="replace") for text in texts)
+    return max(_NUMBER, max(map(len, measured), default=0))
+
+
+class Weights(NamedTuple):
+    piece_size: int | None = None  # bytes of text in a packed row. Each piece of a document repeats its columns
+
+    def of(self, column_size: Any, text_size: Any) -> Any:
+        """For columns that are past `LIGHT`. It takes numbers, or arrays of them."""
+        return (column_size - LIGHT) * (1 + text_size // self.piece_size if self.piece_size else 1)
+
+    def of_rows(self, columns: pa.Table, text_sizes: Ints) -> Ints:
+        sizes = np.zeros(len(columns), np.int64)
+        for column in columns.columns:
+            is_text = pa.types.is_large_string(column.type)
+            sizes += pc.fill_null(pc.binary_length(column), _NUMBER).to_numpy() if is_text else _NUMBER
+        return np.asarray(self.of(np.maximum(sizes, LIGHT), text_sizes))
+
+
+_ID = Column("id", "id", "string")
+_AS_THEY_ARE = {"string": str, "bool": bool, "float": float}  # a whole number may be too large
+
+
+class Documents(NamedTuple):
+    text: bytes  # end to end
+    sizes: Ints
+    ids: list[str]
+    columns: list[list[Any]]
+    positions: Ints
+
+
+def documents_of(batch: Batch, text_field: str, id_field: str, columns: Sequence[Column]) -> Documents | None:
+    """None unless each record is good, and light in all but its text."""
+    if (texts := batch.texts(text_field)) is None or 0 in (text := b"".join(texts)):
+        return None
+    given = batch.values(id_field)
+    if given is None or float in map(type, given):  # a float may stand for a long whole number
+        return None
+    ids = _fitted(given, _ID)
+    values = [_fitted(batch.values(each.field), each) if each.field else [None] * len(texts) for each in columns]
+    if ids is None or None in values:
+        return None
+    if not any(ids):
+        ids = list(map(xxhash.xxh3_128_hexdigest, texts))
+    elif not all(ids):
+        ids = [id or xxhash.xxh3_128_hexdigest(own) for id, own in zip(ids, texts, strict=True)]
+    kept = [own for own in values if own is not None]
+    if sum(map(most_size_of, (ids, *kept))) > LIGHT:
+        return None
+    return Documents(text, np.fromiter(map(len, texts), np.int64, len(texts)), ids, kept, batch.positions)
+
+
+def _fitted(values: list[Any] | None, column: Column) -> list[Any] | None:
+    if values is None or set(map(type, values)) <= {_AS_THEY_ARE.get(column.type), type(None)}:
+        return values
+    try:
+        return [column_value(value, column) for value in values]
+    except BadRecord:
+        return None
+
 
 MAX_RECORDS_IN_BLOCK = 500_000  # bounds the memory that very short records take
 _SURELY_LIGHT = LIGHT // 4  # characters

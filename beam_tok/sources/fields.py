@@ -1,18 +1,116 @@
-"""Which fields a source needs, and taking the id and the kept columns out of a record."""
+"""Taking a document's text, id and columns from its record, or from partition folders such as lang=en/."""
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import orjson
 
 from beam_tok.config import SourceConfig
-from beam_tok.config.template import parse_template
+from beam_tok.config.source import Template, parse_template
 from beam_tok.errors import listed, suggest
-from beam_tok.sources.formats.base import BadRecord
-from beam_tok.sources.layouts import unwrapping
+from beam_tok.sources.formats.base import BadLayout, BadRecord, Record, Request, invalid_text
+
+_LOOKED_AT = 20  # entries
+_LABEL = 40  # characters; a longer string may be the text that was meant
+_FEW = 3  # paths, which are named one by one
+_DEEPEST = 4  # levels at which wrapped records are looked for
+# One in quotes is more likely code, or talk of it. The short ones are HTML too, unless they have a line to themselves.
+_SEPARATOR = re.compile(
+    rb"""<\|(?<!["'`]<\|)(?:endoftext|end_of_text|endofdoc|eos|eod)\|>(?!["'`])"""
+    rb"|<(?<![^\r\n]<)(?:/s|eos|eod|EOS|EOD)>(?![^\r\n])"
+)
+
+
+def separator_advice(text: bytes, source: SourceConfig) -> str | None:
+    """The fix for plain text that plainly has a mark between its documents."""
+    marks = [] if source.separator else list(itertools.islice(_SEPARATOR.finditer(text), 2))
+    if not marks or (len(marks) == 1 and text[marks[0].end() : marks[0].end() + 1] not in b"\r\n"):
+        return None
+    instead = "" if source.document == "file" else " in place of document"
+    return f'If {marks[0][0].decode()} stands between documents, set separator: "{marks[0][0].decode()}"{instead}.'
+
+
+def set_records(source: SourceConfig, *paths: str) -> str:
+    """The paths start at a record as it is read now. An empty one is the record itself."""
+    above = [path.strip(".") for path in source.records]
+    whole = [f"{top}.{path or '*'}".lstrip(".") for top in above for path in paths] or [path or "." for path in paths]
+    return f"set records: {orjson.dumps(whole if len(whole) > 1 else whole[0]).decode()}"
+
+
+def _items(value: Any) -> list[Any]:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    return list(itertools.islice(items, _LOOKED_AT))
+
+
+def is_numbered(value: Any) -> bool:
+    """As pandas writes a column, or with orient="index" a table."""
+    keys = list(itertools.islice(value, _LOOKED_AT)) if isinstance(value, Mapping) else []
+    return bool(keys) and all(str(key).isdecimal() for key in keys)
+
+
+def _holds_objects(value: Any) -> bool:
+    items = _items(value)
+    return any(items) and all(isinstance(item, dict | None) for item in items)
+
+
+def is_table(value: Any) -> bool:
+    """Whether it has columns that each map the same index to values, as pandas writes by default."""
+    columns = _items(value) if isinstance(value, Mapping) else []
+    if not columns or not all(isinstance(column, dict) for column in columns):
+        return False
+    return all(map(is_numbered, columns)) or (len(columns) > 1 and all(c.keys() == columns[0].keys() for c in columns))
+
+
+def _paths_to(value: Any, field: str, depth: int = 0) -> list[str]:
+    """The paths to lists of objects that have the field, and to several such objects under their ids."""
+    is_many = isinstance(value, list) or len(_items(value)) > 1
+    if is_many and _holds_objects(value) and any(field in item for item in _items(value) if item):
+        return [""]
+    if depth == _DEEPEST:
+        return []
+    if isinstance(value, list):
+        return list(dict.fromkeys(path for item in value[:3] for path in _paths_to(item, field, depth + 1) if path))
+    entries = itertools.islice(value.items(), _LOOKED_AT) if isinstance(value, Mapping) else ()
+    return [f"{key}.{path}".rstrip(".") for key, item in entries for path in _paths_to(item, field, depth + 1)]
+
+
+def unwrapping(record: Mapping[str, Any], field: str, source: SourceConfig) -> str | None:
+    """The fix for a record that lacks the text field because it wraps the real records."""
+    if paths := _paths_to(record, field.partition(".")[0]):
+        tails = {path.partition(".")[2] for path in paths}
+        nested = [value for value in _items(record) if value and isinstance(value, dict | list)]
+        if len(tails) == 1 and len(paths) == len(nested) > _FEW:
+            paths = [f"*.{min(tails)}".rstrip(".")]
+        return f"It wraps the records. To read them all, {set_records(source, *paths)}."
+    is_split = isinstance(record.get("data", record.get("index")), list) and {"columns", "index", "schema"} & {*record}
+    if is_split:
+        return f"It is a whole table. To read its rows, {set_records(source, 'data')}."
+    if is_table(record) or (is_numbered(record) and not source.records):
+        return f"It is a whole table. To read its rows, {set_records(source, '')}."
+    lists = [key for key, value in record.items() if isinstance(value, list) and _holds_objects(value)]
+    if len(lists) == 1 and not any(isinstance(value, str) and len(value) > _LABEL for value in record.values()):
+        fix = set_records(source, str(lists[0]))
+        return f'If each object in "{lists[0]}" is a document, {fix}. If not, name a field of text that it has.'
+    return None
+
+
+def splitting(record: Mapping[str, Any], value: Any, field: str, source: SourceConfig) -> str | None:
+    """The fix for a field that should hold text, and holds many things."""
+    if is_numbered(value) or (isinstance(value, dict) and is_table(record)):
+        table = set_records(source, field.rpartition(".")[0])
+        return f"That is a whole column of a table. To read its rows from JSON, {table}."
+    if isinstance(value, list) and (_holds_objects(value) or isinstance(value[0], list)):
+        return (
+            f"If each item is a document, {set_records(source, field)} and name the items' own field of text; "
+            "in other formats than JSON, write one item a row."
+        )
+    return None
+
 
 ABSENT: Any = object()
 _KEPT_DEPTH = 254  # what orjson writes
@@ -186,3 +284,148 @@ def as_string(value: Any) -> str:
         text = value.decode(errors="replace")
         return text if text.isprintable() and "\ufffd" not in text else value.hex()
     return str(value)
+
+
+TextMaker = Callable[[Mapping[str, Any]], str]
+
+
+def plain_field(source: SourceConfig) -> str | None:
+    """The field that, where it holds a string, is all there is to a document's text."""
+    is_plain = len(source.text_field) == 1 and source.template is None and not source.has_segments
+    return source.text_field[0] if is_plain else None
+
+
+def text_maker(source: SourceConfig) -> TextMaker:
+    """A function from a record to its text, which raises BadRecord. `text_fields` names what it reads."""
+    if source.template is not None:
+        return functools.partial(filled, parse_template(source.template), "template", source)
+    only = plain_field(source)
+
+    def text_of(record: Mapping[str, Any]) -> str:
+        if only and type(text := record.get(only)) is str:
+            return text
+        return _joined(record, source)
+
+    return text_of
+
+
+def filled(template: Template, setting: str, source: SourceConfig, record: Mapping[str, Any]) -> str:
+    """Where all fields are blank, so is the text: the template's own words are no document."""
+    values = field_values(template, setting, source, record)
+    is_blank = values and not any(value and not value.isspace() for value in values.values())
+    return "" if is_blank else template.fill(values)
+
+
+def field_values(template: Template, setting: str, source: SourceConfig, record: Mapping[str, Any]) -> dict[str, str]:
+    values = {}
+    for field in template.fields:
+        if type(value := record.get(field)) is not str:
+            if (value := lookup(record, field)) is ABSENT:
+                raise missing(record, field, setting, source)
+            if (value := _as_text(value, source, takes_scalars=True)) is None:
+                raise _not_text(record, field, setting, source)
+        values[field] = value
+    return values
+
+
+def _joined(record: Mapping[str, Any], source: SourceConfig) -> str:
+    parts = []
+    for field in dict.fromkeys(source.text_field):
+        if (value := lookup(record, field)) is not ABSENT:
+            text = _as_text(value, source, takes_scalars=False)
+            if text is None:
+                raise _not_text(record, field, "text_field", source)
+            parts.append(text)
+    if not parts:
+        raise missing(record, source.text_field[0], "text_field", source)
+    return source.text_separator.join(filter(None, parts))
+
+
+def _as_text(value: Any, source: SourceConfig, *, takes_scalars: bool) -> str | None:
+    """None for a value that has no plain form."""
+    if isinstance(value, str):
+        return value
+    if value is None or is_nan(value):
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode(source.encoding)
+        except UnicodeDecodeError as error:
+            raise invalid_text(error) from None
+    if isinstance(value, list):
+        if any(isinstance(item, list) for item in value):
+            return None
+        parts = [_as_text(item, source, takes_scalars=takes_scalars) for item in value]
+        return None if None in parts else source.text_separator.join(filter(None, parts))
+    return as_string(value) if takes_scalars and not isinstance(value, dict | tuple) else None
+
+
+def missing(record: Mapping[str, Any], field: str, setting: str, source: SourceConfig) -> BadRecord:
+    kind = BadLayout if wrapping_advice(record, field, source) else BadRecord
+    return kind("missing_field", absent_field(field, setting, field_names(record), record, source))
+
+
+def _not_text(record: Mapping[str, Any], field: str, setting: str, source: SourceConfig) -> BadRecord:
+    value = lookup(record, field)
+    problem = f'holds {type(value).__name__} in "{field}", not text'
+    if value and (fix := splitting(record, value, field, source)):
+        return BadLayout("wrong_type", f"{problem}. {fix}")
+    fix = "Set text_field to a field of text." if setting == "text_field" else f"In {setting}, name a plain value."
+    if value and isinstance(value, dict):
+        table = set_records(source, field.rpartition(".")[0])
+        problem += f" (found: {listed(f'{field}.{key}' for key in value)})"
+        fix = f"If those are the rows of a table in JSON, {table}. If not: {fix}"
+    return BadRecord("wrong_type", f"{problem}. {fix}")
+
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
+
+
+def _typed(text: str) -> Any:
+    """Only what would be written the same way again is more than text, so 007 and 1.10 stay as they are."""
+    if _WHOLE_NUMBER.fullmatch(text):
+        return int(text)
+    if _FRACTION.fullmatch(text) and str(float(text)) == text:
+        return float(text)
+    return {_NULL: None, "true": True, "false": False}.get(text, text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _values_in(folder: str) -> dict[str, Any]:
+    pairs = (name.partition("=") for name in folder.split("/"))
+    return {unquote(key): _typed(unquote(value)) for key, equals, value in pairs if key and equals}
+
+
+def partition_of(path: str) -> Mapping[str, Any]:
+    """Of two folders with one key, the inner one counts."""
+    if path.startswith(("http://", "https://")):
+        path = unquote(urlsplit(path).path)
+    return _values_in(path.rpartition("/")[0]) if "=" in path else {}
+
+
+def folder_fields(path: str, fields: Iterable[str]) -> dict[str, Any]:
+    """The values of those fields that the file's folders give."""
+    partition = partition_of(path)
+    return {field: partition[key] for field in fields if partition and (key := match_key(field, tuple(partition)))}
+
+
+def with_folder_fields(records: Iterable[Record], given: Mapping[str, Any], request: Request) -> Iterator[Record]:
+    """A record's own value wins, unless it is null."""
+    may_warn = True
+    for position, record in records:
+        if isinstance(record, BadRecord):
+            yield position, record
+            continue
+        filled = dict(record)
+        for field, value in given.items():
+            if (own := lookup(record, field)) is ABSENT or own is None:
+                filled[field] = value
+            elif may_warn and own != value and isinstance(own, str | int | float) and own != as_string(value):
+                may_warn = False
+                request.warn(
+                    f'{request.span.file.path}: its own "{field}" differs from that of its folder. '
+                    "The file's value is used; to use the folder's, rename one of them."
+                )
+        yield position, filled

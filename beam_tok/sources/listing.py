@@ -1,35 +1,208 @@
-"""Listing a source's data files, from its paths or its Hub dataset, without what we wrote ourselves."""
+"""Listing a source's data files from its files, folders, patterns, path lists or Hub dataset."""
 
 import contextlib
+import io
 import logging
+import os
 import re
+import statistics
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
-from beam_tok.blocks import File
+import orjson
+
+from beam_tok.block import UNMEASURED, File
 from beam_tok.config import SourceConfig
-from beam_tok.errors import ConfigError, InputError, listed
-from beam_tok.shards.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS
-from beam_tok.sources import content, hub
-from beam_tok.sources.archives.choosing import with_members, with_tars_marked
+from beam_tok.config.values import format_size
+from beam_tok.errors import ConfigError, InputError, listed, suggest
+from beam_tok.output.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.sources import hub
+from beam_tok.sources.archives.selection import with_members, with_tars_marked
+from beam_tok.sources.exclusions import IgnoreFiles, own_files, own_reports
 from beam_tok.sources.formats.registry import describe_name
-from beam_tok.sources.gitignore import IgnoreFiles
 from beam_tok.sources.hub.source import from_hub, hub_token
-from beam_tok.sources.own_files import own_files, own_reports
-from beam_tok.sources.paths import Listing, expand, why_empty
+from beam_tok.sources.records import open_file
 from beam_tok.sources.selection import (
+    PATH_LIST,
     Listed,
     PassedOver,
     Selection,
     eligible,
+    find_table,
     select_files,
+    selection_warnings,
 )
-from beam_tok.sources.selection_checks import selection_warnings
-from beam_tok.sources.tables import find_table
-from beam_tok.storage import Storage, absolute, is_local, join, protocol_of
-from beam_tok.storage.concurrency import at_once
+from beam_tok.sources.streams import LFS_POINTER, is_lfs_pointer
+from beam_tok.storage import Entry, Storage, absolute, is_local, join, protocol_of
+from beam_tok.storage.remote import at_once
+from beam_tok.storage.secrets import redact_urls
 from beam_tok.storage.urls import base_name
 
 logger = logging.getLogger(__name__)
+
+
+LARGEST_LIST = 256 * 10**6  # unpacked; a crawl's is 12 MB
+MOST_MEASURED = 256  # remote files; asking about each of 100,000 would take minutes, and meet rate limits
+_TYPICAL_FILES = 8
+_CONTROL = re.compile(r"[\x00-\x1f]")
+
+
+def is_path_list(given: str, source: SourceConfig) -> bool:
+    """Whether a path is a list by its name. As `format: text`, it is read as any text is."""
+    return bool(PATH_LIST.fullmatch(base_name(given).lower())) and "*" not in given and source.format != "text"
+
+
+def listed_files(given: str, base: str | None, source: SourceConfig, storage: Storage) -> list[Listed]:
+    """The files of the list `given`. Without a `base`, the list's own place must show what its lines start from."""
+    url = absolute(given)
+    lines = _read_lines(url, source, storage)
+    base = absolute(base) if base else _base_of(url, next(iter(lines)), storage)
+    unasked = [Listed(Entry(_url_of(*each, base, url), None, ""), each[0], each[0], True) for each in lines.items()]
+    wanted = eligible(unasked, source, any_extension=True)
+    is_short = len(wanted) <= MOST_MEASURED or all(is_local(each.entry.path) for each in wanted)
+    first = MOST_MEASURED if source.limit else _TYPICAL_FILES  # under a limit, no worker notes what it has read
+    entries = _measure(wanted if is_short else sorted(wanted, key=lambda each: each.entry.path)[:first], url, storage)
+    if not is_short:
+        size = int(statistics.median(entry.size or 0 for entry in entries.values()))
+        guessed = {each.entry.path: Entry(each.entry.path, size or None, UNMEASURED) for each in wanted}
+        entries = guessed | entries if source.limit else guessed
+    return [each._replace(entry=entries.get(each.entry.path, each.entry)) for each in unasked]
+
+
+def _read_lines(url: str, source: SourceConfig, storage: Storage) -> dict[str, int]:
+    """Each distinct path, with the number of its line."""
+    if (entry := storage.stat(url)) is None:
+        raise ConfigError(f'No file was found at {url}, the list of paths of source "{source.name}". Check its path.')
+    name = base_name(url)
+    file = File(url, name, entry.size or 0, entry.version, "text", describe_name(name)[2], not is_local(url))
+    with open_file(file, SourceConfig(name=source.name), storage) as (stream, _):
+        content = io.BytesIO()
+        while content.tell() <= LARGEST_LIST and (piece := stream.read(1 << 20)):
+            content.write(piece)
+    if content.tell() > LARGEST_LIST:
+        raise InputError(f"{url} is over {format_size(LARGEST_LIST)}, the limit for a list of paths. Split it up.")
+    text = content.getvalue().decode("utf-8-sig", "replace")
+    lines: dict[str, int] = {}
+    for number, line in enumerate(map(str.strip, io.StringIO(text, newline=None)), 1):
+        if "\ufffd" in line or _CONTROL.search(line):
+            raise InputError(f"{url} line {number} is not a path. Save the list as UTF-8, with one path a line.")
+        if line and not line.startswith("#"):
+            lines.setdefault(line.removeprefix("./"), number)
+    if not lines:
+        raise ConfigError(f"{url} lists no paths. Write one a line.")
+    return lines
+
+
+def _base_of(url: str, first: str, storage: Storage) -> str:
+    """A crawl's list lies in the tree that it describes: at BASE/crawl-data/..., as its files do."""
+    folder = url.rpartition("/")[0]
+    above, found, _ = f"{folder}/".rpartition(f"/{first.partition('/')[0]}/")
+    if found and not above.endswith("/"):
+        return above or "/"
+    if "://" in first or first.startswith("/") or storage.stat(join(folder, first)):
+        return folder
+    raise ConfigError(
+        f"{url} is a list of paths such as {first}, and it is not clear where those lie. Give the list as path_list, "
+        "and as path the place that they start from, such as https://data.commoncrawl.org or your own copy's folder."
+    )
+
+
+def _url_of(line: str, number: int, base: str, url: str) -> str:
+    is_whole = "://" in line or (line.startswith("/") and is_local(base))
+    path = absolute(line) if is_whole else join(base, line.lstrip("/"))
+    if ("?" in line or "@" in line) and redact_urls(path) != path:
+        raise ConfigError(f"{url} line {number} holds a password or signature. Move it to storage_options.")
+    # Whoever wrote a remote list must not choose which local files are read, or which hosts get our headers.
+    if not is_local(url) and (".." in line.split("/") or not path.startswith(join(base, ""))):
+        raise ConfigError(f"{url} line {number} leads outside {base}. If you trust the list, give a local copy of it.")
+    return path
+
+
+def _measure(files: list[Listed], url: str, storage: Storage) -> dict[str, Entry]:
+    paths = [each.entry.path for each in files]
+    entries = list((map if all(map(is_local, paths)) else at_once)(storage.stat, paths))
+    if missing := [path for path, entry in zip(paths, entries, strict=True) if entry is None]:
+        raise ConfigError(
+            f"{url} lists {missing[0]}, which is not there ({len(missing):,} of {len(paths):,} checked are not). "
+            "Set path to the place that its lines start from, with the list as path_list; or shorten the list."
+        )
+    return {entry.path: entry for entry in entries if entry}
+
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+class Listing(NamedTuple):
+    candidates: list[Listed]
+    root: str  # the folder that was given, or in which a pattern starts; a file that was named is its own
+    pattern: str = ""  # what follows the root
+
+
+def expand(given: str, url: str, source: SourceConfig, storage: Storage) -> Listing:
+    if source.path_list:
+        return Listing(listed_files(source.path_list, url, source, storage), url)
+    if is_path_list(given, source) and storage.stat(url):
+        return Listing(listed_files(url, None, source, storage), url)
+    is_web = protocol_of(url) == "https"
+    wildcard = None if is_web or (is_local(url) and os.path.exists(url)) else _first_wildcard(given, url)
+    if (wildcard is None or "*" not in given) and (entry := storage.stat(url)):
+        return Listing([Listed(entry, base_name(url), given, True)], url)
+    if is_web:
+        return Listing([], url)
+    if wildcard is None:
+        root = _split_folder(url, source, storage)
+        entries = storage.find(root)
+    else:
+        root = url[:wildcard].rpartition("/")[0]
+        entries = storage.glob(url, literal_part=len(root))
+    given_root = os.path.relpath(root).replace(os.sep, "/") if is_local(url) and not os.path.isabs(given) else root
+    names = [entry.path[len(join(root, "")) :] for entry in entries]
+    found = [Listed(entry, name, join(given_root, name), False) for entry, name in zip(entries, names, strict=True)]
+    return Listing(found, root, "" if wildcard is None else url[len(root) :])
+
+
+def _first_wildcard(given: str, url: str) -> int | None:
+    """Where the pattern starts in the URL. Brackets in the working folder's own name are no pattern."""
+    match = _WILDCARD.search(given)
+    if match is None:
+        return None
+    folder = given[: match.start()].replace(os.sep, "/").rpartition("/")
+    known = len(absolute(folder[0] + folder[1] or ".")) if is_local(url) else 0
+    return (_WILDCARD.search(url, known) or match).start()
+
+
+def _split_folder(folder: str, source: SourceConfig, storage: Storage) -> str:
+    """A `DatasetDict` that was saved to disk has a folder for each split."""
+    index = join(folder, "dataset_dict.json")
+    if not storage.stat(index):
+        if source.split:
+            raise ConfigError(f"{folder} is no saved DatasetDict, so split has no meaning there. Use path or exclude.")
+        return folder
+    try:
+        splits = [str(split) for split in orjson.loads(storage.read(index))["splits"]]
+        chosen = source.split or ("train" if "train" in splits else splits[0])
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{index} is damaged. Save the dataset again, or give one split's folder.") from None
+    if chosen not in splits:
+        raise ConfigError(f'{folder} has no split "{chosen}". Set split to one of: {listed(splits)}.')
+    if not source.split and splits != ["train"]:
+        logger.warning(f'{folder} has the splits {listed(splits)}; reading "{chosen}". Set split to choose.')
+    return join(folder, chosen)
+
+
+def why_empty(given: str, url: str) -> str:
+    if protocol_of(url) == "https":
+        return " A web address must name a file; list several in path."
+    if not is_local(url):
+        return " Check the path."
+    if os.path.exists(url) and not os.path.isdir(url):
+        return " A pipe or a device can't be read; save its data to a file."
+    parent, _, name = url.rpartition("/")
+    if os.path.isdir(parent) and not os.path.exists(url) and (nearest := suggest(name, os.listdir(parent))):
+        return nearest
+    hub_name = " For a Hub dataset, set dataset instead." if re.fullmatch(r"[\w.-]+/[\w.-]+", given) else ""
+    return f" Paths are relative to the working folder.{hub_name}"
+
 
 _POINTERS_TRIED = 3  # of each format
 _USUAL_POINTER_SIZES = range(126, 153)
@@ -196,8 +369,8 @@ def _refuse_pointers_among_kinds(possible: list[Listed], source: SourceConfig, s
             continue
         for entry in suspects[:_POINTERS_TRIED]:
             with contextlib.suppress(OSError):
-                if content.is_lfs_pointer(storage.read(entry.path)):
-                    raise InputError(f"{entry.path} {content.LFS_POINTER}")
+                if is_lfs_pointer(storage.read(entry.path)):
+                    raise InputError(f"{entry.path} {LFS_POINTER}")
 
 
 def _marking_downloads(files: list[File], storage: Storage) -> list[File]:

@@ -1,37 +1,127 @@
-"""Turning a unit's records into blocks."""
+"""Reading a unit's records, from files or archive members, into blocks."""
 
 import contextlib
 import functools
+import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
-from beam_tok.blocks import Block, BlockKey, File, Span, Unit
+from beam_tok.block import Block, BlockKey, File, Span, Unit
 from beam_tok.config import SourceConfig
-from beam_tok.sources.batches import Documents, documents_of
-from beam_tok.sources.builder import BlockBuilder, Document
-from beam_tok.sources.content import FULL_OF_NULS, HEAD_SIZE, is_binary
-from beam_tok.sources.fetching import fetched
-from beam_tok.sources.fields import Column, column_value, id_of, lookup, text_fields
-from beam_tok.sources.formats.base import BadRecord, Batch, NoDocument, Record, Request
-from beam_tok.sources.formats.registry import FORMATS
-from beam_tok.sources.notices import warn_once
-from beam_tok.sources.partitions import folder_fields, with_folder_fields
-from beam_tok.sources.placed import bad_record_error, open_records
-from beam_tok.sources.readings import LoggingStorage, ReadLog
+from beam_tok.sources.archives.members import Walk, read_archive
+from beam_tok.sources.builder import BlockBuilder, Document, Documents, Weights, documents_of
+from beam_tok.sources.fields import (
+    Column,
+    TextMaker,
+    column_value,
+    folder_fields,
+    id_of,
+    lookup,
+    plain_field,
+    text_fields,
+    text_maker,
+    with_folder_fields,
+)
+from beam_tok.sources.fingerprints import LoggingStorage, ReadLog
+from beam_tok.sources.formats.base import BadLayout, BadRecord, Batch, NoDocument, Record, Request, line_number
+from beam_tok.sources.formats.registry import FORMATS, WEB_FORMATS
+from beam_tok.sources.prefetch import fetched
 from beam_tok.sources.records import (
+    FileError,
     Placed,
+    Read,
+    as_text_advice,
     check_head,
     check_unchanged,
+    has_lines,
+    is_binary_file,
     open_file,
     read_records,
     stored_path,
 )
-from beam_tok.sources.texts import TextMaker, plain_field, text_maker
-from beam_tok.sources.weights import Weights
-from beam_tok.storage import Storage, is_local
+from beam_tok.sources.streams import FULL_OF_NULS, HEAD_SIZE, is_binary
+from beam_tok.storage import Storage, absolute, is_local
+from beam_tok.storage.secrets import redact_urls
+
+logger = logging.getLogger(__name__)
+
+
+ABOUT = "about_source"  # the attribute of a log record that holds its source's key
+_MOST = 5  # for a source, in each process
+
+Key = tuple[str, ...]
+_given: dict[Key, set[str]] = defaultdict(set)
+
+
+def _key(source: SourceConfig) -> Key:
+    return tuple(redact_urls(part or "") for part in (source.name, source.dataset, *source.path))
+
+
+def warn_anew(source: SourceConfig, messages: list[str]) -> None:
+    """At a launch, which may not be this process's first."""
+    _given[_key(source)].clear()
+    for message in messages:
+        warn_once(source, message)
+
+
+def warn_once(source: SourceConfig, message: str) -> None:
+    warn_once_about(_key(source), message)
+
+
+def warn_once_about(key: Key, message: str) -> None:
+    given, message = _given[key], redact_urls(message)
+    if message not in given and len(given) < _MOST:
+        given.add(message)
+        logger.warning(message, extra={ABOUT: key})
+
+
+class Opened(NamedTuple):
+    records: Iterator[Placed]
+    stream: IO[bytes]
+    stored: IO[bytes]  # beneath the stream
+
+
+@contextlib.contextmanager
+def open_records(request: Request, storage: Storage, read: Read) -> Iterator[Opened]:
+    """`read` is given the file, or each of its members that is data."""
+    file, source = request.span.file, request.source
+    is_alone = len(source.path) == 1 and source.path[0].endswith(file.name) and absolute(source.path[0]) == file.path
+    if file.members or not is_alone:  # skipping the only file is no help
+        read = functools.partial(_unless_binary, read)
+    with open_file(file, source, storage) as (stream, stored):
+        if file.members:
+            with contextlib.closing(read_archive(stream, stored, file.members, request, read)) as records:
+                yield Opened(records, stream, stored)
+        else:
+            yield Opened(((file, position, record) for position, record in read(stream, request)), stream, stored)
+
+
+def _unless_binary(read: Read, stream: IO[bytes], request: Request) -> Iterator[Record]:
+    return iter([(0, NoDocument("binary_file"))]) if is_binary_file(stream, request) else read(stream, request)
+
+
+def bad_record_error(bad: BadRecord, file: File, position: int, source: SourceConfig, storage: Storage) -> FileError:
+    item = "record" if file.format in WEB_FORMATS else "row"
+    place = f"line {_line_at(position, file, source, storage)}" if has_lines(file) else f"{item} {position + 1}"
+    skipping = "" if isinstance(bad, BadLayout) else " To skip such records, set on_bad_record: skip."
+    return FileError(f"{file.path} {place} {bad.problem}{as_text_advice(file, source)}{skipping}", stored_path(file))
+
+
+def _line_at(position: int, file: File, source: SourceConfig, storage: Storage) -> int:
+    archive = file.within.archive if file.within else file
+    with open_file(archive, source, storage) as (stream, stored):
+        if not archive.members:
+            return line_number(stream, position)
+        for member in Walk(archive, archive.members, source, stored).members(stream):
+            if member.file.within == file.within:
+                with member.open() as content:
+                    return line_number(content, position)
+    raise FileError(f"{archive.path} changed while it was read. Run the same command again.", archive.path)
+
 
 FED = "fed"  # the format of records that come from a pipeline, not from a file
 _SLACK = 1 << 20  # for the record that ends a block

@@ -9,15 +9,27 @@ from typing import IO, Any, cast
 
 import pyarrow as pa
 
-from beam_tok.blocks import UNMEASURED, File
+from beam_tok.block import UNMEASURED, File
 from beam_tok.config import SourceConfig
 from beam_tok.errors import InputError
-from beam_tok.sources import content
-from beam_tok.sources.archives.names import archive_named
 from beam_tok.sources.formats.base import BadFile, BadRecord, Record, Request
-from beam_tok.sources.formats.registry import FORMATS, describe_name
+from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name
 from beam_tok.sources.selection import has_extension
-from beam_tok.sources.streams import as_utf8, open_stored
+from beam_tok.sources.streams import (
+    BINARY_HEAD_SIZE,
+    FULL_OF_NULS,
+    LFS_POINTER,
+    POINTER_SIZES,
+    TAR_ARCHIVE,
+    WARC_FILE,
+    as_utf8,
+    is_binary,
+    is_lfs_pointer,
+    is_tar,
+    is_warc,
+    open_stored,
+    starts_as_binary,
+)
 from beam_tok.storage import Entry, Storage
 from beam_tok.storage.remote import StoreError
 
@@ -76,13 +88,13 @@ def open_file(file: File, source: SourceConfig, storage: Storage) -> Iterator[tu
     """Yield the stream for the file's format, and the stored bytes beneath it. Failures name the file."""
     streams = is_streamed(file)
     with explained(file, source), open_stored(file, storage, is_text=streams or file.format == "zip") as stored:
-        if (file.size in content.POINTER_SIZES or file.download) and content.is_lfs_pointer(_head(stored)):
-            raise BadFile(content.LFS_POINTER)
+        if (file.size in POINTER_SIZES or file.download) and is_lfs_pointer(_head(stored)):
+            raise BadFile(LFS_POINTER)
         with as_utf8(stored, file.compression, encoding_of(file, source)) if streams else stored as stream:
             yield stream, stored
 
 
-def _head(stream: IO[bytes], size: int = content.POINTER_SIZES.stop) -> bytes:
+def _head(stream: IO[bytes], size: int = POINTER_SIZES.stop) -> bytes:
     return cast("io.BufferedReader", stream).peek(size)[:size]
 
 
@@ -95,13 +107,13 @@ def check_head(stream: IO[bytes], request: Request) -> None:
     file = request.span.file
     if has_lines(file) and not request.span.start:
         head = _head(stream)
-        if content.is_tar(head):
-            raise BadFile(content.TAR_ARCHIVE)
-        if content.is_warc(head):
-            raise BadFile(content.WARC_FILE)
+        if is_tar(head):
+            raise BadFile(TAR_ARCHIVE)
+        if is_warc(head):
+            raise BadFile(WARC_FILE)
         is_one_record = file.format == "text" and not FORMATS["text"].splits(request.source)  # which can be skipped
-        if not is_one_record and content.is_binary(head):
-            raise BadFile(f"line 1 {content.FULL_OF_NULS}")
+        if not is_one_record and is_binary(head):
+            raise BadFile(f"line 1 {FULL_OF_NULS}")
 
 
 def is_binary_file(stream: IO[bytes], request: Request) -> bool:
@@ -109,9 +121,9 @@ def is_binary_file(stream: IO[bytes], request: Request) -> bool:
     file, source = request.span.file, request.source
     if file.format != "text" or source.document != "file" or source.separator is not None:
         return False
-    head = _head(stream, content.BINARY_HEAD_SIZE)
+    head = _head(stream, BINARY_HEAD_SIZE)
     is_named_as_text = describe_name(file.name)[1] == "text"
-    if content.is_tar(head) or not content.starts_as_binary(head, is_named_as_text=is_named_as_text):
+    if is_tar(head) or not starts_as_binary(head, is_named_as_text=is_named_as_text):
         return False
     if is_named_as_text or has_extension(file.name, source.extensions):
         request.warn(f"{file.path} is skipped as binary. If it is text, convert it to UTF-8, or set encoding.")

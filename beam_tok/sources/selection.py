@@ -1,19 +1,28 @@
-"""Choosing which of the listed files are data."""
+"""Choosing which of the listed files are data, and checking for table formats and other likely mistakes."""
 
+import contextlib
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from beam_tok.blocks import File
+from beam_tok.block import File
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, listed
-from beam_tok.shards.folder import CACHE
-from beam_tok.sources.archives.names import archive_named
-from beam_tok.sources.formats.registry import FORMATS, WEB_FORMATS, describe_name, reads_markup_as_text
-from beam_tok.storage import Entry, is_local
+from beam_tok.output.folder import CACHE
+from beam_tok.sources.formats.registry import (
+    ARCHIVES,
+    FORMATS,
+    WEB_FORMATS,
+    archive_named,
+    describe_name,
+    reads_markup_as_text,
+)
+from beam_tok.storage import Entry, Storage, is_local, protocol_of
+from beam_tok.storage.remote import at_once
+from beam_tok.storage.urls import real_places
 
 MAIN_KIND_SHARE = 0.9  # of a folder's bytes: what one format must hold to be read without `extensions`
 COMPRESSION_RATIO = 4  # assumed wherever a file's text has to be guessed from its size
@@ -283,3 +292,102 @@ def _as_file(candidate: Listed, source: SourceConfig) -> File:
     # A store that unpacks a file as it serves it still lists the packed size.
     download = entry.size is None or (packing != compression == "none" and not is_local(entry.path))
     return File(entry.path, candidate.name, entry.size or 0, entry.version, format, compression, download)
+
+
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
+
+
+def selection_warnings(files: list[File], skipped: list[tuple[str, str]], source: SourceConfig) -> list[str]:
+    warnings = []
+    is_tree = source.document == "file" and files[0].format == "text"
+    words = {word for file in files for word in _SPLIT_WORD.findall(file.name.lower())}
+    if "train" in words and len(words) > 1 and not (is_tree and len(files) > 1000):
+        others = " and ".join(sorted(words - {"train"}))
+        warnings.append(f"both train and {others} files are being read. To leave some out, set exclude.")
+    stems = Counter(file.path.rpartition(".")[0] if file.compression != "none" else file.path for file in files)
+    if twice := [stem for stem, count in stems.items() if count > 1 and source.compression == "auto"]:
+        warnings.append(f"{twice[0]} is there in two compressions, and both are read. To read one, set extensions.")
+    if empty := [file.path for file in files if not file.size and not file.download and file.format != "text"]:
+        warnings.append(f"{len(empty):,} file(s) such as {empty[0]} are empty. If an export failed, repeat it.")
+    if files[0].format == "text" and source.text_field != ("text",):
+        warnings.append(f"{files[0].path} is read as plain text, which has no fields. If it holds records, set format.")
+    is_code = any(
+        describe_name(f"name{each}")[1] is None and not archive_named(f"name{each}") for each in source.extensions
+    )
+    if source.extensions and not (is_code or source.format or source.extract):
+        markup = (file.path for file in files if file.format == "text" and describe_name(file.name)[1] == "html")
+        if page := next(markup, None):
+            warnings.append(f"{page} keeps its markup. To extract pages, give them a source of their own.")
+    formats = {file.format for file in files} - {"text"}
+    alike = [n for n, reason in skipped if reason == "other extension" and describe_name(n)[1] in formats]
+    if alike:
+        warnings.append(f"{len(alike):,} file(s) such as {alike[0]} are skipped. To read them, add to extensions.")
+    unopened = [n for n, reason in skipped if reason.startswith(("not ", "other ext")) and archive_named(n)]
+    if unopened and not any(file.format in ARCHIVES for file in files):
+        warnings.append(
+            f"{len(unopened):,} archive(s) such as {unopened[0]} are skipped. To open them, add to extensions."
+        )
+    return [f'Source "{source.name}": {warning}' for warning in warnings]
+
+
+_LOG = re.compile(
+    r"/(?:(?P<delta>_delta_log/)|(?P<hudi>\.hoodie/)"
+    r"|(?P<iceberg>metadata/(?:v\d+|\d+-[^/]+?)(?:\.gz)?\.metadata\.json(?:\.gz)?$))"
+)
+_NAMES = {"delta": "a Delta Lake", "hudi": "an Apache Hudi", "iceberg": "an Apache Iceberg"}
+
+
+class Table(NamedTuple):
+    folder: str
+    kind: str
+
+    @property
+    def problem(self) -> str:
+        return f"{self.folder} is {_NAMES[self.kind]} table, whose Parquet files also hold replaced and deleted rows."
+
+    @property
+    def fix(self) -> str:
+        ways = f'spark.read.format("{self.kind}").load(TABLE).write.parquet(NEW)'
+        if self.kind == "delta":
+            ways += (
+                " or pyarrow.dataset.write_dataset(deltalake.DeltaTable(TABLE).to_pyarrow_dataset(), NEW, "
+                'format="parquet")'
+            )
+        return f"Write its current rows to a folder outside it, and give that folder: {ways}"
+
+
+def find_table(
+    files: list[str], storage: Storage, listed: Iterable[str] = (), whole: str | None = None
+) -> Table | None:
+    """A table in which one of the files lies, or to which a link leads.
+
+    `listed` has all paths below `whole`, so that needs no request.
+    """
+    elsewhere = sorted(set(real_places(filter(is_local, files))).difference(files))
+    return _table_above(files, storage, listed, whole) or _table_above(elsewhere, storage, (), None)
+
+
+def _table_above(files: list[str], storage: Storage, listed: Iterable[str], whole: str | None) -> Table | None:
+    if not files:
+        return None
+    folders = folders_above(files)
+    unknown = [folder for folder in folders if not (whole and f"{folder}/".startswith(f"{whole}/"))]
+    logs = at_once(lambda folder: _logs_in(folder, f"{folder}/data" in folders, storage), unknown)
+    tables = {*tables_logged_by(listed), *tables_logged_by(path for paths in logs for path in paths)}
+    return min((table for table in tables if table.folder in folders), default=None)
+
+
+def tables_logged_by(paths: Iterable[str]) -> Iterator[Table]:
+    return (Table(log.string[: log.start()], str(log.lastgroup)) for log in map(_LOG.search, paths) if log)
+
+
+def _logs_in(folder: str, has_data_folder: bool, storage: Storage) -> list[str]:
+    is_partition = "=" in folder.rpartition("/")[2] and protocol_of(folder) != "file"  # they are many, and no table
+    if is_partition or protocol_of(folder) == "https" or (protocol_of(folder) == "hf" and "@" not in folder):
+        return []
+    with contextlib.suppress(OSError):  # access may end above the source's own folder
+        found = storage.find(f"{folder}/_delta_log") or storage.find(f"{folder}/.hoodie")
+        if not found and has_data_folder:
+            found = storage.glob(f"{folder}/metadata/*.metadata.json*", literal_part=len(folder))
+        return [entry.path for entry in found]
+    return []

@@ -1,6 +1,7 @@
-"""Reading, writing and listing files, wherever they lie."""
+"""Reading, listing and atomically writing files, on a local disk or a remote store."""
 
 import contextlib
+import errno
 import glob
 import io
 import os
@@ -8,19 +9,63 @@ import re
 import shutil
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from stat import S_ISREG
 from typing import IO, Any, NamedTuple, TypeVar
 
-from beam_tok.storage.atomic import Guard, temporary_in, unguarded, upload_and_move, write_local
-from beam_tok.storage.concurrency import REQUESTS_AT_ONCE, at_once
 from beam_tok.storage.filesystems import filesystem_for
-from beam_tok.storage.ranges import Fetch, Range, RangeReader
-from beam_tok.storage.remote import StoreError, retrying
+from beam_tok.storage.remote import REQUESTS_AT_ONCE, Fetch, Range, RangeReader, StoreError, at_once, retrying
 from beam_tok.storage.secrets import reveal
 from beam_tok.storage.urls import is_local, join, protocol_of
+
+Guard = Callable[[], None]  # raises an error if a change may not be made
+
+_COPIED_AT_ONCE = 1 << 20
+
+
+def unguarded() -> None:
+    pass
+
+
+def temporary_in(folder: str) -> str:
+    return join(folder, f".beam_tok-{uuid.uuid4().hex}.tmp")
+
+
+def is_temporary(path: str) -> bool:
+    """Whether a write that was cut short left this file. The first release's had no prefix."""
+    return bool(re.search(r"(^|/)\.beam_tok(-|/tmp/)[0-9a-f]{32}\.tmp$", path))
+
+
+def write_local(
+    path: str, parts: Iterable[bytes | memoryview], temporary_folder: str, guard: Guard = unguarded
+) -> None:
+    os.makedirs(temporary_folder, exist_ok=True)
+    temporary, folder = temporary_in(temporary_folder), os.path.dirname(path)
+    try:
+        with open(temporary, "wb") as stream:
+            stream.writelines(parts)
+        guard()
+        os.makedirs(folder, exist_ok=True)
+        os.replace(temporary, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV or temporary_folder == folder:
+            raise
+        with open(temporary, "rb") as stream:  # the folder is a link to another disk, or a mount
+            write_local(path, iter(lambda: stream.read(_COPIED_AT_ONCE), b""), folder, guard)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(temporary)
+
+
+def upload_and_move(filesystem: Any, path: str, content: bytes | memoryview, temporary: str) -> None:
+    for target in (temporary, path):
+        filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+    filesystem.pipe_file(temporary, bytes(content))
+    filesystem.mv(temporary, path)
+
 
 T = TypeVar("T")
 

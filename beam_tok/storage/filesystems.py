@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import quote
 
 from beam_tok.errors import ConfigError, missing_extra, suggest
-from beam_tok.storage.concurrency import REQUESTS_AT_ONCE
 from beam_tok.storage.hub import HubFileSystem, is_in_repository
+from beam_tok.storage.remote import REQUESTS_AT_ONCE
 from beam_tok.storage.urls import protocol_of
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}

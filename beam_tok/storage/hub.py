@@ -1,16 +1,212 @@
-"""The files of Hub repositories, read without API calls and with about one resolver call a file."""
+"""Listing and reading Hugging Face Hub repositories with few requests."""
 
+import contextlib
 import functools
 import io
+import logging
+import posixpath
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote, urljoin, urlsplit
 
-from beam_tok.storage.hub_client import HubError, HubRepo, hub_repo, redirect_of
-from beam_tok.storage.hub_tree import HubTree, Node, fixed_folder
+from beam_tok.errors import ConfigError, RunError
+from beam_tok.storage.remote import retrying
+
+_SILENCE_SECONDS = 60
+_MOST_REDIRECTS = 10
+_LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
+
+
+class HubError(OSError):
+    """An answer that is no success."""
+
+    def __init__(self, message: str, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    """A repository at a revision. No `token` means the user's saved one."""
+
+    kind: str
+    name: str
+    revision: str
+    endpoint: str
+    token: str | None = field(repr=False)
+
+    def api_url(self, route: str) -> str:
+        return f"{self.endpoint}/api/{self.kind}s/{self.name}/{route}"
+
+    def file_url(self, path: str) -> str:
+        return f"{self._page}/resolve/{quote(self.revision, safe='')}/{quote(path)}"
+
+    @property
+    def _page(self) -> str:
+        return f"{self.endpoint}/{self.name}" if self.kind == "model" else f"{self.endpoint}/{self.kind}s/{self.name}"
+
+    def is_on_hub(self, url: str) -> bool:
+        return _origin(url) == _origin(self.endpoint)
+
+    def get_json(self, url: str) -> tuple[Any, str | None]:
+        """An API call's answer, and the URL of its next page."""
+        with self.request("GET", url) as response:
+            response.read()
+        try:
+            return response.json(), response.links.get("next", {}).get("url")
+        except ValueError:
+            raise RunError(f"The Hub's answer about {self.name} is not JSON. Check HF_ENDPOINT and proxies.") from None
+
+    @contextlib.contextmanager
+    def request(self, method: str, url: str, headers: Mapping[str, str] | None = None) -> Iterator[Any]:
+        """Yield the response, with its body unread. A HEAD stops at a redirect that leaves the Hub."""
+        for _ in range(_MOST_REDIRECTS):
+            own = {**self._identity(url), **(headers or {})}
+            options = {"headers": own, "timeout": _SILENCE_SECONDS, "follow_redirects": False}
+            with _session(self.name).stream(method, url, **options) as response:
+                if response.status_code >= 400:
+                    raise self._refusal(url, response.status_code, response.headers)
+                target = redirect_of(response)
+                if target is None or (method == "HEAD" and not self.is_on_hub(target)):
+                    yield response
+                    return
+                response.read()  # which frees the connection for the next request
+            url = target
+        raise RunError(f"The Hub redirects in a circle for {self.name}. Check HF_ENDPOINT and proxies.")
+
+    def _identity(self, url: str) -> dict[str, str]:
+        from huggingface_hub.utils import build_hf_headers
+
+        headers = build_hf_headers(token=self.token if self.is_on_hub(url) else False)
+        token = headers.get("authorization", "")
+        if not (token.isascii() and token.isprintable() and token == token.strip()):  # the client would quote it
+            raise self._wrong_token()
+        return headers
+
+    def _wrong_token(self) -> ConfigError:
+        return ConfigError(f"Access to {self.name} was refused. If the token is wrong or expired, {_LOG_IN}.")
+
+    def _refusal(self, url: str, status: int, headers: Mapping[str, str]) -> Exception:
+        message = f"HTTP {status} from {url.partition('?')[0]}"
+        if not self.is_on_hub(url):
+            return HubError(f"{message}, which serves {self.name}", status, headers)
+        code = headers.get("x-error-code")
+        if code == "GatedRepo":
+            return ConfigError(f"{self.name} is gated. Accept its terms at {self._page}, then {_LOG_IN}.")
+        if code == "RevisionNotFound":
+            return ConfigError(f'{self.name} has no revision "{self.revision}". Name a branch, tag or commit of it.')
+        # A caller with no token gets 401 for a missing repository, so that private names stay secret.
+        if code == "RepoNotFound" or (status == 401 and "credentials" not in headers.get("x-error-message", "")):
+            return ConfigError(f"The Hub has no {self.kind} {self.name}. Check the name; if it is private, {_LOG_IN}.")
+        if status in (401, 403):
+            return self._wrong_token()
+        if code == "EntryNotFound":
+            return FileNotFoundError(message)
+        is_anonymous = status == 429 and "authorization" not in self._identity(url)
+        return HubError(message + "; HF_TOKEN raises the Hub's limit" * is_anonymous, status, headers)
+
+
+def hub_repo(kind: str, name: str, revision: str | None, token: str | None, endpoint: str | None = None) -> HubRepo:
+    from huggingface_hub import constants
+
+    return HubRepo(kind, name, revision or "main", (endpoint or constants.ENDPOINT).rstrip("/"), token)
+
+
+def redirect_of(response: Any) -> str | None:
+    return urljoin(str(response.url), response.headers["location"]) if response.has_redirect_location else None
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _session(name: str) -> Any:
+    from huggingface_hub import get_session, is_offline_mode
+
+    if is_offline_mode():
+        raise ConfigError(f"{name} is on the Hub, but HF_HUB_OFFLINE is set. Unset it, or set a local path.")
+    for client in ("httpx", "httpx2"):  # each logs every URL, and a signed one opens a gated file to anyone
+        logging.getLogger(client).addFilter(_is_unsigned)
+    return get_session()
+
+
+def _is_unsigned(record: logging.LogRecord) -> bool:
+    return "signature=" not in record.getMessage().lower()
+
+
+class Node(NamedTuple):
+    path: str
+    type: str  # file or directory
+    size: int
+    blob_id: str
+
+
+class HubTree:
+    """Each folder is asked for once. Paths are relative to the repository, and an absent folder is empty."""
+
+    def __init__(self, repo: HubRepo) -> None:
+        self._repo = repo
+        self._children: dict[str, dict[str, Node]] = {}
+        self._listed_whole: set[str] = set()
+        self._lock = threading.Lock()
+
+    def node(self, path: str) -> Node | None:
+        return self._in(posixpath.dirname(path), recursive=False).get(path) if path else Node("", "directory", 0, "")
+
+    def below(self, folder: str, *, recursive: bool = False) -> list[Node]:
+        children = self._in(folder, recursive=recursive)
+        return list(self._walk(folder) if recursive else children.values())
+
+    def within_reach(self, pattern: str) -> list[Node]:
+        """Only the folder that a glob can reach is listed: a sample may be a thousandth of its repository."""
+        folder = fixed_folder(pattern)
+        return self.below(folder, recursive="**" in pattern or folder != posixpath.dirname(pattern))
+
+    def _walk(self, folder: str) -> Iterator[Node]:
+        for node in self._children.get(folder, {}).values():
+            yield node
+            if node.type == "directory":
+                yield from self._walk(node.path)
+
+    def _in(self, folder: str, *, recursive: bool) -> dict[str, Node]:
+        with self._lock:
+            is_covered = any(f"{folder}/".startswith(above) for above in self._listed_whole)
+            if not is_covered and (recursive or folder not in self._children):
+                found: dict[str, dict[str, Node]] = defaultdict(dict, {folder: {}})
+                for entry in self._entries(folder, recursive):
+                    node = Node(entry["path"], entry["type"], entry.get("size", 0), entry.get("oid", ""))
+                    found[posixpath.dirname(node.path)][node.path] = node
+                self._children.update(found)
+                if recursive:
+                    self._listed_whole.add(posixpath.join(folder, ""))
+            return self._children.get(folder, {})
+
+    def _entries(self, folder: str, recursive: bool) -> Iterator[dict[str, Any]]:
+        route = f"tree/{self._repo.revision}/{quote(folder, safe='')}".rstrip("/")
+        first = self._repo.api_url(f"{route}?recursive={str(recursive).lower()}")
+        url: str | None = first
+        while url:
+            try:
+                entries, url = retrying(partial(self._repo.get_json, url))
+            except FileNotFoundError:
+                if url == first:
+                    return
+                raise RunError(f"The Hub's list of the files of {self._repo.name} broke off. Run again.") from None
+            yield from entries
+
+
+def fixed_folder(pattern: str) -> str:
+    """The deepest folder that a glob names without a wildcard."""
+    return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LARGEST_IN_GIT = 10 << 20  # a larger file always lies on the CDN

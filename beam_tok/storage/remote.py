@@ -1,20 +1,146 @@
-"""Talking to a store over a network: which faults pass, and how long to wait."""
+"""Requests to remote stores: running them concurrently, retrying, pausing when throttled, and reading large ranges."""
 
+import atexit
+import bisect
+import contextlib
+import email.utils
+import io
 import json
 import logging
+import math
+import os
 import random
+import re
+import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from itertools import pairwise
+from typing import IO, Any, TypeVar
 
 from beam_tok.errors import BeamTokError, RunError
-from beam_tok.storage.concurrency import exiting
 from beam_tok.storage.secrets import redact_urls
-from beam_tok.storage.throttling import asked_wait, pause, status_of, wait_for_pause
 
 logger = logging.getLogger(__name__)
 
+
 T = TypeVar("T")
+R = TypeVar("R")
+
+REQUESTS_AT_ONCE = 32
+_THREAD_NAME = "beam-tok request"
+_GRACE_SECONDS = 10
+
+exiting = threading.Event()
+
+
+def in_background(work: Callable[..., R], *arguments: object) -> Future[R]:
+    """Unlike a pool's thread, this one lets a process end while a store is silent or has asked it to wait."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    return future
+
+
+@atexit.register
+def let_requests_end() -> None:
+    """Python cuts daemon threads off as it exits, and one that is inside Arrow then aborts the process."""
+    exiting.set()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread.is_alive():
+            thread.join(deadline - time.monotonic())
+
+
+def at_once(
+    request: Callable[[T], R],
+    items: Iterable[T],
+    *,
+    room: int = REQUESTS_AT_ONCE,
+    cost: Callable[[T], int] = lambda _: 1,
+) -> Iterator[R]:
+    """Like `map`, with the next requests under way, as long as their costs add up to `room` or less."""
+    waiting: deque[tuple[Future[R], int]] = deque()
+    for item in items:
+        while waiting and (len(waiting) == REQUESTS_AT_ONCE or sum(own for _, own in waiting) + cost(item) > room):
+            yield waiting.popleft()[0].result()
+        waiting.append((in_background(request, item), cost(item)))
+    while waiting:
+        yield waiting.popleft()[0].result()
+
+
+_WORTH_A_WARNING = 2  # seconds
+_SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*(;|$)")
+_RESET = re.compile(r";\s*t\s*=\s*(\d+)")
+_gates: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a closed one
+
+
+def status_of(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
+    return status if isinstance(status, int) else None
+
+
+def asked_wait(error: BaseException | None) -> float | None:
+    """The seconds for which a failure asks us to stay away: 0 if it names no time, None for any other fault."""
+    if error is None:
+        return None
+    status, headers = _reply_of(error)
+    if status not in (429, 503):
+        return asked_wait(error.__cause__)  # fsspec's file systems wrap their clients' errors
+    lowered = {name.lower(): str(value) for name, value in headers.items()}
+    named = [*_retry_after(lowered.get("retry-after", "")), *_quota_resets(lowered.get("ratelimit", ""))]
+    return max([0, *named])
+
+
+def _reply_of(error: BaseException) -> tuple[int | None, Mapping[str, Any]]:
+    response = getattr(error, "response", None)
+    if isinstance(response, Mapping):  # botocore's
+        reply = response.get("ResponseMetadata", {})
+        return reply.get("HTTPStatusCode"), reply.get("HTTPHeaders", {})
+    return status_of(error), getattr(error, "headers", None) or getattr(response, "headers", None) or {}
+
+
+def _retry_after(header: str) -> list[float]:
+    if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
+        return [float(header)]
+    with contextlib.suppress(ValueError, OverflowError):
+        if date := email.utils.parsedate_tz(header):
+            return [email.utils.mktime_tz(date) - time.time()]
+    return []
+
+
+def _quota_resets(header: str) -> list[float]:
+    """`"api";r=0;t=55` has no calls left for 55 whole seconds. The Hub sends the header while some are left, too."""
+    spent = filter(_SPENT_QUOTA.search, header.split(","))
+    return [float(reset[1]) + 1 for quota in spent if (reset := _RESET.search(quota))]
+
+
+def pause(seconds: float, cause: str) -> None:
+    """Hold every thread's next request back. Pauses that overlap don't add up."""
+    end = time.monotonic() + seconds
+    with _gate():
+        if (left := end - time.monotonic()) > 0:
+            level = logging.WARNING if left >= _WORTH_A_WARNING else logging.INFO
+            logger.log(level, f"Waiting {math.ceil(left):,} s, as the store limits requests ({cause}).")
+            time.sleep(left)
+
+
+def wait_for_pause() -> None:
+    with _gate():
+        pass
+
+
+def _gate() -> threading.Lock:
+    return _gates.setdefault(os.getpid(), threading.Lock())
+
 
 ATTEMPTS = 6
 FIRST_WAIT = 0.25  # seconds; it doubles with each attempt
@@ -114,3 +240,109 @@ def retrying(request: Callable[[], T]) -> T:
         refused = getattr(_cause_of(error), "status", None) in (401, 403)
         absent = isinstance(error, FileNotFoundError) and not refused and not _is_passing(error)
         raise (FileNotFoundError if absent else StoreError)(_described(error)) from None
+
+
+Range = tuple[int, int]
+Fetch = Callable[[int, int], bytes]
+
+_SMALLEST_PIECE = 1 << 16
+_GROWTH = 4
+_WORTH_A_REQUEST = 1 << 20  # a smaller gap between two ranges is fetched along with them
+
+
+class RangeReader(io.RawIOBase):
+    """A remote file. It fetches and holds about `piece` bytes at a time, so that a fault costs only those.
+
+    Within the `expected` range it fetches whole pieces. Elsewhere they start small, and grow while reading goes on.
+    """
+
+    def __init__(self, fetch: Fetch, size: int, piece: int, expected: Range = (0, 0)) -> None:
+        self._fetch, self._size, self.piece, self._expected = fetch, size, piece, expected
+        self._position = 0
+        self._held: list[tuple[int, memoryview]] = []  # by their starts
+        self._reads_ahead = True
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = min(len(buffer), self._size - self._position)
+        if wanted <= 0:
+            return 0
+        content = (self._held_from_here() or self._fetched_from_here(wanted))[:wanted]
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def readall(self) -> bytes:
+        """The inherited one would ask for 8 kB at a time."""
+        pieces = []
+        while self._position < self._size:
+            pieces.append(self.read(self._size - self._position))
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        self._held = []
+        super().close()
+
+    def hold(self, ranges: Iterable[Range]) -> None:
+        """Fetch these side by side, in the place of what is held. Any other read then fetches just what it wants."""
+        self._held, self._reads_ahead = [], False
+        within = ((max(start, 0), min(end, self._size)) for start, end in ranges)
+        requests = joined((start, end) for start, end in within if start < end)
+        contents = at_once(lambda request: memoryview(self._fetch(*request)), requests)
+        self._held = [(start, content) for (start, _), content in zip(requests, contents, strict=True)]
+
+    def _held_from_here(self) -> memoryview | None:
+        if not (after := bisect.bisect(self._held, self._position, key=lambda held: held[0])):
+            return None
+        start, content = self._held[after - 1]
+        return content[self._position - start :]
+
+    def _fetched_from_here(self, wanted: int) -> memoryview:
+        start = self._position
+        if not self._reads_ahead:
+            return memoryview(self._fetch(start, start + wanted))
+        end = min(start + max(wanted, self._worth_fetching()), self._size)
+        self._held = []  # before the next piece comes
+        self._held = [(start, memoryview(self._fetch(start, end)))]
+        return self._held[0][1]
+
+    def _worth_fetching(self) -> int:
+        if self._expected[0] <= self._position < self._expected[1]:
+            rest = self._expected[1] - self._position
+            return rest if rest < self.piece * 5 // 4 else self.piece
+        goes_on = [len(content) for start, content in self._held if start + len(content) == self._position]
+        return min(_GROWTH * goes_on[0] if goes_on else _SMALLEST_PIECE, self.piece)
+
+
+def joined(ranges: Iterable[Range]) -> list[Range]:
+    """The requests that cover the ranges. Gaps add at most as much again, so a column is read without its table."""
+    ordered = sorted(ranges)
+    gaps = sorted((after[0] - before[1], index) for index, (before, after) in enumerate(pairwise(ordered), 1))
+    allowance, bridged = max(sum(end - start for start, end in ordered), _WORTH_A_REQUEST), set()
+    for gap, index in gaps:
+        allowance -= max(gap, 0)
+        if gap > _WORTH_A_REQUEST or allowance < 0:
+            break
+        bridged.add(index)
+    requests: list[Range] = []
+    for index, (start, end) in enumerate(ordered):
+        if index in bridged:
+            requests[-1] = (requests[-1][0], max(end, requests[-1][1]))
+        else:
+            requests.append((start, end))
+    return requests
+
+
+def ranges_of(stream: IO[bytes]) -> RangeReader | None:
+    """What lies beneath a stream that `Storage.open` gave, if the file is remote."""
+    raw = getattr(stream, "raw", None)
+    return raw if isinstance(raw, RangeReader) else None

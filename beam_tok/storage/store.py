@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 from pydantic import BaseModel
 
-from beam_tok.blocks import from_ipc, ipc_buffer
+from beam_tok.arrays import from_ipc, ipc_buffer
 from beam_tok.errors import RunError
 
 M = TypeVar("M", bound=BaseModel)

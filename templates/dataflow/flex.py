@@ -14,9 +14,8 @@ import click
 
 from beam_tok.cli.terminal import print_line
 from beam_tok.config.yaml_text import parse_yaml
-from beam_tok.errors import ConfigError
+from beam_tok.errors import ConfigError, printable
 from beam_tok.storage.secrets import SECRET_ARGUMENT, SECRET_OPTION, redact_urls, stash_secrets
-from beam_tok.wording import printable
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]

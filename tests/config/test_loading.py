@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from beam_tok.config import load_config
-from beam_tok.config.access import separate_access
+from beam_tok.config.credentials import separate_access
 from beam_tok.errors import ConfigError
 from tests.sources.reading import put
 from tests.support import cli

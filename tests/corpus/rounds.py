@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import PARTS, PLACE, ROW, Block, BlockKey
-from beam_tok.chat.parts import joined
+from beam_tok.block import PARTS, PLACE, ROW, Block, BlockKey
 from beam_tok.config import Config
 from beam_tok.corpus.dedup.step import Dedup
 from beam_tok.corpus.operations import Shuffle
 from beam_tok.corpus.step import Corpus, decide_in_memory
-from beam_tok.shards.manifest import Copies
+from beam_tok.output.manifest import Copies
 from beam_tok.storage.store import Store
+from beam_tok.tokens.chat.texts import joined
 
 
 class InMemory(dict):

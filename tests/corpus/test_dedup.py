@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_tok.chat.messages import Conversation
-from beam_tok.chat.parts import Pair
 from beam_tok.corpus.dedup.minhash import Bands, are_close, signatures
+from beam_tok.tokens.chat.messages import Conversation
+from beam_tok.tokens.chat.texts import Pair
 from tests.corpus.rounds import dedup
 
 LATIN = [f"w{n}" for n in range(20_000)]

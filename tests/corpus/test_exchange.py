@@ -7,7 +7,7 @@ import pytest
 from beam_tok import RunError
 from beam_tok.corpus.exchange import Exchange
 from beam_tok.corpus.operations import Map, Reduce, Shuffle, run_in_memory
-from beam_tok.shards.folder import Folder
+from beam_tok.output.folder import Folder
 
 
 def tables_from(senders, receivers):

@@ -10,7 +10,7 @@ import pytest
 import beam_tok
 from beam_tok import ConfigError, RunError
 from beam_tok.corpus.percentile import Percentile
-from beam_tok.curation.normalize import Normalize
+from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.runners.launch import launch
 from tests.support import cli, make_texts, tokenizer_folder, write_jsonl
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import Counter
 
-from beam_tok.curation.rules import tables
+from beam_tok.curation.kernels import tables
 
 
 def _class(ranges):

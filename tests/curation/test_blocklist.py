@@ -4,9 +4,9 @@ import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
-from beam_tok.curation import blocklist_file
-from beam_tok.curation.blocklist import Blocklist
 from beam_tok.curation.step import field_column
+from beam_tok.curation.steps import blocklist
+from beam_tok.curation.steps.blocklist import Blocklist
 from beam_tok.errors import ConfigError
 from tests.curation.launching import LocalLaunch, loaded, reasons_of, table_of
 
@@ -173,7 +173,7 @@ def test_a_list_of_domains_with_only_comments_is_empty(packed):
 def test_a_long_list_is_read_in_pieces(packed, dropped, kind, monkeypatch):
     names = [f"site{n}.example" for n in range(4000)]
     whole = packed(kind, "\n".join(names[::2]))
-    monkeypatch.setattr(blocklist_file, "_PIECE", 1000)
+    monkeypatch.setattr(blocklist, "_PIECE", 1000)
     content = "\r\n".join(random.Random(0).sample(names[::2] * 2, 4000))
     assert packed(kind, content) == whole
     assert len(whole["hashes"]) == 8 * 2000

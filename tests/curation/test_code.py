@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from beam_tok.curation.code import Code
-from beam_tok.curation.code_kernel import alphanumeric_table, measure
+from beam_tok.curation.kernels.code import alphanumeric_table, measure
 from beam_tok.curation.step import field_column
+from beam_tok.curation.steps.code import Code
 from tests.curation.launching import reasons_of, table_of
 
 PROGRAM = "".join(f"def double_{n}(value):\n    return value * {n}\n\n" for n in range(40))
@@ -20,7 +20,7 @@ TABLE = alphanumeric_table()
 @pytest.fixture(scope="module", autouse=True)
 def one_table():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("beam_tok.curation.code_kernel.alphanumeric_table", lambda: TABLE)
+        patch.setattr("beam_tok.curation.kernels.code.alphanumeric_table", lambda: TABLE)
         yield
 
 

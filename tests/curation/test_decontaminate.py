@@ -10,8 +10,9 @@ import pytest
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from beam_tok.curation import decontaminate, ngram_index
-from beam_tok.curation.decontaminate import Decontaminate
+from beam_tok.curation.kernels import ngram_index
+from beam_tok.curation.steps import decontaminate
+from beam_tok.curation.steps.decontaminate import Decontaminate
 from beam_tok.errors import ConfigError, InputError
 
 QUESTION = (

@@ -4,16 +4,16 @@ import pyarrow as pa
 import pytest
 
 from beam_tok.config import Config, SourceConfig, load_config
-from beam_tok.config.access import Access
+from beam_tok.config.credentials import Access
 from beam_tok.corpus.training import quotas_for
 from beam_tok.curation.dependencies import Watch
-from beam_tok.curation.extract import Extract, ExtractPrecisely
+from beam_tok.curation.steps.extract import Extract, ExtractPrecisely
 from beam_tok.errors import ConfigError
-from beam_tok.estimate import plan_run
-from beam_tok.plan.drafting import draft_plan
-from beam_tok.plan.stage_names import text_folder
-from beam_tok.plan.step_files import _Launch
+from beam_tok.pipeline.plan.cache_keys import text_folder
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.plan.step_files import _Launch
 from beam_tok.storage import Storage
+from beam_tok.tools.estimate import plan_run
 from tests.sources.crawls import ARTICLE, crawl, page
 from tests.sources.reading import jsonl, plan, put
 from tests.support import cli, make_texts, run_job

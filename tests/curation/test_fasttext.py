@@ -5,8 +5,7 @@ import fasttext
 import pytest
 from pydantic import ValidationError
 
-from beam_tok.curation.fasttext import FastText
-from beam_tok.curation.fasttext_file import model_labels
+from beam_tok.curation.steps.fasttext import FastText, model_labels
 from beam_tok.errors import ConfigError
 from tests.curation.launching import LocalLaunch, loaded, reasons_of, table_of
 

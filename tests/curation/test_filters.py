@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_tok import ConfigError, RunError
-from beam_tok.curation.language import Language
+from beam_tok.curation.steps.language import Language
 from tests.support import make_texts, write_jsonl
 
 ENGLISH = "The committee met on Tuesday to discuss the future of the old library, and nothing was decided. " * 3

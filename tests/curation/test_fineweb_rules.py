@@ -9,10 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_tok.curation.c4 import C4
-from beam_tok.curation.fineweb_quality import FineWebQuality
-from beam_tok.curation.gopher_quality import GopherQuality
-from beam_tok.curation.gopher_repetition import GopherRepetition
+from beam_tok.curation.steps.fineweb import C4, FineWebQuality, GopherQuality, GopherRepetition
 from beam_tok.errors import ConfigError
 from beam_tok.pipeline.steps import steps_named
 from tests.curation import plain_rules

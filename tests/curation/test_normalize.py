@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_tok.blocks import Block, BlockKey
+from beam_tok.block import Block, BlockKey
 from beam_tok.config import NormalizeConfig
 from beam_tok.curation.chain import Link, run_step
 from beam_tok.curation.columns import is_blank
-from beam_tok.curation.normalize import Normalize, normalized
+from beam_tok.curation.steps.normalize import Normalize, normalized
 from tests.support import write_jsonl
 
 TEXTS = st.lists(st.text("ab \t\n\r\x00\x0b\x1c\x7f\x85\xa0\u2003\u2028\u3000\u200be\u0301ﬁ", max_size=12), max_size=6)

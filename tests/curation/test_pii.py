@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from beam_tok.curation.pii import Pii
+from beam_tok.curation.steps.pii import Pii
 from beam_tok.errors import ConfigError
 
 MARKS = {"email_stand_in": "<E>", "ipv4_stand_in": "<4>", "ipv6_stand_in": "<6>"}

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_tok.curation.rules.chunks import LONGEST_CHUNK
-from beam_tok.curation.rules.scanning import hashes_of
-from beam_tok.curation.rules.words import MOST_WORDS, split_words
+from beam_tok.curation.kernels.scanning import hashes_of
+from beam_tok.curation.kernels.word_boundaries import LONGEST_CHUNK
+from beam_tok.curation.kernels.words import MOST_WORDS, split_words
 from tests.curation.plain_rules import SPECIALS, words_of
 from tests.curation.rule_texts import column, jumbles, texts
 

@@ -19,16 +19,16 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from beam_tok.chat.controls import Controls
-from beam_tok.chat.messages import BadConversation, parse_conversation
 from beam_tok.config import load_config
-from beam_tok.config.access import separate_access
-from beam_tok.config.chat import ChatConfig
-from beam_tok.curation.blocklist_file import compile_domains
-from beam_tok.curation.fasttext_file import model_labels
+from beam_tok.config.credentials import separate_access
+from beam_tok.config.source import ChatConfig
+from beam_tok.curation.steps.blocklist import compile_domains
+from beam_tok.curation.steps.fasttext import model_labels
 from beam_tok.errors import BeamTokError
-from beam_tok.tokenization.chat_files import Chat
-from beam_tok.tokenization.conversations import load_templates
+from beam_tok.tokens.chat.encoder import load_templates
+from beam_tok.tokens.chat.files import Chat
+from beam_tok.tokens.chat.loss_mask import Controls
+from beam_tok.tokens.chat.messages import BadConversation, parse_conversation
 from tests.sources.crawls import conversion, crawl, page, response
 from tests.sources.reading import arrow, jsonl, parquet, put, read, tar, zipped
 

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 import beam_tok
-from beam_tok.estimate import plan_run
+from beam_tok.tools.estimate import plan_run
 from tests.released.freeze import CONFIGS, ROOT, interface, into_memory
 from tests.support import Output, cli
 

@@ -19,7 +19,7 @@ from apache_beam.runners.worker import statesampler
 from apache_beam.utils import subprocess_server
 
 from beam_tok import RunError
-from beam_tok.runners import beam_internals, job_server
+from beam_tok.runners import beam_internals, flink
 from beam_tok.runners.options import beam_flags
 from tests.support import ROOT
 
@@ -169,7 +169,7 @@ def test_the_job_server_is_ours_to_start_and_its_words_reach_our_error(tmp_path,
     monkeypatch.setattr(subprocess_server, "time", mock.Mock(wraps=time, sleep=lambda seconds: None))
     options = PipelineOptions([f"--job_server_java_launcher={java}", f"--flink_job_server_jar={jar}"])
     with contextlib.ExitStack() as cleanup, pytest.raises(RunError, match=r"(?s)did not start.*No main class\."):
-        job_server.tidy_flink_runner(cleanup).create_job_service(options)
+        flink.tidy_flink_runner(cleanup).create_job_service(options)
 
 
 def test_a_closed_channel_is_known_by_its_error():

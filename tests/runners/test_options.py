@@ -2,7 +2,7 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_tok import ConfigError, pipeline_options
-from beam_tok.runners import shipping
+from beam_tok.runners import dataflow
 from beam_tok.runners.options import parse_options, runner_kind
 from tests.support import ROOT
 
@@ -81,6 +81,6 @@ def test_dataflow_gets_the_package_from_the_checkout_unless_an_image_holds_it(mo
 
 
 def test_without_a_checkout_the_user_is_asked_how_to_ship_the_package(monkeypatch, tmp_path):
-    monkeypatch.setattr(shipping, "_OUR_SETUP_FILE", tmp_path / "setup.py")
+    monkeypatch.setattr(dataflow, "_OUR_SETUP_FILE", tmp_path / "setup.py")
     with pytest.raises(ConfigError, match=r"--setup_file.*--sdk_container_image"):
         given(*DATAFLOW)

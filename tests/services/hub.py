@@ -20,7 +20,7 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 import datasets.config
 from huggingface_hub import HfFileSystem, constants, hf_api
 
-from beam_tok.storage import remote, throttling
+from beam_tok.storage import remote
 from beam_tok.storage.filesystems import hub_filesystem
 from tests.services.hub_limits import Clock, Links, Quotas
 
@@ -340,7 +340,7 @@ def hub_without_waits(home: Path) -> Iterator[FakeHub]:
     with (
         hub_server(home) as hub,
         mock.patch.object(remote, "time", hub.clock),
-        mock.patch.object(throttling, "time", hub.clock),
+        mock.patch.object(remote, "time", hub.clock),
     ):
         yield hub
 

@@ -6,7 +6,7 @@ import pytest
 
 import beam_tok
 from beam_tok.errors import InputError, OutputMismatchError
-from beam_tok.sources import path_lists
+from beam_tok.sources import listing
 from tests.sources.crawls import response
 from tests.sources.reading import jsonl, put, tar
 from tests.storage.servers import Site, serving
@@ -30,7 +30,7 @@ def test_a_changed_file_of_a_long_list_is_noticed_and_a_cut_one_can_be_replaced(
     def packed(texts):
         return gzip.compress(jsonl(texts), mtime=0)
 
-    monkeypatch.setattr(path_lists, "MOST_MEASURED", 4)
+    monkeypatch.setattr(listing, "MOST_MEASURED", 4)
     names = [f"crawl/{n:03}.jsonl.gz" for n in range(12)]
     site = Site(files={f"/{name}": packed([name]) for name in names} | {"/crawl/all.paths": "\n".join(names).encode()})
     last, new = f"/{names[-2]}", [f"new {n}" for n in range(3)]

@@ -10,9 +10,9 @@ import pytest
 
 import beam_tok
 from beam_tok.errors import BeamTokError, ConfigError, InputError
-from beam_tok.shards.card import has_only_our_lines
-from tests.chat.support import RESULT, TOOLS, assistant, call, user
+from beam_tok.output.card import has_only_our_lines
 from tests.support import Output, cli, documents_in, make_texts, reference_ids, run_job, tokenizer_folder, write_jsonl
+from tests.tokens.chat.support import RESULT, TOOLS, assistant, call, user
 
 MARKERS = ["<fim_prefix>", "<fim_middle>", "<fim_suffix>"]
 TURNS = (

@@ -8,10 +8,10 @@ import subprocess
 from pathlib import Path
 
 from beam_tok import ConfigError
-from beam_tok.chat.messages import parse_conversation
-from beam_tok.tokenization.engines import load_reference
-from tests.chat.support import CONVERSATIONS, REFERENCE_PACKAGES, chat_encoder, resolved, shown
+from beam_tok.tokens.chat.messages import parse_conversation
+from beam_tok.tokens.engines import load_reference
 from tests.services.environments import environment
+from tests.tokens.chat.support import CONVERSATIONS, REFERENCE_PACKAGES, chat_encoder, resolved, shown
 
 # Besides white space, some twins teach what the generation prompt supplies, or an EOS after the last end token.
 TWINS_SURPLUS = {"<think>", "<|channel>thought", "</s>"}

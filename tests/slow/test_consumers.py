@@ -10,12 +10,12 @@ import fsspec
 import pytest
 
 import beam_tok
-from beam_tok.exports.ownership import checksum_of
-from tests.exports.readers import documents_by_folder, files_in
+from beam_tok.tools.export.destination import checksum_of
 from tests.masks import masked_documents, run_masked
 from tests.services.environments import environment
 from tests.services.stores import s3_server
 from tests.support import ROOT, make_texts, run_job, tokenizer_folder, write_jsonl
+from tests.tools.export.readers import documents_by_folder, files_in
 
 MEGATRON = """
 import argparse, json, sys
@@ -126,8 +126,8 @@ def consume(package, code, *arguments):
 @pytest.fixture
 def mixed(tmp_path, monkeypatch):
     """`mixed(tokenizer)` is a shuffled output whose rows hold two sources, and which exports in several parts."""
-    monkeypatch.setattr("beam_tok.exports.origin.PART_TOKENS", 5000)
-    monkeypatch.setattr("beam_tok.exports.megatron.PART_SIZE", 20_000)
+    monkeypatch.setattr("beam_tok.tools.export.origin.PART_TOKENS", 5000)
+    monkeypatch.setattr("beam_tok.tools.export.megatron.PART_SIZE", 20_000)
     sources = [
         {"name": name, "path": write_jsonl(tmp_path / f"{name}.jsonl", make_texts(200, seed))}
         for seed, name in enumerate(["web", "code"])
@@ -182,7 +182,7 @@ def test_levanter_reads_each_source_and_each_split(mixed, tmp_path):
 
 
 def test_levanters_chat_format_learns_just_the_ids_with_loss(tmp_path, monkeypatch):
-    monkeypatch.setattr("beam_tok.exports.origin.PART_TOKENS", 300)
+    monkeypatch.setattr("beam_tok.tools.export.origin.PART_TOKENS", 300)
     talk = write_jsonl(tmp_path / "talk.jsonl", make_texts(60, words=(3, 40)))
     output = run_masked(talk, tmp_path / "out", block_size="3kB")
     beam_tok.export(output.path, format="levanter", to=tmp_path / "to")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from beam_tok import RunError
 from beam_tok.corpus import survey
-from beam_tok.draws import below, draw
+from beam_tok.seeded import below, draw
 from tests.support import make_texts, write_jsonl
 
 

@@ -16,13 +16,13 @@ import yaml
 
 import beam_tok
 from beam_tok import InputError, RunError
-from beam_tok.job.prepare import claim_output
 from beam_tok.pipeline import curating, reading, tokenizing
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.worker import Worker
 from beam_tok.pipeline.writing import write_block
-from beam_tok.plan.drafting import draft_plan
 from beam_tok.runners.local import prefers_processes
-from beam_tok.storage import atomic
+from beam_tok.storage import files as atomic
 from tests.sources.reading import put
 from tests.support import COMMAND, GPT2_EOS, Output, make_texts, tokenizer_folder, write_jsonl
 
@@ -261,7 +261,7 @@ def test_a_full_disk(job, tmp_path, monkeypatch, settings, fails_at):
         patch.setattr(atomic.os, "replace", until_full)
         beam_tok.run("job.yaml", workers=2)
     if settings and fails_at == "train/":  # the tokens are in the scratch files
-        monkeypatch.setattr("beam_tok.tokenization.encoder.Encoder.encode", None)
+        monkeypatch.setattr("beam_tok.tokens.encoder.Encoder.encode", None)
     assert_goes_on_to(clean, tmp_path)
 
 

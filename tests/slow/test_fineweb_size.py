@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_tok.config import load_config
-from beam_tok.plan.drafting import draft_plan
+from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.storage.filesystems import hub_filesystem
 from tests.services.hub import Padded, hub_server
 from tests.services.hub_limits import ANONYMOUS, FREE_ACCOUNT, WINDOW

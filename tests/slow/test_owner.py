@@ -9,10 +9,10 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError, RunError
-from beam_tok.job.prepare import claim_output
-from beam_tok.plan.drafting import draft_plan
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.prepare import claim_output
 from beam_tok.runners import launch, local
-from beam_tok.storage import Storage, atomic
+from beam_tok.storage import Storage, files
 from tests.support import ROOT, Output, make_texts, write_jsonl
 
 
@@ -54,7 +54,7 @@ def test_a_write_that_is_under_way_when_another_launch_overwrites_never_lands(
         replace(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Another run has taken over"):
-        patch.setattr(atomic.os, "replace", late)
+        patch.setattr(files.os, "replace", late)
         beam_tok.run(config | {"dedup": "exact"}, workers=1)
     beam_tok.run(config | second, output=tmp_path / "clean")
     output, clean = Output(tmp_path / "out"), Output(tmp_path / "clean")
@@ -67,7 +67,7 @@ def test_a_late_upload_never_leaves_a_wrong_output_finished(config, tmp_path, mo
     config |= {"output": f"memory://{tmp_path.name}"}
     write, overwrite = Storage.write, once(lambda: beam_tok.run(config | second, overwrite=True, workers=1))
 
-    def late(storage, url, content, *, guard=atomic.unguarded, **options):
+    def late(storage, url, content, *, guard=files.unguarded, **options):
         guard()
         if "/train/" in url:
             overwrite()

@@ -12,8 +12,8 @@ import threading
 import pytest
 
 import beam_tok
-from tests.report.pages import HOSTILE_RECORDS, HOSTILE_TEXTS, Page
 from tests.support import make_texts, run_job, write_jsonl
+from tests.tools.report.pages import HOSTILE_RECORDS, HOSTILE_TEXTS, Page
 
 OFF_THE_NETWORK = [
     "--disable-quic",

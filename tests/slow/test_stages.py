@@ -12,7 +12,7 @@ import pytest
 import beam_tok
 from beam_tok import ConfigError, InputError, RunError
 from beam_tok.pipeline import writing
-from beam_tok.tokenization.encoder import Encoder
+from beam_tok.tokens.encoder import Encoder
 from tests.support import ROOT, Output, cli, make_texts, write_jsonl
 
 TINY = ROOT / "tests/released/ead7a89/tokenizer"

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.chat.support import assistant, user
 from tests.services.environments import environment
 from tests.support import ROOT, make_texts, run_job, tokenizer_folder, write_jsonl
+from tests.tokens.chat.support import assistant, user
 
 # Beam is left out on purpose: a trainer's machine doesn't need it.
 PACKAGES = ("torch", "torchdata", "transformers", "trl", "sentencepiece", "orjson", "pydantic", "tenacity")

@@ -33,7 +33,7 @@ def test_compiling_is_announced_once_and_no_run_compiles_after_warming(tmp_path,
 @pytest.mark.parametrize("is_taken", [False, True])
 def test_kernels_run_where_neither_the_package_nor_the_home_can_be_written(tmp_path, is_taken):
     """Files stand in the way of numba's folders, since permissions don't stop root."""
-    source = "from beam_tok.curation.compiled import kernel\n@kernel\ndef f(n): return n + 1\nprint(f(1))\n"
+    source = "from beam_tok.curation.kernels.compiled import kernel\n@kernel\ndef f(n): return n + 1\nprint(f(1))\n"
     (tmp_path / "program.py").write_text(source)
     for name in ("__pycache__", "home"):
         (tmp_path / name).touch()

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_tok.config import Config, load_config
-from beam_tok.plan.drafting import draft_plan
+from beam_tok.pipeline.plan.draft import draft_plan
 
 
 @dataclass

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_tok.blocks import File, Span, Unit
+from beam_tok.block import File, Span, Unit
 from beam_tok.config import SourceConfig
 from beam_tok.sources import reader
 from beam_tok.sources.fields import Column
-from beam_tok.sources.formats import lines
+from beam_tok.sources.formats import base
 from beam_tok.storage import Storage
 from tests.sources.reading import jsonl, parquet, put
 
@@ -44,7 +44,7 @@ def both_ways(path, format, block_size, columns=COLUMNS):
 @given(LINES, st.sampled_from([40, 10_000]), st.sampled_from([70, 200, 1 << 17]))
 def test_json_lines(tmp_path_factory, content, block_size, run):
     path = put(tmp_path_factory.getbasetemp() / "batches/a.jsonl", b"\n".join([b'{"text": "first"}', *content, b""]))
-    with mock.patch.object(lines, "_RUN", run):
+    with mock.patch.object(base, "_RUN", run):
         batched, singly = both_ways(path, "jsonl", block_size)
     assert batched == singly
 
@@ -85,8 +85,8 @@ def test_runs_hold_the_lines_of_a_range(content, start, length, limit):
         return io.BufferedReader(io.BytesIO(content), 16)
 
     found = []
-    for offset, run in lines.read_runs(stream(), start, start + length, limit):
+    for offset, run in base.read_runs(stream(), start, start + length, limit):
         for line in run if isinstance(run, list) else [run]:
             found.append((offset, line))
             offset += len(line or b"")
-    assert found == list(lines.read_lines(stream(), start, start + length, limit))
+    assert found == list(base.read_lines(stream(), start, start + length, limit))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 from warcio import ArchiveIterator
 
-from beam_tok.blocks import Span, Unit
+from beam_tok.block import Span, Unit
 from beam_tok.errors import ConfigError, InputError
 from beam_tok.sources.streams import zstd
 from tests.sources.crawls import conversion, crawl, page, record, response

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from beam_tok.config import SourceConfig, load_config
-from beam_tok.config.access import separate_access
+from beam_tok.config.credentials import separate_access
 from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
-from beam_tok.plan.step_files import _Launch
+from beam_tok.pipeline.plan.step_files import _Launch
 from beam_tok.sources.hub import datasets_rules
-from beam_tok.sources.hub.card import UNMATCHED
+from beam_tok.sources.hub.source import UNMATCHED
 from tests.services.hub import hub_server
 from tests.sources.reading import parquet, plan, read
 from tests.support import Output, cli

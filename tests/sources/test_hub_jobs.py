@@ -10,7 +10,7 @@ from beam_tok.config import TokenizerConfig
 from beam_tok.errors import RunError
 from beam_tok.storage import Storage
 from beam_tok.storage.filesystems import hub_filesystem
-from beam_tok.tokenization.files import fetch_tokenizer
+from beam_tok.tokens.files import fetch_tokenizer
 from tests.services.hub import TOKEN, hub_without_waits
 from tests.services.hub_limits import ANONYMOUS, WINDOW
 from tests.sources.reading import jsonl, parquet, plan, read

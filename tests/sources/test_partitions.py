@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_tok.errors import ConfigError
-from beam_tok.sources.partitions import partition_of
+from beam_tok.sources.fields import partition_of
 from tests.sources.reading import arrow, jsonl, parquet, plan, put, read
 
 FILES = {

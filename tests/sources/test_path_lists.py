@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from beam_tok.errors import BeamTokError, ConfigError, InputError
-from beam_tok.sources import path_lists
+from beam_tok.sources import listing as path_lists
 from tests.sources.reading import jsonl, plan, put, read
 from tests.storage.servers import Site, serving
 

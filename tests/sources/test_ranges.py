@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_tok.blocks import File, Span
+from beam_tok.block import File, Span
 from beam_tok.config import SourceConfig
+from beam_tok.sources.formats import base, json_parser
 from beam_tok.sources.formats import json as json_format
-from beam_tok.sources.formats import json_scanner, lines, separated
+from beam_tok.sources.formats import text as separated
 from beam_tok.sources.formats.base import BadRecord, Request
 from beam_tok.sources.formats.registry import FORMATS
 from tests.sources.reading import jsonl, parquet, put, read
@@ -33,9 +34,9 @@ def read_in_ranges(format, content, shares, limit=1000, **source):
     records = []
     # Small buffers put their seams inside the records.
     with (
-        mock.patch.object(lines, "_PIECE", 16),
+        mock.patch.object(base, "_PIECE", 16),
         mock.patch.object(json_format, "_CHUNK", 7),
-        mock.patch.object(json_scanner, "_CHUNK", 7),
+        mock.patch.object(json_parser, "_CHUNK", 7),
         mock.patch.object(separated, "_CHUNK", 3),
     ):
         for start, end in pairwise(bounds):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from beam_tok.errors import ConfigError, InputError
-from beam_tok.sources.formats import parquet as parquet_format
+from beam_tok.sources.formats import columnar as parquet_format
 from tests.sources.reading import jsonl, parquet, plan, put, read
 
 QA = "Q: {question}\nA: {answer}"

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from beam_tok.blocks import DROPPED
+from beam_tok.block import DROPPED
 from beam_tok.errors import BeamTokError, ConfigError
-from beam_tok.sources.gitignore import IgnoreFiles
+from beam_tok.sources.exclusions import IgnoreFiles
 from beam_tok.storage import Storage
 from tests.sources.reading import jsonl, plan, put, read
 

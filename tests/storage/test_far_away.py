@@ -14,15 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import beam_tok
-from beam_tok.dataset.order import Order
 from beam_tok.errors import InputError
+from beam_tok.output.parquet import _start_of, fetching
+from beam_tok.output.stream import Order
 from beam_tok.pipeline import writing
 from beam_tok.pipeline.prefetch import ReadAhead
-from beam_tok.shards.chunks import _start_of, fetching
 from beam_tok.storage import remote
-from beam_tok.storage.concurrency import at_once
 from beam_tok.storage.files import _remote_entry
-from beam_tok.storage.ranges import RangeReader, joined
+from beam_tok.storage.remote import RangeReader, at_once, joined
 from tests.sources.reading import jsonl, parquet, plan, read
 from tests.storage.servers import Site, serving
 from tests.support import make_texts, run_job, write_jsonl
@@ -150,7 +149,7 @@ def test_a_program_that_stops_reading_early_ends_after_its_requests(far_output):
 import atexit, threading
 atexit.register(lambda: print(sum(thread.name == "beam-tok request" for thread in threading.enumerate())))
 import time, beam_tok
-from beam_tok.storage.concurrency import in_background
+from beam_tok.storage.remote import in_background
 next(beam_tok.open_dataset({far_output!r}).stream(seed=1))
 in_background(time.sleep, 0.2)
 """

@@ -6,7 +6,7 @@ import gcsfs.core
 import pytest
 
 from beam_tok.config import load_config
-from beam_tok.config.access import separate_access
+from beam_tok.config.credentials import separate_access
 from beam_tok.errors import ConfigError
 from beam_tok.storage import Storage, remote
 from beam_tok.storage.filesystems import filesystem_for

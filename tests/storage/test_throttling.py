@@ -10,8 +10,8 @@ from botocore.exceptions import ClientError
 from gcsfs.retry import HttpError
 from s3fs.errors import translate_boto_error
 
-from beam_tok.storage import Storage, remote, throttling
-from beam_tok.storage.hub_client import HubError
+from beam_tok.storage import Storage, remote
+from beam_tok.storage.hub import HubError
 from tests.services.hub_limits import Clock
 from tests.storage.servers import serving
 
@@ -19,8 +19,7 @@ from tests.storage.servers import serving
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (remote, throttling):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(remote, "time", clock)
     return clock
 
 
@@ -119,5 +118,5 @@ def test_pauses_that_overlap_do_not_add_up(clock):
     real_sleep = clock.sleep
     clock.sleep = lambda seconds: (threading.Event().wait(0.1), real_sleep(seconds))
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: (together.wait(), throttling.pause(60, "test")), range(4)))
+        list(pool.map(lambda _: (together.wait(), remote.pause(60, "test")), range(4)))
     assert sum(clock.sleeps) == pytest.approx(60, abs=1)

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from beam_tok.blocks import PARTS, Block
-from beam_tok.chat.messages import REASONING_FIELDS, Message
-from beam_tok.chat.parts import Pair, Parts, parts_in
+from beam_tok.block import PARTS, Block
 from beam_tok.corpus.dedup.minhash import Bands, signatures
-from beam_tok.draws import content_hashes
+from beam_tok.seeded import content_hashes
+from beam_tok.tokens.chat.messages import REASONING_FIELDS, Message
+from beam_tok.tokens.chat.texts import Pair, Parts, parts_in
 
 
 class Fingerprints(NamedTuple):

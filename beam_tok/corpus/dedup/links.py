@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import Ints
+from beam_tok.arrays import Ints
 from beam_tok.corpus.dedup.minhash import Bands, close_pairs
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 

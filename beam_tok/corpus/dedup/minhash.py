@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from beam_tok.blocks import Ints, Mask
+from beam_tok.arrays import Ints, Mask
 from beam_tok.curation.columns import utf8_of
-from beam_tok.draws import Ranks, draw
+from beam_tok.seeded import Ranks, draw
 
 HASHES = 112
 SIGNATURE_BYTES = 256
@@ -39,7 +39,7 @@ def signatures(texts: pa.Array, own_hashes: Ranks, salts: Ranks, bands: Bands) -
     Texts with different salts share no key. A text without words is signed by its own hash, and so matches only itself.
     """
     from beam_tok.corpus.dedup.minhash_kernel import sign
-    from beam_tok.curation.ngram_index import folding
+    from beam_tok.curation.kernels.ngram_index import folding
 
     factors = draw(np.arange(HASHES), 0, "minhash factors").astype(np.uint32) | np.uint32(1)
     terms = draw(np.arange(HASHES), 0, "minhash terms").astype(np.uint32)

@@ -9,8 +9,8 @@ import numpy as np
 
 from beam_tok.corpus.dedup.minhash import HASHES, SIGNATURE_BYTES
 from beam_tok.curation.columns import Bytes, Offsets
-from beam_tok.curation.compiled import kernel
-from beam_tok.curation.ngram_kernels import IS_LETTER, Hashes, Numbers
+from beam_tok.curation.kernels.compiled import kernel
+from beam_tok.curation.kernels.ngrams import IS_LETTER, Hashes, Numbers
 
 # A folded character is a code point above 8 bits that give its kind. Kinds from IS_LETTER up keep their code point.
 IGNORED, SPACE = 0, 1

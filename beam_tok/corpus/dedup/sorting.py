@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from beam_tok.blocks import Ints, Mask
+from beam_tok.arrays import Ints, Mask
 
 
 def column(table: pa.Table, name: str) -> NDArray[Any]:

@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from beam_tok.blocks import ROW, Block, Counts, Ints, grouped
-from beam_tok.blocks.reasons import DUPLICATE, NEAR_DUPLICATE
+from beam_tok.arrays import Ints, grouped
+from beam_tok.block import DUPLICATE, NEAR_DUPLICATE, ROW, Block, Counts
 from beam_tok.config.settings import DedupConfig
 from beam_tok.config.values import AnyCase
 from beam_tok.corpus.dedup.compared import fingerprints
@@ -32,8 +32,8 @@ from beam_tok.corpus.operations import Reduce, Shuffle
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
 from beam_tok.curation.columns import as_mask
 from beam_tok.curation.step import Outcome
-from beam_tok.shards.manifest import Copies, Manifest
-from beam_tok.storage.concurrency import at_once
+from beam_tok.output.manifest import Copies, Manifest
+from beam_tok.storage.remote import at_once
 
 # Every block reports one key of this kind, so that Link also visits a block whose copies are all within it.
 _VISIT = 255

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_tok.blocks import Ints, Mask
+from beam_tok.arrays import Ints, Mask
 from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
 from beam_tok.corpus.dedup.minhash import Bands, are_close
 from beam_tok.corpus.dedup.sorting import column, starts_of_runs

@@ -1,27 +1,120 @@
-"""Going through an archive's members, and through those of the archives in it."""
+"""Reading the members of an archive as records, including nested archives and WebDataset samples."""
 
 import contextlib
 import functools
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import IO
 
-from beam_tok.blocks import File, Members, Within
+from beam_tok.block import File, Members, Span, Within
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import listed
-from beam_tok.sources import content
-from beam_tok.sources.archives import tar, zip
-from beam_tok.sources.archives.names import archive_named, may_hide_tar
-from beam_tok.sources.archives.parts import CHUNK, Allowance, NextChunk, Part, drain
-from beam_tok.sources.archives.webdataset import half_of
-from beam_tok.sources.formats.base import BadFile
-from beam_tok.sources.formats.registry import FORMATS, describe_name
-from beam_tok.sources.records import encoding_of, explained, is_streamed
-from beam_tok.sources.selection import Listed, exclusion, format_of, kind_of, reason_to_skip
+from beam_tok.sources import streams
+from beam_tok.sources.archives.tar_zip import CHUNK, Allowance, NextChunk, Part, drain, read_tar, read_zip
+from beam_tok.sources.formats.base import BadFile, BadRecord, NoDocument, Request
+from beam_tok.sources.formats.json_parser import parse_object
+from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, may_hide_tar
+from beam_tok.sources.records import Placed, Read, encoding_of, explained, is_streamed
+from beam_tok.sources.selection import (
+    MAIN_KIND_SHARE,
+    Listed,
+    Table,
+    exclusion,
+    folders_above,
+    format_of,
+    kind_of,
+    reason_to_skip,
+    tables_logged_by,
+)
 from beam_tok.sources.streams import as_utf8, from_chunks
 from beam_tok.storage import Entry
+
+MOST_WAITING = 10_000  # samples, while the first of them lacks a half
+_MOST_WAITING_BYTES = 32 * 10**6
+_HALF = re.compile(r"(.*)\.(txt|json)(?:\.(?:gz|zst|bz2|xz))?", re.I | re.S)
+
+
+def half_of(name: str) -> tuple[str, str] | None:
+    """The key of the sample that a member belongs to, and "txt" or "json"."""
+    match = _HALF.fullmatch(name)
+    return (match[1], match[2].lower()) if match else None
+
+
+def are_samples(names: Iterable[str]) -> bool:
+    """Whether most of the texts have fields beside them, and most of the JSON files a text."""
+    halves = set(filter(None, map(half_of, names)))
+    paired = sum((key, "json") in halves for key, kind in halves if kind == "txt")
+    return paired > 0 and 4 * paired >= len(halves)
+
+
+@dataclass
+class _Sample:
+    key: str
+    halves: dict[str, Placed] = field(default_factory=dict)
+    size: int = 0
+
+
+class Samples:
+    """Joins the halves, which `tar` doesn't always put side by side. Samples leave in the order in which they began."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._waiting: deque[_Sample] = deque()
+        self._open: dict[str, _Sample] = {}
+        self._size = 0
+
+    def add(self, key: str, kind: str, half: Placed, size: int) -> Iterator[Placed]:
+        """Yield the records that need wait no longer."""
+        sample = self._open.get(key)
+        if sample is None or kind in sample.halves:
+            sample = self._open[key] = _Sample(key)
+            self._waiting.append(sample)
+        sample.halves[kind] = half
+        sample.size += size
+        self._size += size
+        while self._waiting and (len(self._waiting[0].halves) == 2 or self._is_full()):
+            yield self._first()
+
+    def rest(self) -> Iterator[Placed]:
+        while self._waiting:
+            yield self._first()
+
+    def _is_full(self) -> bool:
+        return len(self._waiting) > (MOST_WAITING if self._size <= _MOST_WAITING_BYTES else 1)
+
+    def _first(self) -> Placed:
+        sample = self._waiting.popleft()
+        self._size -= sample.size
+        if self._open.get(sample.key) is sample:
+            del self._open[sample.key]
+        if "txt" not in sample.halves:
+            return self._without_text(sample.halves["json"][0])
+        file, position, text = sample.halves["txt"]
+        beside, _, fields = sample.halves.get("json", (file, 0, {}))
+        if isinstance(text, BadRecord):
+            return file, position, text
+        if isinstance(fields, BadRecord):
+            return beside, 0, fields
+        return file, position, self._joined(text, fields)
+
+    def _without_text(self, file: File) -> Placed:
+        self._request.warn(
+            f"{self._request.span.file.path} has .json members with no .txt near them, which are skipped. "
+            "If their texts lie elsewhere in it, pack it again with `tar --sort=name`."
+        )
+        return file, 0, NoDocument("member_without_text")
+
+    def _joined(self, text: Mapping[str, object], fields: Mapping[str, object]) -> dict[str, object]:
+        source = self._request.source
+        content = text[source.text_field[0]]
+        own_id = {} if source.id_field == "id" else {"id": text["id"]}
+        return {**fields, **own_id, "text": content, "txt": content}
+
 
 MAX_NESTING = 3  # archives within one another, the outermost included
 MOST_HELD = 256 * 10**6  # of a member that can't be streamed
@@ -31,7 +124,7 @@ LINK, OTHER_KIND = "link", "other kind"
 
 def starts_a_tar(head: bytes, compression: str) -> bool:
     with as_utf8(io.BufferedReader(io.BytesIO(head)), compression, "utf-8") as stream:
-        return content.is_tar(stream.read(content.HEAD_SIZE))
+        return streams.is_tar(stream.read(streams.HEAD_SIZE))
 
 
 class Member:
@@ -60,8 +153,8 @@ class Member:
 
     def _stored(self) -> IO[bytes]:
         head = self._read_head()
-        if len(head) in content.POINTER_SIZES and content.is_lfs_pointer(head):
-            raise BadFile(content.LFS_POINTER)
+        if len(head) in streams.POINTER_SIZES and streams.is_lfs_pointer(head):
+            raise BadFile(streams.LFS_POINTER)
         if len(head) == self._part.size:
             return io.BufferedReader(io.BytesIO(head))
         return from_chunks(self._read, head)
@@ -118,7 +211,7 @@ class Walk:
         return self._members(self._archive, stream, "", 1)
 
     def _members(self, holder: File, stream: IO[bytes], folder: str, depth: int) -> Iterator[Member]:
-        for part in (tar if holder.format == "tar" else zip).read_parts(stream, self.allowance):
+        for part in (read_tar if holder.format == "tar" else read_zip)(stream, self.allowance):
             member = self._member(part, folder + part.name, holder)
             if not (part.is_file and self._enters(member)):
                 member.skipped = self._reason_to_skip(member) if part.is_file else LINK
@@ -174,3 +267,90 @@ def _size_of(stored: IO[bytes]) -> int:
     position, size = stored.tell(), stored.seek(0, io.SEEK_END)
     stored.seek(position)
     return size
+
+
+_NAMES_REMEMBERED = 100_000
+
+
+def read_archive(
+    stream: IO[bytes], stored: IO[bytes], choice: Members, request: Request, read: Read
+) -> Generator[Placed]:
+    walk = Walk(request.span.file, choice, request.source, stored)
+    samples, watch, tables = Samples(request), _Watch(request, choice), _Tables()
+    for member in walk.members(stream):
+        watch.note(member)
+        tables.note(member)
+        if member.skipped:
+            yield member.file, 0, NoDocument(f"member_{member.skipped.replace(' ', '_')}")
+        elif choice.has_samples and (half := half_of(member.name)):
+            yield from samples.add(*half, *_read_half(member, half[1], request, read))
+        else:
+            with member.open() as content:
+                own = replace(request, span=Span(member.file))
+                for position, record in read(content, own):
+                    yield member.file, position, record
+    yield from samples.rest()
+    watch.finish()
+
+
+def _read_half(member: Member, kind: str, request: Request, read: Read) -> tuple[Placed, int]:
+    """Its one record, and the memory that this takes."""
+    own = replace(request, span=Span(member.file))
+    with member.open() as stream:
+        if kind == "txt":
+            position, record = next(read(stream, own))
+            size = 0 if isinstance(record, Exception) else len(record[request.source.text_field[0]])
+            return (member.file, position, record), size
+        content = bytearray()
+        while len(content) <= request.max_record_size and (piece := stream.read(1 << 16)):
+            content += piece
+    fields = request.too_large() if len(content) > request.max_record_size else parse_object(bytes(content), own)
+    return (member.file, 0, fields), len(content)
+
+
+class _Tables:
+    """Refuses the Parquet members of a table, whether its log comes before them or after."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, Table] = {}
+        self._folders: set[str] = set()
+
+    def note(self, member: Member) -> None:
+        logged = {table.folder: table for table in tables_logged_by([member.file.path])}
+        above = folders_above([member.file.path] if member.file.format == "parquet" and not member.skipped else [])
+        self._tables |= logged
+        self._folders |= above
+        for folder in (*logged, *above):
+            if folder in self._folders and (table := self._tables.get(folder)):
+                raise BadFile(f"can't be read as it is: {table.problem} Unpack it. {table.fix}")
+
+
+class _Watch:
+    """Warns of what the launch could not see from the start of a few archives."""
+
+    def __init__(self, request: Request, choice: Members) -> None:
+        self._path, self._warn, self._choice = request.span.file.path, request.warn, choice
+        self._names: set[int] = set()
+        self._has_repeats = False
+        self._read_size = 0
+        self._other_sizes: Counter[str] = Counter()
+
+    def note(self, member: Member) -> None:
+        if member.skipped == OTHER_KIND and (kind := kind_of(member.name.rpartition("/")[2])) in FORMATS:
+            self._other_sizes[kind] += member.file.size
+        if member.skipped:
+            return
+        self._read_size += member.file.size
+        if hash(member.name) in self._names and not self._has_repeats:
+            self._has_repeats = True
+            self._warn(f"{self._path} holds {member.name} more than once, and each is read. To read one, unpack it.")
+        if len(self._names) == _NAMES_REMEMBERED:
+            self._names.clear()
+        self._names.add(hash(member.name))
+
+    def finish(self) -> None:
+        if self._read_size < MAIN_KIND_SHARE * (self._read_size + self._other_sizes.total()):
+            self._warn(
+                f"{self._path} holds {self._other_sizes.most_common(1)[0][0]} members, which are skipped since the "
+                f"source's data is {self._choice.kind}. To read them, set extensions."
+            )

@@ -1,12 +1,14 @@
-"""CSV and TSV with a header row. Every cell is text: `null`, `NA` and `007` stay as they are."""
+"""Reading CSV and TSV files with a header row. Every cell is text: `null`, `NA` and `007` stay as they are."""
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from beam_tok.sources.fields import match_key, missing_field, missing_text, text_fields
+from beam_tok.sources.fields import match_key, missing_field, missing_text, partition_of, text_fields
 from beam_tok.sources.formats.base import (
+    FEWEST_REFUSED,
     BadFile,
     BadLayout,
     BadRecord,
@@ -14,12 +16,42 @@ from beam_tok.sources.formats.base import (
     MissingField,
     Record,
     Request,
+    count_unquoted,
     invalid_text,
+    most_values,
+    read_lines,
+    split_line,
+    too_many_values,
 )
-from beam_tok.sources.formats.density import FEWEST_REFUSED, count_unquoted, most_values, too_many_values
-from beam_tok.sources.formats.escapes import Escapes
-from beam_tok.sources.formats.lines import read_lines, split_line
-from beam_tok.sources.partitions import partition_of
+
+
+class Escapes:
+    """As Spark writes them: before a quote, and inside quotes before themselves. C:\\dir keeps its backslash.
+
+    Without quotes, they also stand before a delimiter or a line end.
+    """
+
+    def __init__(self, escape: str, delimiter: str, *, quotes: bool) -> None:
+        self._escape, self._quotes = escape, quotes
+        mark, between = re.escape(escape), re.escape(delimiter)
+        escaped = f'{mark}"' if quotes else rf'{mark}"{between}\r\n'
+        self._in_cell = re.compile(f"{mark}[{escaped}]?")
+        quoted = rf'(?<![^{between}]) ?"(?:[^"{mark}]++|{mark}.?|"")*"?'
+        self._in_line = re.compile(rf'({quoted})|{mark}"?', re.S)
+
+    def _doubled_if_alone(self, match: re.Match[str]) -> str:
+        return match[0] if len(match[0]) > 1 else 2 * self._escape
+
+    def _part(self, match: re.Match[str]) -> str:
+        return self._in_cell.sub(self._doubled_if_alone, match[1]) if match[1] else self._doubled_if_alone(match)
+
+    def protect(self, line: str, *, starts_row: bool) -> str:
+        if self._escape not in line:
+            return line
+        if not self._quotes:
+            return self._in_cell.sub(self._doubled_if_alone, line)
+        return self._in_line.sub(self._part, line) if starts_row else self._in_line.sub(self._part, f'"{line}')[1:]
+
 
 HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"

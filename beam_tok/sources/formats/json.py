@@ -1,18 +1,74 @@
-"""A .json file, which may hold an array of objects, indented objects, or JSON Lines."""
+"""Reading JSON Lines, and .json files that hold an array of objects or several indented objects."""
 
 import io
 import itertools
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import IO, Any
 
-from beam_tok.sources.fields import text_fields
-from beam_tok.sources.formats import jsonl, wrapped
-from beam_tok.sources.formats.base import BadFile, BadLayout, BadRecord, Format, Record, Request
-from beam_tok.sources.formats.json_objects import not_an_object, parse_object, partial_value
-from beam_tok.sources.formats.json_scanner import Scanner
-from beam_tok.sources.layouts import unwrapping
+import numpy as np
+import orjson
+
+from beam_tok.arrays import Ints, starts_of
+from beam_tok.sources.fields import lookup_or_none, match_key, text_fields, unwrapping
+from beam_tok.sources.formats import json_parser
+from beam_tok.sources.formats.base import BadFile, BadLayout, BadRecord, Batch, Format, Record, Request, read_runs
+from beam_tok.sources.formats.json_parser import Scanner, not_an_object, parse_object, partial_value
 from beam_tok.sources.streams import with_head
+
+
+class _Lines:
+    def __init__(self, offset: int, lines: list[bytes], request: Request) -> None:
+        self._offset, self._lines, self._request = offset, lines, request
+        self._objects: list[dict[str, Any]] = []
+
+    @property
+    def positions(self) -> Ints:
+        return self._offset + starts_of(np.fromiter(map(len, self._lines), np.int64, len(self._lines)))[:-1]
+
+    def texts(self, field: str) -> list[bytes] | None:
+        try:
+            self._objects = list(map(orjson.loads, self._lines))
+            return list(map(str.encode, map(itemgetter(field), self._objects)))
+        except (ValueError, LookupError, TypeError):
+            return None
+
+    def values(self, field: str) -> list[Any] | None:
+        try:
+            return list(map(itemgetter(field), self._objects))
+        except KeyError:
+            keys = set().union(*self._objects)
+        if "." not in field and not any(match_key(field, (key,)) for key in keys):
+            return [None] * len(self._objects)
+        return [lookup_or_none(each, field) for each in self._objects]
+
+    def records(self) -> Iterator[Record]:
+        for offset, line in zip(self.positions.tolist(), self._lines, strict=True):
+            if not line.isspace():
+                yield offset, parse_object(line, self._request)
+
+
+def read_batches(stream: IO[bytes], request: Request) -> Iterator[Batch | Record]:
+    if request.source.records:
+        yield from json_parser.read(stream, request)
+        return
+    for offset, lines in read_runs(stream, request.span.start, request.span.end, request.max_record_size):
+        if lines is None:
+            yield offset, request.too_large()
+        elif isinstance(lines, list):
+            yield _Lines(offset, lines, request)
+        elif lines and not lines.isspace():
+            yield offset, parse_object(lines, request)
+
+
+JSONL = Format.of_batches(
+    "jsonl",
+    (".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".jl"),
+    read_batches,
+    splits=lambda source: not source.records,
+)
+
 
 _CHUNK = 1 << 20
 
@@ -71,13 +127,13 @@ def _advised(records: Iterator[Record], head: bytes, request: Request) -> Iterat
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     if request.source.records:
-        return wrapped.read(stream, request)
+        return json_parser.read(stream, request)
     head = stream.read(_CHUNK)
     if request.span.start:  # only lines can be read from the middle; otherwise the first span reads everything
-        return jsonl.FORMAT.read(stream, request) if _holds_lines(head) else iter(())
+        return JSONL.read(stream, request) if _holds_lines(head) else iter(())
     whole = io.BufferedReader(with_head(head, stream), _CHUNK)
-    records = jsonl.FORMAT.read(whole, request) if _holds_lines(head) else _read_objects(whole, request)
+    records = JSONL.read(whole, request) if _holds_lines(head) else _read_objects(whole, request)
     return itertools.chain(_advised(records, head, request), records)
 
 
-FORMAT = Format("json", (".json",), read, splits=lambda source: not source.records)
+JSON = Format("json", (".json",), read, splits=lambda source: not source.records)

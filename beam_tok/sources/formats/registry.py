@@ -1,13 +1,17 @@
-"""The formats, and what a file's name says about it. A new format is one module and one entry here."""
+"""The list of input formats, and finding a file's format, compression or kind of archive from its name."""
 
 import re
 
 from beam_tok.config import SourceConfig
-from beam_tok.sources.formats import arrow, csv, html, json, jsonl, parquet, text, warc
+from beam_tok.sources.formats.columnar import ARROW, PARQUET
+from beam_tok.sources.formats.csv import CSV, TSV
+from beam_tok.sources.formats.json import JSON, JSONL
+from beam_tok.sources.formats.text import TEXT
+from beam_tok.sources.formats.web import HTML, WARC, WET
 
 _ALL = (
-    *(jsonl.FORMAT, json.FORMAT, parquet.FORMAT, arrow.FORMAT, csv.CSV, csv.TSV, text.FORMAT),
-    *(warc.WARC, warc.WET, html.FORMAT),
+    *(JSONL, JSON, PARQUET, ARROW, CSV, TSV, TEXT),
+    *(WARC, WET, HTML),
 )
 FORMATS = {format.name: format for format in _ALL}
 PAGE_FORMATS = ("warc", "html")  # their text is HTML
@@ -39,3 +43,23 @@ def reads_markup_as_text(source: SourceConfig) -> bool:
     kinds = (extension for extension in source.extensions if not _PACKING.fullmatch(extension))
     is_among_others = any(describe_name(f"name{extension}")[1] not in PAGE_FORMATS for extension in kinds)
     return is_among_others or source.document != "file" or source.separator is not None
+
+
+ARCHIVES = ("tar", "zip")
+_SHORT_SUFFIXES = {".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
+
+
+def archive_named(name: str, *, is_tar: bool = False) -> tuple[str, str] | None:
+    """The kind and the compression of an archive. `is_tar` says that its content has shown it to be one."""
+    extension, _, packing = describe_name(name)
+    if extension in _SHORT_SUFFIXES:
+        return "tar", _SHORT_SUFFIXES[extension]
+    if is_tar or extension == ".tar" or extension.startswith(".tar."):
+        return "tar", packing
+    return ("zip", "none") if extension == ".zip" else None
+
+
+def may_hide_tar(name: str) -> bool:
+    """Whether it is compressed and doesn't say what it holds, as OpenWebText's urlsf_subset00-1_data.xz."""
+    _, format, packing = describe_name(name)
+    return format is None and packing != "none" and not archive_named(name)

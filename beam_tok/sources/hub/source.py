@@ -1,16 +1,95 @@
-"""The files of a source that names a Hub dataset, and the settings by which they are read."""
+"""The files of a source that names a Hub dataset, and the settings for reading them that its card gives."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
 
 from beam_tok.config import SourceConfig
+from beam_tok.errors import ConfigError
 from beam_tok.sources.hub import datasets_rules
-from beam_tok.sources.hub.card import with_card_settings
-from beam_tok.sources.hub.resolving import HubFiles, resolve_dataset
+from beam_tok.sources.hub.resolve import HubFiles, resolve_dataset
 from beam_tok.sources.selection import Listed, Selection, select_files
 from beam_tok.storage import Entry, Storage
 from beam_tok.storage.secrets import reveal
 
 logger = logging.getLogger(__name__)
+
+
+# For each builder: the parameters that change its rows or their text and that no setting matches, each with the
+# values that change nothing.
+UNMATCHED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "text": {"keep_linebreaks": (False,), "sample_by": ("line", "document")},
+    "json": {"field": ()},
+    "parquet": {"filters": ([],)},
+    "csv": {
+        **dict.fromkeys(("names", "column_names", "nrows", "comment", "escapechar", "dialect", "converters"), ()),
+        **dict.fromkeys(("na_values", "true_values", "false_values", "thousands", "prefix"), ()),
+        "header": ("infer", 0),
+        "index_col": (False,),
+        "skiprows": (0,),
+        "skipfooter": (0,),
+        "skipinitialspace": (False,),
+        "lineterminator": ("\n",),
+        "quotechar": ('"',),
+        "doublequote": (True,),
+        "decimal": (".",),
+    },
+}
+_NO_QUOTES = 3  # csv.QUOTE_NONE
+
+
+def with_card_settings(source: SourceConfig, builder: str, parameters: Mapping[str, Any]) -> SourceConfig:
+    """What the user has set holds over the card."""
+    _refuse_unmatched(source, builder, parameters)
+    settings = {
+        key: value
+        for key, value in _settings(builder, parameters).items()
+        if value is not None and key not in source.model_fields_set
+    }
+    try:
+        checked = SourceConfig(name=source.name, **settings)
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        raise ConfigError(
+            f"The card of {source.dataset} gives the {key} {settings[key]!r}, which can't be used "
+            f"({error.errors()[0]['msg'].removeprefix('Value error, ')}). Set {key} in the source."
+        ) from None
+    return source.model_copy(update={key: getattr(checked, key) for key in settings})
+
+
+def _settings(builder: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {"encoding": parameters.get("encoding")} if builder in ("text", "csv", "json") else {}
+    if builder == "text" and parameters.get("sample_by") != "document":
+        settings["document"] = "line"
+    if builder == "csv":
+        settings["delimiter"] = parameters.get("delimiter") or parameters.get("sep")
+        settings["quotes"] = False if parameters.get("quoting") == _NO_QUOTES else None
+    return settings
+
+
+def _refuse_unmatched(source: SourceConfig, builder: str, parameters: Mapping[str, Any]) -> None:
+    if ("document" if builder == "text" else "format") in source.model_fields_set:
+        return
+    for key, harmless in UNMATCHED.get(builder, {}).items():
+        value = parameters.get(key)
+        is_given = value is not None or (key == "header" and key in parameters)  # null says that there is none
+        if is_given and value not in harmless:
+            raise ConfigError(
+                f"The card of {source.dataset} sets {key}: {value!r:.100}, which `datasets` applies and we can't. "
+                f"{_fix(builder, key)} For its very rows, save them with `datasets` as Parquet, and set path."
+            )
+
+
+def _fix(builder: str, key: str) -> str:
+    if own := {"field": "records", "escapechar": "escape"}.get(key):
+        return f"To do the same here, set format to the files' own, and {own} to that value."
+    if builder != "text":
+        return "To read the files without it, set format to theirs."
+    if key == "keep_linebreaks":
+        return "For lines without their ends, set document: line."
+    return "For paragraphs that end at any blank line and have no line end around them, set document: paragraph."
 
 
 def hub_token(storage: Storage) -> str | None:

@@ -1,0 +1,364 @@
+"""The unit of work, the block that every step takes and returns, its token ids, and the shared drop reasons."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from beam_tok.arrays import Ids, Ints, Mask, document_columns, pooled, starts_of, to_mask
+from beam_tok.errors import RunError
+
+UNMEASURED = "unmeasured"  # the version of a file from a long list. Its size is a guess, until a worker asks
+
+
+class Members(NamedTuple):
+    """Which of an archive's members are read. It is part of the plan, as the list of a folder's files is."""
+
+    extensions: tuple[str, ...]
+    exclude: tuple[str, ...]
+    kind: str | None = None  # the main one, where no setting chooses
+    opens_archives: bool = False  # those inside it
+    has_samples: bool = False  # as in WebDataset, where a .json holds the fields of the .txt beside it
+
+
+class Within(NamedTuple):
+    archive: "File"  # the outermost
+    number: int  # tells apart members of the same name
+
+
+class File(NamedTuple):
+    path: str
+    name: str  # relative to the path that the source gives
+    size: int
+    version: str  # changes when the content does
+    format: str
+    compression: str
+    download: bool = False  # it can't be read in ranges, or its listed size can't be trusted
+    members: Members | None = None  # of an archive
+    within: Within | None = None  # of a member, which no plan holds
+
+
+class Span(NamedTuple):
+    """A range of a file's bytes. It owns the lines or row groups that start in it."""
+
+    file: File
+    start: int = 0
+    end: int | None = None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The work that one worker reads in one go. Numbers follow the order of the source's files."""
+
+    source: str
+    number: int
+    spans: tuple[Span, ...]
+    size: int  # estimated bytes of text
+    first_fingerprint: str = ""  # set once its files have been moved
+
+    @property
+    def name(self) -> str:
+        """Its blocks' names start with it."""
+        return f"{self.source}-{self.number:05}"
+
+
+LOSS = "_loss_mask"  # a block's column beside `input_ids`. Under this name, it can't clash with a column of the user's
+
+
+class Tokens(NamedTuple):
+    """The ids of many documents, end to end. Document n is ids[offsets[n]:offsets[n + 1]]."""
+
+    ids: Ids
+    offsets: NDArray[np.int64]
+    loss: Mask | None = None  # for each id, whether it is to be learned; without it, all are
+
+    @classmethod
+    def from_lengths(cls, ids: Ids, lengths: Ints | Sequence[int]) -> "Tokens":
+        return cls(ids, starts_of(lengths))
+
+    @classmethod
+    def join(cls, documents: Sequence[Ints], id_type: type = np.int32) -> "Tokens":
+        offsets = starts_of([len(document) for document in documents])
+        ids = pooled(int(offsets[-1]), id_type)
+        return cls(np.concatenate([ids[:0], *documents], out=ids, casting="unsafe"), offsets)
+
+    @classmethod
+    def concatenate(cls, batches: Sequence["Tokens"]) -> "Tokens":
+        """All have a mask, or none has."""
+        masks = [batch.loss for batch in batches if batch.loss is not None]
+        offsets = starts_of(np.concatenate([batch.lengths for batch in batches]))
+        return cls(np.concatenate([batch.ids for batch in batches]), offsets, np.concatenate(masks) if masks else None)
+
+    @classmethod
+    def from_arrow(cls, lists: pa.Array, masks: pa.Array | None = None) -> "Tokens":
+        # A slice's `.values` starts where its parent does; `flatten` starts at the slice.
+        offsets = np.asarray(lists.offsets, dtype=np.int64) if len(lists) else np.zeros(1, np.int64)
+        if masks is not None and not np.array_equal(masks.value_lengths(), np.diff(offsets)):
+            raise RunError(
+                "A loss mask is not as long as its input_ids. "
+                f"A step that changes input_ids must change the column {LOSS} alike."
+            )
+        loss = None if masks is None else np.asarray(masks.flatten(), bool)
+        return cls(np.asarray(lists.flatten()), offsets - offsets[0], loss)
+
+    def to_arrow(self) -> pa.Array:
+        return pa.LargeListArray.from_arrays(pa.array(self.offsets), pa.array(self.ids))
+
+    def masks_to_arrow(self) -> pa.Array:
+        loss = np.ones(len(self.ids), bool) if self.loss is None else self.loss
+        return pa.LargeListArray.from_arrays(pa.array(self.offsets), pa.array(loss))
+
+    def columns(self) -> dict[str, pa.Array]:
+        """As a block holds them."""
+        return ({} if self.loss is None else {LOSS: self.masks_to_arrow()}) | {"input_ids": self.to_arrow()}
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def take(self, rows: Ints) -> "Tokens":
+        return self.stretches(self.offsets[rows], self.lengths[rows])
+
+    def stretches(self, starts: Ints, lengths: Ints) -> "Tokens":
+        """Each stretch of the ids as a document."""
+        loss = None if self.loss is None else _stretches(self.loss.view(np.uint8), starts, lengths).view(bool)
+        return Tokens(_stretches(self.ids, starts, lengths), starts_of(lengths), loss)
+
+    def split(self) -> list[Ids]:
+        return [self.ids[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+    def mask_of(self, row: int) -> Mask | None:
+        return None if self.loss is None else self.loss[self.offsets.item(row) : self.offsets.item(row + 1)]
+
+    def with_loss(self, first: Ints | None = None) -> Ints:
+        """How many of each document's ids have loss, or of its `first` so many."""
+        lengths = self.lengths if first is None else first
+        if self.loss is None:
+            return lengths
+        edges = np.flatnonzero(np.diff(self.loss, prepend=False, append=False))
+        # A running sum over the runs, which are few. One over the ids would take eight bytes for each.
+        sums = np.cumsum(np.diff(edges, prepend=edges[:1]) * (np.arange(len(edges)) % 2))
+        bounds = np.stack([self.offsets[:-1], self.offsets[:-1] + lengths])
+        before, after = np.rint(np.interp(bounds, edges, sums)) if len(edges) else np.zeros_like(bounds)
+        return np.asarray(after - before, np.int64)
+
+    def teaches(self) -> Mask:
+        """Whether a model learns from each document. Nothing predicts the very first id."""
+        lengths = self.lengths
+        learned = self.with_loss(lengths)
+        return np.asarray((learned == lengths) | (learned > self.with_loss(np.minimum(lengths, 1))))
+
+
+def _stretches(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
+    """Arrow's `take` would copy value by value."""
+    views = pa.LargeListViewArray.from_arrays(starts, lengths.astype(np.int64, copy=False), pa.array(values))
+    return np.asarray(views.flatten())
+
+
+def smallest_id_type(vocab_size: int) -> type:
+    return np.uint16 if vocab_size <= 2**16 else np.int32
+
+
+def take_rows(table: pa.Table, rows: Ints) -> pa.Table:
+    if np.array_equal(rows, np.arange(len(table))):
+        return table.combine_chunks()
+    if "input_ids" not in table.column_names:
+        return table.take(rows)
+    masks = table[LOSS].combine_chunks() if LOSS in table.column_names else None
+    columns = Tokens.from_arrow(table["input_ids"].combine_chunks(), masks).take(rows).columns()
+    taken = table.drop_columns(list(columns)).take(rows)
+    for place, name in enumerate(table.column_names):
+        taken = taken.add_column(place, name, columns[name]) if name in columns else taken
+    return taken
+
+
+NOT_SAMPLED, NOT_IN_MIX = "not_sampled", "not_in_mix"
+EMPTY_TEXT, TOO_SHORT, TOO_LONG, LANGUAGE = "empty_text", "too_short", "too_long", "language"
+DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"
+USER_STEP = "user_step"
+NO_TOKENS, TOO_MANY_TOKENS, NO_LOSS = "no_tokens", "too_many_tokens", "no_loss"
+TAIL = "tail"
+TEMPLATE_OMITS = "template_omits"
+WHERE = "where_"  # followed by the column
+
+LEFT_OUT = (NOT_IN_MIX, NOT_SAMPLED)  # by choice; nothing is wrong with these documents
+BY_TOKENIZING = (NO_TOKENS, TOO_MANY_TOKENS, NO_LOSS)
+UNSAVED_DROPS = (*LEFT_OUT, *BY_TOKENIZING)  # even with save_dropped
+BAD_RECORD_REASONS = frozenset(
+    {
+        *("invalid_json", "invalid_quotes", "invalid_record", "invalid_utf8", "missing_field", "not_an_object"),
+        *("binary_text", "repeated_header", "too_deep", "too_large", "wrong_cell_count", "wrong_digest", "wrong_type"),
+        *("bad_messages", "control_token", "nothing_to_learn", "template_rejects", "unencodable", "unsure_mask"),
+        TEMPLATE_OMITS,
+    }
+)
+_NO_DOCUMENT_STARTS = ("binary_file", "member_", "warc_", "http_", "not_html", "not_text", "page_too_large")
+
+
+def means_no_document(reason: str) -> bool:
+    """Whether a reader's reason is that of a sound record with no document in it, such as a crawler's request."""
+    return reason.startswith(_NO_DOCUMENT_STARTS)
+
+
+# (source, name) -> number. A drop is named "dropped_" and its reason.
+Counts = Counter[tuple[str, str]]
+DROPPED = "dropped_"
+DETAIL = "reason_detail"  # beside a saved document's reason: what it matched or measured
+KEEPER = "duplicate_of"  # beside a saved copy: the id of the document that dedup kept
+
+SPLITS = ("train", "validation")
+COLUMN_TYPES = {"string": pa.large_string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
+
+# Columns that steps leave for later ones. They never reach the output.
+ROW = "_row"  # the document's number in its block as read
+PLACE = "_place"  # a number for its file and position; seeded choices draw on it
+SIZE = "_size"  # bytes of text
+VALIDATION = "_validation"  # whether the document belongs to the validation split
+COPIES = "_copies"  # how often the mix wants the document
+CHANGED = "_changed"  # whether a step has changed its text
+PARTS = "_parts"  # the JSON of a conversation or a prompt, of which the text is only a view
+FILE = "_file"  # where the document was read, if tokenizing may still find it bad
+FIELD = "_where "  # prefix of the columns that hold a record's field for a step
+
+
+class BlockKey(NamedTuple):
+    source: str
+    unit: int
+    part: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}-{self.unit:05}-{self.part:03}"
+
+
+class Reached(IntEnum):
+    """How far a block has come."""
+
+    READ = 0
+    CURATED = 1  # it has passed its whole list of steps
+    TOKENIZED = 2
+
+
+@dataclass(frozen=True)
+class Block:
+    """Documents or packed rows, with the counts so far. Its content depends on the input and the config alone."""
+
+    key: BlockKey
+    table: pa.Table
+    counts: Counts = field(default_factory=Counter)
+    last: bool = True  # of its unit
+    made_from: str = ""  # fingerprint of its unit
+    side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
+    reached: Reached = Reached.READ
+    as_read: str = ""  # a digest of its documents, where a user's step must not change them yet
+    cache_name: str = ""  # names it in the cache. It is cleared when anything but its listed steps changes it
+    readings: bytes = b"[]"  # which bytes of local files were read for it; stored with its curated form
+    read_digest: str = ""  # of those bytes, and of all that were read for its unit before them
+    position: int = 0  # how many steps of its source's list it has passed
+    steps: int = 0  # how many steps have counted it, those of a user's own pipeline included
+    dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
+    texts: pa.Table | None = None  # the table as it went into tokenizing, while it is kept for saving
+
+    @property
+    def has_text(self) -> bool:
+        return "text" in self.table.column_names
+
+    @property
+    def has_mask(self) -> bool:
+        return LOSS in self.table.column_names
+
+    @property
+    def in_validation(self) -> Mask:
+        """Until the split is chosen, this marks only the stored tokens that come from a validation split."""
+        return self.values(VALIDATION) if VALIDATION in self.table.column_names else np.zeros(len(self), bool)
+
+    @property
+    def text_sizes(self) -> Ints:
+        return pc.binary_length(self.array("text")).to_numpy() if self.has_text else self.values(SIZE)
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def array(self, column: str) -> pa.Array:
+        chunks = self.table[column]
+        return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+
+    def values(self, column: str) -> NDArray[Any]:
+        return np.asarray(self.array(column).to_numpy(zero_copy_only=False))
+
+    def tokens(self) -> Tokens:
+        return Tokens.from_arrow(self.array("input_ids"), self.array(LOSS) if self.has_mask else None)
+
+    def with_tokens(self, tokens: Tokens) -> Self:
+        block = self.without(LOSS)
+        for name, values in tokens.columns().items():
+            block = block.with_column(name, values)
+        return block
+
+    def without(self, *columns: str) -> Self:
+        return self.with_table(self.table.drop_columns([name for name in columns if name in self.table.column_names]))
+
+    def with_table(self, table: pa.Table) -> Self:
+        return replace(self, table=table, cache_name="")
+
+    def with_column(self, name: str, values: Any) -> Self:
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+        if name in self.table.column_names:
+            return self.with_table(self.table.set_column(self.table.column_names.index(name), name, array))
+        return self.with_table(self.table.append_column(name, array))
+
+    def with_side_file(self, path: str, content: bytes) -> Self:
+        return replace(self, side_files={**self.side_files, path: content}, cache_name="")
+
+    def counted(self, **numbers: int) -> Self:
+        """Add to the counts of the block's source."""
+        return self.with_counts(Counter({(self.key.source, name): int(number) for name, number in numbers.items()}))
+
+    def with_counts(self, added: Counts) -> Self:
+        return replace(self, counts=self.counts + added, cache_name="")
+
+    def drop(self, unwanted: Mask | pa.Array | pa.ChunkedArray, reason: str) -> Self:
+        """Remove the marked documents, and count them under `reason`. In an Arrow mask, a null marks none."""
+        return self.drop_each({reason: to_mask(unwanted, len(self))})
+
+    def drop_each(self, drops: Mapping[str, Mask], details: pa.Array | None = None) -> Self:
+        """Remove each document under the first reason that marks it."""
+        block, stays = self, np.ones(len(self), bool)
+        for reason, marked in drops.items():
+            if (unwanted := marked & stays).any():
+                block = block._noting_drop(unwanted, reason, details)
+                stays &= ~unwanted
+        return block if block is self else block.with_table(self.table.filter(pa.array(stays)))
+
+    def _noting_drop(self, unwanted: Mask, reason: str, details: pa.Array | None) -> Self:
+        block = self.counted(**{DROPPED + reason: int(unwanted.sum())})
+        if self.dropped is None or reason in UNSAVED_DROPS:
+            return block
+        table = self.table.filter(pa.array(unwanted))
+        if self.texts is not None:
+            table = self.texts.take(pc.index_in(table[ROW], self.texts[ROW]))
+        documents = document_columns(table)
+        documents = documents.append_column(PARTS, table[PARTS]) if PARTS in table.column_names else documents
+        own = pa.nulls(len(documents), pa.string()) if details is None else details.filter(unwanted).cast(pa.string())
+        saved = documents.append_column(DETAIL, own).append_column("reason", pa.repeat(reason, len(documents)))
+        return replace(block, dropped=(*self.dropped, saved))
+
+    def reconciled(self) -> Self:
+        """Count the documents that a user's step removed or added without saying so."""
+        if not self.counts:  # a regrouped block: its documents were counted where they were read
+            return self
+        expected = 0
+        for (_, name), number in self.counts.items():
+            if name in ("documents_read", "documents_repeated"):
+                expected += number
+            elif name.startswith(DROPPED):
+                expected -= number
+        missing = expected - len(self)
+        return self.counted(**{DROPPED + USER_STEP: max(missing, 0)}, documents_repeated=max(-missing, 0))

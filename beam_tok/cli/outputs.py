@@ -1,0 +1,90 @@
+"""The commands that work on a whole finished output: verify, report and export."""
+
+import re
+import sys
+import time
+from typing import Any, Literal
+
+import click
+
+from beam_tok.cli.terminal import print_line, print_table
+from beam_tok.errors import ConfigError, RunError, counted
+from beam_tok.storage.secrets import redact_urls
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("--against-source", metavar="N|all", help="Also encode N documents again, with the reference library.")
+@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Threads. Default: one for each core.")
+def verify(directory: str, against_source: str | None, workers: int | None) -> None:
+    """Check every shard and count of an output. Status 1 names each file that fails."""
+    count = None if against_source is None else _how_many(against_source)
+    from beam_tok.tools.verify import verify_output
+
+    result = verify_output(directory, against_source=count, workers=workers)
+    for problem in result.problems:
+        print_line(f"{problem.path}: {redact_urls(problem.text)}", err=True)
+    if not result.ok:
+        fixes = " ".join(dict.fromkeys(problem.fix for problem in result.problems))
+        raise RunError(f"{directory} failed its check, with {counted(len(result.problems), 'problem')}. {fixes}")
+    sizes = {
+        "shard": result.shards,
+        "other file": result.other_files,
+        "document": result.documents,
+        "token": result.tokens,
+    }
+    print_line(f"OK: {', '.join(counted(number, noun) for noun, number in sizes.items() if number)}.")
+    if count:
+        print_line(f"The same as the source: {counted(result.documents_compared, 'document')}.")
+
+
+def _how_many(given: str) -> int | Literal["all"]:
+    if given.lower() == "all":
+        return "all"
+    if not re.fullmatch(r"[1-9][0-9]{0,17}", given):
+        raise ConfigError(f'--against-source is "{given}". Give a number of documents, such as 1000, or all.')
+    return int(given)
+
+
+@click.command()
+@click.argument("directory", metavar="DIR")
+@click.option("--to", default="report.html", metavar="FILE.html", help="A file or URL. Default: report.html.")
+@click.option("--rows", default=4, metavar="N", help="Sample rows. Default: 4. With 0, no document's text is shown.")
+def report(directory: str, to: str, rows: int) -> None:
+    """Write one HTML page about an output, to pass around. It needs no network."""
+    from beam_tok.tools.report import write_report
+
+    write_report(directory, to, rows=rows)
+    print_line(f"Wrote {redact_urls(to)}")
+
+
+_STEPS = 1000
+
+
+@click.command()
+@click.argument("output", metavar="DIR")
+@click.option("--format", required=True, type=click.Choice(["megatron", "npy", "levanter"], case_sensitive=False))
+@click.option("--to", required=True, metavar="DIR", help="A folder or URL for the export.")
+@click.option("--part-size", metavar="SIZE", help="megatron: about the most in a .bin file. Default: 10GB.")
+@click.option("--sequences-per-shard", type=int, metavar="N", help="npy: rows in a file. Default: 1024.")
+@click.option("--write-batch-size", type=int, metavar="N", help="levanter: documents in a write. Default: 4096.")
+@click.option("--workers", type=int, metavar="N", help="Threads. Default: one for each core.")
+@click.option("--overwrite", is_flag=True, help="Replace a different export that is there.")
+def export(output: str, **arguments: Any) -> None:
+    """Write a finished output in another trainer's format, as <split>/<source> folders."""
+    started = time.monotonic()
+    from beam_tok.storage import absolute
+    from beam_tok.tools import export as exports
+
+    with click.progressbar(length=_STEPS, label="Exporting", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        done = exports.export(output, on_progress=lambda share: bar.update(int(share * _STEPS) - bar.pos), **arguments)
+    print_table(
+        ["Folder", "Rows" if done.format == "npy" else "Documents", "Tokens", "Padding", "Tokens dropped"],
+        [[name, own.sequences, own.tokens, own.padding, own.tokens_dropped] for name, own in done.folders.items()],
+    )
+    seconds = time.monotonic() - started
+    print_line(
+        f"Wrote {len(done.files):,} file(s) of {done.settings['dtype']} in {seconds:.1f} s: {absolute(arguments['to'])}"
+    )
+    if done.format == "npy" and done.settings.get("loss_mask"):
+        print_line("Each file's loss mask has the same path below loss_mask/. Your loader must read both.")

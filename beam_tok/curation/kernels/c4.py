@@ -1,0 +1,226 @@
+"""Rewriting text line by line for the `c4` step, and finding the phrases that it looks for."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy import uint64
+
+from beam_tok.curation.columns import Bytes, Offsets, from_utf8
+from beam_tok.curation.kernels.lexicon import DECIMAL, first_kind, load_lexicon
+from beam_tok.curation.kernels.lines import skip_spaces, trim, unicode_line
+from beam_tok.curation.kernels.scanning import (
+    LF,
+    Record,
+    byte_at,
+    bytes_at,
+    count_characters,
+    entry,
+    find,
+    holds,
+    next_character,
+    packed,
+    padded_utf8,
+    part,
+    signed,
+)
+from beam_tok.curation.kernels.word_boundaries import chunk_end
+
+_POLICIES = b"terms of use", b"privacy policy", b"cookie policy", b"uses cookies", b"use of cookies", b"use cookies"
+_PHRASES = b"lorem ipsum", b"javascript", *_POLICIES
+LOREM_IPSUM, JAVASCRIPT, POLICY = 0b1, 0b10, 0b11111100  # a bit for each phrase
+
+_COUNT = len(_PHRASES)
+_PIECE = 4
+_STRIDE = min(map(len, _PHRASES)) - _PIECE + 1
+_SLOTS = 2**13
+_LAYOUT = np.dtype([("sizes", "i8", _COUNT), ("letters", "u1", (_COUNT, 16)), ("by_piece", "u1", _SLOTS)])
+_A, _Z = b"AZ"
+
+
+@functools.cache
+def load_phrases() -> Record:
+    phrases = np.zeros(1, _LAYOUT)[0]
+    for number, phrase in enumerate(_PHRASES):
+        phrases["sizes"][number] = len(phrase)
+        phrases["letters"][number, : len(phrase)] = list(phrase)
+        for at in range(_STRIDE):
+            phrases["by_piece"][_slot(int.from_bytes(phrase[at : at + _PIECE], "little"))] |= 1 << number
+    return phrases
+
+
+@part
+def _slot(piece: int) -> int:
+    """The same for either case."""
+    return (piece | 0x20202020) * 0x3779B97F >> 24 & _SLOTS - 1
+
+
+@part
+def phrases_in(data: Bytes, start: int, end: int, phrases: Record) -> int:
+    found = 0
+    for at in range(start, end - _PIECE + 1, _STRIDE):
+        likely = phrases.by_piece[_slot(signed(bytes_at(data, at, _PIECE)))]
+        if likely:
+            found |= _starting_in(data, max(start, at - _STRIDE + 1), at, end, phrases, likely)
+    return found
+
+
+@part
+def _starting_in(data: Bytes, first: int, last: int, end: int, phrases: Record, likely: int) -> int:
+    found = 0
+    for number in range(_COUNT):
+        if likely >> number & 1:
+            for at in range(first, min(last, end - phrases.sizes[number]) + 1):
+                found |= _stands_at(data, at, phrases, number) << number
+    return found
+
+
+@part
+def _stands_at(data: Bytes, at: int, phrases: Record, number: int) -> bool:
+    for n in range(phrases.sizes[number]):
+        byte = byte_at(data, at + n)
+        if (byte + 32 if _A <= byte <= _Z else byte) != phrases.letters[number, n]:
+            return False
+    return True
+
+
+# What becomes of a line: it is removed, or drops its document, or is kept.
+REMOVALS = "too_long_word", "no_terminal_punc", "too_few_words", "javascript", "policy"
+DROPS = "lorem_ipsum", "curly_bracket"
+_LONG_WORD, _NO_TERMINAL, _FEW_WORDS, _JAVASCRIPT, _POLICY, _LOREM_IPSUM, _CURLY_BRACKET, _KEPT = range(8)
+
+_OPEN, _CLOSE, _CURLY, _DOT, _QUESTION_MARK, _EXCLAMATION_MARK, _QUOTE, _APOSTROPHE = b"[]{.?!\"'"
+_DOTS, _EDIT, _CITATION, _NEEDED = map(packed, ("...", "edit]", "citation", " needed]"))
+
+
+class LineRules(NamedTuple):
+    max_word_length: int
+    remove_citations: bool
+    terminal_mark: bool
+    min_line_words: int
+    lorem_ipsum: bool
+    javascript: bool
+    curly_bracket: bool
+    policy: bool
+
+
+class Cleaned(NamedTuple):
+    texts: pa.Array
+    lines: dict[str, np.ndarray]  # how many of each document's broke a rule; nothing is read after one of `DROPS`
+    kept_lines: np.ndarray
+
+
+def clean(texts: pa.Array, rules: LineRules) -> Cleaned:
+    data, offsets = padded_utf8(texts)
+    out = np.empty(offsets[-1] - offsets[0] + 8, np.uint8)
+    written = out.view()
+    written.flags.writeable = False  # the same type as `data`, so that no function is compiled twice
+    ends, fates = np.zeros(len(offsets), np.int64), np.zeros((len(texts), _KEPT + 1), np.int64)
+    _clean(data, offsets, rules, load_lexicon(), load_phrases(), out, written, ends, fates)
+    *broken, kept = fates.T
+    return Cleaned(from_utf8(out[: ends[-1]], ends), dict(zip(REMOVALS + DROPS, broken, strict=True)), kept)
+
+
+@entry
+def _clean(
+    data: Bytes,
+    offsets: Offsets,
+    rules: LineRules,
+    lexicon: Record,
+    phrases: Record,
+    out: Bytes,
+    written: Bytes,
+    ends: Offsets,
+    fates: np.ndarray,
+) -> None:
+    """Each line is written before it is judged, and the next overwrites one that fails."""
+    for n in range(len(fates)):
+        at, end, to = offsets[n], offsets[n + 1], ends[n]
+        while at < end:
+            stop, following = unicode_line(data, at, end, lexicon)
+            start, stop = trim(data, at, stop, lexicon)
+            line_end = _write_line(data, start, stop, rules.remove_citations, lexicon, out, to)
+            if _has_long_word(data, start, stop, rules.max_word_length, lexicon):
+                fate = _LONG_WORD
+            elif rules.terminal_mark and not _ends_well(written, to, line_end):
+                fate = _NO_TERMINAL
+            elif not _has_words(data, start, stop, rules.min_line_words, lexicon):
+                fate = _FEW_WORDS
+            else:
+                fate = _fate_by_content(written, to, line_end, rules, phrases)
+            fates[n, fate] += 1
+            if fate == _KEPT:
+                out[line_end], to = LF, line_end + 1
+            at = end if fate in (_LOREM_IPSUM, _CURLY_BRACKET) else following
+        first, last = trim(written, ends[n], to, lexicon)
+        ends[n + 1] = last if first == ends[n] else _copy(written, first, last, out, ends[n])
+
+
+@part
+def _copy(data: Bytes, start: int, end: int, out: Bytes, to: int) -> int:
+    for n in range(end - start):
+        out[uint64(to + n)] = data[uint64(start + n)]
+    return to + end - start
+
+
+@part
+def _write_line(data: Bytes, at: int, end: int, remove_citations: bool, lexicon: Record, out: Bytes, to: int) -> int:
+    start = at
+    while remove_citations and at < end:
+        bracket = find(data, at, end, _OPEN)
+        at = _citation_end(data, bracket + 1, end, lexicon)
+        if at > bracket + 1:
+            to, start = _copy(data, start, bracket, out, to), at
+    return _copy(data, start, end, out, to)
+
+
+@part
+def _citation_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
+    """`start` follows an opening bracket, and is returned if that opens no citation."""
+    if holds(data, start, end, _EDIT, 5):
+        return start + 5
+    if holds(data, start, end, _CITATION, 8) and holds(data, start + 8, end, _NEEDED, 8):
+        return start + 16
+    at = start
+    while first_kind(data, at, end, lexicon) & DECIMAL:
+        at = next_character(data, at)
+    return at + 1 if at < end and byte_at(data, at) == _CLOSE else start
+
+
+@part
+def _has_long_word(data: Bytes, at: int, end: int, longest: int, lexicon: Record) -> bool:
+    """Here, and for the least number of words in a line, only whitespace parts words."""
+    while end - at > longest:
+        stop = chunk_end(data, at, end, lexicon)
+        if stop - at > longest and count_characters(data, at, stop) > longest:
+            return True
+        at = skip_spaces(data, stop, end, lexicon)
+    return False
+
+
+@part
+def _has_words(data: Bytes, at: int, end: int, wanted: int, lexicon: Record) -> bool:
+    while at < end and wanted:
+        at, wanted = skip_spaces(data, chunk_end(data, at, end, lexicon), end, lexicon), wanted - 1
+    return not wanted
+
+
+@part
+def _ends_well(data: Bytes, start: int, end: int) -> bool:
+    last = byte_at(data, end - 1) if start < end else 0
+    if last == _DOT:
+        return not holds(data, max(start, end - 3), end, _DOTS, 3)
+    return last in (_QUESTION_MARK, _EXCLAMATION_MARK, _QUOTE, _APOSTROPHE)
+
+
+@part
+def _fate_by_content(data: Bytes, start: int, end: int, rules: LineRules, phrases: Record) -> int:
+    found = phrases_in(data, start, end, phrases)
+    if rules.lorem_ipsum and found & LOREM_IPSUM:
+        return _LOREM_IPSUM
+    if rules.javascript and found & JAVASCRIPT:
+        return _JAVASCRIPT
+    if rules.curly_bracket and find(data, start, end, _CURLY) < end:
+        return _CURLY_BRACKET
+    return _POLICY if rules.policy and found & POLICY else _KEPT

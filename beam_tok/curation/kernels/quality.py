@@ -1,0 +1,333 @@
+"""Measuring text for the steps `gopher_repetition`, `gopher_quality` and `fineweb_quality`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy import uint64
+from numpy.typing import NDArray
+
+from beam_tok.curation.columns import Bytes, Offsets
+from beam_tok.curation.kernels.lexicon import LETTER, NOT_SYMBOL, TERMINAL, last_kind, load_lexicon
+from beam_tok.curation.kernels.lines import (
+    SEEN,
+    count_lfs,
+    forget,
+    is_repeat,
+    lf_line,
+    skip_spaces,
+    table_bits,
+    trim,
+    unicode_line,
+)
+from beam_tok.curation.kernels.scanning import (
+    Record,
+    count_characters,
+    entry,
+    find,
+    hash_of,
+    hashes_of,
+    holds,
+    mix,
+    new_record,
+    packed,
+    padded_utf8,
+    part,
+    signed,
+)
+from beam_tok.curation.kernels.words import CAPACITY, MOST_WORDS, split_words
+
+_LONGEST_TOP, _LONGEST_GRAM = 4, 10
+_REPEAT_COUNTS = "characters paragraphs dup_paragraphs dup_paragraph_chars lines dup_lines dup_line_chars"
+# gram_chars[n] is the characters in the commonest n-gram up to n = 4, and in all repeated n-grams from there on.
+_REPEAT_MEASURES = np.dtype(
+    [*((name, "i8") for name in _REPEAT_COUNTS.split()), ("gram_chars", "i8", _LONGEST_GRAM + 1)]
+)
+
+# An n-gram's place is the number of its first word. `places` lists those that may repeat, in order. By place, `firsts`
+# says where the same n-gram first stands, `counts` how often it does, and `before` how many characters precede it.
+_GRAMS = np.dtype(
+    [
+        ("before", "i8", CAPACITY + 1),
+        ("hashes", "u8", CAPACITY),
+        ("places", "u4", CAPACITY),
+        ("firsts", "u4", CAPACITY),
+        ("counts", "u4", CAPACITY),
+        ("slots", "u4", 8 * MOST_WORDS),
+    ]
+)
+
+
+def measure_repeats(texts: pa.Array) -> np.ndarray:
+    measures = np.zeros(len(texts), _REPEAT_MEASURES)
+    _measure_parts(*padded_utf8(texts), load_lexicon(), new_record(SEEN), measures)
+    grams = new_record(_GRAMS)
+    for batch in split_words(texts):
+        _measure_grams(batch.words, batch.bounds, grams, measures[batch.texts])
+    return measures
+
+
+@entry
+def _measure_parts(data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, measures: np.ndarray) -> None:
+    for n in range(len(measures)):
+        at, end = offsets[n], offsets[n + 1]
+        lines = count_lfs(data, at, end) + 1
+        forget(seen, lines)
+        _measure_lines(data, at, end, seen, measures[n])
+        forget(seen, lines)
+        first, last = trim(data, at, end, lexicon)
+        _measure_paragraphs(data, first, last, seen, measures[n])
+
+
+@part
+def _measure_lines(data: Bytes, start: int, end: int, seen: Record, measures: Record) -> None:
+    """Lines lie between runs of line ends, so only the first and the last can be empty."""
+    at = start
+    while at <= end:
+        stop, following = lf_line(data, at, end)
+        length = count_characters(data, at, stop)
+        measures.characters += length + (following <= end)
+        if length or at == start or following > end:
+            measures.lines += 1
+            if is_repeat(seen, hash_of(data, at, stop)):
+                measures.dup_lines += 1
+                measures.dup_line_chars += length
+        at = following
+
+
+@part
+def _measure_paragraphs(data: Bytes, at: int, end: int, seen: Record, measures: Record) -> None:
+    key, length = uint64(0), 0
+    while at < end:
+        stop, following = lf_line(data, at, end)
+        if at < stop:
+            key, length = mix(key, hash_of(data, at, stop)), length + count_characters(data, at, stop) + 1
+        if length and (at == stop or following > end):
+            measures.paragraphs += 1
+            if is_repeat(seen, key):
+                measures.dup_paragraphs += 1
+                measures.dup_paragraph_chars += length - 1
+            key, length = uint64(0), 0
+        at = following
+
+
+@entry
+def _measure_grams(words: Record, bounds: Offsets, grams: Record, measures: np.ndarray) -> None:
+    """An n-gram can repeat only where both of its (n-1)-grams do, so each round has fewer places to look at."""
+    for text in range(len(measures)):
+        places, chars = bounds[text + 1] - bounds[text], measures[text].gram_chars
+        _begin(words, bounds[text], places, grams)
+        for n in range(2, min(places, _LONGEST_GRAM) + 1):
+            places = _lengthen(grams, places)
+            _count(grams, places)
+            places = _keep_repeated(grams, places)
+            chars[n] += _top_chars(grams, places, n) if n <= _LONGEST_TOP else _dup_chars(grams, places, n)
+
+
+@part
+def _begin(words: Record, first: int, count: int, grams: Record) -> None:
+    before = grams.before[0] = 0
+    for place in range(count):
+        word = uint64(first + place)
+        before += words.lengths[word]
+        grams.before[place + 1], grams.places[place], grams.hashes[place] = before, place, words.hashes[word]
+
+
+@part
+def _lengthen(grams: Record, places: int) -> int:
+    """Join neighbours into grams of one more word, whose hashes replace theirs."""
+    kept = 0
+    for index in range(places - 1):
+        place, following = grams.places[index], grams.places[index + 1]
+        grams.hashes[place] = mix(mix(uint64(0), grams.hashes[place]), grams.hashes[following])
+        grams.places[uint64(kept)] = place
+        kept += following == place + 1
+    return kept
+
+
+@part
+def _count(grams: Record, places: int) -> None:
+    bits = table_bits(2 * places)  # a sparse table spares the processor wrong guesses
+    for slot in range(1 << bits):
+        grams.slots[slot] = CAPACITY
+    for index in range(places):
+        place = grams.places[index]
+        key = grams.hashes[place]
+        at = key >> uint64(64 - bits)
+        while grams.hashes[min(grams.slots[at], place)] != key:
+            at = (at + uint64(1)) & uint64((1 << bits) - 1)
+        first = grams.slots[at] = grams.firsts[place] = min(grams.slots[at], place)
+        grams.counts[place] = 0
+        grams.counts[first] += 1
+
+
+@part
+def _keep_repeated(grams: Record, places: int) -> int:
+    kept = 0
+    for index in range(places):
+        place = grams.places[uint64(kept)] = grams.places[index]
+        kept += grams.counts[grams.firsts[place]] > 1
+    return kept
+
+
+@part
+def _top_chars(grams: Record, places: int, n: int) -> int:
+    """Spaces between the words count. The earliest wins a tie, even if nothing repeats."""
+    top, most = 0, 1
+    for index in range(places):
+        place = grams.places[index]
+        if grams.counts[place] > most:
+            top, most = place, grams.counts[place]
+    return most * (grams.before[top + n] - grams.before[top] + n - 1)
+
+
+@part
+def _dup_chars(grams: Record, places: int, n: int) -> int:
+    """Reading on, an n-gram that was met before is counted and jumped over. A count of 0 marks those that were met."""
+    characters = resume = 0
+    for index in range(places):
+        place = grams.places[index]
+        if place >= resume:
+            if not grams.counts[grams.firsts[place]]:
+                resume = place + n
+                characters += grams.before[resume] - grams.before[place]
+            grams.counts[grams.firsts[place]] = 0
+    return characters
+
+
+_QUALITY_COUNTS = "words real_words real_chars alpha_words stop_words hashes ellipses lines bullet_lines ellipsis_lines"
+_QUALITY_MEASURES = np.dtype([(name, "i8") for name in _QUALITY_COUNTS.split()])
+_HASH, _DOTS, _ELLIPSIS, _HYPHEN, _BULLET = map(packed, ("#", "...", "…", "-", "•"))
+
+
+def stop_word_keys(stop_words: Sequence[str]) -> NDArray[uint64]:
+    return np.unique(hashes_of(list(stop_words)))
+
+
+def measure_quality(texts: pa.Array, stop_keys: NDArray[uint64], enough_stop_words: int) -> np.ndarray:
+    """Distinct stop words are counted only until there are enough."""
+    measures, last_met = np.zeros(len(texts), _QUALITY_MEASURES), np.full(len(stop_keys), -1, np.int64)
+    _measure_text(*padded_utf8(texts), load_lexicon(), measures)
+    for taken, bounds, words in split_words(texts):
+        _measure_words(words, bounds, taken.start, stop_keys, last_met, enough_stop_words, measures)
+    return measures
+
+
+@entry
+def _measure_text(data: Bytes, offsets: Offsets, lexicon: Record, measures: np.ndarray) -> None:
+    for n in range(len(measures)):
+        at, end, found = offsets[n], offsets[n + 1], measures[n]
+        found.hashes = _occurrences(data, at, end, _HASH, 1)
+        found.ellipses = _occurrences(data, at, end, _DOTS, 3) + _occurrences(data, at, end, _ELLIPSIS, 3)
+        _count_lines(data, at, end, lexicon, found)
+
+
+@entry
+def _measure_words(
+    words: Record,
+    bounds: Offsets,
+    first_text: int,
+    stop_keys: NDArray[uint64],
+    last_met: NDArray[np.int64],  # for each stop word, the last text that had it
+    enough: int,
+    measures: np.ndarray,
+) -> None:
+    for n in range(len(bounds) - 1):
+        text, found = first_text + n, measures[first_text + n]
+        _count_words(words, bounds[n], bounds[n + 1], found)
+        for word in range(bounds[n], bounds[n + 1]):
+            if found.stop_words >= enough:
+                break
+            index = _index_of(stop_keys, words.hashes[word])
+            if index >= 0 and last_met[index] != text:
+                last_met[index] = text
+                found.stop_words += 1
+
+
+@part
+def _occurrences(data: Bytes, at: int, end: int, text: uint64, size: int) -> int:
+    """Those that don't overlap."""
+    count = 0
+    while at < end:
+        at = find(data, at, end, signed(text) & 0xFF)
+        is_here = holds(data, at, end, text, size)
+        count, at = count + is_here, at + (size if is_here else 1)
+    return count
+
+
+@part
+def _count_lines(data: Bytes, at: int, end: int, lexicon: Record, found: Record) -> None:
+    while at < end:
+        stop, following = unicode_line(data, at, end, lexicon)
+        start, stop = trim(data, at, stop, lexicon)
+        tail = max(start, stop - 3)
+        found.lines += 1
+        found.bullet_lines += holds(data, start, stop, _HYPHEN, 1) or holds(data, start, stop, _BULLET, 3)
+        found.ellipsis_lines += holds(data, tail, stop, _DOTS, 3) or holds(data, tail, stop, _ELLIPSIS, 3)
+        at = following
+
+
+@part
+def _count_words(words: Record, first: int, end: int, found: Record) -> None:
+    real_words = real_chars = alpha_words = 0
+    for word in range(uint64(first), uint64(end)):
+        is_real = words.kinds[word] & NOT_SYMBOL != 0
+        real_words += is_real
+        real_chars += is_real * words.lengths[word]
+        alpha_words += words.kinds[word] & LETTER != 0
+    found.words += end - first
+    found.real_words += real_words
+    found.real_chars += real_chars
+    found.alpha_words += alpha_words
+
+
+@part
+def _index_of(keys: NDArray[uint64], key: uint64) -> int:
+    """Among sorted keys, or -1. Unlike `searchsorted`, it compiles at once."""
+    low, high = 0, len(keys)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
+    return low if low < len(keys) and keys[low] == key else -1
+
+
+_LAYOUT_COUNTS = "characters line_ends lines terminal_lines short_lines dup_line_chars words"
+_LAYOUT_MEASURES = np.dtype([(name, "i8") for name in _LAYOUT_COUNTS.split()])
+
+
+def measure_layout(texts: pa.Array, short_line: int, words_per_line_end: float) -> np.ndarray:
+    """Words are counted only until there are more than that many for each line end."""
+    measures = np.zeros(len(texts), _LAYOUT_MEASURES)
+    _measure(*padded_utf8(texts), load_lexicon(), new_record(SEEN), short_line, measures)
+    enough = (measures["line_ends"] * words_per_line_end).astype(np.int64) + 2
+    for batch in split_words(texts, enough):
+        measures["words"][batch.texts] += np.diff(batch.bounds)
+    return measures
+
+
+@entry
+def _measure(
+    data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, short_line: int, measures: np.ndarray
+) -> None:
+    for n in range(len(measures)):
+        at, end, found = offsets[n], offsets[n + 1], measures[n]
+        found.line_ends = count_lfs(data, at, end)
+        forget(seen, found.line_ends + 1)
+        _count_layout(data, at, end, lexicon, seen, short_line, found)
+
+
+@part
+def _count_layout(
+    data: Bytes, at: int, end: int, lexicon: Record, seen: Record, short_line: int, found: Record
+) -> None:
+    """Blank lines add only their characters."""
+    while at < end:
+        stop, following = lf_line(data, at, end)
+        length = count_characters(data, at, stop)
+        found.characters += length
+        if skip_spaces(data, at, stop, lexicon) < stop:
+            found.lines += 1
+            found.terminal_lines += last_kind(data, at, stop, lexicon) & TERMINAL != 0
+            found.short_lines += length <= short_line
+            found.dup_line_chars += length * is_repeat(seen, hash_of(data, at, stop))
+        at = following

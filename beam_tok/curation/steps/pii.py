@@ -1,0 +1,68 @@
+"""Masking e-mail addresses and public IP addresses."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Self
+
+import pyarrow as pa
+from pydantic import Field, model_validator
+
+from beam_tok.config.values import Text
+from beam_tok.curation.columns import texts_of
+from beam_tok.curation.step import Judge, Launch, Outcome, Step
+from beam_tok.errors import ConfigError
+
+StandIn = Annotated[Text, Field(max_length=100)]
+
+
+class Pii(Step):
+    name: ClassVar[str] = "pii"
+    version: ClassVar[int] = 2
+    rewrites: ClassVar[bool] = True
+    fits_parts = True
+    masks = True
+    libraries: ClassVar[tuple[str, ...]] = ("numba",)
+
+    email: bool = True
+    ipv4: bool = True
+    ipv6: bool = True
+    email_stand_in: StandIn = "email@example.com"
+    ipv4_stand_in: StandIn = "192.0.2.1"
+    ipv6_stand_in: StandIn = "2001:db8::1"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self._stand_ins:
+            raise ValueError("email, ipv4 and ipv6 are all off; turn one on, or remove the step")
+        return self
+
+    @property
+    def only_rewrites(self) -> bool:
+        return True
+
+    @property
+    def _stand_ins(self) -> dict[str, str]:
+        """In the order of masking: each kind can hold one of the next."""
+        return {kind: getattr(self, f"{kind}_stand_in") for kind in ("email", "ipv6", "ipv4") if getattr(self, kind)}
+
+    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+        for kind, stand_in in self._stand_ins.items():
+            setting = f"{kind}_stand_in"
+            if stand_in != Pii.model_fields[setting].default and self._would_mask(stand_in):
+                raise ConfigError(f'pii would mask its own {setting}, "{stand_in}". Use one such as <{kind.upper()}>.')
+        return {}
+
+    def _would_mask(self, text: str) -> bool:
+        return self.load({})(pa.table({"text": pa.array([text], pa.large_string())})).text is not None
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        from beam_tok.curation.kernels.addresses import Masker
+
+        maskers = {kind: Masker.of(kind, stand_in) for kind, stand_in in self._stand_ins.items()}
+
+        def judge(documents: pa.Table) -> Outcome:
+            texts, counts = texts_of(documents), {}
+            for kind, masker in maskers.items():
+                texts, counts[kind] = masker.mask(texts)
+            return Outcome(text=texts if any(counts.values()) else None, counts=counts)
+
+        return judge

@@ -1,0 +1,142 @@
+"""The dataset card. Its header tells `datasets.load_dataset` which files make each split."""
+
+import glob
+import json
+import re
+from collections.abc import Collection
+
+import yaml
+
+from beam_tok.block import NOT_IN_MIX
+from beam_tok.output.folder import DOCUMENTS
+from beam_tok.output.manifest import Manifest, SourceTotals, SplitTotals, TokenizerInfo
+
+_ROWS = """\
+| Column | Holds |
+|---|---|
+| `input_ids` | token ids, padding last |
+| `seq_lengths` | the length of each document piece; what they leave over is padding |
+| `doc_ids`, `sources` | each piece's document and source |
+| `doc_indices` | each piece's document, numbered within the shard |
+| `doc_offsets` | where in its document each piece starts, in tokens |"""
+_MASK_ROWS = """\
+| `loss_mask` | for each id, whether it is to be learned; false on padding |
+| `labels` | the ids, with -100 wherever there is no loss; not shifted |"""
+_ROLE = r"\w+( &#34;[\w ./,&#;-]{1,2000}?&#34;)?"  # an id, and the token if the manifest names it
+_OUR_LINE = re.compile(
+    r"|---|tags:|- beam-tok|configs:( \[\])?|- config_name: \w+|  data_files:|  - split: \w+|    path: \w+/\*\.parquet"
+    r"|# Tokenized corpus|# Normalized documents|Made by beam-tok \S+ `manifest.json` holds [\w ,]+\."
+    r"|\| Source \| Documents read [\w |]+|\| Split \| Documents [\w |]+|\| [^|]+( \| [\d,]+){4,5} \||(\| --- )+\|"
+    r"|Of the dropped documents, the mix had no room for [\d,]+, which broke no rule\."
+    r"|Dedup dropped these copies\. The largest group had [\d,]+ documents\."
+    r"|\| Copies in \| Kept in \| Dropped \||\| [^|]+ \| [^|]+ \| [\d,]+ \|"
+    rf"|The tokenizer is .*, copied to `tokenizer/`: [\d,]+ ids, BOS {_ROLE}, EOS {_ROLE}, pad {_ROLE}\."
+    r"( Its unknown rate is [\d,.]+%: [\w ,]+\.)?"
+    r"|Packing: \w+, (one document a row|[\d,]+ ids a row, tail \w+)\.|"
+    + "|".join(map(re.escape, [*_ROWS.splitlines(), *_MASK_ROWS.splitlines()]))
+)
+_PATTERN = re.compile(rb"^(    path: )(\w+)/\*\.parquet(?=\r?$)", re.MULTILINE)
+_UNTIL = b"/*.parquet once the append is finished"
+_LISTED = re.compile(rb"^(    path: )\[.*\]  # (\w+)" + re.escape(_UNTIL), re.MULTILINE)
+
+
+def _plain(text: object) -> str:
+    """Keep a user's text from being read as Markdown or HTML."""
+    return re.sub(r"[^\w ./,-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", str(text))
+
+
+def _table(header: list[str], rows: list[list[object]]) -> str:
+    cells = [[f"{cell:,}" if isinstance(cell, int) else _plain(cell) for cell in row] for row in rows]
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells))
+
+
+def _header(manifest: Manifest) -> str:
+    configs = []
+    if manifest.shards:
+        files = [{"split": split, "path": f"{split}/*.parquet"} for split in manifest.splits]
+        configs.append({"config_name": "default", "data_files": files})
+    if any(stored.path.startswith(f"{DOCUMENTS}/") for stored in manifest.files):
+        files = [{"split": "train", "path": f"{DOCUMENTS}/*.parquet"}]
+        configs.append({"config_name": "documents" if configs else "default", "data_files": files})
+    return f"---\n{yaml.safe_dump({'tags': ['beam-tok'], 'configs': configs}, sort_keys=False)}---"
+
+
+def _roles(info: TokenizerInfo) -> str:
+    """The first release kept no digest of its card, so it is known only by being made again to the letter."""
+    return _plain(info.roles) if info.counts_losses else f"BOS {info.bos_id}, EOS {info.eos_id}, pad {info.pad_id}"
+
+
+def _losses(manifest: Manifest) -> str:
+    totals = manifest.totals
+    return f" Its unknown rate is {totals.unknown_rate or 0:.2%}: {totals.losses}." if totals.losses else ""
+
+
+def _with_loss(part: SourceTotals | SplitTotals) -> list[int]:
+    return [] if part.tokens_with_loss is None else [part.tokens_with_loss]
+
+
+def dataset_card(manifest: Manifest) -> str:
+    tokens = ["Tokens", "With loss"] if manifest.has_loss_mask else ["Tokens"]
+    sources: list[list[object]] = [
+        [
+            name,
+            source.documents_read,
+            sum(source.dropped.values()),
+            source.documents_written,
+            source.tokens,
+            *_with_loss(source),
+        ]
+        for name, source in manifest.sources.items()
+    ]
+    parts = [
+        _header(manifest),
+        "# Tokenized corpus" if manifest.tokenizer else "# Normalized documents",
+        f"Made by beam-tok {manifest.beam_tok_version}. `manifest.json` holds the settings, counts and digests.",
+        _table(["Source", "Documents read", "Dropped", "Written", *tokens], sources),
+    ]
+    if tokenizer := manifest.tokenizer:
+        splits: list[list[object]] = [
+            [name, split.documents_written, split.sequences, split.tokens, *_with_loss(split), split.padding]
+            for name, split in manifest.splits.items()
+        ]
+        parts += [
+            _table(["Split", "Documents", "Rows", *tokens, "Padding"], splits),
+            f"The tokenizer is {_plain(tokenizer.name)}, copied to `tokenizer/`: {tokenizer.vocab_size:,} ids, "
+            f"{_roles(tokenizer)}.{_losses(manifest)}",
+            f"Packing: {_plain(manifest.pack)}.",
+            f"{_ROWS}\n{_MASK_ROWS}" if manifest.has_loss_mask else _ROWS,
+        ]
+    return "\n\n".join(parts) + "\n" + curation_notes(manifest)
+
+
+def curation_notes(manifest: Manifest) -> str:
+    """The end of the card. Earlier releases wrote none, and their cards are known by the rest alone."""
+    parts = []
+    if left_out := manifest.totals.dropped.get(NOT_IN_MIX):
+        parts.append(f"Of the dropped documents, the mix had no room for {left_out:,}, which broke no rule.")
+    if (copies := manifest.copies) and copies.by_source:
+        rows: list[list[object]] = [[name, *pair] for name, own in copies.by_source.items() for pair in own.items()]
+        parts += [
+            f"Dedup dropped these copies. The largest group had {copies.largest_group:,} documents.",
+            _table(["Copies in", "Kept in", "Dropped"], rows),
+        ]
+    return "".join(f"\n{part}\n" for part in parts)
+
+
+def with_files_listed(card: bytes, paths: Collection[str]) -> bytes:
+    """Replace each pattern that we wrote in the card's header with those of the paths that it matches."""
+
+    def listing(line: re.Match[bytes]) -> bytes:
+        own = sorted(glob.escape(path) for path in paths if path.startswith(f"{line[2].decode()}/"))
+        return b"%s%s  # %s%s" % (line[1], json.dumps(own).encode(), line[2], _UNTIL) if own else line[0]
+
+    return _PATTERN.sub(listing, card)
+
+
+def with_patterns(card: bytes) -> bytes:
+    """Undo `with_files_listed`, and keep whatever the user has edited."""
+    return _LISTED.sub(rb"\1\2/*.parquet", card)
+
+
+def has_only_our_lines(card: bytes) -> bool:
+    return all(map(_OUR_LINE.fullmatch, card.decode(errors="replace").splitlines()))

@@ -1,0 +1,128 @@
+"""Opening an output: its rows by number, its documents, and streams over it."""
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex
+
+from beam_tok.arrays import starts_of
+from beam_tok.config.source import StorageOptions
+from beam_tok.errors import ConfigError, listed, suggest
+from beam_tok.output.folder import Folder
+from beam_tok.output.manifest import Manifest, read_manifest
+from beam_tok.output.parquet import LOSS_MASK, ROW_COLUMNS, read_shard, unpack_documents
+from beam_tok.output.rows import DERIVED, Fields, Row, RowReader, Spans, checked_index
+from beam_tok.output.stream import Stream
+from beam_tok.storage.remote import at_once
+
+_SPANS_KEPT = 16
+
+
+class Dataset:
+    """The rows of one split, in the manifest's order. Each is a dict of NumPy arrays."""
+
+    def __init__(self, manifest: Manifest, spans: Spans, fields: Fields) -> None:
+        self.manifest = manifest
+        self._spans, self._fields = spans, fields
+        self._starts = starts_of(spans.sizes)
+        self._reader = RowReader(spans, fields, _SPANS_KEPT)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: SupportsIndex) -> Row:
+        number = checked_index(index, len(self))
+        span = int(self._starts.searchsorted(number, side="right")) - 1
+        return self._reader.row(span, number - self._starts.item(span))
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self):,} rows at {self._spans.folder.url!r}>"
+
+    def stream(
+        self,
+        *,
+        seed: int | None = 0,
+        epoch: int = 0,
+        epochs: int = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        window: int = 32,
+    ) -> Stream:
+        """One rank's rows for `epochs` passes, numbered from `epoch`. Each is shuffled anew, unless `seed` is None.
+
+        Rows are mixed among `window` row groups at a time. Where the rows don't divide by `world_size`, the epoch's
+        first rows come a second time at its end, so that all ranks get equally many and none is lost.
+        """
+        return Stream(
+            self._spans,
+            self._fields,
+            seed=seed,
+            epoch=epoch,
+            epochs=epochs,
+            rank=rank,
+            world_size=world_size,
+            window=window,
+        )
+
+    def documents(self) -> Iterator[dict[str, Any]]:
+        """Each document put together again: `id`, `source`, the kept columns, and `input_ids`, and any `loss_mask`."""
+        read = functools.partial(read_shard, self._spans.folder)
+        for rows in at_once(read, self._spans.shards, room=2):
+            tokens, labels = unpack_documents(rows)
+            for number, label in enumerate(labels.to_pylist()):
+                if self._spans.source in (None, label["source"]):
+                    yield label | {
+                        name: own for name, own in self._fields.document(tokens, number).items() if name not in label
+                    }
+
+
+def open_dataset(
+    path: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    source: str | None = None,
+    fields: str | Sequence[str] = (),
+    shift: bool = False,
+    storage_options: StorageOptions | None = None,
+) -> Dataset:
+    """Open a finished output, in a folder or at a URL.
+
+    A row holds `input_ids` and the `fields`: `labels`, `attention_mask`, `position_ids`, `segment_ids`, or any stored
+    column. In an output with a loss mask, it always holds `labels`.
+    With `shift`, a row is one id shorter and `labels[n]` is the id that follows `input_ids[n]`.
+    With `source`, a row holds that source's pieces only, and rows without any are left out.
+    """
+    folder = Folder.at(path, storage_options)
+    manifest = read_manifest(folder)
+    if manifest.tokenizer is None:
+        raise ConfigError(f"{folder.url} holds documents but no tokens. Give it as the input of a run that tokenizes.")
+    _check_choice(folder, "split", split, list(dict.fromkeys(["train", *manifest.splits])))
+    if source is not None:
+        _check_choice(folder, "source", source, list(manifest.sources))
+    shards = [shard for shard in manifest.shards if shard.split == split and source in (None, *shard.sources)]
+    pack = manifest.pack
+    has_even_rows = pack.strategy != "none" and pack.tail != "keep"
+    spans = Spans(folder, shards, source, (manifest.tokenizer.pad_id or 0) if has_even_rows else None)
+    wanted = [fields] if isinstance(fields, str) else fields
+    return Dataset(manifest, spans, _choose_fields(spans, wanted, shift, manifest.has_loss_mask))
+
+
+def _choose_fields(spans: Spans, wanted: Sequence[str], shift: bool, is_masked: bool) -> Fields:
+    # Without labels, a trainer makes its own from the ids, and learns the prompts.
+    names = [name for name in dict.fromkeys([*wanted, *["labels"] * (shift or is_masked)]) if name != "input_ids"]
+    for name in names:
+        if name not in (*DERIVED, *ROW_COLUMNS) and spans.shards:
+            _check_choice(spans.folder, "field", name, list(dict.fromkeys([*DERIVED, *spans.column_names()])))
+    gives_mask = is_masked and LOSS_MASK in names
+    stored = tuple(name for name in names if name not in (*DERIVED, *[LOSS_MASK] * gives_mask))
+    return Fields(tuple(name for name in names if name in DERIVED), stored, shift, is_masked, gives_mask)
+
+
+def _check_choice(folder: Folder, kind: str, name: str, choices: list[str]) -> None:
+    if name not in choices:
+        raise ConfigError(
+            f'{folder.url} has no {kind} "{name}".{suggest(str(name), choices)} It has {listed(choices)}.'
+        )

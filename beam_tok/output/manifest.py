@@ -1,0 +1,244 @@
+"""manifest.json: what a finished output holds. Readers pass over keys that they don't know."""
+
+import re
+from collections import Counter
+from functools import cached_property
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from beam_tok.block import means_no_document
+from beam_tok.errors import RunError, counted
+from beam_tok.output.folder import MANIFEST, PLAN, Folder
+
+FORMAT_VERSION = 2  # the newest that can be read
+
+
+def format_version(has_loss_mask: bool) -> int:
+    """A reader that knows no mask would train on every id, so it must refuse such an output, and only such a one."""
+    return 2 if has_loss_mask else 1
+
+
+def _inside_the_output(path: str) -> str:
+    if any(part in ("", ".", "..") for part in re.split(r"[/\\]", path)) or ":" in path:
+        raise ValueError("the path leads out of the folder")
+    return path
+
+
+InnerPath = Annotated[str, AfterValidator(_inside_the_output)]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
+
+
+class StoredFile(Stored):
+    path: InnerPath
+    bytes: int
+    digest: str  # SHA-256 of the file, in hex
+
+
+class Shard(StoredFile):
+    split: str
+    rows: int
+    tokens: int
+    padding: int
+    documents: int
+    sources: list[str]
+    tokens_with_loss: int | None = None  # None, here and in the totals, if the output has no mask
+
+
+class Fit(Stored):
+    """How a trained tokenizer does on a source's text that it did not train on."""
+
+    trained_bytes: int
+    held_out_bytes: int
+    bytes_per_token: float | None
+    unknown_rate: float | None
+    byte_fallback_rate: float | None
+
+
+class TokenizerInfo(Stored):
+    name: str
+    file: InnerPath  # in the output's tokenizer folder
+    sha256: str
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int | None
+    bos_token: str | None = None  # the first release stored no texts
+    eos_token: str | None = None
+    pad_token: str | None = None
+    added_tokens: dict[int, str] = Field(default_factory=dict)  # those that only the file's settings declare
+    listed_tokens: list[dict[str, Any]] = Field(default_factory=list)  # what a .model's settings add to it
+    space_after_tokens: bool = True  # whether a .model's prefix space also goes before text that follows a token
+    fim_markers: list[tuple[int, int, int]] = Field(default_factory=list)  # each: prefix, suffix and middle
+    # A run that the first release began goes on without it, so that its blocks still fit those that are stored.
+    counts_losses: bool = False
+    unk_id: int | None = None
+    skips_characters: bool = False
+    special_tokens: str
+    engine: str
+    versions: dict[str, str]  # of the reference library and the engine
+    training: dict[str, Fit] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+
+    @property
+    def roles(self) -> str:
+        """BOS, EOS and pad, for people."""
+        roles = {
+            "BOS": (self.bos_id, self.bos_token),
+            "EOS": (self.eos_id, self.eos_token),
+            "pad": (self.pad_id, self.pad_token),
+        }
+        return ", ".join(
+            f"{role} {'none' if number is None else number}" + (f" {orjson.dumps(text).decode()}" if text else "")
+            for role, (number, text) in roles.items()
+        )
+
+
+class SplitTotals(Stored):
+    documents_written: int = 0
+    tokens: int = 0
+    padding: int = 0
+    sequences: int = 0
+    tokens_with_loss: int | None = None
+
+
+class SourceTotals(Stored):
+    files: int = 0
+    bytes_read: int = 0
+    documents_read: int = 0
+    documents_repeated: int = 0
+    documents_written: int = 0
+    dropped: dict[str, int] = Field(default_factory=dict)
+    omitted: dict[str, int] = Field(default_factory=dict)  # by chat.omit, from the records read
+    reasoning_trimmed: int = 0  # earlier answers that the chat template printed without their reasoning
+    documents_changed: int = 0  # by any step
+    documents_truncated: int = 0  # by max_tokens
+    documents_split: int = 0  # into windows; each window past the first is in `documents_repeated`
+    documents_cut: int = 0  # into more than one piece, by packing
+    masked_documents_cut: int = 0  # by packing or its tail, of those with an id that has no loss
+    bytes_written: int = 0  # of text
+    tokens: int = 0
+    tokens_with_loss: int | None = None
+    tokens_dropped: int = 0
+    tokens_unknown: int = 0
+    characters_skipped: int = 0  # by a tokenizer with no unknown token
+    lengths: dict[int, int] = Field(default_factory=dict)  # n: documents of n to 2n - 1 tokens, for powers of two
+
+    @property
+    def losses(self) -> str:
+        """What the tokenizer lost, for people. Empty if nothing."""
+        lost = {"unknown token": self.tokens_unknown, "skipped character": self.characters_skipped}
+        return ", ".join(counted(number, noun) for noun, number in lost.items() if number)
+
+
+class StepReport(Stored):
+    name: str
+    documents_in: int
+    documents_out: int
+    dropped: dict[str, int]
+    documents_changed: int
+    counts: dict[str, int]  # the step's own, such as the addresses that it masked
+
+
+class SourceReport(SourceTotals):
+    steps: list[StepReport] = Field(default_factory=list)  # in order; none in a run that the first release began
+    unknown_rate: float | None = None  # a skipped character counts as an unknown token; None if nothing was counted
+    masks_loss: bool = False
+    has_windows: bool = False  # made by this run, or by one that it read
+    tokens_wanted: int | None = None  # these three describe the source's part in a mix
+    tokens_reached: int | None = None
+    epochs: float | None = None
+
+    @property
+    def without_document(self) -> Counter[str]:
+        """By reason, the records that count as read and as dropped, but held no document."""
+        by_steps = sum((Counter(step.dropped) for step in self.steps), Counter[str]())  # their reasons may look alike
+        return Counter({reason: n for reason, n in self.dropped.items() if means_no_document(reason)}) - by_steps
+
+
+class Totals(SourceTotals, SplitTotals):
+    unknown_rate: float | None = None
+
+
+class Copies(Stored):
+    """What dedup found. A group is a kept document and those that were dropped for it."""
+
+    by_source: dict[str, dict[str, int]]  # dropped copies, by their source and then by that of the kept document
+    groups: dict[int, int]  # n: groups of n to 2n - 1 documents, for powers of two
+    largest_group: int
+
+
+class Packing(Stored):
+    strategy: str
+    seq_len: PositiveInt
+    tail: str
+
+    def __str__(self) -> str:
+        rows = "one document a row" if self.strategy == "none" else f"{self.seq_len:,} ids a row, tail {self.tail}"
+        return f"{self.strategy}, {rows}"
+
+
+class Manifest(Stored):
+    """The record of a finished run."""
+
+    format_version: int
+    beam_tok_version: str
+    config: dict[str, Any]
+    tokenizer: TokenizerInfo | None  # None with `save_documents: only`
+    totals: Totals
+    sources: dict[str, SourceReport]
+    splits: dict[str, SplitTotals]
+    copies: Copies | None = None
+    inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
+    has_labels: bool = False  # beside the loss mask; earlier releases stored only the mask
+    shards: list[Shard]
+    files: list[StoredFile] = Field(default_factory=list)  # saved documents, dropped ones and bad records
+    tokenizer_files: list[StoredFile] = Field(default_factory=list)  # the first release listed none
+
+    @cached_property
+    def pack(self) -> Packing:
+        return Packing.model_validate(self.config.get("pack"))
+
+    @property
+    def has_loss_mask(self) -> bool:
+        return self.format_version >= format_version(has_loss_mask=True)
+
+    @property
+    def may_hold_cut_documents(self) -> bool:
+        """Whether `tail: drop` may have taken a document's end, and so its EOS."""
+        return self.inherits_cut_documents or self.pack.tail == "drop"
+
+
+class _Settings(Stored):
+    """What every reader needs of the stored config."""
+
+    pack: Packing = Field(validation_alias=AliasPath("config", "pack"))
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    content = folder.read_if_present(MANIFEST)
+    if content is None:
+        if folder.exists(PLAN):
+            raise RunError(f"{folder.url} has no {MANIFEST}: its run is not finished. Run the same command to go on.")
+        raise RunError(f"{folder.url} has no {MANIFEST}. Give the folder that `beam-tok run` wrote.")
+    try:
+        stored = orjson.loads(content)
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise RunError(
+                f"{folder.url} has format_version {version}, and this beam-tok reads up to {FORMAT_VERSION}. "
+                "Upgrade beam-tok."
+            )
+        manifest = Manifest.model_validate(stored)
+        _Settings.model_validate(stored)
+        return manifest
+    except (orjson.JSONDecodeError, ValidationError) as error:
+        first = error.errors()[0] if isinstance(error, ValidationError) else None
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else error
+        raise RunError(
+            f"{folder.url_of(MANIFEST)} is damaged ({problem}). Run the job again to write it anew."
+        ) from None

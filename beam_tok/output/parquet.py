@@ -1,0 +1,257 @@
+"""Writing shards and saved documents as Parquet, and reading their columns in few requests."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from beam_tok.arrays import runs_of, starts_of
+from beam_tok.block import Tokens
+from beam_tok.errors import RunError
+from beam_tok.output.folder import Folder, digest_of
+from beam_tok.output.manifest import Shard, StoredFile
+from beam_tok.storage.remote import Range, StoreError, ranges_of
+
+# Each column of a row is a list of these.
+ITEM_TYPES = {
+    "input_ids": pa.int32(),
+    "seq_lengths": pa.int32(),
+    "doc_ids": pa.string(),
+    "sources": pa.string(),
+    "doc_indices": pa.int32(),
+    "doc_offsets": pa.int64(),
+}
+ROW_COLUMNS = tuple(ITEM_TYPES)
+OUR_COLUMNS = ("id", "text", "source", "reason", *ROW_COLUMNS)  # no kept field may take these names
+LOSS_MASK = "loss_mask"
+MASK_FIELD = pa.field(LOSS_MASK, pa.large_list(pa.bool_()), nullable=False)
+LABELS = "labels"
+LABELS_FIELD = pa.field(LABELS, pa.large_list(pa.int32()), nullable=False)
+MASK_COLUMNS = (LOSS_MASK, LABELS)  # what a masked output has beside ROW_COLUMNS
+IGNORED_LABEL = -100  # what torch's cross entropy and transformers pass over
+ROW_GROUP_TOKENS = 1 << 19  # what a reader decodes to reach one row
+ROW_GROUP_TEXT = 8 << 20
+
+
+def has_mask(schema: pa.Schema) -> bool:
+    return LOSS_MASK in own_columns(schema)
+
+
+def own_columns(schema: pa.Schema) -> tuple[str, ...]:
+    """The columns that are not the user's. A kept column may be named like a mask's, but unlike ours it can be null."""
+    return (*ROW_COLUMNS, *(field.name for field in schema if field.name in MASK_COLUMNS and not field.nullable))
+
+
+def _for_storage(field: pa.Field) -> pa.Field:
+    """32-bit offsets, which every reader takes. Our own columns can't be null, which makes writing faster."""
+    nullable = field.nullable and field.name not in ROW_COLUMNS
+    if pa.types.is_large_list(field.type):
+        item = pa.string() if pa.types.is_large_string(field.type.value_type) else field.type.value_type
+        return pa.field(field.name, pa.list_(pa.field("element", item, nullable)), nullable)
+    return pa.field(field.name, pa.string() if pa.types.is_large_string(field.type) else field.type)
+
+
+def _to_parquet(table: pa.Table, row_groups: list[slice]) -> memoryview:
+    schema = pa.schema([_for_storage(field) for field in table.schema])
+    sink = pa.BufferOutputStream()
+    # Dictionaries and statistics make token columns larger, and slower to write.
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with pq.ParquetWriter(sink, schema, compression="zstd", compression_level=1, **options) as writer:
+        for rows in row_groups:
+            group = table[rows].combine_chunks()
+            writer.write_table(group.cast(schema), row_group_size=len(group))
+    return memoryview(sink.getvalue())
+
+
+def shard_bytes(rows: pa.Table) -> memoryview:
+    return _to_parquet(rows, runs_of(pc.list_value_length(rows["input_ids"]).to_numpy(), ROW_GROUP_TOKENS))
+
+
+def documents_bytes(documents: pa.Table) -> bytes:
+    sizes = pc.fill_null(pc.binary_length(documents["text"]), 0).to_numpy()
+    return bytes(_to_parquet(documents, runs_of(sizes, ROW_GROUP_TEXT)))
+
+
+def describe_shard(path: str, split: str, rows: pa.Table, content: memoryview) -> Shard:
+    tokens = pc.sum(pc.list_flatten(rows["seq_lengths"])).as_py()
+    return Shard(
+        path=path,
+        bytes=len(content),
+        digest=digest_of(content),
+        split=split,
+        rows=len(rows),
+        tokens=tokens,
+        padding=pc.sum(pc.list_value_length(rows["input_ids"])).as_py() - tokens,
+        documents=pc.max(pc.list_flatten(rows["doc_indices"])).as_py() + 1,
+        sources=sorted(pc.unique(pc.list_flatten(rows["sources"])).to_pylist()),
+        tokens_with_loss=pc.sum(pc.list_flatten(rows[LOSS_MASK])).as_py() if has_mask(rows.schema) else None,
+    )
+
+
+def damaged(folder: Folder, stored: StoredFile, problem: object) -> RunError:
+    return RunError(f"{folder.url_of(stored.path)} is damaged: {problem}. Run the job again to mend it.")
+
+
+@contextlib.contextmanager
+def reading(folder: Folder, stored: StoredFile) -> Iterator[None]:
+    """Turn what Arrow raises on a damaged file into an error that names the file."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise RunError(f"{folder.url_of(stored.path)} is missing. Run the job again to mend it.") from None
+    except (StoreError, PermissionError) as error:
+        raise RunError(f"Can't read {folder.url_of(stored.path)}: {error}. Check your access to it.") from None
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(folder, stored, error) from None
+
+
+def read_shard(folder: Folder, stored: StoredFile, columns: list[str] | None = None) -> pa.Table:
+    file = open_shard(folder, stored)
+    with reading(folder, stored):
+        return file.read(columns, use_threads=False)
+
+
+def open_shard(folder: Folder, stored: StoredFile) -> pq.ParquetFile:
+    """Fetch a whole shard, and see that it matches its digest."""
+    with reading(folder, stored):
+        content = folder.storage.read(folder.url_of(stored.path))
+        if digest_of(content) != stored.digest:
+            raise damaged(folder, stored, "its content differs from the manifest's digest")
+        return open_parquet(pa.BufferReader(content))
+
+
+def open_parquet(
+    stream: IO[bytes] | pa.NativeFile,
+    footer: pq.FileMetaData | None = None,
+    dictionaries: Iterable[int] | None = None,
+    buffer: int = 1 << 20,
+) -> pq.ParquetFile:
+    """Open a file so that reading holds a page at a time, not a whole row group."""
+    options = {"buffer_size": buffer, "pre_buffer": False, "page_checksum_verification": True}
+    return pq.ParquetFile(stream, metadata=footer, read_dictionary=dictionaries, **options)
+
+
+class Documents(NamedTuple):
+    tokens: Tokens
+    labels: pa.Table  # for each document: `id`, `source` and the kept columns
+
+
+def unpack_documents(rows: pa.Table) -> Documents:
+    """Put a whole shard's documents together again, in the order of `doc_indices`."""
+    flat = {name: pc.list_flatten(rows[name]).combine_chunks() for name in rows.column_names if _is_list(rows[name])}
+    lengths, documents = flat["seq_lengths"].to_numpy(), flat["doc_indices"].to_numpy()
+    row_of_piece = pc.list_parent_indices(rows["seq_lengths"].combine_chunks()).to_numpy()
+    piece_starts = starts_of(lengths)
+    first_piece = starts_of(pc.list_value_length(rows["seq_lengths"]).to_numpy())
+    row_starts = starts_of(pc.list_value_length(rows["input_ids"]).to_numpy())
+    starts = row_starts[row_of_piece] + piece_starts[:-1] - piece_starts[first_piece[row_of_piece]]
+
+    order = np.lexsort((flat["doc_offsets"].to_numpy(), documents))
+    loss = np.asarray(flat[LOSS_MASK], bool) if has_mask(rows.schema) else None
+    pieces = Tokens(np.asarray(flat["input_ids"]), row_starts, loss).stretches(starts[order], lengths[order])
+    firsts = np.flatnonzero(np.diff(documents[order], prepend=-1))
+    tokens = pieces._replace(offsets=pieces.offsets[np.append(firsts, len(order))])
+
+    own = own_columns(rows.schema)
+    kept = {name: values for name, values in flat.items() if name not in own and len(values) == len(lengths)}
+    return Documents(tokens, pa.table({"id": flat["doc_ids"], "source": flat["sources"], **kept}).take(order[firsts]))
+
+
+def _is_list(column: pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_list(column.type) or pa.types.is_large_list(column.type))
+
+
+_PADDING = 100  # Arrow reads this much more in files of an old writer, which misstated its chunks' sizes
+_GROWTH = 4
+
+
+class _Read(Exception):
+    """Arrow has accepted a row group's metadata, and has begun to read."""
+
+
+class _NoContent(io.BytesIO):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+
+    def tell(self) -> int:
+        return self._size  # Arrow asks only for the file's size
+
+    def read(self, *_: Any) -> bytes:
+        raise _Read
+
+
+class _Chunks:
+    """Where the wanted columns lie."""
+
+    def __init__(self, metadata: pq.FileMetaData, size: int, columns: list[str]) -> None:
+        self._metadata, self._columns = metadata, columns
+        self._trial = open_parquet(_NoContent(size), metadata)
+        paths = (metadata.schema.column(leaf).path + "." for leaf in range(metadata.num_columns))
+        self._leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(tuple(f"{c}." for c in columns))]
+
+    def of(self, group: int) -> list[Range]:
+        if not self._is_sound(group):  # then reading the group says what is wrong
+            return []
+        chunks = map(self._metadata.row_group(group).column, self._leaves)
+        return [(_start_of(chunk), _start_of(chunk) + chunk.total_compressed_size + _PADDING) for chunk in chunks]
+
+    def _is_sound(self, group: int) -> bool:
+        """Asked for a damaged chunk's metadata, Arrow aborts the process. Asked to read it, it raises an error."""
+        try:
+            next(self._trial.iter_batches(1, [group], self._columns, use_threads=False), None)
+        except _Read:
+            return True
+        except (OSError, pa.ArrowException):
+            pass
+        return False
+
+
+def _start_of(chunk: pq.ColumnChunkMetaData) -> int:
+    """Some writers give 0 for a page that isn't there."""
+    return int(min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0))
+
+
+def fetching(
+    stream: IO[bytes], metadata: pq.FileMetaData, groups: Iterable[int], columns: list[str], *, may_stop: bool = False
+) -> Iterator[tuple[int, pq.ParquetFile]]:
+    """Yield each row group with a file to read it from, once its columns are at hand.
+
+    For a reader who `may_stop` early, requests start with one group and grow.
+    """
+    file, remote = open_parquet(stream, metadata), ranges_of(stream)
+    if remote is None:
+        yield from ((group, file) for group in groups)
+        return
+    chunks = _Chunks(metadata, stream.seek(0, io.SEEK_END), columns)
+    for run in _runs(((group, chunks.of(group)) for group in groups), remote.piece, may_stop):
+        ranges = [chunk for own in run.values() for chunk in own]
+        if _size(ranges) <= remote.piece:
+            remote.hold(ranges)
+            yield from ((group, file) for group in run)
+        else:  # one large group, whose columns are read side by side
+            remote.hold([])
+            yield min(run), open_parquet(stream, metadata, buffer=max(remote.piece // len(ranges), 1 << 20))
+
+
+def _runs(groups: Iterable[tuple[int, list[Range]]], most: int, grows: bool) -> Iterator[dict[int, list[Range]]]:
+    run: dict[int, list[Range]] = {}
+    size, room = 0, 0 if grows else most
+    for group, ranges in groups:
+        if run and size + _size(ranges) > room:
+            yield run
+            room = min(max(room, size) * _GROWTH, most)
+            run, size = {}, 0
+        run[group] = ranges
+        size += _size(ranges)
+    if run:
+        yield run
+
+
+def _size(ranges: list[Range]) -> int:
+    return sum(end - start for start, end in ranges)

@@ -1,0 +1,101 @@
+"""Receipts: the proof that a block was written. They drive resume, progress and the manifest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from beam_tok.block import DROPPED, BlockKey, Counts
+from beam_tok.output.folder import Folder, digest_of
+from beam_tok.output.manifest import Shard, SourceTotals, StepReport, Stored, StoredFile
+from beam_tok.storage.store import unsealed_json
+
+LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
+CHECKED = "tokens_checked"  # those among which unknown ones were counted
+WITH_LOSS = "tokens_with_loss"
+OMITTED = "omitted_"  # prefix of the counts of what chat.omit left out, by kind
+_STEP = "step "
+
+
+class Receipt(Stored):
+    key: BlockKey
+    last: bool  # of its unit
+    made_from: str  # fingerprint of its unit
+    tokenizer: str | None  # its SHA-256
+    counts: list[tuple[str, str, int]]  # source, name, number
+    shards: list[Shard]
+    files: list[StoredFile]
+
+    @property
+    def paths(self) -> list[str]:
+        return [stored.path for stored in (*self.shards, *self.files)]
+
+    def is_intact(self, folder: Folder) -> bool:
+        """Whether every file that it names is there, with the same content."""
+        return all(
+            digest_of(folder.read_if_present(stored.path) or b"") == stored.digest
+            for stored in (*self.shards, *self.files)
+        )
+
+
+def read_receipt(folder: Folder, path: str) -> Receipt | None:
+    """A damaged receipt counts as none, so that its block is made again."""
+    return unsealed_json(Receipt, folder.read_if_present(path), may_lack_checksum=True)
+
+
+def sum_counts(receipts: Iterable[Receipt]) -> Counts:
+    total: Counts = Counter()
+    for receipt in receipts:
+        for source, name, number in receipt.counts:
+            total[source, name] += number
+    return total
+
+
+def sum_if_counted(numbers: Iterable[int | None]) -> int | None:
+    counted = [number for number in numbers if number is not None]
+    return sum(counted) if counted else None
+
+
+def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
+    """The fields of `SourceTotals` and the unknown rate, for one source or for all."""
+    numbers: Counter[str] = Counter()
+    for (owner, name), number in sorted(counts.items()):
+        if source in (None, owner):
+            numbers[name] += number
+    lengths = {int(name.removeprefix(LENGTH)): n for name, n in numbers.items() if name.startswith(LENGTH)}
+    skipped = numbers["characters_skipped"]
+    lost, whole = numbers["tokens_unknown"] + skipped, numbers[CHECKED] + skipped
+    return {name: numbers[name] for name in SourceTotals.model_fields} | {
+        "dropped": {name.removeprefix(DROPPED): n for name, n in sorted(numbers.items()) if name.startswith(DROPPED)},
+        "omitted": {name.removeprefix(OMITTED): n for name, n in sorted(numbers.items()) if name.startswith(OMITTED)},
+        "lengths": dict(sorted(lengths.items())),
+        WITH_LOSS: numbers[WITH_LOSS] if any(name == WITH_LOSS for _, name in counts) else None,
+        "unknown_rate": lost / whole if whole else None,
+    }
+
+
+def step_count(position: int, label: str, name: str) -> str:
+    """The name under which a block counts something for one of its document steps."""
+    return f"{_STEP}{position:04}\t{label}\t{name}"
+
+
+def is_step_count(name: str) -> bool:
+    return name.startswith(_STEP)
+
+
+def step_reports(counts: Counts, source: str) -> list[StepReport]:
+    by_step: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for (owner, name), number in sorted(counts.items()):
+        if owner == source and is_step_count(name):
+            position, label, own = name.split("\t", 2)
+            by_step[position, label][own] = number
+    return [_step_report(label, numbers) for (_, label), numbers in by_step.items()]
+
+
+def _step_report(label: str, numbers: Counter[str]) -> StepReport:
+    dropped = {name.removeprefix(DROPPED): numbers.pop(name) for name in list(numbers) if name.startswith(DROPPED)}
+    del numbers["blocks"]  # it only shows that the step ran, where no document reached it
+    came, changed = numbers.pop("documents_in", 0), numbers.pop("documents_changed", 0)
+    went = came - sum(dropped.values())
+    return StepReport(
+        name=label, documents_in=came, documents_out=went, dropped=dropped, documents_changed=changed, counts=numbers
+    )

@@ -1,0 +1,140 @@
+"""The handle that travels in the job graph."""
+
+import contextlib
+import logging
+import os
+import tempfile
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from beam_tok.config.credentials import Access
+from beam_tok.errors import RunError
+from beam_tok.output.folder import PLAN, Folder
+from beam_tok.output.manifest import Manifest, read_manifest
+from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.plan.owner import OWNER, while_owned
+from beam_tok.pipeline.plan.resume import HOW_TO_ABANDON
+from beam_tok.pipeline.plan.workspace import Workspace, read_plan
+from beam_tok.storage import Storage, absolute, is_local
+from beam_tok.storage.permissions import own_name
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Local:
+    """How a run on this machine is carried out. None of it changes the bytes."""
+
+    workers: int
+    threads: int  # for each call to the tokenizer
+    folder: str  # where workers leave word for each other; it lasts as long as the run
+
+    @property
+    def stop_file(self) -> str:
+        """It appears when any worker fails, or the user interrupts."""
+        return os.path.join(self.folder, "stop")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A stored plan. It is small and holds no secret; `beam_tok.prepare` makes one."""
+
+    output: str
+    run: str
+    launch: str
+    access: Access
+    versions: dict[str, str]  # of the tokenizer's and the steps' libraries, on the launcher
+    beam_tok_version: str
+    resumes: bool = False
+    appends: bool = False  # the manifest from before the append stays until the run is finished
+    undecided: tuple[str, ...] = ()  # the corpus steps that still need their passes, by their names in the list
+    has_main_pass: bool = True  # otherwise it only trains a tokenizer
+    local: Local | None = None
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(while_owned(Folder(self.output, self.access.storage), self.launch), self.run)
+
+    def read_plan(self) -> Plan:
+        folder = self.workspace.folder
+        plan = read_plan(folder)
+        if plan is None and not folder.exists(OWNER):
+            raise RunError(
+                f"There is no plan under {self.output}. Every worker must see the output that the launcher wrote to: "
+                "use an object store or a shared mount."
+            )
+        folder.guard()
+        if plan is None:
+            raise self.workspace.lost(PLAN)
+        return plan
+
+    def read_manifest(self) -> Manifest:
+        """The manifest, once the pipeline has finished."""
+        return read_manifest(self.workspace.folder)
+
+    @property
+    def spill_folder(self) -> Folder:
+        return spill_folder(self.workspace.folder, self.run)
+
+    @property
+    def exchange_folder(self) -> Folder:
+        return replace(self.spill_folder, url=self.spill_folder.url_of("exchange"))
+
+    def clear_exchanges(self) -> None:
+        if self.local:
+            self.exchange_folder.remove_folder("")
+
+    @property
+    def passes_path(self) -> str:
+        """It holds an empty file for each pass that this launch has begun."""
+        return self.workspace.path(f"scratch/passes/{self.launch}")
+
+    def note_end(self) -> None:
+        """No worker is going on with this launch, so a different run may take an output that it left empty."""
+        with contextlib.suppress(RunError):
+            self.workspace.folder.write(self.workspace.ended_path, self.launch.encode())
+
+    @contextlib.contextmanager
+    def noting_failure(self, *, runs_here: bool) -> Iterator[None]:
+        """For the launcher. Ctrl-C doesn't stop a cluster, and gives up no survey or training."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Exception) or (runs_here and not self.undecided):
+                self.note_end()
+            if self.appends:
+                logger.warning(
+                    f"The append is not finished, and {self.output} reads as it did before. "
+                    f"The same command resumes it. {HOW_TO_ABANDON}"
+                )
+            raise
+
+    def check_not_stopped(self) -> None:
+        if self.local and (os.path.exists(self.local.stop_file) or not os.path.isdir(self.local.folder)):
+            raise Stopped
+
+    def report_failure(self, description: str) -> None:
+        """The local runner tells nobody of a failure until the other workers are done, which may take hours."""
+        if self.local:
+            with contextlib.suppress(OSError), open(self.local.stop_file, "x", encoding="utf-8") as stream:
+                stream.write(description)
+
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report_failure("".join(traceback.format_exception(error, chain=False)))
+            raise
+
+
+def spill_folder(output: Folder, run: str) -> Folder:
+    if is_local(output.url):
+        return Folder(output.url_of(Workspace(output, run).path("scratch")), Storage(), output.guard)
+    url = absolute(os.path.join(tempfile.gettempdir(), own_name(f"beam-tok-{run}")))
+    return Folder(url, Storage(), output.guard, private_root=url)
+
+
+class Stopped(Exception):
+    """Another worker failed, or the user interrupted the run."""

@@ -1,0 +1,205 @@
+"""Which of an output's files a launch removes, replaces, leaves or refuses. Nothing is written here."""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from beam_tok.corpus.shuffle import SHUFFLED
+from beam_tok.errors import ConfigError, listed
+from beam_tok.output.card import with_patterns
+from beam_tok.output.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, WORK, Folder
+from beam_tok.output.ownership import Ledger, is_our_manifest, manifest_if_sound, read_ledger, recorded_among
+from beam_tok.pipeline.plan.model import Draft
+from beam_tok.pipeline.plan.owner import OWNER, read_owner
+from beam_tok.pipeline.plan.resume import Course
+from beam_tok.pipeline.plan.workspace import Workspace
+from beam_tok.storage import absolute, join
+from beam_tok.storage.files import is_temporary
+from beam_tok.storage.urls import real_places
+from beam_tok.tokens.files import ALL_FILES, MODEL_FILE, SETTINGS_FILE
+from beam_tok.tokens.training import transformers_files
+
+logger = logging.getLogger(__name__)
+
+SET_ASIDE = f"{WORK}/set_aside"
+_BLOCK_NAME = re.compile(r"[^/]+/(.+)-(\d{5,})-\d{3,}\.(parquet|jsonl)")
+
+
+@dataclass
+class Clearing:
+    """What becomes of the card, the manifest and the tokenizer's files. Paths are within the output."""
+
+    ledger: Ledger
+    write: dict[str, bytes] = field(default_factory=dict)
+    remove: list[str] = field(default_factory=list)
+    set_aside: list[str] = field(default_factory=list)  # in the way, and perhaps ours: damaged, or edited
+    in_the_way: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+
+def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
+    """Refuse a launch that would harm a file, and warn of the files that aren't ours."""
+    _check_folders(folder, draft.plan.config.cache)
+    clearing = Clearing(read_ledger(folder))
+    is_first = not (clearing.ledger.digests or folder.exists(OWNER))
+    present = [path for path in folder.data_sizes() if not is_temporary(path)]
+    ours = recorded_among(folder, present, clearing.ledger, manifest_if_sound(folder))
+    is_first_releases = folder.exists(OWNER) and read_owner(folder) is None and not folder.exists(MANIFEST)
+    for path in sorted(set(present) - ours):
+        if is_first_releases and course.action == "start" and _may_write(draft, path):
+            clearing.set_aside.append(path)  # it wrote a shard before its receipt, and may have been killed between
+            continue
+        # Readers take every Parquet file in these folders for ours.
+        is_clash = (is_first and path.endswith(".parquet")) or (course.action == "start" and _may_write(draft, path))
+        (clearing.in_the_way if is_clash else clearing.left).append(path)
+    _clear_manifest(clearing, folder)
+    _clear_card(clearing, course, folder, is_first=is_first)
+    _clear_tokenizer(clearing, draft, course, folder)
+    if clearing.in_the_way:
+        raise ConfigError(
+            f"{folder.url} holds files that beam-tok didn't write: {listed(clearing.in_the_way, 3)}. "
+            "They are never replaced. Move them, or give another output."
+        )
+    written = [*clearing.write, MANIFEST]
+    replaced = itertools.compress(written, folder.each(folder.exists, written))
+    changing = [*ours, *clearing.remove, *clearing.set_aside, *replaced]
+    _check_unread(_files_read(draft, course), folder, changing)
+    if course.action == "start":
+        _check_unmatched(draft, folder, changing)
+    if clearing.left:
+        read_along = any(path.endswith(".parquet") for path in clearing.left)
+        logger.warning(
+            f"{folder.url} holds files that beam-tok has no record of writing: {listed(clearing.left, 10)}. They stay"
+            + (", and a reader of *.parquet will take them for ours. Move them." if read_along else ".")
+        )
+    return clearing
+
+
+def _check_folders(folder: Folder, cache: str | None) -> None:
+    urls = [folder.url_of(name) for name in (*DATA_FOLDERS, TOKENIZER)]
+    places = real_places(urls)
+    for url, place in zip(urls, places, strict=True):
+        if os.path.islink(url) and not os.path.exists(url):
+            raise ConfigError(f"{url} is a link to {place}, which isn't there. Make that folder, or remove the link.")
+        if cache and f"{real_places([cache])[0]}/".startswith(f"{place}/"):
+            raise ConfigError(f"The cache lies in {url}, among the output's files. Give it a folder of its own.")
+        if places.count(place) > 1:
+            raise ConfigError(f"{url} and another folder of the output are one place, {place}. Give each its own.")
+
+
+def _may_write(draft: Draft, path: str) -> bool:
+    if not (match := _BLOCK_NAME.fullmatch(path)):
+        return False
+    source = draft.plan.sources.get(match[1])
+    if draft.plan.regroups:
+        return bool(source) or match[1] == SHUFFLED
+    return source is not None and int(match[2]) < source.units
+
+
+def _clear_manifest(clearing: Clearing, folder: Folder) -> None:
+    content = folder.read_if_present(MANIFEST)
+    is_edited = content and clearing.ledger.digests.get(MANIFEST) and not clearing.ledger.has(MANIFEST, content)
+    if content is not None and (is_edited or not is_our_manifest(content)):
+        (clearing.set_aside if MANIFEST in clearing.ledger.digests else clearing.in_the_way).append(MANIFEST)
+
+
+def _clear_card(clearing: Clearing, course: Course, folder: Folder, *, is_first: bool) -> None:
+    content = folder.read_if_present(CARD)
+    if content is None:
+        clearing.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
+        return
+    if clearing.ledger.has(CARD, with_patterns(content)):
+        clearing.remove += [CARD] * (course.action == "start")
+    elif is_first:
+        clearing.in_the_way.append(CARD)
+    elif course.action != "resume" or not folder.exists(MANIFEST) or CARD not in clearing.ledger.digests:
+        logger.warning(
+            f"{folder.url_of(CARD)} has text that beam-tok didn't write, so it stays as it is, and may not describe "
+            "this run. For a new card, move it away and run the same command again."
+        )
+
+
+def _wanted_tokenizer(draft: Draft, course: Course, folder: Folder) -> dict[str, bytes]:
+    """The main file comes first. There is none yet if the run has still to train it."""
+    if course.plan.tokenizer and (files := draft.tokenizer_files):
+        converts = files.main == MODEL_FILE and (SETTINGS_FILE not in files.contents or files.is_ours)
+        return {files.main: files.content} | files.contents | (transformers_files(files.content) if converts else {})
+    if course.plan.config.tokenizes and Workspace(folder, course.plan.run).trained_tokenizer():
+        model = folder.read(f"{TOKENIZER}/{MODEL_FILE}")
+        return {MODEL_FILE: model} | transformers_files(model) | (course.plan.chat.files if course.plan.chat else {})
+    return {}
+
+
+def _clear_tokenizer(clearing: Clearing, draft: Draft, course: Course, folder: Folder) -> None:
+    wanted = {f"{TOKENIZER}/{name}": own for name, own in _wanted_tokenizer(draft, course, folder).items()}
+    usual = [f"{TOKENIZER}/{name}" for name in ALL_FILES]
+    needs_folder = course.plan.config.tokenizes and (course.action == "start" or not wanted)
+    paths, ledger = list(dict.fromkeys([*wanted, *usual])), clearing.ledger
+    for path, content in zip(paths, folder.each(folder.read_if_present, paths), strict=True):
+        may_be_ours = ledger.lacks_digests or path in ledger.digests
+        if content == wanted.get(path):
+            continue
+        if not content or ledger.has(path, content):  # a power cut may have emptied both it and the ledger
+            is_obsolete = course.action == "start" or (course.abandons and path not in wanted)
+            clearing.remove += [path] * (content is not None and is_obsolete)
+        elif (needs_folder or course.action == "start") and ledger.lacks_digests:
+            clearing.set_aside.append(path)
+        elif not needs_folder and path != next(iter(wanted), None) and (_is_json(content) or not may_be_ours):
+            clearing.left.append(path)
+            continue
+        else:
+            (clearing.set_aside if may_be_ours and course.action != "start" else clearing.in_the_way).append(path)
+        if path in wanted:
+            clearing.write[path] = wanted[path]
+    clearing.left += sorted(folder.sizes(TOKENIZER).keys() - {*wanted, *usual})
+
+
+def _is_json(content: bytes) -> bool:
+    """Then it was edited, not damaged."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return isinstance(json.loads(content), dict)
+    return False
+
+
+def _files_read(draft: Draft, course: Course) -> list[str]:
+    paths = [file.path for found in draft.found.values() for file in found.files]
+    paths += draft.also_reads if course.action == "start" else ()
+    if (files := draft.tokenizer_files) and (given := draft.plan.config.tokenizer.path):
+        url = absolute(given)
+        folder = posixpath.dirname(url) if url.lower().endswith((".json", ".model")) else url
+        paths += [url, *(join(folder, name) for name in files.contents)]
+    return paths
+
+
+def _check_unmatched(draft: Draft, folder: Folder, changing: Iterable[str]) -> None:
+    """A source passes over the output's own files, but one that it matches may be the only copy of wanted text."""
+    at_risk = set(real_places(map(folder.url_of, changing)))
+    for name, found in draft.found.items():
+        places = real_places(each.path for each in found.passed_over)
+        doomed = [each for each, place in zip(found.passed_over, places, strict=True) if place in at_risk]
+        if doomed:
+            patterns = dict.fromkeys([*draft.plan.config.source(name).exclude, *(each.excluded_by for each in doomed)])
+            raise ConfigError(
+                f'The path of source "{name}" matches {listed((each.path for each in doomed), 3)}, which starting anew '
+                f"in {folder.url} would remove unread. To keep those files, give another output. If they are not "
+                f"wanted, set the source's exclude: {json.dumps(list(patterns), ensure_ascii=False)}"
+            )
+
+
+def _check_unread(read: list[str], folder: Folder, changing: Iterable[str]) -> None:
+    """However a file was named, and through whichever links, it is known by the place where it really lies."""
+    hidden, set_aside, *places = real_places(map(folder.url_of, [WORK, SET_ASIDE, *changing]))
+    if not (places or folder.exists(OWNER)):
+        return
+    at_risk = set(places)
+    for path, place in zip(read, real_places(read), strict=True):
+        if place in at_risk or (place.startswith(f"{hidden}/") and not place.startswith(f"{set_aside}/")):
+            raise ConfigError(
+                f"This run reads {path}, which it would also remove or replace in {folder.url}. Give another output."
+            )

@@ -1,0 +1,226 @@
+"""What a launch decides and checks about each source's columns, long documents, loss masks and conversations."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from beam_tok.block import DETAIL, KEEPER, PARTS
+from beam_tok.config import Config, SourceConfig
+from beam_tok.config.source import ChatConfig, parse_template
+from beam_tok.curation.step import field_column
+from beam_tok.curation.user_code import UserStep
+from beam_tok.errors import ConfigError, listed
+from beam_tok.output.parquet import MASK_COLUMNS, OUR_COLUMNS
+from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps
+from beam_tok.sources.conversations import TOOLS, VARIABLES
+from beam_tok.sources.fields import Column, common_type, text_fields
+from beam_tok.tokens.chat.messages import Conversation
+from beam_tok.tokens.chat.texts import Pair, parts_in
+from beam_tok.tokens.packing import foreseen_cuts
+
+logger = logging.getLogger(__name__)
+
+
+def kept_name(field: str) -> str:
+    return f"original_{field}" if field.lower() in OUR_COLUMNS or field.startswith("_") else field
+
+
+def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
+    """Each field that the source's steps read from its records, and the setting that names it."""
+    fields: dict[str, str] = {}
+    added: set[str] = set()
+    for step in curation_steps(config, source).values():
+        setting = (
+            f"reads of {step.title}" if isinstance(step, UserStep) and step.reads else f"the column of {step.title}"
+        )
+        fields |= dict.fromkeys(dict(step.fields).keys() - added, setting)
+        added.update(step.adds)
+    return dict(sorted(fields.items()))
+
+
+def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
+    """The types of the kept columns, followed by those that steps add. One source may keep what another's step adds."""
+    types = dict(kept)
+    for source in config.sources:
+        taken = {*(kept_name(field).lower() for field in source.keep_columns), *OUR_COLUMNS, DETAIL, KEEPER, "drop"}
+        for step in curation_steps(config, source).values():
+            for name, type in step.adds.items():
+                alike = (other for other in types if other.lower() == name.lower())
+                if name.lower() in taken or name.startswith("_") or any((o, types[o]) != (name, type) for o in alike):
+                    raise ConfigError(
+                        f'The step {step.title} adds the column "{name}", but that name is taken. Give another.'
+                    )
+                taken.add(name.lower())
+                types[name] = type
+    return types
+
+
+def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
+    """Each field that the source's records must have, and the setting that names it."""
+    others = step_fields(config, source)
+    # A column whose type is given may be too rare for the launch to see.
+    others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
+    if source.id_field and source.id_field != "id":  # records without the usual id get a hash
+        others[source.id_field] = "id_field"
+    text = text_fields(source)
+    return text | others | text
+
+
+def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> dict[str, tuple[Column, ...]]:
+    """`seen` holds, for each source and field, the types of the values that the launch saw."""
+    types: dict[str, set[str]] = {}
+    for source in config.sources:
+        for condition in (each for step in curation_steps(config, source).values() for each in step.tested):
+            condition.check_column(seen[source.name].get(condition.column, set()))
+        for field in source.keep_columns:
+            found = (
+                {source.column_types[field]} if field in source.column_types else seen[source.name].get(field, set())
+            )
+            types.setdefault(kept_name(field), set()).update(found)
+    names = [name.lower() for name in types]
+    groups = [names, *([kept_name(field) for field in set(source.keep_columns)] for source in config.sources)]
+    if clash := next((name for group in groups for name in group if group.count(name) > 1), None):
+        raise ConfigError(f'keep_columns would give two columns named "{clash}". Keep one, or spell them alike.')
+    if config.curates and DETAIL in names:
+        raise ConfigError(f'keep_columns has "{DETAIL}", a name that curate needs for dropped documents. Leave it out.')
+    drops_copies = any(step.drops_copies for step in deciding_steps(list_steps(config)).values())
+    if drops_copies and config.save_dropped and KEEPER in names:
+        raise ConfigError(f'keep_columns has "{KEEPER}", a name that dedup needs for dropped copies. Leave it out.')
+    written = _with_added_columns(config, {name: common_type(found) for name, found in types.items()})
+    columns = {}
+    for source in config.sources:
+        own = {kept_name(field): field for field in source.keep_columns}
+        # Every source has them all; one that neither keeps nor adds a column has nulls in it.
+        kept = [Column(name, own.get(name), type) for name, type in written.items()]
+        steps = curation_steps(config, source).values()
+        fields = step_fields(config, source)
+        wanted = (pair for step in steps for pair in step.fields)
+        read = [Column(field_column(name, type), name if name in fields else None, type) for name, type in wanted]
+        columns[source.name] = tuple(dict.fromkeys(kept + read))
+    return columns
+
+
+def with_max_tokens(config: Config) -> Config:
+    """Where `overflow` is to drop or split and no limit is given, a document must fit a row."""
+    tokenizer = config.tokenizer
+    if tokenizer.overflow == "truncate" or tokenizer.max_tokens or not config.tokenizes:
+        return config
+    if config.pack.strategy == "none":
+        raise ConfigError(
+            f"tokenizer.overflow: {tokenizer.overflow} needs a limit, and with pack.strategy: none rows have none. "
+            "Set tokenizer.max_tokens."
+        )
+    return config.model_copy(update={"tokenizer": tokenizer.model_copy(update={"max_tokens": config.pack.seq_len})})
+
+
+def with_strategy(config: Config, *, reads_masks: bool) -> Config:
+    """Make best_fit the default for a masked output, since an answer in another row can't see its prompt.
+
+    `tail: drop` works only with concat, so setting it chooses that.
+    """
+    is_masked = reads_masks or any(source.has_parts for source in config.sources)
+    if not (is_masked and config.tokenizes) or "strategy" in config.pack.model_fields_set or config.pack.tail == "drop":
+        return config
+    return config.model_copy(update={"pack": config.pack.model_copy(update={"strategy": "best_fit"})})
+
+
+def check_masks(plan: Plan) -> None:
+    if not plan.has_loss_mask:
+        return
+    names = (column.name for source in plan.sources.values() for column in source.columns)
+    if clash := next((name for name in names if name.lower() in MASK_COLUMNS), None):
+        raise ConfigError(
+            f'Masked rows have a column "{clash.lower()}" of their own, so no other can be named "{clash}". '
+            "Set keep_columns to a list without it, or have its step add another."
+        )
+    for warning in foreseen_cuts(plan.config.pack, list(filter(plan.masks_loss, plan.sources))):
+        logger.warning(warning)
+
+
+def obstacles_to_appending(old: Plan, new: Plan) -> list[str]:
+    """A plain source may join a masked output, but nothing that is there can gain a mask or windows."""
+    obstacles = []
+    for name, source in new.sources.items():
+        before = old.sources.get(name)
+        if new.masks_loss(name) and not (old.masks_loss(name) if before else old.has_loss_mask):
+            obstacles.append(f'source "{name}" brings a loss mask')
+        if before and source.holds_windows > before.holds_windows and new.config.validation.fraction:
+            obstacles.append(f'source "{name}" brings windows, whose split is drawn in another way')
+    return obstacles
+
+
+_MESSAGES, _FIELDS = "messages", "fields"
+
+
+def check_parts(plan: Plan) -> None:
+    config = plan.config
+    for source in (source for source in config.sources if source.has_parts):
+        for step in plan.steps(source.name).values():
+            if step.rewrites and not step.fits_parts:
+                raise ConfigError(
+                    f'The step {step.title} rewrites whole pages, but source "{source.name}" is tokenized from its '
+                    f"{'messages' if source.chat else 'prompts and completions'}. Give that source a curate of its "
+                    "own, without this step or a preset that holds it, such as curate: []."
+                )
+    names = (column.name for source in plan.sources.values() for column in source.columns)
+    saved = saved_types(config) if config.save_documents or config.save_dropped else {}
+    if clash := next((name for name in names if name.lower() in saved), None):
+        raise ConfigError(
+            f'Saved documents hold their conversation or prompt in a column named "{clash.lower()}", so no other can '
+            "have that name. Take it out of keep_columns, or have its step add another."
+        )
+
+
+def saved_types(config: Config) -> dict[str, pa.DataType]:
+    """The saved documents of all sources share one schema."""
+    has_chat = any(source.chat for source in config.sources)
+    types = dict.fromkeys((_MESSAGES, TOOLS, VARIABLES), pa.large_string()) if has_chat else {}
+    if fields := sorted({field for s in config.sources if s.prompt is not None for field in text_fields(s)}):
+        types[_FIELDS] = pa.struct(dict.fromkeys(fields, pa.large_string()))
+    return types
+
+
+def _saved_values(parts: Conversation | Pair) -> dict[str, Any]:
+    if isinstance(parts, Pair):
+        return {_FIELDS: parts.values}
+    values = {_MESSAGES: parts.messages, TOOLS: parts.tools, VARIABLES: parts.variables}
+    return {name: orjson.dumps(value) for name, value in values.items() if value is not None}
+
+
+def with_saved_parts(documents: pa.Table, config: Config) -> pa.Table:
+    values = list(map(_saved_values, parts_in(documents[PARTS]))) if PARTS in documents.column_names else []
+    for name, type in saved_types(config).items():
+        column = pa.array([each.get(name) for each in values], type) if values else pa.nulls(len(documents), type)
+        documents = documents.append_column(name, column)
+    return documents
+
+
+def reading_saved_parts(source: SourceConfig, origins: list[dict[str, Any]]) -> SourceConfig:
+    """Unless the source says what its text is, saved conversations and prompts are read as what they were."""
+    if source.has_segments or source.template is not None or "text_field" in source.model_fields_set or not origins:
+        return source
+    first, *others = map(settings_to_read, origins)
+    if any(other != first for other in others):
+        raise ConfigError(
+            f'Source "{source.name}" reads the saved documents of {listed(each["name"] for each in origins)}, which '
+            "are not tokenized alike. Give each a source with its name as subset; or, for plain text, set "
+            "text_field: text."
+        )
+    return source.model_copy(update=first)
+
+
+def settings_to_read(origin: Mapping[str, Any]) -> dict[str, Any]:
+    if chat := origin.get("chat"):
+        # The saved messages already hold the system prompt. A kept column of that name has not been curated.
+        return {"chat": ChatConfig.model_validate({**chat, "field": _MESSAGES, "system_field": ""})}
+    return {key: _with_saved_fields(origin[key]) for key in ("prompt", "completion") if origin.get(key) is not None}
+
+
+def _with_saved_fields(text: str) -> str:
+    template = parse_template(text)
+    literals = tuple(literal.replace("{", "{{").replace("}", "}}") for literal in template.literals)
+    return template._replace(literals=literals).fill({field: f"{{{_FIELDS}.{field}}}" for field in template.fields})

@@ -1,0 +1,252 @@
+"""Making a plan from a config. Nothing is written here."""
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+
+from beam_tok.block import File, Unit
+from beam_tok.config import Config, SourceConfig
+from beam_tok.config.credentials import Access, separate_access
+from beam_tok.curation.dependencies import Watch
+from beam_tok.errors import ConfigError
+from beam_tok.output.folder import CACHE, Folder, digest_of
+from beam_tok.output.manifest import TokenizerInfo
+from beam_tok.output.ownership import written_files
+from beam_tok.pipeline.plan import step_files as pages
+from beam_tok.pipeline.plan import stored_tokens
+from beam_tok.pipeline.plan.columns import (
+    check_masks,
+    check_parts,
+    named_fields,
+    plan_columns,
+    step_fields,
+    with_max_tokens,
+)
+from beam_tok.pipeline.plan.model import Draft, Found, Plan, SourcePlan, cut_units, default_block_size, text_size
+from beam_tok.pipeline.plan.step_files import StepFiles, filter_code
+from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps, named_steps
+from beam_tok.sources.conversations import reader_class, with_chat_field
+from beam_tok.sources.fields import Column
+from beam_tok.sources.hub.resolve import one_commit_each, partial_warning
+from beam_tok.sources.hub.source import as_card_says
+from beam_tok.sources.listing import list_files
+from beam_tok.sources.reader import warn_anew
+from beam_tok.sources.sampling import glance
+from beam_tok.sources.stored_tokens import stored_types
+from beam_tok.storage import absolute
+from beam_tok.tokens.added_tokens import with_tokens
+from beam_tok.tokens.chat.files import Chat, find_chat
+from beam_tok.tokens.documents import Encoders, check_before_training
+from beam_tok.tokens.files import TokenizerFiles, fetch_tokenizer
+from beam_tok.tokens.resolve import resolve_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_SHORT_RECORD = 1000  # bytes
+_GLANCE_SIZE = 1_500_000
+_MARGIN = 1.1  # a unit a little under its block size gives one shard; a little over, a tiny second one
+
+
+@one_commit_each()
+def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokenizer: bool = True) -> Draft:
+    """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
+    config, access, stored = settle_config(config, record_groups)
+    code = filter_code(config)
+    if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
+        logger.warning("Every source has a curate of its own, so the shared one has no effect.")
+    if needs_tokenizer and config.tokenizes and not (stored or config.tokenizer.path or config.tokenizer.train):
+        raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
+    found, seen, settled = {}, {}, {}
+    for source in config.sources:
+        name = source.name
+        settled[name], found[name], seen[name] = _look_at(source, config, access, stored.get(name))
+    config = config.model_copy(update={"sources": tuple(settled.values())})
+    all_outputs = [output for each in stored.values() for output in each]
+    tokenizer_files, tokenizer = _tokenizer(config, access, all_outputs) if config.tokenizes else (None, None)
+    chat = None
+    has_tokenizer = bool(tokenizer_files or config.tokenizer.train)  # a preview may have none
+    if config.tokenizes and has_tokenizer and _renders_chat(config):
+        chat = find_chat(config.tokenizer, tokenizer_files, tokenizer, access.storage)
+        tokenizer_files = tokenizer_files and chat.saved_with(tokenizer_files)
+    if has_tokenizer:
+        _check_encoding(config, tokenizer_files, tokenizer, chat)
+
+    input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
+    columns = plan_columns(config, seen)
+    watch = watch_beside(config, access, (each.files for each in found.values()))
+    step_files = StepFiles(config, access, watch)
+    units: list[Unit] = []
+    sources = {}
+    for source in config.sources:
+        default_size = pages.block_size_for(source, default_block_size(input_size))
+        block_size = source.block_size or config.block_size or default_size
+        if files := found[source.name].files:
+            own = cut_units(files, source, found[source.name].expansion, block_size)
+        else:
+            own = [Unit(source.name, number, (), 0) for number in range(record_groups or 0)]
+        units += own
+        parts = stored_tokens.parts_read(source, stored.get(source.name, []))
+        facts, reading_versions = step_files.dependencies_of(source), pages.reading_versions(files, source)
+        sources[source.name] = SourcePlan(
+            units=len(own),
+            size=sum(unit.size for unit in own),
+            text_share=found[source.name].text_share,
+            block_size=block_size,
+            columns=columns[source.name],
+            bytes_per_token=stored_tokens.bytes_per_token(source, stored[source.name])
+            if source.name in stored
+            else None,
+            holds_mask=any(part.masks_loss for part in parts),
+            holds_windows=any(part.has_windows for part in parts),
+            depends_on={fact: value for own in facts.values() for fact, value in own.items()} | reading_versions,
+            step_keys={
+                label: digest_of(repr([step.identity, code.get(step.title), facts[label]]).encode())[:32]
+                for label, step in curation_steps(config, source).items()
+            },
+            reading_versions=reading_versions,
+            step_files=step_files.files_of(source),
+        )
+    plan = Plan(
+        settings=config.model_dump(mode="json", exclude_unset=True),
+        sources=sources,
+        tokenizer=tokenizer,
+        chat=chat,
+        filter_code=code,
+        is_users_pipeline=record_groups is not None,
+        inherits_cut_documents=any(manifest.may_hold_cut_documents for _, manifest in all_outputs),
+        has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
+    )
+    check_masks(plan)
+    check_parts(plan)
+    return Draft(plan, units, found, tokenizer_files, access, tuple(watch.seen), step_files.contents)
+
+
+def settle_config(
+    config: Config, record_groups: int | None = None
+) -> tuple[Config, Access, dict[str, stored_tokens.Outputs]]:
+    """Return the config with its paths and sources spelled out, its secrets, and the outputs whose tokens it reads."""
+    config, access = separate_access(_with_absolute_paths(_with_sources(with_max_tokens(config), record_groups)))
+    config, stored = stored_tokens.find_outputs(config, access)
+    return _as_cards_say(config, access, stored), access, stored
+
+
+def _with_sources(config: Config, record_groups: int | None) -> Config:
+    if record_groups and not config.sources:
+        config = config.model_copy(update={"sources": (SourceConfig(name="data"),)})
+    if not config.sources:
+        raise ConfigError("No input is given. Add --input PATH, or sources in the config.")
+    for source in config.sources:
+        if source.path or source.dataset:
+            continue
+        if not record_groups:
+            raise ConfigError(f'Source "{source.name}" has no path or dataset. Give it one.')
+        if whole := [step.title for step in deciding_steps(list_steps(config)).values()] + ["limit"] * bool(
+            source.limit
+        ):
+            raise ConfigError(
+                f"{whole[0]} needs to read the corpus ahead, which records from a pipeline don't allow. "
+                "Write them with save_documents: only, and run again on that output."
+            )
+    if not config.tokenizes and (
+        config.mix or config.shuffle or config.validation.fraction or config.validation.tokens
+    ):
+        logger.warning("save_documents: only stops before mix, validation and shuffle, so they have no effect.")
+    return config
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Workers may run in another folder."""
+    tokenizer = config.tokenizer
+    if tokenizer.train and tokenizer.path:
+        tokenizer = tokenizer.model_copy(update={"path": absolute(tokenizer.path)})
+    paths = {name: absolute(path) for name in ("output", "cache") if (path := getattr(config, name))}
+    return config.model_copy(update={**paths, "tokenizer": tokenizer})
+
+
+def _as_cards_say(config: Config, access: Access, stored: Mapping[str, stored_tokens.Outputs]) -> Config:
+    sources = [each if each.name in stored else as_card_says(each, access.source(each.name)) for each in config.sources]
+    return config.model_copy(update={"sources": tuple(sources)})
+
+
+def watch_beside(config: Config, access: Access, files: Iterable[list[File]]) -> Watch:
+    """In a folder that a filter names, the input is compared on its own, and our own files change as the run goes."""
+    inputs = {file.path for each in files for file in each}
+    output = Folder(str(config.output), access.storage)
+    ours = functools.cache(lambda: set(map(output.url_of, written_files(output))))
+
+    def passes_over(path: str) -> bool:
+        return path in inputs or f"/{CACHE}/" in path or (path.startswith(f"{output.url}/") and path in ours())
+
+    return Watch(access.storage, passes_over)
+
+
+def _look_at(
+    source: SourceConfig, config: Config, access: Access, stored: stored_tokens.Outputs | None
+) -> tuple[SourceConfig, Found, Mapping[str, set[str]]]:
+    """List a source's files, and see which types its fields hold. They settle its default for `extract`."""
+    storage = access.source(source.name)
+    if stored:
+        found = stored_tokens.stored_files(source, stored)
+        return source, found, stored_types(stored, source, step_fields(config, source))
+    if not (source.path or source.dataset):
+        return source, Found([], [], 1), {}
+    files, skipped, passed_over = list_files(source, storage, config.output)
+    if warning := partial_warning(file.path for file in files):
+        logger.warning(warning)
+    source = with_chat_field(source, files, storage, config.max_record_size)
+    named = named_fields(config, source)
+    columns = tuple(Column(field, field, "string") for field in named)
+    skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
+    reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
+    seen = glance(files, reader, named, _GLANCE_SIZE)
+    warn_anew(source, seen.warnings)
+    expansion = round(seen.expansion * _MARGIN, 2)
+    record_size = seen.text_size / max(len(seen.records), 1)
+    source = pages.with_extractor(source, files, seen)
+    share = pages.text_share(source, reader, seen)
+    return source, Found(files, skipped, expansion, record_size, passed_over, share), seen.types
+
+
+def _renders_chat(config: Config) -> bool:
+    return config.tokenizer.chat_template is not None or any(source.chat for source in config.sources)
+
+
+def _check_encoding(
+    config: Config, files: TokenizerFiles | None, info: TokenizerInfo | None, chat: Chat | None
+) -> None:
+    if files and info:
+        for warning in Encoders(config, info, files.content, chat).check():
+            logger.warning(warning)
+    elif config.tokenizes:
+        check_before_training(config, chat)
+
+
+def _tokenizer(
+    config: Config, access: Access, stored: stored_tokens.Outputs
+) -> tuple[TokenizerFiles | None, TokenizerInfo | None]:
+    settings = config.tokenizer
+    inherits = bool(stored) and not settings.path
+    if inherits:
+        settings = stored_tokens.inherited_tokenizer(settings, stored)
+    files = fetch_tokenizer(settings, access.storage)
+    if files is None:
+        if settings.special_tokens == "parse":
+            raise ConfigError("A trained tokenizer can't parse special tokens. Set tokenizer.special_tokens: text.")
+        return None, None
+    before = [manifest.tokenizer for _, manifest in stored if manifest.tokenizer]
+    # Stored tokens need the very file that made them, even if it lacks tokens that its settings declare.
+    if settings.add_tokens or _renders_chat(config) or digest_of(files.content) not in [t.sha256 for t in before]:
+        is_plain = not (_renders_chat(config) or any(source.has_segments for source in config.sources))
+        files = with_tokens(files, settings.add_tokens, for_plain_text=is_plain)
+    info = resolve_tokenizer(files, settings, config.pack, config.sources)
+    markers = dict.fromkeys(each for own in (*before, info) for each in own.fim_markers)
+    info = info.model_copy(update={"name": before[0].name if inherits else info.name, "fim_markers": list(markers)})
+    stored_tokens.check_same_tokenizer(info, stored)
+    for warning in info.warnings:
+        logger.warning(warning)
+    if settings.train and info.vocab_size - settings.train.vocab_size not in range(len(settings.add_tokens) + 1):
+        logger.warning(
+            f"{settings.path} exists and is used, with its {info.vocab_size:,} pieces. "
+            f"To train one of {settings.train.vocab_size:,}, remove it or give another path."
+        )
+    return files, info

@@ -1,0 +1,317 @@
+"""What a plan holds, and how a source's files are cut into units of about one block each."""
+
+import bisect
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import orjson
+import xxhash
+from pydantic import Field
+
+from beam_tok.block import UNMEASURED, BlockKey, File, Members, Span, Unit
+from beam_tok.config import Config, SourceConfig
+from beam_tok.config.credentials import Access
+from beam_tok.corpus.shuffle import Regroup
+from beam_tok.corpus.step import CorpusStep
+from beam_tok.corpus.training import TrainTokenizer
+from beam_tok.curation.step import Step
+from beam_tok.output.manifest import Stored, TokenizerInfo
+from beam_tok.pipeline.steps import Listed, deciding_steps, list_steps, of_source
+from beam_tok.sources.conversations import reader_class
+from beam_tok.sources.fields import Column
+from beam_tok.sources.formats.registry import FORMATS
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.records import has_lines
+from beam_tok.sources.selection import COMPRESSION_RATIO, PassedOver
+from beam_tok.tokens.chat.files import Chat
+from beam_tok.tokens.files import TokenizerFiles
+
+# Raise it when the same input and config would give other blocks or shards, or a scratch file changes its form. A run
+# of another version is never resumed, repaired or appended to, and its cache entries are not used.
+WORK_VERSION = 3
+
+_BYTES_IN_TOKEN = 4
+_PART_BITS = 22
+
+
+class SourcePlan(Stored):
+    units: int
+    size: int  # estimated bytes of text
+    text_share: float = 1  # of that size, once the text is taken out of HTML
+    block_size: int
+    columns: tuple[Column, ...]
+    bytes_per_token: float | None = None  # set where the source is a finished output's tokens
+    holds_mask: bool = False  # those tokens have a loss mask
+    holds_windows: bool = False  # some of those documents are windows of a longer one
+    depends_on: dict[str, str] = Field(default_factory=dict)  # the files and libraries of its steps
+    step_files: dict[str, dict[str, str]] = Field(default_factory=dict)  # by step and name: the stored name
+    step_keys: dict[str, str] = Field(default_factory=dict)  # by step: a digest of all that decides its results
+    reading_versions: dict[str, str] = Field(default_factory=dict)  # of the libraries that read its files
+
+
+class Plan(Stored):
+    """All that workers need but the units, which are stored in pages beside it."""
+
+    format_version: int = WORK_VERSION  # under this name, so that older releases refuse a newer plan too
+    run: str = ""
+    first_page: int = 0  # the pages before it list the units as they were before their files were moved
+    pages: int = 0  # the number of the next one
+    page_digests: dict[int, str] = Field(default_factory=dict)  # the first release kept none
+    settings: dict[str, Any]  # the config, without secrets or storage options
+    sources: dict[str, SourcePlan]
+    tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
+    appends: tuple[dict[str, int], ...] = ()  # each source's number of units before each append
+    filter_code: dict[str, str]  # a digest for each of the user's own filters
+    is_users_pipeline: bool
+    inherits_cut_documents: bool
+    chat: Chat | None = None  # None if the run renders no conversations
+    has_short_records: bool  # then Python's cost for each record outweighs the tokenizer's
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy the fields alone, since what was derived from them may not hold for the copy."""
+        return self.model_construct(
+            **{name: getattr(self, name) for name in type(self).model_fields} | dict(update or {})
+        )
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.model_validate(self.settings)
+
+    def masks_loss(self, name: str) -> bool:
+        """Whether a source's ids come with a loss mask. All that follows from a mask is decided by this."""
+        return self.sources[name].holds_mask or self.config.source(name).has_parts
+
+    @property
+    def has_loss_mask(self) -> bool:
+        return self.config.tokenizes and any(map(self.masks_loss, self.sources))
+
+    @property
+    def is_from_older_release(self) -> bool:
+        return self.format_version < WORK_VERSION
+
+    @property
+    def units(self) -> int:
+        return sum(source.units for source in self.sources.values())
+
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in self.sources.values())
+
+    @cached_property
+    def step_list(self) -> list[Listed]:
+        """The config's steps. A tokenizer that exists already is not trained."""
+        steps = list_steps(self.config)
+        return [each for each in steps if not (self.tokenizer and isinstance(each.step, TrainTokenizer))]
+
+    @cached_property
+    def _by_source(self) -> dict[str, dict[str, Listed]]:
+        by_source = {}
+        for name, source in self.sources.items():
+            own = of_source(self.step_list, name).items()
+            by_source[name] = {
+                label: each for label, each in own if not (source.bytes_per_token and each.step.needs_text)
+            }
+        return by_source
+
+    def listed(self, source: str) -> dict[str, Listed]:
+        """Return the list's entries for one source, by their labels."""
+        return self._by_source[source]
+
+    def steps(self, source: str) -> dict[str, Step]:
+        return {label: each.step for label, each in self.listed(source).items()}
+
+    def position_of(self, name: str, source: str) -> int:
+        """Return how many steps a source's documents pass before the step that has this name in the list."""
+        return [each.name for each in self.listed(source).values()].index(name)
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return [each.step for each in self.step_list]
+
+    @cached_property
+    def deciding(self) -> dict[str, CorpusStep]:
+        """The corpus steps that need a pass, by their names in the list."""
+        return deciding_steps(self.step_list)
+
+    @property
+    def append_obstacles(self) -> list[str]:
+        """The steps because of which new files would change the old shards."""
+        return [step.title for step in self.deciding.values() if not step.allows_append]
+
+    @property
+    def judges_together(self) -> bool:
+        """Whether a block's shard depends on the documents of other blocks."""
+        return any(step.curates or not step.allows_append for step in self.deciding.values())
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the tokenized documents are moved into buckets, each of which becomes a shard."""
+        return Regroup.name in self.deciding
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether the documents are tokenized for a decision, before the last pass."""
+        return any(step.counts_tokens for step in self.deciding.values())
+
+    @property
+    def drops_copies(self) -> bool:
+        return any(step.drops_copies for step in self.deciding.values())
+
+    def reader(self, name: str, access: Access) -> Reader:
+        config, source = self.config, self.sources[name]
+        cuts_documents = config.tokenizes and config.pack.strategy != "none"
+        return reader_class(config.source(name))(
+            config.source(name),
+            access.source(name),
+            source.columns,
+            source.block_size,
+            config.max_record_size,
+            skips_bad_records=config.on_bad_record == "skip",
+            piece_size=_BYTES_IN_TOKEN * config.pack.seq_len if cuts_documents else None,
+            removes_nuls=config.normalize_for(config.source(name)).control_characters,
+        )
+
+    def origin_of(self, key: BlockKey) -> int:
+        """A number for a block that follows the order of the corpus."""
+        return (list(self.sources).index(key.source) << 50) + (key.unit << _PART_BITS) + key.part
+
+    @property
+    def blocks(self) -> int:
+        """An estimate: a unit that can't be split may give many."""
+        return sum(max(source.units, source.size // source.block_size) for source in self.sources.values())
+
+    @cached_property
+    def _stretches(self) -> list[tuple[int, str, int]]:
+        """Runs of one source's units, in the order in which they came: the first one's turn, source and number."""
+        stretches, turn, before = [], 0, dict[str, int]()
+        for units in (*self.appends, {name: source.units for name, source in self.sources.items()}):
+            for name in (name for name in units if units[name] > before.get(name, 0)):
+                stretches.append((turn, name, before.get(name, 0)))
+                turn += units[name] - before.get(name, 0)
+            before = units
+        return stretches
+
+    def number_of(self, key: BlockKey) -> int:
+        """Return a block's number for corpus steps. Unlike in `origin_of`, appended blocks come after all others."""
+        turn, _, first = max(each for each in self._stretches if each[1] == key.source and each[2] <= key.unit)
+        return (turn + key.unit - first << _PART_BITS) + key.part
+
+    def key_of(self, number: int) -> BlockKey:
+        unit = number >> _PART_BITS
+        turn, source, first = self._stretches[bisect.bisect_right(self._stretches, unit, key=lambda each: each[0]) - 1]
+        return BlockKey(source, first + unit - turn, number % (1 << _PART_BITS))
+
+
+@dataclass(frozen=True)
+class Found:
+    """What the launch found of one source."""
+
+    files: list[File]
+    skipped: list[tuple[str, str]]  # name and reason
+    expansion: float  # bytes of text for each stored byte
+    record_size: float = math.inf  # mean bytes of text
+    passed_over: tuple[PassedOver, ...] = ()
+    text_share: float = 1  # see SourcePlan
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan that is not stored yet, with what it was made from."""
+
+    plan: Plan
+    units: list[Unit]
+    found: dict[str, Found]
+    tokenizer_files: TokenizerFiles | None
+    access: Access
+    also_reads: tuple[str, ...] = ()  # the files that steps name
+    step_files: dict[str, bytes] = field(default_factory=dict)  # by their stored names
+
+
+DEFAULT_BLOCK_SIZE = 32 * 10**6
+LARGEST_DEFAULT_BLOCK_SIZE = 256 * 10**6
+_GROWS_PAST = 100 * 10**9
+_FILES_IN_UNIT = 5_000  # opening them takes about as long as tokenizing a block
+_SMALLEST_RANGE = 4096
+
+
+def default_block_size(input_size: int) -> int:
+    """Doubles as the input does, so that a large corpus doesn't become millions of shards."""
+    doublings = math.ceil(math.log2(max(input_size / _GROWS_PAST, 1)))
+    return int(min(DEFAULT_BLOCK_SIZE * 2**doublings, LARGEST_DEFAULT_BLOCK_SIZE))
+
+
+def text_size(file: File, expansion: float) -> int:
+    if file.members:  # the start of an archive may hold none of its text
+        is_plain = (file.format, file.compression) == ("tar", "none")
+        return int(file.size * max(expansion, 0.05 if is_plain else COMPRESSION_RATIO))
+    if has_lines(file):
+        return int(file.size * (min(max(expansion, 0.05), 1) if file.compression == "none" else COMPRESSION_RATIO))
+    if file.compression != "none":  # read-ahead hides the ratio from a short look
+        return int(file.size * max(expansion, COMPRESSION_RATIO))
+    return int(file.size * expansion)
+
+
+def _splits(file: File, source: SourceConfig) -> bool:
+    format = FORMATS.get(file.format)
+    if format is None or file.download or file.compression != "none" or file.version == UNMEASURED:
+        return False
+    return format.splits(source) and (source.encoding == "utf-8" or not format.is_text)
+
+
+def _groups(
+    files: list[File], source: SourceConfig, expansion: float, block_size: int
+) -> Iterator[tuple[list[Span], int]]:
+    group: list[Span] = []
+    group_size = 0
+    for file in files:
+        size = text_size(file, expansion)
+        if group and (group_size + size > block_size or len(group) == _FILES_IN_UNIT):
+            yield group, group_size
+            group, group_size = [], 0
+        if size <= block_size or not _splits(file, source):
+            group.append(Span(file))
+            group_size += size
+            continue
+        count = max(1, min(-(-size // block_size), file.size // _SMALLEST_RANGE))
+        for n in range(count):
+            yield [Span(file, n * file.size // count, (n + 1) * file.size // count)], size // count
+    if group:
+        yield group, group_size
+
+
+def cut_units(files: list[File], source: SourceConfig, expansion: float, block_size: int, first: int = 0) -> list[Unit]:
+    if source.limit:  # only reading in order can tell which records are the first
+        size = min(sum(text_size(file, expansion) for file in files), source.limit * 10_000)
+        return [Unit(source.name, first, tuple(map(Span, files)), size)]
+    groups = _groups(files, source, expansion, block_size)
+    return [Unit(source.name, number, tuple(spans), size) for number, (spans, size) in enumerate(groups, first)]
+
+
+def _encode_span(span: Span) -> tuple[Any, ...]:
+    """Only an archive has a last item for its members, so that other units keep their fingerprints."""
+    *file, members, _ = span.file
+    return (*file, span.start, span.end, *([tuple(members)] if isinstance(members, Members) else []))
+
+
+def _decode_span(items: list[Any]) -> Span:
+    if not isinstance(items[-1], list):
+        return Span(File(*items[:-2]), *items[-2:])
+    span, (extensions, exclude, *others) = _decode_span(items[:-1]), items[-1]
+    return span._replace(file=span.file._replace(members=Members(tuple(extensions), tuple(exclude), *others)))
+
+
+def encode_unit(unit: Unit) -> bytes:
+    moved = [unit.first_fingerprint] if unit.first_fingerprint else []
+    return orjson.dumps([unit.source, unit.number, unit.size, list(map(_encode_span, unit.spans)), *moved])
+
+
+def decode_unit(line: bytes) -> Unit:
+    source, number, size, spans, *moved = orjson.loads(line)
+    return Unit(source, number, tuple(map(_decode_span, spans)), size, *moved)
+
+
+def fingerprint(unit: Unit) -> str:
+    return unit.first_fingerprint or xxhash.xxh3_128_hexdigest(encode_unit(unit))

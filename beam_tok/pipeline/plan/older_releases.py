@@ -1,0 +1,169 @@
+"""Outputs of older releases. They are never written to: the same command leaves a finished one as it is."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from beam_tok.block import File
+from beam_tok.config import Config
+from beam_tok.config.credentials import Access, separate_access
+from beam_tok.curation.dependencies import OF_FOLDER
+from beam_tok.errors import ConfigError, OutputMismatchError
+from beam_tok.output.folder import CARD, MANIFEST, TOKENIZER, Folder, digest_of
+from beam_tok.output.manifest import Manifest
+from beam_tok.output.ownership import manifest_if_sound
+from beam_tok.pipeline.plan import stored_tokens
+from beam_tok.pipeline.plan.changes import changed, changed_input, flat
+from beam_tok.pipeline.plan.draft import settle_config, watch_beside
+from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.plan.step_files import StepFiles, filter_code
+from beam_tok.pipeline.plan.workspace import DamagedPlanError, Workspace, as_first_read, read_plan
+from beam_tok.sources.hub.resolve import one_commit_each
+from beam_tok.sources.listing import list_files
+from beam_tok.storage import Storage, absolute
+from beam_tok.tokens.added_tokens import with_tokens
+from beam_tok.tokens.files import fetch_tokenizer
+
+logger = logging.getLogger(__name__)
+
+# These can't change a shard, or only say where files lie; the files themselves are compared.
+_FREE = ("output.", "cache.", "storage_options.", "max_bad_share.", "tokenizer.path.", "tokenizer.revision.")
+_FREE_IN_SOURCE = ("path", "path_list", "exclude", "revision", "memory", "storage_options")
+
+
+class OlderOutput(NamedTuple):
+    url: str
+    run: str
+    access: Access
+    manifest: Manifest
+
+
+def made_by_older_release(folder: Folder, reason: str = "") -> OutputMismatchError:
+    return OutputMismatchError(
+        f"{folder.url} holds a run of an older release of beam-tok{reason and f', and {reason}'}. This release reads "
+        "and packs some input differently, so it can't resume, repair or append to that run. Start anew with "
+        "--overwrite, give another output, or run the command with the older release."
+    )
+
+
+@one_commit_each()
+def finished_by_older_release(given: Config) -> OlderOutput | None:
+    """Return the output if an older release finished it with this command, or None if no older release wrote it.
+
+    Raise an error if there is work to do. No plan is drafted, since this release may refuse what that one accepted.
+    """
+    folder = Folder(absolute(str(given.output)), separate_access(given)[1].storage)
+    try:
+        old = read_plan(folder)
+    except DamagedPlanError:
+        return None
+    if old is None or not old.is_from_older_release:
+        return None
+    if (manifest := manifest_if_sound(folder)) is None:
+        raise made_by_older_release(folder, f"it is unfinished, or its {MANIFEST} is damaged")
+    config, access, stored = settle_config(given)
+    if setting := next(_changed_settings(old, manifest, given, config), None):
+        raise made_by_older_release(folder, setting)
+    files = {
+        source.name: stored_tokens.stored_files(source, stored[source.name]).files
+        if source.name in stored
+        else list_files(source, access.source(source.name), config.output).files
+        for source in config.sources
+    }
+    for problems in (
+        _changed_input(old, folder, files, access),
+        _changed_dependencies(old, manifest, config, files, access),
+        _damage(folder, manifest),
+    ):
+        if problem := next(problems, None):
+            raise made_by_older_release(folder, problem)
+    logger.warning(
+        f"{folder.url} was finished by an older release of beam-tok, and stays as it is. "
+        "To make it anew with this release's fixes, add --overwrite."
+    )
+    return OlderOutput(folder.url, old.run, access, manifest)
+
+
+def _by_key(settings: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Return the settings that can change a shard, by their dotted keys. `names` are those of the sources."""
+    sources = {
+        name: {key: value for key, value in source.items() if key not in _FREE_IN_SOURCE}
+        for name, source in zip(names, settings["sources"], strict=True)
+    }
+    values = {key: own for key, own in flat({**settings, "sources": sources}) if not f"{key}.".startswith(_FREE)}
+    # A section such as `mix: {}` has an effect by being there, whatever it holds.
+    return values | {key.rpartition(".")[0]: "set" for key in values if "." in key}
+
+
+def _changed_settings(old: Plan, manifest: Manifest, given: Config, config: Config) -> Iterator[str]:
+    """A setting that neither command names is the same, even if its default has changed since."""
+    names = [source.name for source in config.sources]
+    if old.is_users_pipeline or list(old.sources) != names:
+        yield "it has other sources or steps"
+        return
+    named_then = _by_key(old.settings, names)
+    named_now = _by_key(given.model_dump(mode="json", exclude_unset=True), [source.name for source in given.sources])
+    as_parsed_now = _by_key(old.config.model_dump(mode="json"), names)
+    before = as_parsed_now | {key: own for key, own in _by_key(manifest.config, names).items() if key not in named_then}
+    after = _by_key(config.model_dump(mode="json"), names)
+    for key in named_then | named_now:
+        was_chosen_for_pages = key.endswith(".extract") and (before.get(key), after.get(key)) == ("resiliparse", None)
+        if before.get(key) != after.get(key) and not was_chosen_for_pages:
+            yield changed(key, before, after)
+
+
+def _changed_input(old: Plan, folder: Folder, files: Mapping[str, list[File]], access: Access) -> Iterator[str]:
+    workspace = Workspace(folder, old.run)
+    old_files: dict[str, set[File]] = defaultdict(set)
+    try:
+        for unit in as_first_read(list(workspace.units(old)), workspace):
+            old_files[unit.source].update(span.file for span in unit.spans)
+    except DamagedPlanError:
+        yield "its list of input files is damaged"
+    for name, own in files.items():
+        changes = changed_input(sorted(old_files[name]), own)
+        yield from (f"{file.path} is new" for file in changes.added)
+        yield from (f"{file.path} is no longer read" for file in changes.removed)
+        yield from (f"{file.path} changed" for file in changes.changed if not _is_same(file, access.source(name)))
+
+
+def _is_same(file: File, storage: Storage) -> bool:
+    """The first release knew a Cloud Storage object by another version than a listing now gives."""
+    try:
+        entry = storage.stat(file.path)
+    except OSError as error:
+        raise ConfigError(f"Can't look at {file.path}: {error}. Check your access to it.") from error
+    return entry is not None and entry.size == file.size and entry.has_version(file.version)
+
+
+def _changed_dependencies(
+    old: Plan, manifest: Manifest, config: Config, files: Mapping[str, list[File]], access: Access
+) -> Iterator[str]:
+    """Compare the user's own files and code, where both releases record them. Libraries' versions don't count."""
+    if (info := manifest.tokenizer) and (tokenizer := fetch_tokenizer(config.tokenizer, access.storage)):
+        is_as_given = digest_of(tokenizer.content) == info.sha256
+        if not is_as_given and digest_of(with_tokens(tokenizer, config.tokenizer.add_tokens).content) != info.sha256:
+            yield "it was made with another tokenizer"
+    if filter_code(config) != old.filter_code:
+        yield "the code of a filter has changed"
+    step_files = StepFiles(config, access, watch_beside(config, access, files.values()))
+    for source in config.sources:
+        before = old.sources[source.name].depends_on
+        after = {fact: value for own in step_files.dependencies_of(source).values() for fact, value in own.items()}
+        for fact in before.keys() & after.keys():
+            is_comparable = not (fact.startswith("the version of") or after[fact].startswith(OF_FOLDER))
+            if is_comparable and before[fact] != after[fact]:
+                yield f"{fact} has changed"
+
+
+def _damage(folder: Folder, manifest: Manifest) -> Iterator[str]:
+    digests = {stored.path: stored.digest for stored in (*manifest.shards, *manifest.files)}
+    if info := manifest.tokenizer:
+        digests[f"{TOKENIZER}/{info.file}"] = info.sha256
+    found = folder.each(lambda path: digest_of(folder.read_if_present(path) or b""), digests)
+    for (path, digest), own in zip(digests.items(), found, strict=True):
+        if own != digest:
+            yield f"its {path} is damaged or missing"
+    editable = (CARD, *(stored.path for stored in manifest.tokenizer_files))
+    yield from (f"its {path} is missing" for path in editable if not folder.exists(path))

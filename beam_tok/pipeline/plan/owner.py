@@ -1,0 +1,65 @@
+"""Which launch may write to an output. The claim is no lock, so a kill leaves nothing to clean up."""
+
+import contextlib
+import socket
+import uuid
+from dataclasses import replace
+from typing import Self
+
+import psutil
+import xxhash
+from pydantic import ValidationError
+
+from beam_tok.errors import RunError
+from beam_tok.output.folder import WORK, Folder
+from beam_tok.output.manifest import InnerPath, Stored
+
+OWNER = f"{WORK}/owner"
+
+
+def _this_machine() -> str:
+    return xxhash.xxh3_64_hexdigest(socket.gethostname().encode())
+
+
+class Owner(Stored):
+    run: InnerPath
+    launch: str
+    machine: str
+    process: int
+    started: float
+
+    @classmethod
+    def this_launch(cls, run: str) -> Self:
+        me = psutil.Process()
+        return cls(run=run, launch=uuid.uuid4().hex, machine=_this_machine(), process=me.pid, started=me.create_time())
+
+    @property
+    def is_another_live_process(self) -> bool:
+        """It can only be told on the launcher's own machine."""
+        with contextlib.suppress(psutil.Error):
+            theirs = psutil.Process(self.process)
+            is_alive = abs(theirs.create_time() - self.started) < 2 and theirs.status() != psutil.STATUS_ZOMBIE
+            return self.machine == _this_machine() and is_alive and theirs.pid != psutil.Process().pid
+        return False
+
+
+def read_owner(folder: Folder) -> Owner | None:
+    try:
+        return Owner.model_validate_json(folder.read_if_present(OWNER) or b"")
+    except ValidationError:  # absent, damaged, or from the first release
+        return None
+
+
+def taken_over(folder: Folder) -> RunError:
+    return RunError(f"Another run has taken over {folder.url}, so this one stops. Give each run its own output.")
+
+
+def check_owned(folder: Folder, launch: str) -> None:
+    owner = read_owner(folder)
+    if owner is None or owner.launch != launch:
+        raise taken_over(folder)
+
+
+def while_owned(folder: Folder, launch: str) -> Folder:
+    """The same folder, in which nothing can be changed once another launch owns it."""
+    return replace(folder, guard=lambda: check_owned(folder, launch))

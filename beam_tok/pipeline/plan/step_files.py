@@ -1,0 +1,211 @@
+"""Preparing the document steps at launch: their files, what a resume compares, and which sources hold web pages."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from importlib.metadata import PackageNotFoundError
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from beam_tok.block import Block, File, Span, Unit
+from beam_tok.config import Config, SourceConfig
+from beam_tok.config.credentials import Access
+from beam_tok.curation.chain import Link, run_chain
+from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
+from beam_tok.curation.step import Step
+from beam_tok.curation.steps.extract import Extract, extraction_for
+from beam_tok.curation.user_code import Custom, code_digest
+from beam_tok.errors import ConfigError, InputError, listed, missing_extra
+from beam_tok.output.folder import digest_of
+from beam_tok.pipeline.plan.model import DEFAULT_BLOCK_SIZE, LARGEST_DEFAULT_BLOCK_SIZE
+from beam_tok.pipeline.steps import curation_steps
+from beam_tok.sources.conversations import reader_class
+from beam_tok.sources.fields import text_fields
+from beam_tok.sources.formats.base import BadRecord
+from beam_tok.sources.formats.registry import PAGE_FORMATS, describe_name
+from beam_tok.sources.hub.source import as_card_says
+from beam_tok.sources.listing import list_files
+from beam_tok.sources.reader import Reader
+from beam_tok.sources.sampling import Glance, glance
+from beam_tok.sources.selection import formats_in
+from beam_tok.sources.streams import as_utf8, open_stored
+from beam_tok.storage import absolute
+from beam_tok.storage.secrets import redact_urls
+from beam_tok.storage.urls import base_name
+
+logger = logging.getLogger(__name__)
+
+
+_FOR_PAGES = ("w3lib", "frostwork", "resiliparse")  # w3lib decodes with frostwork
+_LIBRARIES = {"warc": ("fastwarc", "zlib-ng", *_FOR_PAGES), "wet": ("fastwarc",), "html": _FOR_PAGES}
+_USUAL_TEXT_SHARE = 0.03
+_BLOCKS_IN_ONE = 4  # 30 would give shards of the usual size, but take a gigabyte for each block
+
+
+def with_extractor(source: SourceConfig, files: list[File], seen: Glance) -> SourceConfig:
+    """The source with its default spelled out. The step takes all of a source's documents for HTML, or none."""
+    formats = {file.format: file for file, _, record in seen.records if not isinstance(record, BadRecord)}
+    formats = formats_in(files, source) | formats
+    page = next((file for format, file in formats.items() if format in PAGE_FORMATS), None)
+    others = [format for format in formats if format not in PAGE_FORMATS]
+    if extraction_for(source):  # which says that they are HTML, as a WET file never is
+        others = [format for format in others if format == "wet"]
+    if page and others and source.extract != "none":
+        raise ConfigError(
+            f'Source "{source.name}" has both web pages ({page.path}) and {others[0]} ({formats[others[0]].path}). '
+            "Give each kind a source of its own; or, to keep the pages' markup, set extract: none."
+        )
+    if page and source.template and source.extract != "none":
+        logger.warning(f'The template of source "{source.name}" is filled before extraction, which may drop its words.')
+    return source.model_copy(update={"extract": "resiliparse"}) if page and not source.extract else source
+
+
+def extracted(blocks: Iterable[Block], source: SourceConfig) -> Iterable[Block]:
+    links = [Link(step.name, step.load({})) for step in extraction_for(source)]
+    return (run_chain(block, links) for block in blocks) if links else blocks
+
+
+def text_share(source: SourceConfig, reader: Reader, seen: Glance) -> float:
+    """About how much of what is read is left after extraction. The quick extractor tells that for both."""
+    if not extraction_for(source):
+        return 1
+    lenient = replace(reader, block_size=DEFAULT_BLOCK_SIZE, skips_bad_records=True)
+    blocks = lenient.blocks_of(seen.records, Unit(source.name, 0, (), 0))
+    quick = source.model_copy(update={"extract": "resiliparse"})
+    size = sum(int(block.text_sizes.sum()) for block in extracted(blocks, quick))
+    return min(size / seen.text_size, 1) if size else _USUAL_TEXT_SHARE
+
+
+def block_size_for(source: SourceConfig, usual: int) -> int:
+    """A block is measured as it is read, and most of a page is markup."""
+    return min(_BLOCKS_IN_ONE * usual, LARGEST_DEFAULT_BLOCK_SIZE) if extraction_for(source) else usual
+
+
+def reading_libraries(files: Iterable[File], source: SourceConfig) -> list[str]:
+    return sorted({library for format in formats_in(files, source) for library in _LIBRARIES.get(format, ())})
+
+
+def reading_versions(files: Iterable[File], source: SourceConfig) -> dict[str, str]:
+    try:
+        return library_versions(*reading_libraries(files, source))
+    except PackageNotFoundError:
+        raise missing_extra("Reading web pages", Extract.extra) from None
+
+
+_GLANCE_SIZE = 100_000
+_NOT_IN_A_STEP = {
+    *("sample", "normalize", "filter", "curate", "keep_columns", "column_types"),
+    *("weight", "max_epochs", "to_split", "sample_limit", "block_size", "memory"),
+}
+
+
+@dataclass
+class _Launch:
+    """What one step reads."""
+
+    config: Config
+    access: Access
+    watch: Watch
+    step: str
+    named: list[str] = field(default_factory=list)
+
+    def read(self, path: str, *, unpack: bool = True) -> bytes:
+        url, storage = absolute(path), self.access.storage
+        path = redact_urls(path)  # it is stored and shown
+        self.named.append(path)
+        self.watch.seen.add(url)
+        try:
+            if (entry := storage.stat(url)) is None:
+                raise ConfigError(
+                    f"The step {self.step} names {path}, but there is no such file. "
+                    "Paths are relative to the working folder."
+                )
+            compression = describe_name(base_name(url))[2] if unpack else "none"
+            file = File(url, path, entry.size or 0, entry.version, "", compression, download=entry.size is None)
+            with open_stored(file, storage, is_text=True) as stored, as_utf8(stored, compression, "utf-8") as stream:
+                return stream.read()
+        except ConfigError:
+            raise
+        except Exception as error:  # each decompressor's library has an error class of its own
+            raise InputError(
+                f"The step {self.step} can't read {path}: {error}. Check your access to it, or fetch it again."
+            ) from None
+
+    def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
+        if not (source.path or source.dataset):
+            raise ConfigError(f'"{source.name}" of the step {self.step} has no path or dataset. Give it one.')
+        if unused := sorted(source.model_fields_set & _NOT_IN_A_STEP):
+            raise ConfigError(
+                f'"{source.name}" of the step {self.step} is read as it is, so {unused[0]} has no effect there. '
+                "Remove it; to read only a part, set split, data_files, exclude or limit."
+            )
+        storage = self.access.step_source(source.name)
+        source = as_card_says(source, storage)
+        files, _, passed_over = list_files(source, storage, self.config.output)
+        self.named += [source.name]
+        self.watch.seen.update((file.path for file in files), (file.path for file in passed_over))
+        most = self.config.max_record_size
+        reader = reader_class(source)(source, storage, (), DEFAULT_BLOCK_SIZE, most, skips_bad_records=False)
+        own_id = {source.id_field: "id_field"} if source.id_field else {}
+        seen = glance(files, reader, text_fields(source) | own_id, _GLANCE_SIZE)
+        blocks = reader.blocks(Unit(source.name, 0, tuple(map(Span, files)), DEFAULT_BLOCK_SIZE))
+        for block in extracted(blocks, with_extractor(source, files, seen)):
+            yield block.table.select(["id", "text"])
+
+
+class _Ready(NamedTuple):
+    files: dict[str, str]
+    named: list[str]  # what the user called those that it was made from
+
+
+class StepFiles:
+    """Each distinct step is got ready once, however many sources share it."""
+
+    def __init__(self, config: Config, access: Access, watch: Watch) -> None:
+        self._config, self._access, self._watch = config, access, watch
+        self._ready: dict[str, _Ready] = {}
+        self.contents: dict[str, bytes] = {}  # by their stored names, each of which starts with its digest
+
+    def files_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
+        """For each step that has files, the stored name of each."""
+        steps = curation_steps(self._config, source)
+        return {label: files for label, step in steps.items() if (files := self._get_ready(step).files)}
+
+    def dependencies_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
+        """Return, for each step, all that decides its results beside its settings."""
+        by_step = {}
+        for label, step in curation_steps(self._config, source).items():
+            files, named = self._get_ready(step)
+            facts = {f"the version of the step {label}": str(step.version)}
+            if files:
+                digest = digest_of(repr(sorted(files.items())).encode())
+                facts[f"{FILE_OF}{listed(named, 5)}, for {label},"] = digest[:16]
+            by_step[label] = facts | _library_versions(step) | step.depends_on(self._watch)
+        return by_step
+
+    def _get_ready(self, step: Step) -> _Ready:
+        if step.identity not in self._ready:
+            launch, files = _Launch(self._config, self._access, self._watch, step.title), {}
+            for name, content in step.pack_files(launch).items():
+                files[name] = f"{digest_of(content)}/{_plain(base_name(name))}"
+                self.contents[files[name]] = content
+            self._ready[step.identity] = _Ready(files, launch.named)
+        return self._ready[step.identity]
+
+
+def _library_versions(step: Step) -> dict[str, str]:
+    try:
+        return library_versions(*step.libraries)
+    except PackageNotFoundError:
+        raise missing_extra(f"The step {step.title}", step.extra) from None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w.+-]|^\.", "_", name[-100:])
+
+
+def filter_code(config: Config) -> dict[str, str]:
+    steps = (step for source in config.sources for step in curation_steps(config, source).values())
+    return {step.title: code_digest(step.target) for step in steps if isinstance(step, Custom)}

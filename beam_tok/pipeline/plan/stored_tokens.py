@@ -1,0 +1,288 @@
+"""Finished outputs as sources."""
+
+import contextlib
+import fnmatch
+import logging
+import os
+import posixpath
+import shlex
+from typing import Any
+
+from beam_tok.block import File
+from beam_tok.config import Config, NormalizeConfig, SourceConfig, TokenizerConfig
+from beam_tok.config.credentials import Access
+from beam_tok.config.settings import default_name
+from beam_tok.corpus.step import CorpusStep
+from beam_tok.curation.steps.normalize import Normalize
+from beam_tok.errors import BeamTokError, ConfigError, listed
+from beam_tok.output.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
+from beam_tok.output.manifest import Manifest, SourceReport, TokenizerInfo, read_manifest
+from beam_tok.output.ownership import listed_in, manifest_if_sound
+from beam_tok.pipeline.plan.columns import kept_name, reading_saved_parts, with_strategy
+from beam_tok.pipeline.plan.model import Found
+from beam_tok.pipeline.plan.workspace import Workspace, is_being_appended_to, read_plan
+from beam_tok.pipeline.steps import curation_steps, list_steps, of_source
+from beam_tok.sources.formats.registry import describe_name
+from beam_tok.sources.stored_tokens import STORED_FORMAT, Outputs, stored_columns
+from beam_tok.storage import Storage, absolute, is_local, protocol_of
+from beam_tok.storage.urls import real_places
+
+logger = logging.getLogger(__name__)
+
+_MOST_OUTPUTS = 100  # in one source; a longer list of paths is a list of files, and asking about each is slow
+
+
+def _output_at(path: str, storage: Storage) -> tuple[Folder, Manifest] | None:
+    folder = Folder(absolute(path), storage)
+    if protocol_of(path) == "https" or "*" in path or (is_local(path) and not os.path.isdir(folder.url)):
+        return None
+    try:
+        listing = storage.read_if_present(folder.url_of(MANIFEST))
+        is_ours = b'"beam_tok_version"' in listing if listing else storage.stat(folder.url_of(PLAN))
+    except OSError:  # listing the source will say what is wrong
+        return None
+    return (folder, read_manifest(folder)) if is_ours else None
+
+
+def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outputs]]:
+    """Return the config with each stored source spelled out, and the outputs that hold those sources' tokens.
+
+    The default for packing is settled here too, since it depends on whether those tokens are masked.
+    """
+    sources: list[SourceConfig] = []
+    stored: dict[str, Outputs] = {}
+    for index, source in enumerate(config.sources):
+        outputs = _outputs_of(source, config, access)
+        if not outputs:
+            sources.append(source)
+            continue
+        wants_text = not config.tokenizes or any(map(_is_documents_folder, source.path))
+        has_tokens = not wants_text and all(manifest.tokenizer for _, manifest in outputs)
+        keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
+        first = len(sources)
+        source = _with_stored_columns(source, outputs) if has_tokens else source
+        for each in _spelled_out(source, outputs, keeps_names and not (source.weight or source.limit)):
+            if has_tokens:
+                stored[each.name] = outputs
+            sources += [each] if has_tokens else _saved_documents(each, outputs)
+        if not has_tokens:
+            _warn_of_unread_files(sources[first:], outputs)
+        if not sources:
+            raise ConfigError(f"{source.path[0]} holds no saved documents. Make it with save_documents, or give text.")
+    names = [source.name for source in sources]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ConfigError(f'Two sources would be named "{repeated}". Give each source a name of its own.')
+    config = config.model_copy(update={"sources": tuple(sources)})
+    _check_settings(config, stored)
+    parts = [part for name, outputs in stored.items() for part in parts_read(config.source(name), outputs)]
+    config = with_strategy(config, reads_masks=any(part.masks_loss for part in parts))
+    _warn_of_dropped_settings(config, stored)
+    return config, stored
+
+
+def _with_stored_columns(source: SourceConfig, outputs: Outputs) -> SourceConfig:
+    """Keep all columns of the outputs, unless `keep_columns` chooses among them."""
+    names = tuple(stored_columns(outputs))
+    if "keep_columns" not in source.model_fields_set:
+        return source.model_copy(update={"keep_columns": names}) if names else source
+    if left_out := [name for name in names if name not in map(kept_name, source.keep_columns)]:
+        logger.warning(
+            f'keep_columns of source "{source.name}" leaves out the stored columns {listed(left_out, 40)}. '
+            "To keep all, remove that setting."
+        )
+    return source
+
+
+def _is_documents_folder(path: str) -> bool:
+    return absolute(path).endswith(f"/{DOCUMENTS}")
+
+
+def _sources_of(manifest: Manifest) -> list[dict[str, Any]]:
+    return list(manifest.config.get("sources", ()))
+
+
+def _holds_its_input(folder: Folder) -> bool:
+    """Whether the run that wrote here also read files from here."""
+    with contextlib.suppress(BeamTokError):
+        if plan := read_plan(folder):
+            units = Workspace(folder, plan.run).units(plan)
+            return any(span.file.path.startswith(f"{folder.url}/") for unit in units for span in unit.spans)
+    manifest = manifest_if_sound(folder)
+    return not manifest or any(folder.url in map(absolute, each.get("path", ())) for each in _sources_of(manifest))
+
+
+def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs:
+    folders = [absolute(path).removesuffix(f"/{DOCUMENTS}") for path in source.path[:_MOST_OUTPUTS]]
+    storage = access.source(source.name)
+    own_place = real_places([config.output] if config.output else [])
+    is_in_place = {folder: place in own_place for folder, place in zip(folders, real_places(folders), strict=True)}
+    found = [
+        None if in_place and _holds_its_input(Folder(folder, storage)) else _output_at(folder, storage)
+        for folder, in_place in is_in_place.items()
+    ]
+    outputs = [output for output in found if output]
+    if any(is_in_place[folder.url] for folder, _ in outputs):
+        raise ConfigError(f"{config.output} is both a source and the output. Give another output.")
+    for folder, _ in outputs:
+        if _holds_its_input(folder):
+            logger.warning(
+                f"{folder.url} holds an output beside the files that it was made from, and the output is read. "
+                f"To read those files, give the path '{folder.url_of('**')}'."
+            )
+    if outputs and (len(outputs) < len(found) or len(source.path) > _MOST_OUTPUTS):
+        raise ConfigError(
+            f'Source "{source.name}" has both outputs and other input, or over {_MOST_OUTPUTS} outputs. Split it up.'
+        )
+    if source.subset and not (outputs or source.dataset):
+        raise ConfigError(f'Source "{source.name}": subset needs a Hub dataset, or a finished output as its path.')
+    return outputs
+
+
+def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
+    names = list(dict.fromkeys(name for _, m in outputs for name, part in m.sources.items() if part.documents_written))
+    if source.subset and source.subset not in names:
+        raise ConfigError(f'{source.path[0]} has no source "{source.subset}". Set subset to one of: {listed(names)}.')
+    if not source.subset and len(names) > 1 and source.name in names:
+        logger.warning(f'Source "{source.name}" reads all of {listed(names)}. For one, set subset: {source.name}.')
+    if not keeps_names:
+        return [source]
+    return [source.model_copy(update={"name": n, "subset": n}) for n in ([source.subset] if source.subset else names)]
+
+
+def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfig]:
+    """The source as one that reads the outputs' Parquet files of text; nothing if there are none."""
+    prefix = f"{source.subset}-" if source.subset else ""
+    paths = tuple(
+        folder.url_of(f"{DOCUMENTS}/{prefix}[0-9]*.parquet" if prefix else DOCUMENTS)
+        for folder, manifest in outputs
+        if any(file.path.startswith(f"{DOCUMENTS}/{prefix}") for file in manifest.files)
+    )
+    # The pattern for a source "web" also fits the files of a source "web-2".
+    alike = [
+        f"{name}-[0-9][0-9][0-9][0-9][0-9]*"
+        for _, m in outputs
+        for name in m.sources
+        if prefix and name.startswith(prefix)
+    ]
+    if not paths:
+        return []
+    unfinished = [
+        posixpath.basename(path)
+        for folder, manifest in outputs
+        if is_being_appended_to(folder)
+        for path in sorted(folder.sizes(DOCUMENTS).keys() - listed_in(manifest))
+    ]
+    origins = [each for _, m in outputs for each in _sources_of(m) if source.subset in (None, each["name"])]
+    source = reading_saved_parts(source, origins)
+    return [
+        source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike, *unfinished)})
+    ]
+
+
+def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None:
+    """Saved documents are chosen by their names, which a user's own files beside them don't fit."""
+    paths = [path for source in sources for path in source.path]
+    for folder, manifest in outputs:
+        url = folder.url_of(DOCUMENTS)
+        if url in paths:
+            continue
+        patterns = [path.removeprefix(f"{folder.url}/") for path in paths if path.startswith(f"{url}/")]
+        others = sorted(folder.sizes(DOCUMENTS).keys() - {file.path for file in manifest.files})
+        unread = [
+            path
+            for path in others
+            if describe_name(path)[1] and not any(fnmatch.fnmatchcase(path, p) for p in patterns)
+        ]
+        if unread:
+            logger.warning(
+                f"{folder.url} holds files that are not its saved documents, and are not read: {listed(unread, 3)}. "
+                "To read them, give them as a source of their own."
+            )
+
+
+def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> None:
+    """A new run takes an output's tokens, columns and tokenizer, and none of its other settings."""
+    for url, manifest in {folder.url: manifest for each in stored.values() for folder, manifest in each}.items():
+        dropped = {}
+        if manifest.config.get("shuffle") and "shuffle" not in config.model_fields_set:
+            dropped["shuffle (so each source's documents come together again)"] = "shuffle=true"
+        for key in ("strategy", "seq_len", "tail"):
+            old = getattr(manifest.pack, key)
+            if key not in config.pack.model_fields_set and old not in (getattr(config.pack, key), "drop"):
+                dropped[f"{key} {old} (now {getattr(config.pack, key)})"] = f"pack.{key}={old}"
+        if dropped:
+            flags = " ".join(f"--set {shlex.quote(setting)}" for setting in dropped.values())
+            logger.warning(f"This run drops settings of {url}: {'; '.join(dropped)}. To keep them, add: {flags}")
+
+
+def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
+    is_mixed = len(stored) < len(config.sources)
+    for name in stored:
+        source = config.source(name)
+        # Beside sources of text, the shared normalize is meant for those.
+        normalizes = config.normalize_for(source).model_dump() != NormalizeConfig().model_dump()
+        needing_text = {
+            step.title: step.needs_text
+            for step in curation_steps(config, source).values()
+            if not isinstance(step, Normalize)
+        } | {
+            "normalize": normalizes and (source.normalize is not None or not is_mixed),
+            "chat": source.chat,
+            "prompt": source.prompt is not None,
+            "fim": source.fim,
+            "save_documents": config.save_documents,
+            "tokenizer.train": config.tokenizer.train,
+            "dedup beside sources of text": any(
+                isinstance(each.step, CorpusStep) and each.step.drops_copies and not stored.keys() >= set(each.sources)
+                for each in of_source(list_steps(config), name).values()
+            ),
+            "validation beside sources of text": is_mixed and (config.validation.fraction or config.validation.tokens),
+        }
+        if setting := next((setting for setting, is_used in needing_text.items() if is_used), None):
+            raise ConfigError(
+                f'Source "{name}" holds tokens, but {setting} needs text. '
+                f"Remove that setting, or read the original text or the output's {DOCUMENTS} folder."
+            )
+
+
+def stored_files(source: SourceConfig, outputs: Outputs) -> Found:
+    files, text = [], 0.0
+    for folder, manifest in outputs:
+        for shard in manifest.shards:
+            if source.subset in (None, *shard.sources) and source.split in (None, shard.split):
+                files.append(
+                    File(folder.url_of(shard.path), shard.path, shard.bytes, shard.digest, STORED_FORMAT, "none")
+                )
+                text += shard.tokens * bytes_per_token(source, outputs) / (len(shard.sources) if source.subset else 1)
+    if not files:
+        raise ConfigError(f'{source.path[0]} holds no shard for source "{source.name}". Check subset and split.')
+    return Found(files, [], text / sum(file.size for file in files))
+
+
+def parts_read(source: SourceConfig, outputs: Outputs) -> list[SourceReport]:
+    return [part for _, m in outputs for name, part in m.sources.items() if source.subset in (None, name)]
+
+
+def bytes_per_token(source: SourceConfig, outputs: Outputs) -> float:
+    totals = parts_read(source, outputs)
+    return max(sum(part.bytes_written for part in totals), 1) / max(sum(part.tokens for part in totals), 1)
+
+
+def inherited_tokenizer(config: TokenizerConfig, outputs: Outputs) -> TokenizerConfig:
+    """Where the config names no tokenizer, the first output's serves, with its BOS, EOS and pad."""
+    folder, manifest = outputs[0]
+    assert manifest.tokenizer is not None
+    info = manifest.tokenizer
+    ids = {"bos": info.bos_id, "eos": info.eos_id, "pad": info.pad_id}
+    roles = {role: "none" if id is None else id for role, id in ids.items() if getattr(config, role) == "auto"}
+    return config.model_copy(update={"path": folder.url_of(f"{TOKENIZER}/{info.file}"), **roles})
+
+
+def check_same_tokenizer(ours: TokenizerInfo, outputs: Outputs) -> None:
+    for folder, manifest in outputs:
+        for key in ("sha256", "bos_id", "eos_id"):
+            if (theirs := getattr(manifest.tokenizer, key)) != getattr(ours, key):
+                raise ConfigError(
+                    f"{folder.url} was made with a different tokenizer: its {key} is {theirs}, and that of {ours.name} "
+                    f"is {getattr(ours, key)}. Use one tokenizer, or read the text, such as its {DOCUMENTS} folder."
+                )

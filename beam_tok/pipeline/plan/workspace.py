@@ -1,0 +1,249 @@
+"""The hidden folder in which a run keeps its plan, its receipts, and the sizes and versions of listed files."""
+
+import contextlib
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from beam_tok.block import UNMEASURED, BlockKey, File, Unit
+from beam_tok.errors import ConfigError, RunError
+from beam_tok.output.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
+from beam_tok.output.manifest import Stored, TokenizerInfo
+from beam_tok.output.ownership import RUN_FOLDER
+from beam_tok.pipeline.plan.model import WORK_VERSION, Plan, decode_unit, encode_unit, fingerprint
+from beam_tok.pipeline.plan.owner import read_owner
+from beam_tok.sources.records import measured
+from beam_tok.storage import Storage, is_local
+from beam_tok.storage.remote import at_once
+from beam_tok.storage.store import Store, lost, unsealed_json
+
+REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
+_UNITS_IN_PAGE = 10_000
+_FOLDERS = (
+    "scratch",
+    "sketches",
+    "decisions",
+    "copies",
+    "failed",
+    "files",
+    "measured",
+    "readings",
+    "units",
+    "receipts",
+)
+_FILES = ("decision.json", "trained.json", "before_append.json", "ended")
+
+
+class DamagedPlanError(ConfigError):
+    """The next launch may be able to store it again."""
+
+
+class BeforeAppend(Stored):
+    """What an output was before an append. It is kept until the append is finished, so that it can be abandoned."""
+
+    plan: Plan
+    manifest: str  # its digest
+
+
+def read_plan(folder: Folder) -> Plan | None:
+    content = folder.read_if_present(PLAN)
+    if content is None:
+        return None
+    stated = re.search(rb'"format_version": ?(\d+)', content)
+    if stated and int(stated[1]) > WORK_VERSION:
+        raise ConfigError(f"{folder.url_of(PLAN)} is from a newer beam-tok. Upgrade, or start anew with --overwrite.")
+    plan = unsealed_json(Plan, content, may_lack_checksum=True)
+    try:
+        if plan and plan.config.sources:
+            return plan
+    except ValueError:
+        pass
+    raise DamagedPlanError(
+        f"{folder.url_of(PLAN)} is damaged, or from a newer beam-tok. Run the job again, or upgrade beam-tok."
+    )
+
+
+def is_being_appended_to(folder: Folder) -> bool:
+    """Whether the data folders may hold files of an unfinished append, beside those that the manifest lists."""
+    owner = read_owner(folder)
+    return owner is not None and Workspace(folder, owner.run).unfinished_append() is not None
+
+
+def stored_runs(folder: Folder) -> dict[str, set[str]]:
+    """Each run that has files here, and the names at the top of its folder."""
+    runs = defaultdict(set)
+    for match in filter(None, map(RUN_FOLDER.fullmatch, folder.sizes(WORK))):
+        if (name := match[2].partition("/")[0]) in (*_FOLDERS, *_FILES):
+            runs[match[1]].add(name)
+    return dict(runs)
+
+
+def _has_digest(file: str, name: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
+        return name.startswith(f"{hashlib.file_digest(stream, 'sha256').hexdigest()}/")
+    return False
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Each run has a folder of its own, so that it never takes another run's files for its own."""
+
+    folder: Folder
+    run: str
+
+    def path(self, name: str) -> str:
+        return f"{WORK}/{self.run}/{name}"
+
+    def receipt_path(self, key: BlockKey, made_from: str) -> str:
+        return self.path(f"receipts/{REGROUPED if made_from == REGROUPED else 'read'}/{key.name}.json")
+
+    @property
+    def store(self) -> Store:
+        return Store(self.folder, self.path(""))
+
+    @property
+    def scratch(self) -> Store:
+        """The entries that are removed when the run is finished."""
+        return self.store.below("scratch")
+
+    def sketches(self, plan: Plan, name: str) -> Store:
+        """Return a corpus step's sketches. They outlast the run if more files may be appended."""
+        step = plan.deciding.get(name)
+        own = (step and step.shared_sketch) or name
+        return (self.scratch if plan.append_obstacles else self.store).below("sketches").below(own)
+
+    def decisions(self, plan: Plan) -> Store:
+        """Return what the corpus steps decided. An append decides anew, beside what the finished output rests on."""
+        return self.store.below("decisions").below(str(plan.units))
+
+    def remove_other_decisions(self, plan: Plan) -> None:
+        """Remove the decisions that were made for more or fewer units than the plan has."""
+        stored = self.folder.sizes(self.path("decisions"))
+        self.folder.remove_all(path for path in stored if not path.startswith(self.decisions(plan).prefix))
+
+    @property
+    def trained_path(self) -> str:
+        return self.path("trained.json")
+
+    @property
+    def ended_path(self) -> str:
+        """It names a launch that has failed, or that started no job."""
+        return self.path("ended")
+
+    @property
+    def before_append_path(self) -> str:
+        return self.path("before_append.json")
+
+    def unfinished_append(self) -> BeforeAppend | None:
+        """Return what the output was before an append that has begun, and has not yet replaced the manifest."""
+        before = unsealed_json(BeforeAppend, self.folder.read_if_present(self.before_append_path))
+        manifest = before and self.folder.read_if_present(MANIFEST)
+        return None if before and manifest and digest_of(manifest) != before.manifest else before
+
+    def failure_path(self, input_file: str) -> str:
+        return self.path(f"failed/{xxhash.xxh3_128_hexdigest(input_file.encode())}")
+
+    def store_step_files(self, contents: Mapping[str, bytes]) -> None:
+        for name, content in contents.items():
+            self.folder.update(self.path(f"files/{name}"), content)
+
+    def step_file(self, name: str, copies: Folder) -> str:
+        """A local path to a step's file, whose name starts with its digest. A remote one is fetched into `copies`."""
+        path = self.path(f"files/{name}")
+        local = self.folder.url_of(path) if is_local(self.folder.url) else copies.url_of(f"files/{name}")
+        if not is_local(self.folder.url) and not _has_digest(local, name):
+            copies.write(f"files/{name}", self.folder.read_if_present(path) or b"")
+        if not _has_digest(local, name):
+            raise self.lost(path)
+        return local
+
+    def trained_tokenizer(self) -> TokenizerInfo | None:
+        """The tokenizer that this run trained, if it is still there."""
+        info = unsealed_json(TokenizerInfo, self.folder.read_if_present(self.trained_path))
+        model = info and self.folder.read_if_present(f"{TOKENIZER}/{info.file}")
+        return info if info and digest_of(model or b"") == info.sha256 else None
+
+    def _page_path(self, page: int) -> str:
+        return self.path(f"units/{page:05}.jsonl")
+
+    def with_units(self, plan: Plan, units: Iterable[Unit]) -> Plan:
+        """Store the units, the largest first, and return the plan with their pages."""
+        lines = [encode_unit(unit) for unit in sorted(units, key=lambda unit: -unit.size)]
+        starts = range(0, len(lines), _UNITS_IN_PAGE)
+        digests = dict(plan.page_digests)
+        for page, start in enumerate(starts, plan.pages):
+            content = b"\n".join(lines[start : start + _UNITS_IN_PAGE])
+            self.folder.update(self._page_path(page), content)
+            digests[page] = digest_of(content)
+        return plan.model_copy(update={"pages": plan.pages + len(starts), "page_digests": digests})
+
+    def units(self, plan: Plan) -> Iterator[Unit]:
+        count = 0
+        for page in range(plan.first_page, plan.pages):
+            units = self._page(page, plan.page_digests.get(page))
+            count += len(units)
+            yield from units
+        if count != plan.units:
+            raise self._damaged(self.path("units"))
+
+    def _page(self, page: int, digest: str | None) -> list[Unit]:
+        content = self.folder.read_if_present(self._page_path(page)) or b""
+        try:
+            if digest in (None, digest_of(content)):
+                return list(map(decode_unit, content.split(b"\n")))
+        except (ValueError, TypeError):
+            pass
+        raise self._damaged(self._page_path(page))
+
+    def _damaged(self, path: str) -> DamagedPlanError:
+        return DamagedPlanError(f"{self.folder.url_of(path)} is damaged or missing. Run the job again.")
+
+    def lost(self, path: str) -> RunError:
+        return lost(self.folder, path)
+
+    def remove(self) -> None:
+        self.folder.remove_all(map(self.path, _FILES))
+        for name in _FOLDERS:
+            self.folder.remove_folder(self.path(name))
+        self.folder.remove_if_empty(self.path(""))
+
+
+def _is_unmeasured(unit: Unit) -> bool:
+    return any(span.file.version == UNMEASURED for span in unit.spans)
+
+
+def _name(unit: Unit) -> str:
+    return f"measured/{fingerprint(unit)}"
+
+
+def _noted(unit: Unit, workspace: Workspace) -> Unit:
+    entry = workspace.store.read(_name(unit)) if _is_unmeasured(unit) else None
+    return decode_unit(bytes(entry.pieces[0])) if entry else unit
+
+
+def as_first_read(units: list[Unit], workspace: Workspace) -> list[Unit]:
+    """Each unit with what a worker has noted of its files, if one has."""
+    noted = at_once(lambda unit: _noted(unit, workspace), filter(_is_unmeasured, units))
+    return [next(noted) if _is_unmeasured(unit) else unit for unit in units]
+
+
+def noting_measures(unit: Unit, workspace: Workspace, storage: Storage) -> Unit:
+    unit = _noted(unit, workspace)
+    if not _is_unmeasured(unit):
+        return unit
+    exact = with_files(unit, measured_files([span.file for span in unit.spans], storage))
+    workspace.store.write(_name(unit), [encode_unit(exact)])
+    return exact
+
+
+def measured_files(files: list[File], storage: Storage) -> dict[str, File]:
+    unmeasured = (file for file in files if file.version == UNMEASURED)
+    return {file.path: file for file in at_once(lambda file: measured(file, storage), unmeasured)}
+
+
+def with_files(unit: Unit, files: Mapping[str, File]) -> Unit:
+    return replace(unit, spans=tuple(span._replace(file=files.get(span.file.path, span.file)) for span in unit.spans))

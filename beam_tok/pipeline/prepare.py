@@ -1,0 +1,224 @@
+"""Claiming the output and storing the plan there."""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import beam_tok
+from beam_tok.config import ConfigSource, load_config
+from beam_tok.errors import ConfigError, RunError
+from beam_tok.output.card import with_files_listed
+from beam_tok.output.folder import CARD, DATA_FOLDERS, MANIFEST, PLAN, TEMPORARY, TOKENIZER, Folder, digest_of
+from beam_tok.output.manifest import Manifest
+from beam_tok.output.ownership import (
+    Ledger,
+    block_name,
+    listed_in,
+    manifest_if_sound,
+    receipts_by_block,
+    recorded_among,
+)
+from beam_tok.pipeline.job import Job, spill_folder
+from beam_tok.pipeline.plan.cache_keys import cache_folder, report_reuse
+from beam_tok.pipeline.plan.changes import remove_readings, renew_readings
+from beam_tok.pipeline.plan.cleanup import SET_ASIDE, Clearing, plan_clearing
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.plan.model import Draft, Plan
+from beam_tok.pipeline.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
+from beam_tok.pipeline.plan.resume import Course, choose_course
+from beam_tok.pipeline.plan.step_files import reading_libraries
+from beam_tok.pipeline.plan.workspace import BeforeAppend, Workspace, stored_runs
+from beam_tok.pipeline.worker import Worker
+from beam_tok.storage import is_local
+from beam_tok.storage.permissions import restrict, share_with_writers
+from beam_tok.storage.store import sealed_json
+from beam_tok.tokens.training import save_model
+
+logger = logging.getLogger(__name__)
+
+_CACHE_NOTE = "README.txt", b"beam-tok's cache. This folder may be removed while no run uses it.\n"
+
+
+def prepare(config: ConfigSource = None, *, overwrite: bool = False, record_groups: int = 16, **flags: Any) -> Job:
+    """Plan a run for a pipeline of your own, and return the `Job` that the transforms take.
+
+    `flags` are those of `load_config`. A source with no path or dataset is fed by `ToBlocks`, which splits its records
+    into `record_groups` groups; a worker holds one group in memory. Such a run starts anew each time.
+    """
+    if record_groups < 1:
+        raise ConfigError(f"record_groups is {record_groups}; set it to 1 or more.")
+    checked = load_config(config, **flags)
+    checked.check_output()
+    return claim_output(draft_plan(checked, record_groups=record_groups), overwrite=overwrite, append=False)
+
+
+def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
+    folder = Folder(str(draft.plan.config.output), draft.access.storage)
+    try:
+        before = read_owner(folder)
+        course = choose_course(draft, folder, overwrite=overwrite, append=append)
+        clearing = plan_clearing(draft, course, folder)
+        report_reuse(course.plan, draft.units, folder.storage)
+        cache = cache_folder(course.plan, folder.storage)
+        is_new_cache = _check_cache(cache)
+        if not overwrite and read_owner(folder) != before:
+            raise taken_over(folder)
+        launch = _claim(course, folder, before)
+        workspace = Workspace(while_owned(folder, launch), course.plan.run)
+        _protect_scratch(workspace, cache, is_new_cache=is_new_cache)
+        _store(draft, course, clearing, workspace)
+        appends = folder.exists(MANIFEST) and workspace.unfinished_append() is not None
+    except RunError as error:  # no work has begun, so an output that can't be written is a mistake in the command
+        raise ConfigError(str(error)) from error
+    plan, config = course.plan, course.plan.config
+    tokenizer = plan.tokenizer or workspace.trained_tokenizer()
+    if tokenizer and config.tokenizer.train:
+        save_model(folder.read(f"{TOKENIZER}/{tokenizer.file}"), config.tokenizer.path, folder.storage)
+    trains = config.tokenizes and tokenizer is None
+    versions = tokenizer.versions if tokenizer else {"sentencepiece": version("sentencepiece")} if trains else {}
+    libraries = {library for step in plan.all_steps for library in step.libraries}
+    for name, found in draft.found.items():
+        libraries.update(reading_libraries(found.files, draft.plan.config.source(name)))
+    job = Job(
+        output=folder.url,
+        run=plan.run,
+        launch=launch,
+        access=draft.access,
+        versions=versions | {library: version(library) for library in libraries},
+        beam_tok_version=beam_tok.__version__,
+        resumes=course.action != "start",
+        appends=appends,
+    )
+    corpus = Worker(job).chain.corpus
+    return replace(
+        job, undecided=tuple(name for name, step in plan.deciding.items() if not step.is_decided(corpus(name)))
+    )
+
+
+def _check_cache(cache: Folder | None) -> bool:
+    """See that the cache can be written to, and return whether its local folder is new. That starts private."""
+    is_new = cache is not None and is_local(cache.url) and not os.path.isdir(cache.url)
+    if cache and is_new:
+        with cache.explaining("write", ""):
+            os.makedirs(cache.url, 0o700, exist_ok=True)
+    elif cache:
+        cache.write(*_CACHE_NOTE)
+    return is_new
+
+
+def _protect_scratch(workspace: Workspace, cache: Folder | None, *, is_new_cache: bool) -> None:
+    """Make the cache and the output's scratch folders no more readable than the output and its data folders."""
+    folder = workspace.folder
+    places = [url for url in map(folder.url_of, ("", *DATA_FOLDERS)) if is_local(url) and os.path.isdir(url)]
+    for path in (TEMPORARY, workspace.path("scratch")) if places[1:] else ():  # a data folder may be the stricter
+        with folder.explaining("set the permissions of", path):
+            os.makedirs(folder.url_of(path), exist_ok=True)
+            restrict(folder.url_of(path), places)
+    if cache is None or not is_local(cache.url):
+        return
+    try:
+        if is_new_cache and places:
+            share_with_writers(cache.url, folder.url)
+        restrict(cache.url, places)
+    except OSError as error:
+        raise RunError(
+            f"The cache {cache.url} can be read by users who can't read {folder.url}, and that can't be changed: "
+            f"{error.strerror}. Set cache to a folder of your own."
+        ) from error
+    if is_new_cache:  # only now, so that what lies in it gets its group
+        cache.write(*_CACHE_NOTE)
+
+
+def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
+    """Return the launch's name. One that only checks a finished output keeps the last, and so writes nothing."""
+    is_finished = folder.exists(MANIFEST) and not Workspace(folder, course.plan.run).unfinished_append()
+    if before and before.run == course.plan.run and course.action == "resume" and is_finished:
+        return before.launch
+    owner = Owner.this_launch(course.plan.run)
+    folder.write(OWNER, owner.model_dump_json().encode())
+    # On a disk, this also cuts off the writes that the launch before us has under way.
+    while_owned(folder, owner.launch).remove_temporaries(folder.data_sizes())
+    return owner.launch
+
+
+def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspace) -> None:
+    """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
+    folder = workspace.folder
+    manifest = manifest_if_sound(folder)
+    ledger = _outlasting(manifest, clearing.ledger, folder).with_files(clearing.write)
+    ledger.store(folder)
+    for path in clearing.set_aside:
+        _set_aside(folder, path)
+    if course.action == "start":
+        folder.remove(MANIFEST)
+        _remove_earlier_runs(ledger, clearing, folder, manifest)
+        kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
+        unproven = ledger.lacks_digests and bool(folder.sizes(TOKENIZER).keys() - kept.keys())
+        Ledger(digests=kept, lacks_digests=unproven).store(folder)
+    renew_readings(workspace, course.renewed)
+    if course.retracted:
+        _retract(course, ledger, workspace)
+    if course.continues and course.abandons:
+        folder.remove_all(clearing.remove)
+        folder.update(PLAN, sealed_json(course.continues))  # before the pages of the abandoned plan are written over
+        if course.action == "resume":
+            logger.warning(f"The unfinished append to {folder.url} is abandoned, and what it wrote is removed.")
+    if course.continues and course.action == "append":
+        _begin_append(course.continues, manifest, ledger, workspace)
+    list(folder.each(lambda path: folder.write(path, clearing.write[path]), clearing.write))
+    workspace.store_step_files(draft.step_files)
+    folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
+
+
+def _retract(course: Course, ledger: Ledger, workspace: Workspace) -> None:
+    """Remove all that was stored for units which are taken back. Each record outlasts the files that it covers."""
+    folder, names = workspace.folder, {unit.name for unit in course.retracted}
+
+    def theirs(paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if block_name(path).rpartition("-")[0] in names]
+
+    folder.remove_all(recorded_among(folder, theirs(folder.data_sizes()), ledger, None))
+    workspace.remove_other_decisions(course.continues or course.plan)
+    for path in map(workspace.path, ("receipts", "sketches")):
+        folder.remove_all(theirs(folder.sizes(path)))
+    remove_readings(workspace, course.retracted)
+
+
+def _begin_append(before: Plan, manifest: Manifest | None, ledger: Ledger, workspace: Workspace) -> None:
+    """Keep the way back, and have the card list the present files, so that its readers see no new ones too early."""
+    folder = workspace.folder
+    if not workspace.unfinished_append():
+        digest = digest_of(folder.read_if_present(MANIFEST) or b"")
+        folder.write(workspace.before_append_path, sealed_json(BeforeAppend(plan=before, manifest=digest)))
+    if manifest and CARD in ledger.digests and (card := folder.read_if_present(CARD)):
+        folder.update(CARD, with_files_listed(card, listed_in(manifest)))
+
+
+def _outlasting(manifest: Manifest | None, ledger: Ledger, folder: Folder) -> Ledger:
+    """The manifest is about to go, and may be the only record of some files."""
+    if not (paths := listed_in(manifest)):
+        return ledger
+    receipts = receipts_by_block(folder)
+    unreceipted = {path for path in paths if block_name(path) not in receipts}
+    return ledger.model_copy(update={"data": sorted({*ledger.data, *unreceipted})})
+
+
+def _set_aside(folder: Folder, path: str) -> None:
+    if content := folder.read(path):
+        kept = f"{SET_ASIDE}/{digest_of(content)[:8]}/{path}"
+        folder.write(kept, content)
+        logger.warning(f"{folder.url_of(path)} is not on record as beam-tok wrote it, so it was moved to {kept}.")
+    folder.remove(path)
+
+
+def _remove_earlier_runs(ledger: Ledger, clearing: Clearing, folder: Folder, manifest: Manifest | None) -> None:
+    # The files are listed anew, since a live run went on writing until our claim.
+    ours = recorded_among(folder, folder.data_sizes(), ledger, manifest)
+    folder.remove(PLAN)
+    folder.remove_all([*clearing.remove, *ours])
+    for run in stored_runs(folder):
+        spill_folder(folder, run).remove_folder("")
+        Workspace(folder, run).remove()

@@ -1,0 +1,45 @@
+"""Compiling the steps' kernels into numba's cache ahead of time, so that the workers don't each have to."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from beam_tok.config import SourceConfig
+from beam_tok.corpus.step import CorpusStep
+from beam_tok.curation.step import Step
+
+# A kernel is compiled when it is first called, so this text has something for each to find.
+_TEXT = "Write to ann@example.org or to the server at 93.184.216.34, and we will answer you within a week. Thank you."
+
+
+def _documents() -> pa.Table:
+    columns = {"id": "trial", "text": _TEXT, "source": "trial"}
+    return pa.table({name: pa.array([value], pa.large_string()) for name, value in columns.items()})
+
+
+class _TrialLaunch:
+    def read(self, path: str, *, unpack: bool = True) -> bytes:
+        return _TEXT.encode()
+
+    def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
+        yield _documents()
+
+
+def _try_out(step: Step, folder: Path) -> None:
+    files: dict[str, str] = {}
+    for name, content in step.pack_files(_TrialLaunch()).items():
+        files[name] = str(folder / f"{step.name}-{len(files)}")
+        Path(files[name]).write_bytes(content)
+    step.load(files)(_documents())
+
+
+def warm(steps: Iterable[Step]) -> None:
+    """Compile the kernels that these steps use. A document step is tried on one document, with its trial settings."""
+    with tempfile.TemporaryDirectory(prefix="beam-tok-") as folder:
+        for kind, step in {type(step): step for step in steps if "numba" in step.libraries}.items():
+            if isinstance(step, CorpusStep):
+                step.compile_kernels()
+            else:
+                _try_out(kind.model_validate(kind.trial_settings), Path(folder))

@@ -1,1 +1,0 @@
-"""The output format: shards, receipts, the manifest and the dataset card."""

@@ -1,0 +1,184 @@
+"""Reading the sources whose documents are tokenized in segments: conversations, prompts, and code for fim."""
+
+import contextlib
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from beam_tok.block import DROPPED, FILE, PARTS, PLACE, Block, File, Span, Unit
+from beam_tok.config import SourceConfig
+from beam_tok.config.source import ChatConfig, parse_template
+from beam_tok.errors import ConfigError, InputError
+from beam_tok.output.folder import BAD_RECORDS
+from beam_tok.output.receipts import OMITTED
+from beam_tok.sources.builder import file_place
+from beam_tok.sources.fields import ABSENT, TextMaker, field_values, is_nan, lookup, missing
+from beam_tok.sources.formats.base import BadLayout, BadRecord, Request
+from beam_tok.sources.reader import Reader, bad_record_error
+from beam_tok.sources.records import Placed, has_lines
+from beam_tok.sources.sampling import glance
+from beam_tok.storage import Storage
+from beam_tok.tokens.chat.coverage import without
+from beam_tok.tokens.chat.messages import BadConversation, Conversation, parse_conversation
+from beam_tok.tokens.chat.texts import Pair, joined_texts, parts_in
+
+TOOLS, _FUNCTIONS, VARIABLES = "tools", "functions", "chat_template_kwargs"
+_PROMPT, COMPLETION = "prompt", "completion"
+_MESSAGES = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:', re.DOTALL)
+_SAMPLE_SIZE = 10_000  # bytes
+_FILE = TypeAdapter(File, config={"defer_build": True})
+
+
+class _Row(dict[str, Any]):
+    """A record of Arrow's, in which each object has the keys of all others."""
+
+
+def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, Any]) -> str:
+    def beside(field: str) -> Any:
+        return None if not field or is_nan(value := record.get(field)) else value
+
+    messages, prompt = lookup(record, chat.field), None
+    is_pair = chat.field in (_PROMPT, COMPLETION) or (chat.field == "messages" and messages in (ABSENT, None))
+    if is_pair and (completion := beside(COMPLETION)) and beside(_PROMPT):
+        messages, prompt = _as_messages(completion, "assistant"), _as_messages(beside(_PROMPT), "user")
+    if messages is ABSENT:
+        raise missing(record, chat.field, "chat.field", source)
+    try:
+        parsed = parse_conversation(
+            messages,
+            beside(TOOLS),
+            beside(chat.system_field),
+            prompt=prompt,
+            functions=beside(_FUNCTIONS),
+            variables=beside(VARIABLES),
+            from_structs=type(record) is _Row,
+        )
+        return parsed.to_json().decode()
+    except BadConversation as bad:
+        raise BadRecord(bad.reason, f"holds no sound conversation: {bad.args[0]}. Repair it.") from None
+
+
+def _as_messages(given: Any, role: str) -> Any:
+    """A prompt or a completion is a list of messages, the JSON of one, or the text of a single message."""
+    return [{"role": role, "content": given}] if isinstance(given, str) and not _MESSAGES.match(given) else given
+
+
+def _with_omissions(block: Block, kinds: Collection[str]) -> Block:
+    """Apply `chat.omit` before curation, so that steps and dedup see only what gets tokenized."""
+    counts: Counter[str] = Counter()
+    conversations = (each for each in parts_in(block.array("text")) if isinstance(each, Conversation))
+    kept = pa.array([without(each, kinds, counts).to_json() for each in conversations], pa.large_string())
+    return block.with_column("text", kept).counted(**{OMITTED + kind: number for kind, number in counts.items()})
+
+
+def _pair(source: SourceConfig, record: Mapping[str, Any]) -> str:
+    try:
+        prompt = field_values(parse_template(source.prompt or ""), "prompt", source, record)
+        completion = field_values(parse_template(source.completion or ""), "completion", source, record)
+    except BadRecord:
+        if isinstance(lookup(record, f"{COMPLETION}.0.role"), str):
+            problem = f'holds messages in "{COMPLETION}". Set chat: true in place of prompt and completion.'
+            raise BadLayout("wrong_type", problem) from None
+        raise
+    try:
+        return Pair(prompt | completion, list(completion)).to_json().decode()
+    except TypeError:
+        raise BadRecord("invalid_utf8", "holds a lone surrogate, which is no character. Remove it.") from None
+
+
+@dataclass(frozen=True)
+class SegmentReader(Reader):
+    """Its documents may still turn out bad when they are tokenized, so each one names its file."""
+
+    def text_maker(self) -> TextMaker:
+        """Parts are read as their JSON. So all that they hold counts towards a block's size and a missing id."""
+        if self.source.chat:
+            return functools.partial(_conversation, self.source, self.source.chat)
+        return functools.partial(_pair, self.source) if self.source.has_parts else super().text_maker()
+
+    def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
+        request = super().request(span, warn)
+        if (chat := self.source.chat) is None:
+            return request
+        pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else ()
+        beside = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, chat.system_field, *pair))
+        return replace(request, wanted=(*request.wanted, *beside))
+
+    def blocks_of(self, records: Iterable[Any], unit: Unit) -> Iterator[Block]:
+        files: list[File] = []
+
+        def noted() -> Iterator[Placed]:
+            for file, position, record in records:
+                if not files or file is not files[-1]:
+                    files.append(file)
+                is_row = file.format in ("parquet", "arrow") and not isinstance(record, BadRecord)
+                yield file, position, _Row(record) if is_row else record
+
+        for block in super().blocks_of(noted(), unit):
+            block = block.with_column(FILE, _files_of(block, files))
+            del files[:-2]  # the next block's first record has been read already
+            if self.source.chat and self.source.chat.omit:
+                block = _with_omissions(block, self.source.chat.omit)
+            if self.source.has_parts:
+                parts = block.array("text")
+                block = block.with_column(PARTS, parts).with_column("text", joined_texts(parts))
+            yield block
+
+
+def with_chat_field(source: SourceConfig, files: list[File], storage: Storage, max_record_size: int) -> SourceConfig:
+    """If the source names no `chat.field` and its records have only `prompt` and `completion`, read those."""
+    if source.chat is None or "field" in source.chat.model_fields_set:
+        return source
+    for field in (source.chat.field, COMPLETION):
+        chosen = source.model_copy(update={"chat": source.chat.model_copy(update={"field": field})})
+        needed = dict.fromkeys((_PROMPT, field) if field == COMPLETION else (field,), "chat.field")
+        with contextlib.suppress(ConfigError, InputError):  # the launch's own sample words the error
+            glance(
+                files,
+                SegmentReader(chosen, storage, (), 0, max_record_size, skips_bad_records=True),
+                needed,
+                _SAMPLE_SIZE,
+            )
+            return source if field == source.chat.field else chosen
+    return source
+
+
+def reader_class(source: SourceConfig) -> type[Reader]:
+    return SegmentReader if source.has_segments else Reader
+
+
+def _files_of(block: Block, files: list[File]) -> pa.Array:
+    by_place = dict(sorted((file_place(block.key.source, file), file) for file in files))
+    numbers = np.searchsorted(np.array(list(by_place), np.uint64), block.values(PLACE), side="right") - 1
+    described = pa.array([_FILE.dump_json(file) for file in by_place.values()], pa.large_binary())
+    return pa.DictionaryArray.from_arrays(numbers.astype(np.int32), described)
+
+
+def without_bad_records(block: Block, found: Mapping[int, BadRecord], reader: Reader) -> Block:
+    """Treat the documents in these rows as the reader treats a bad record."""
+    if not found:
+        return block
+    if FILE not in block.table.column_names:  # a user's step has removed it
+        row = min(found)
+        raise InputError(f'Document "{block.array("id")[row]!s:.200}" {found[row].problem}')
+    path = f"{BAD_RECORDS}/{block.key.name}.jsonl"
+    lines, files, places = [block.side_files.get(path, b"")], block.array(FILE), block.values(PLACE)
+    for row, bad in sorted(found.items()):
+        file = _FILE.validate_json(files[row].as_py())
+        position = int(places[row]) - file_place(block.key.source, file)
+        if not reader.skips_bad_records:
+            raise bad_record_error(bad, file, position, reader.source, reader.storage)
+        where = {"byte": position} if has_lines(file) else {"row": position + 1}
+        entry = {"file": file.path, **where, "reason": bad.reason, "problem": bad.problem}
+        lines.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+        block = block.counted(bad_records=1, **{DROPPED + bad.reason: 1})
+    stays = ~np.isin(np.arange(len(block)), list(found))
+    return block.with_table(block.table.filter(stays)).with_side_file(path, b"".join(lines))

@@ -1,0 +1,240 @@
+"""Leaving files out of a source: those that Git ignores, and our own outputs, exports and reports."""
+
+import contextlib
+import os
+import re
+from codecs import BOM_UTF8
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import orjson
+
+from beam_tok.output.folder import DATA_FOLDERS, EXPORT_CLAIM, EXPORT_RECORD, MANIFEST, PLAN, TOKENIZER, WORK, Folder
+from beam_tok.output.ownership import LEDGER, written_files
+from beam_tok.sources.formats.registry import describe_name
+from beam_tok.sources.selection import folders_above
+from beam_tok.storage import Entry, Storage, is_local, join
+from beam_tok.storage.remote import at_once
+
+_TOKEN = re.compile(rb"\\.|\*+|\[[!^]?+\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+\]|.", re.S)
+_IN_BRACKETS = re.compile(rb"\[:(\w*):\]|(\\.|.)(?:-(\\.|.))?", re.S)
+_TRAILING_SPACES = re.compile(rb"((?:\\.|[^\\ ]| +(?=[^ ]))*+) *", re.S)
+_CLASSES = {
+    b"alnum": b"a-zA-Z0-9", b"alpha": b"a-zA-Z", b"blank": rb" \t", b"cntrl": rb"\0-\x1f\x7f", b"digit": b"0-9",
+    b"graph": b"!-~", b"lower": b"a-z", b"print": b" -~", b"punct": rb"!-/:-@\[-`{-~", b"space": rb" \t\n\r",
+    b"upper": b"A-Z", b"xdigit": b"0-9a-fA-F",
+}  # fmt: skip
+_NEVER = b"(?!)"
+
+
+def _brackets(token: bytes) -> bytes:
+    is_negated = token[1:2] in b"!^"
+    members = b""
+    for name, first, last in _IN_BRACKETS.findall(token[1 + is_negated : -1]):
+        if not first and name not in _CLASSES:
+            return _NEVER
+        members += b"\\x%02x-\\x%02x" % (first[-1], max(first[-1:], last[-1:])[0]) if first else _CLASSES[name]
+    return b"(?!/)[%s%s]" % (b"^" * is_negated, members)
+
+
+def _one_character(token: bytes) -> bytes:
+    if token in (b"[", b"\\"):  # left open
+        return _NEVER
+    return b"[^/]" if token == b"?" else _brackets(token) if token.startswith(b"[") else re.escape(token[-1:])
+
+
+def _name(tokens: list[bytes]) -> bytes:
+    """Atomic groups keep a name with many stars from taking exponential time."""
+    runs = [b""]
+    for token in tokens:
+        if token.startswith(b"*"):
+            runs.append(b"")
+        else:
+            runs[-1] += _one_character(token)
+    middle = b"".join(b"(?>[^/]*?%s)" % run for run in runs[1:-1])
+    return runs[0] + middle + (b"[^/]*" + runs[-1] if len(runs) > 1 else b"")
+
+
+def _translate(pattern: bytes) -> bytes:
+    names: list[list[bytes]] = [[]]
+    for token in _TOKEN.findall(pattern.removeprefix(b"/")):
+        if token in (b"/", b"\\/"):
+            names.append([])
+        else:
+            names[-1].append(token)
+    if b"/" not in pattern:
+        return b"(?>(?:.*/)?)" + _name(names[0])
+    runs = [b""]  # of names, between the double stars
+    for number, tokens in enumerate(names, 1):
+        is_any_depth = len(tokens) == 1 and tokens[0].startswith(b"**")
+        if is_any_depth:
+            runs.append(b"")
+        if number == len(names):
+            runs[-1] += b"[^/]+" if is_any_depth else _name(tokens)
+        elif not is_any_depth:
+            runs[-1] += _name(tokens) + b"/"
+    middle = b"".join(b"(?>(?:[^/]+/)*?%s)" % run for run in runs[1:-1])
+    return runs[0] + middle + (b"(?:[^/]+/)*" + runs[-1] if len(runs) > 1 else b"")
+
+
+class _Rules(NamedTuple):
+    """One file's patterns, the last first."""
+
+    folder: str
+    patterns: list[tuple[re.Pattern[bytes], bool, bool]]  # each with whether it ignores, and only folders
+
+    def verdict(self, path: str, is_folder: bool) -> bool | None:
+        relative = os.fsencode(path[len(self.folder) + 1 :])
+        for pattern, ignores, only_folders in self.patterns:
+            if (is_folder or not only_folders) and pattern.fullmatch(relative):
+                return ignores
+        return None
+
+
+def parse_rules(content: bytes, folder: str) -> _Rules:
+    patterns = []
+    for line in content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n").split(b"\n"):
+        trimmed = _TRAILING_SPACES.fullmatch(line)
+        if trimmed and trimmed[1] and not line.startswith(b"#"):
+            pattern = re.compile(_translate(trimmed[1].removeprefix(b"!").removesuffix(b"/")), re.S)
+            patterns.append((pattern, not line.startswith(b"!"), trimmed[1].endswith(b"/")))
+    return _Rules(folder, patterns[::-1])
+
+
+class IgnoreFiles:
+    """The ignore files that bear on what lies below a folder. `listed` holds all its files, if they are known."""
+
+    def __init__(self, root: str, storage: Storage, listed: Collection[str] | None) -> None:
+        self._storage, self._is_local = storage, is_local(root)
+        self._listed = None if self._is_local else listed
+        self._top = ((self._is_local and _repository_above(root)) or root).rstrip("/")
+        self._in_force: dict[str, list[_Rules] | None] = {}
+
+    def ignores(self, path: str) -> bool:
+        return self._ignores(path, is_folder=False)
+
+    def _ignores(self, path: str, *, is_folder: bool) -> bool:
+        in_force = self._rules_in(path.rpartition("/")[0])
+        verdicts = (rules.verdict(path, is_folder) for rules in in_force or ())
+        return in_force is None or next((verdict for verdict in verdicts if verdict is not None), False)
+
+    def _rules_in(self, folder: str) -> list[_Rules] | None:
+        """The nearest first. None for an ignored folder, from which nothing can be taken back."""
+        unknown: list[str] = []
+        while folder not in self._in_force and len(folder) >= len(self._top) and self._top not in unknown[-1:]:
+            unknown.append(folder)
+            folder = folder.rpartition("/")[0]
+        for each in reversed(unknown):
+            is_ignored = each != self._top and self._ignores(each, is_folder=True)
+            self._in_force[each] = None if is_ignored else self._read_rules(each)
+        return self._in_force[unknown[0] if unknown else folder]
+
+    def _read_rules(self, folder: str) -> list[_Rules]:
+        git = self._git_folder(folder)
+        above = self._in_force.get(folder.rpartition("/")[0]) if folder != self._top and not git else None
+        files = [join(folder, ".gitignore"), *([join(git, "info/exclude")] if git else [])]
+        return [parse_rules(content, folder) for content in map(self._read, files) if content] + (above or [])
+
+    def _read(self, path: str) -> bytes | None:
+        if self._is_local:
+            is_followed = not (os.path.islink(path) and path.endswith(".gitignore"))
+            return self._storage.read(path) if os.path.isfile(path) and is_followed else None
+        return self._storage.read_if_present(path) if self._listed is None or path in self._listed else None
+
+    def _git_folder(self, folder: str) -> str | None:
+        """Where a repository that starts here keeps its own files. A worktree or a submodule points there."""
+        git = join(folder, ".git")
+        if not self._is_local:
+            is_known = folder == self._top or join(git, "HEAD") in (self._listed or ())
+            return git if is_known else None
+        if os.path.isfile(git):
+            git = os.path.join(folder, os.fsdecode(self._storage.read(git).removeprefix(b"gitdir:").strip()))
+            with contextlib.suppress(OSError, ValueError):
+                return os.path.join(git, os.fsdecode(self._storage.read(join(git, "commondir")).strip()))
+        return git if os.path.isdir(git) else None
+
+
+def _repository_above(folder: str) -> str | None:
+    while folder and not os.path.exists(join(folder, ".git")):
+        folder = folder.rpartition("/")[0]
+    return folder or None
+
+
+_OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]  # of tokenizers, cards and exports
+_SIGN = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")
+_REPORT_FOOTER = re.compile(rb"<p>Made by beam-tok \S+\. The numbers are (the manifest's|a sample's);")
+_FOOTER_SIZE = 1024
+_MOST_PAGES = 200  # more are a corpus of pages, and opening each would hold up the launch
+
+
+def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, output: str | None) -> dict[str, str]:
+    """Those of the paths that we wrote, each with its output: the run's own, or one at or below `root`.
+
+    `is_whole` says that the paths are all that lie below `root`.
+    """
+    if is_whole:
+        suspects = {path[: sign.start()] for path in paths if (sign := _SIGN.search(path, len(root)))}
+    else:
+        suspects = {folder for folder in folders_above(filter(_may_be_ours, paths)) if len(folder) >= len(root)}
+    if output and any(path.startswith(f"{output}/") for path in paths):
+        suspects.add(output)
+    records = at_once(lambda url: _recorded(Folder(url, storage)), suspects)
+    ours = {f"{url}/{name}": url for url, names in zip(suspects, records, strict=True) for name in names}
+    unrecorded = {url: _unrecorded(Folder(url, storage)) for url in set(ours.values())}
+    for path in paths if ours else ():
+        url = path.partition(f"/{WORK}/")[0] if f"/{WORK}/" in path else path.rsplit("/", 2)[0]
+        if url in unrecorded and unrecorded[url].match(path, len(url) + 1):
+            ours[path] = url
+    return {path: ours[path] for path in paths if path in ours}
+
+
+def own_reports(entries: Iterable[Entry], storage: Storage) -> set[str]:
+    """Nothing records where a report was written, so it is known by its footer."""
+
+    def is_report(page: Entry) -> bool:
+        size = page.size or 0
+        with contextlib.suppress(OSError):  # reading it as data will say what is wrong
+            return bool(size and _REPORT_FOOTER.search(storage.read(page.path, max(size - _FOOTER_SIZE, 0), size)))
+        return False
+
+    pages = [entry for entry in entries if entry.path.lower().endswith((".html", ".htm"))]
+    if not 0 < len(pages) <= _MOST_PAGES:
+        return set()
+    return {page.path for page, is_ours in zip(pages, at_once(is_report, pages), strict=True) if is_ours}
+
+
+def _may_be_ours(path: str) -> bool:
+    """Spares a glob over a corpus the requests for each of its folders."""
+    folder, _, name = path.rpartition("/")
+    return folder.rpartition("/")[2] in DATA_FOLDERS or describe_name(name)[1:] in _OTHER_KINDS
+
+
+def _object_at(folder: Folder, path: str) -> dict[str, Any]:
+    with contextlib.suppress(OSError, orjson.JSONDecodeError):
+        stored = orjson.loads(folder.storage.read(folder.url_of(path)))
+        return stored if isinstance(stored, dict) else {}
+    return {}
+
+
+def _names(stored: Any) -> set[str]:
+    return {name for name in stored if isinstance(name, str)} if isinstance(stored, list | dict) else set()
+
+
+def _recorded(folder: Folder) -> Iterable[str]:
+    record, claim = _object_at(folder, EXPORT_RECORD), _object_at(folder, EXPORT_CLAIM)
+    names = _names(claim.get("files"))
+    if "beam_tok_version" in record:
+        names |= {EXPORT_RECORD, *_names(record.get("files"))}
+    if "beam_tok_version" in _object_at(folder, MANIFEST) or folder.exists(PLAN) or folder.exists(LEDGER):
+        names |= {MANIFEST, *written_files(folder)}
+    return names
+
+
+def _unrecorded(folder: Folder) -> re.Pattern[str]:
+    """What is no data, whoever wrote it. Also blocks that the first release wrote just before it was stopped."""
+    never_data = rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$"
+    has_record = folder.exists(LEDGER) or folder.exists(MANIFEST)
+    if has_record or not (sources := _names(_object_at(folder, PLAN).get("sources"))):
+        return re.compile(never_data)
+    names = "|".join(map(re.escape, [*sources, "shuffled"]))
+    return re.compile(rf"{never_data}|({'|'.join(DATA_FOLDERS)})/({names})-\d{{5}}-\d{{3}}\.(parquet|jsonl)$")

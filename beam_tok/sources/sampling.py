@@ -1,0 +1,215 @@
+"""Sampling a few of a source's files at launch, to check that its settings fit their fields and layout."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from typing import Any
+
+from beam_tok.block import File, Span
+from beam_tok.config import SourceConfig
+from beam_tok.config.source import FORMATS_FOR
+from beam_tok.errors import ConfigError
+from beam_tok.sources.builder import LIGHT
+from beam_tok.sources.fields import (
+    ABSENT,
+    TextMaker,
+    absent_field,
+    field_names,
+    lookup,
+    partition_of,
+    separator_advice,
+    set_records,
+    text_fields,
+    type_of,
+)
+from beam_tok.sources.formats.base import BadRecord, MissingField, NoDocument, Request
+from beam_tok.sources.formats.registry import FORMATS
+from beam_tok.sources.prefetch import rehearsed
+from beam_tok.sources.reader import Reader, bad_record_error, open_records
+from beam_tok.sources.records import FileError, Placed, has_lines
+from beam_tok.sources.selection import formats_in
+from beam_tok.storage import Storage
+
+_SEARCHED = 1 << 20  # characters of a record
+
+
+def check_settings(files: list[File], source: SourceConfig) -> None:
+    formats = formats_in(files, source)
+    for setting, its_formats in FORMATS_FOR.items():
+        if getattr(source, setting) and formats and formats.keys().isdisjoint(its_formats):
+            format, file = next(iter(formats.items()))
+            raise ConfigError(
+                f'{setting} of source "{source.name}" applies to {" and ".join(its_formats)}, but {file.path} '
+                f"is read as {format}. Remove {setting}, or set format if the file's name misleads."
+            )
+
+
+def layout_warnings(
+    file: File, records: list[Mapping[str, Any] | BadRecord], source: SourceConfig, *, is_alone: bool
+) -> Iterator[str]:
+    """`records` are the file's first. `is_alone` says that the source has no other file."""
+    good = [record for record in records if not isinstance(record, BadRecord)]
+    if file.format == "text":
+        texts = (record[source.text_field[0]][:_SEARCHED].encode() for record in good)
+        if advice := next(filter(None, (separator_advice(text, source) for text in texts)), None):
+            yield f"{file.path} has a mark that is read as ordinary text. {advice}"
+    if len(records) == len(good) == 1 and source.limit != 1:
+        yield from _of_one_record(file, good[0], source, is_alone)
+    for key in ("template", "prompt", "completion"):
+        if "\\n" in (text := getattr(source, key) or "") and "\n" not in text:
+            yield f'The {key} of source "{source.name}" has \\n as two characters. For a line end, use double quotes.'
+
+
+def _of_one_record(file: File, record: Mapping[str, Any], source: SourceConfig, is_alone: bool) -> Iterator[str]:
+    """It may hold a whole table. A path into it then reads one row, and nothing counts the others."""
+    if source.separator and file.format == "text" and is_alone:
+        yield f"{file.path} is one document. If it should be many, check separator, which is {source.separator!r}."
+    if source.records or source.chat:
+        return
+    is_json = file.format == "json"
+    lengths = [len(value) for value in record.values() if isinstance(value, list)]
+    has_columns = len(lengths) == len(record) > 1 and len(set(lengths)) == 1
+    for name, setting in text_fields(source).items():
+        if any(part.isdecimal() for part in name.split(".")) or ("." in name and is_alone and is_json):
+            yield (
+                f'{file.path} is one record, of which {setting} "{name}" reads one item. '
+                "If each item is a document, set records to the path of their list."
+            )
+        elif is_json and (is_alone or has_columns) and isinstance(items := lookup(record, name), list) and items[1:]:
+            yield (
+                f'{file.path} is one record, and the {len(items):,} items of "{name}" are joined into one document. '
+                f"If each is a document, {set_records(source, '' if has_columns else name)}."
+            )
+
+
+_FILES = 3
+_PATIENCE = 16  # how many times further to read while a field, or the compression ratio, has not shown up
+
+
+@dataclass
+class Glance:
+    records: list[Placed] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    text_size: int = 0
+    stored_size: float = 0  # that those records take in their files
+    types: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # of each field that was seen
+
+    @property
+    def expansion(self) -> float:
+        """Bytes of text for each stored byte."""
+        return self.text_size / self.stored_size if self.stored_size else 1.0
+
+
+def glance(
+    files: list[File], reader: Reader, named: Mapping[str, str], text_size: int, *, weighs: bool = False
+) -> Glance:
+    """Read about `text_size` bytes of text from the starts of files spread over the source.
+
+    `named` maps each field that must exist to the setting that names it. With `weighs`, a compressed file is read
+    until its ratio is known.
+    """
+    check_settings(files, reader.source)
+    typical = sorted(file.size for file in files)[len(files) // 2]
+    count = min(len(files), max(_FILES, min(text_size // (4 * typical + 1), 200)))
+    # With a limit, later files may never be read.
+    chosen = files[:1] if reader.source.limit else [files[n * len(files) // count] for n in range(count)]
+    seen = Glance()
+
+    def look(file: File, storage: Storage, into: Glance) -> None:
+        request = replace(reader.request(Span(file), into.warnings.append), required=named)
+        _look_into(request, replace(reader, storage=storage), into, text_size // len(chosen), weighs)
+
+    for file, storage in rehearsed(chosen, reader.storage, lambda file, storage: look(file, storage, Glance())):
+        before = len(seen.records)
+        try:
+            look(file, storage, seen)
+        except FileError as error:
+            if isinstance(error.__cause__, MissingField):
+                raise ConfigError(str(error)) from None
+            raise
+        placed = [each for each in seen.records[before:] if not isinstance(each[2], NoDocument)]
+        origins = [(origin, [each[2] for each in own]) for origin, own in itertools.groupby(placed, itemgetter(0))]
+        for origin, records in origins:
+            seen.warnings += layout_warnings(origin, records, reader.source, is_alone=len(files) == len(origins) == 1)
+    _note_folders(files, reader, seen)
+    _check_fields(seen, named, reader)
+    return seen
+
+
+def _look_into(request: Request, reader: Reader, seen: Glance, wanted_size: int, weighs: bool) -> None:
+    file = request.span.file
+    count_rows = None if file.members else FORMATS[file.format].count_rows
+    is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and has_lines(file)
+    size = count = documents = fetched = held = 0
+    share_read, pace, text_of = 1.0, 0.0, reader.text_maker()
+    with open_records(request, reader.storage, reader.records_in) as (records, stream, stored):
+        for origin, position, record in records:
+            count += 1
+            documents += not isinstance(record, NoDocument)
+            seen.records.append((origin, position, record))
+            text = b"" if isinstance(record, BadRecord) else _note(record, request, seen, text_of)
+            if 0 in text and not reader.skips_bad_records and (bad := reader.binary_text(text, origin)):
+                raise bad_record_error(bad, origin, position, reader.source, reader.storage)
+            size += len(text)
+            if not (has_lines(file) or isinstance(record, BadRecord)):
+                held += max(_rough_size(record) - len(text) - LIGHT, 0)
+            if stored.tell() != fetched:  # a decompressor reads far ahead, but only once it has used up what it had
+                pace, fetched = fetched / max(size, 1), stored.tell()
+            is_weighed = pace or not weighs or file.compression == "none"
+            effort = 1 if is_weighed and all(name in seen.types for name in request.required) else _PATIENCE
+            # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
+            is_far = (position if has_lines(file) else held) > wanted_size * _PATIENCE
+            is_huge = isinstance(record, BadRecord) and record.reason == "too_large"
+            is_at_limit = documents == reader.source.limit
+            if max(size, 1000 * count) >= wanted_size * effort or is_far or is_huge or is_at_limit:
+                if count_rows:
+                    share_read = count / count_rows(stream)
+                elif file.members and file.compression == "none":
+                    share_read = fetched / max(file.size, 1)
+                elif is_plain and position:
+                    share_read = position * count / max(count - 1, 1) / file.size
+                else:
+                    share_read = (pace * size or fetched) / max(file.size, 1)
+                break
+    seen.text_size += size
+    seen.stored_size += file.size * min(share_read, 1)
+
+
+def _note_folders(files: list[File], reader: Reader, seen: Glance) -> None:
+    """The paths show every value, also those of files that are not looked into."""
+    for file in {file.path.rpartition("/")[0]: file for file in files if "=" in file.path}.values():
+        for name, value in reader.folder_fields(file).items():
+            seen.types[name].update(() if value is None else (type_of(value),))
+
+
+def _rough_size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_rough_size, value.values() if isinstance(value, dict) else value))
+    return 8
+
+
+def _note(record: Mapping[str, Any], request: Request, seen: Glance, text_of: TextMaker) -> bytes:
+    for name in request.required:
+        if (value := lookup(record, name)) is not ABSENT:
+            seen.types[name].update(() if value is None else (type_of(value),))
+    try:
+        return text_of(record).encode(errors="replace")
+    except BadRecord:
+        return b""
+
+
+def _objects(seen: Glance) -> Iterator[tuple[File, Mapping[str, Any]]]:
+    return ((file, record) for file, _, record in seen.records if not isinstance(record, BadRecord))
+
+
+def _check_fields(seen: Glance, named: Mapping[str, str], reader: Reader) -> None:
+    first = next(_objects(seen), None)
+    for name, setting in named.items():
+        if first and name not in seen.types:
+            found = dict.fromkeys(name for _, record in _objects(seen) for name in field_names(record))
+            found |= dict.fromkeys(partition_of(first[0].path))
+            raise ConfigError(f"{first[0].path} {absent_field(name, setting, found, first[1], reader.source)}")

@@ -1,1 +1,0 @@
-"""Tokenizer files, engines and training."""

@@ -1,0 +1,307 @@
+"""From a conversation to segments with and without loss, checked to hold all that the conversation does."""
+
+import contextlib
+import datetime
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jinja2
+
+from beam_tok.block import TEMPLATE_OMITS
+from beam_tok.config.source import KINDS
+from beam_tok.tokens.chat import loss_mask
+from beam_tok.tokens.chat.coverage import Coverage, Text, split_reasoning, without
+from beam_tok.tokens.chat.forms import Forms
+from beam_tok.tokens.chat.loss_mask import Controls, Part, Piece, Turns, marked_parts
+from beam_tok.tokens.chat.messages import (
+    REASONING_FIELDS,
+    RESULT_ROLES,
+    SYSTEM_ROLES,
+    BadConversation,
+    Conversation,
+    Message,
+)
+from beam_tok.tokens.chat.sandbox import Endless, Renderer, Stretch, literal_text
+
+_CACHED_MODES = 256
+# What may have to go too, since a template that takes no calls may not take their results either.
+_WITH_CALLS = ((), ("tool_results",), ("tool_calls", "tool_results"), ("tools", "tool_calls", "tool_results"))
+_OFTEN_REJECTED = (("system",), *_WITH_CALLS[1:], ("system", *_WITH_CALLS[-1]))
+_SHOWN = {
+    "system": "the text",
+    "user": "the text",
+    "assistant": "the text",
+    "text_beside_calls": "the text beside the calls",
+    "tool_calls": "the tool calls",
+    "tool_results": "the text",
+    "reasoning": "the reasoning",
+    "tools": "the tools",
+    "variables": "the text in chat_template_kwargs",
+}
+
+Switches = tuple[tuple[str, Any], ...]  # those of a record's variables that may change how a template frames a turn
+
+
+class UnsureTemplate(Exception):
+    """Its argument says why the template can't be used."""
+
+
+class Segments(NamedTuple):
+    segments: list[tuple[Piece, bool]]
+    trimmed: int  # how many earlier answers the template printed without their reasoning
+
+
+class _Mode(NamedTuple):
+    """How the template behaves with one setting of its switches."""
+
+    turns: Turns
+    prints_reasoning: bool
+    doubt: str | None = None  # why the mask would be wrong
+    doubt_about_tools: str | None = None
+
+
+class _Render(NamedTuple):
+    stretches: list[Stretch]
+    messages: list[Message]  # in the form that was rendered
+    missing: list[Text]
+    trimmed: int
+
+
+class ChatTemplate:
+    """Safe to share between threads. With `parses`, text that spells a control token becomes that token."""
+
+    def __init__(
+        self,
+        source: str,
+        variables: dict[str, Any],
+        date: datetime.date,
+        controls: Controls,
+        *,
+        masks: bool = True,
+        parses: bool = False,
+    ) -> None:
+        self._controls, self._masks, self._parses = controls, masks, parses
+        self._bos = variables.get("bos_token")
+        try:
+            self._plain = Renderer(source, variables, date, shows_owners=False)
+            self._renderer = Renderer(source, variables, date, shows_owners=True) if masks else self._plain
+        except jinja2.TemplateSyntaxError as error:
+            raise UnsureTemplate(f"line {error.lineno} is not valid Jinja ({error.message})") from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # Jinja makes Python of it, which has limits
+            raise UnsureTemplate(f"it is nested too deeply, or Jinja can't compile it ({error})") from None
+        self.names, spelled = self._plain.names, literal_text(source)
+        self._forms = Forms(self._plain_text, spelled)
+        self._coverage = Coverage(self._plain_text, spelled, self.names)
+        self._mode = functools.lru_cache(_CACHED_MODES)(self._learn_mode)
+        self.warnings = list(self._check()) if masks else []
+
+    def segments(self, conversation: Conversation, omitted: tuple[str, ...] = ()) -> Segments:
+        """Render a conversation, or raise `BadConversation`. `omitted` is its source's `chat.omit`, for the advice."""
+        try:
+            mode = self._mode(self._switches(conversation.variables) if conversation.variables else ())
+            render = self._whole_render(conversation, mode, omitted)
+        except Endless as error:
+            raise BadConversation(f"the chat template doesn't finish on it: {error}", "template_rejects") from None
+        if mode.doubt:
+            raise BadConversation(f"with its chat_template_kwargs, {mode.doubt}", "unsure_mask")
+        if mode.doubt_about_tools and any(m.get("tool_calls") or m["role"] in RESULT_ROLES for m in render.messages):
+            raise BadConversation(f"with tools in this chat template, {mode.doubt_about_tools}", "unsure_mask")
+        parts = _joined(self._parts(render.stretches, mode.turns))
+        if self._masks and 0 in [m.get("weight") for m in conversation.messages if m["role"] == "assistant"]:
+            parts = _by_weight(list(parts), conversation.messages)
+        split = self._controls.split if self._parses else self._controls.pieces
+        return Segments([(piece, loss) for text, loss in parts for piece in split(text) if piece != ""], render.trimmed)
+
+    def _plain_text(self, conversation: Conversation) -> str:
+        return _text(self._plain.render(conversation))
+
+    def _parts(self, stretches: list[Stretch], turns: Turns) -> list[Part]:
+        if not self._masks:
+            return [(text, True) for _, text in stretches]
+        return marked_parts(stretches) if self._renderer.has_marks else turns.parts(stretches)
+
+    def _defused(self, message: Message) -> Message:
+        """Break up the control tokens that a message spells. An answer keeps those that aren't special.
+
+        It also keeps those of a reasoning block at its start, since that is how most data sets store one.
+        """
+        is_answer = message["role"] == "assistant"
+        controls = self._controls.in_answers if is_answer else self._controls
+        content = message.get("content")
+        if type(content) is str and len(message) == 2:
+            text = _defused_answer(content, controls) if is_answer else controls.defused_text(content)
+            return message if text is content else message | {"content": text}
+        new: Message = controls.defused(message)
+        if is_answer and content and not any(map(message.get, REASONING_FIELDS)):
+            if type(content) is str:
+                new["content"] = _defused_answer(content, controls)
+            elif content[0]["type"] == "text":
+                new["content"][0]["text"] = _defused_answer(content[0]["text"], controls)
+        return new
+
+    def _renders(
+        self, conversation: Conversation, renderer: Renderer, prompts: bool = False
+    ) -> Iterator[tuple[Conversation, list[Stretch]]]:
+        """Yield each form of the conversation that the template takes, with its output. Raise if there is none."""
+        failure, has_rendered = "", False
+        for form in self._forms.of(conversation):
+            messages, tools, variables = form
+            if not self._parses:
+                defused = self._controls.defused
+                own = variables and {name: defused(value) for name, value in variables.items()}
+                form = Conversation(list(map(self._defused, messages)), tools and defused(tools), own)
+            try:
+                stretches = renderer.render(form, prompts=prompts)
+            except (MemoryError, Endless):
+                raise
+            except Exception as error:  # a template can raise anything
+                failure = failure or str(error)  # the error itself would hold this frame, and the block, in a cycle
+            else:
+                has_rendered = True
+                yield form, stretches
+        if not has_rendered:
+            raise BadConversation(f"the chat template rejects it: {failure:.300}", "template_rejects")
+
+    def _checked_render(self, conversation: Conversation, mode: _Mode) -> _Render:
+        """Return the render of the first form that reaches the output whole, or else of the one that loses least."""
+        renders = []
+        for form, stretches in self._renders(conversation, self._renderer):
+            if not (missing := self._coverage.missing(form, _text(stretches))):
+                return _Render(stretches, form.messages, missing, 0)
+            trimmed = {text.message for text in missing if _is_trimmed(text, form.messages, mode)}
+            missing = [text for text in missing if not _is_trimmed(text, form.messages, mode)]
+            renders.append(_Render(stretches, form.messages, missing, len(trimmed)))
+            if not missing:
+                return renders[-1]
+        return min(renders, key=lambda render: len({text[:2] for text in render.missing}))
+
+    def _whole_render(self, conversation: Conversation, mode: _Mode, omitted: tuple[str, ...]) -> _Render:
+        """Return a render that leaves nothing out, or raise an error that says what can be done."""
+        try:
+            render = self._checked_render(conversation, mode)
+        except BadConversation as error:
+            setting = self._working_omit(conversation, mode, omitted, _OFTEN_REJECTED)
+            advice = f" (it takes the rest with {setting})" if setting else ""
+            raise BadConversation(f"{error.args[0]}{advice}", error.reason) from None
+        if not render.missing:
+            return render
+        firsts: dict[str, Text] = {}
+        for text in render.missing:
+            firsts.setdefault(text.kind, text)
+        what = " and ".join(_SHOWN[text.kind] + _place(text, render.messages) for text in firsts.values())
+        tried = [{*firsts, *more} for more in _WITH_CALLS if firsts.keys() <= set(KINDS)]
+        setting = self._working_omit(conversation, mode, omitted, tried)
+        raise BadConversation(
+            f"the chat template doesn't print {what}. Set tokenizer.chat_template to a template that does, or "
+            + (f"leave that out with {setting}" if setting else "change the record"),
+            TEMPLATE_OMITS,
+        )
+
+    def _working_omit(
+        self, conversation: Conversation, mode: _Mode, omitted: tuple[str, ...], choices: Iterable[Collection[str]]
+    ) -> str | None:
+        """Return the setting for the first choice of kinds without which the conversation is printed whole."""
+        for kinds in choices:
+            rest = without(conversation, kinds, Counter())
+            with contextlib.suppress(BadConversation):
+                if rest != conversation and not (rest.messages and self._checked_render(rest, mode).missing):
+                    return f"chat.omit: [{', '.join(kind for kind in KINDS if kind in kinds or kind in omitted)}]"
+        return None
+
+    def _switches(self, variables: dict[str, Any]) -> Switches:
+        def is_switch(value: Any) -> bool:
+            return isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
+
+        return tuple((name, value) for name, value in variables.items() if name in self.names and is_switch(value))
+
+    def _probe(self, switches: Switches, made_up: Conversation, prompts: bool = False) -> list[Stretch]:
+        return next(self._renders(made_up._replace(variables=dict(switches)), self._renderer, prompts))[1]
+
+    def _learn_mode(self, switches: Switches) -> _Mode:
+        render = functools.partial(self._probe, switches)
+        prints_reasoning = loss_mask.prints_reasoning(render)
+        if not self._masks:
+            return _Mode(Turns(), prints_reasoning)
+        turns = loss_mask.learn_turns(render, self._controls, self._bos)
+        doubts = (next(self._faults(all_kinds, switches, turns), None) for all_kinds in loss_mask.ALL_PROBES)
+        return _Mode(turns, prints_reasoning, *doubts)
+
+    def _check(self) -> Iterator[str]:
+        """Raise `UnsureTemplate` if the mask would be wrong, and yield the warnings."""
+        mode = self._mode(())
+        try:
+            parts = self._parts(self._probe((), loss_mask.probe("ua")), mode.turns)
+        except BadConversation as error:
+            raise UnsureTemplate(f"on one question with its answer, {error}") from None
+        if mode.doubt:
+            raise UnsureTemplate(mode.doubt)
+        if mode.doubt_about_tools:
+            yield f"with tools, {mode.doubt_about_tools}, so such conversations are bad records"
+        if loss_mask.lacks_end(parts):
+            yield "no end token with loss follows the last answer, so a model may not learn to stop"
+
+    def _faults(self, all_kinds: tuple[str, ...], switches: Switches, turns: Turns) -> Iterator[str]:
+        for kinds in all_kinds:
+            try:
+                form, stretches = next(
+                    self._renders(loss_mask.probe(kinds)._replace(variables=dict(switches)), self._renderer)
+                )
+                parts = self._parts(stretches, turns)
+            except BadConversation as error:
+                yield from [str(error)] * (error.reason == "unsure_mask")
+                continue
+            if "".join(text for text, _ in parts) != self._plain_text(form):
+                yield "it changes the text of a generation block after making it"
+            yield from loss_mask.faults(parts, kinds, has_marks=self._renderer.has_marks)
+
+
+def _text(stretches: list[Stretch]) -> str:
+    return "".join([text for _, text in stretches])
+
+
+def _defused_answer(text: str, controls: Controls) -> str:
+    if "<" not in text:  # the fastest search that Python has
+        return controls.defused_text(text)
+    opening, thought, closing, rest = split_reasoning(text)
+    return opening + controls.defused_text(thought) + closing + controls.defused_text(rest)
+
+
+def _is_trimmed(text: Text, messages: list[Message], mode: _Mode) -> bool:
+    """Whether a missing text is earlier reasoning that the template leaves out by design, as it does in use."""
+    if text.kind != "reasoning" or text.message is None:
+        return False
+    message, later = messages[text.message], (messages[n] for n in range(text.message + 1, len(messages)))
+    is_known = mode.prints_reasoning or not any(map(message.get, REASONING_FIELDS))  # or it was cut from the content
+    return is_known and any(each["role"] in ("user", "assistant") for each in later)
+
+
+def _place(text: Text, messages: list[Message]) -> str:
+    """Number a message among those of its role, since others may have been added or left out."""
+    if text.message is None:
+        return ""
+    groups = {"system message": SYSTEM_ROLES, "tool result": RESULT_ROLES, "answer": ("assistant",)}
+    role = messages[text.message]["role"]
+    name, roles = next(((name, own) for name, own in groups.items() if role in own), ("user message", (role,)))
+    return f" of {name} {sum(message['role'] in roles for message in messages[: text.message + 1])}"
+
+
+def _joined(parts: list[Part]) -> Iterator[Part]:
+    texts: list[str] = []
+    current = False
+    for text, loss in parts:
+        if text and loss != current:
+            yield "".join(texts), current
+            texts, current = [], loss
+        texts.append(text)
+    yield "".join(texts), current
+
+
+def _by_weight(parts: list[Part], messages: list[Message]) -> Iterator[Part]:
+    """OpenAI's format and ShareGPT give an answer that is not to be learned the weight 0."""
+    wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
+    if sum(loss for _, loss in parts) != len(wanted):
+        raise BadConversation("an answer has weight 0, but the chat template doesn't keep answers apart", "unsure_mask")
+    is_wanted = iter(wanted)
+    return ((text, loss and next(is_wanted)) for text, loss in parts)

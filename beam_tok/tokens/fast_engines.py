@@ -1,0 +1,149 @@
+"""Faster engines, from the `fast` extra. None is trusted: each is held to the reference at launch and in each block."""
+
+import functools
+import importlib.util
+import re
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import orjson
+
+from beam_tok.arrays import Ints
+from beam_tok.block import Tokens
+from beam_tok.tokens.engines import Engine, Reference, encode_in_pieces, has_compiled_tokenizers, without_dropout
+from beam_tok.tokens.files import parse_spec
+
+_PARTS = (
+    *("", " ", "  ", "\t", "\n", "\r\n", " \n ", "\n\n\n", "\x00", "\x0b", "\x1f", "\x7f", "\x85", "\xa0", "\u2028"),
+    *("'s", "'LL", "it's", "word", "Word", "WORD", "1", "1234567", "3.14", "a1", "_", "...", "!?", "##", "\\", "▁"),
+    *(
+        "é",
+        "e\u0301",
+        "İ",
+        "ß",
+        "ǅ",
+        "ﬁ",
+        "ΟΔΟΣ",
+        "привет",
+        "中文",
+        "한글",
+        "ไทย",
+        "مرحبا",
+        "हिन्दी",
+        "①",
+        "\u200b",
+        "\ufeff",
+    ),
+    *("\ufffd", "🙂", "👩\u200d👩\u200d👧", "x" * 120),
+)
+
+
+class NanoToken:
+    """WordPiece."""
+
+    name = "nanotoken"
+
+    def __init__(self, content: bytes, *, parse_special: bool) -> None:
+        import nanotoken
+
+        nanotoken.set_cache_entries(1 << 16)  # its default is no faster, and takes 130 MB for each thread
+        spec = parse_spec(content) | {"truncation": None, "padding": None}
+        if not parse_special:
+            spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
+        self._tokenizer = nanotoken.WordPieceTokenizer.from_json(orjson.dumps(spec))
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        ids, offsets = self._tokenizer.encode_batch(texts, add_special_tokens=False, parallel=False)
+        return Tokens(ids.view(np.int32), offsets).split()
+
+
+class FasTokens:
+    """Byte-level BPE."""
+
+    name = "fastokens"
+
+    def __init__(self, content: bytes, *, parse_special: bool) -> None:
+        import fastokens
+
+        self._tokenizer = fastokens.Tokenizer.from_json_str(without_dropout(content))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._as_text = not parse_special
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        return encode_in_pieces(self._encode_whole, texts)
+
+    def _encode_whole(self, texts: list[str]) -> Sequence[Ints]:
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=self._as_text)
+        return Tokens(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)).split()
+
+
+ENGINES: dict[str, Callable[..., Engine]] = {"nanotoken": NanoToken, "fastokens": FasTokens}
+
+
+def faster_engine_for(content: bytes) -> str | None:
+    """The engine that was measured to beat the installed reference on this kind of model."""
+    if b'"max_input_chars_per_word"' in content:
+        return "nanotoken"
+    return "fastokens" if re.search(rb'"merges"\s*:\s*\[', content) and not has_compiled_tokenizers() else None
+
+
+def is_installed(engine: str) -> bool:
+    return importlib.util.find_spec(engine) is not None
+
+
+def load_fast(engine: str, content: bytes, special_tokens: str) -> Engine:
+    return _load(ENGINES[engine], content, special_tokens == "parse")
+
+
+@functools.lru_cache(maxsize=1)  # workers that are threads of the launcher find it loaded
+def _load(engine: Callable[..., Engine], content: bytes, parse_special: bool) -> Engine:
+    return engine(content, parse_special=parse_special)
+
+
+def disagreements(engine: Engine, reference: Engine, texts: list[str]) -> list[int]:
+    pairs = zip(engine.encode(texts), reference.encode(texts), strict=True)
+    return [index for index, (ours, right) in enumerate(pairs) if not np.array_equal(ours, right)]
+
+
+def passes_probe(engine: str, content: bytes, special_tokens: str, reference: Reference, marks: list[str]) -> bool:
+    """Whether the engine loads the tokenizer, and agrees on each pair of hard strings and special tokens."""
+    parts = (*_PARTS, *marks)
+    try:
+        loaded = load_fast(engine, content, special_tokens)
+        return not disagreements(loaded, reference, [first + second for first in parts for second in parts])
+    except Exception:  # each library refuses a tokenizer in its own way
+        return False
+
+
+class Guarded:
+    """Sends a text to the reference if it holds a character that the two engines treat differently.
+
+    Libraries follow different versions of Unicode, so they differ on rare characters that no fixed probe can cover.
+    Each character is tried when it first appears.
+    """
+
+    def __init__(self, engine: Engine, reference: Engine) -> None:
+        self.name = engine.name
+        self._engine, self._reference = engine, reference
+        self._tried, self._disputed = np.zeros(0x110000, bool), np.zeros(0x110000, bool)
+        self._lock = threading.Lock()
+
+    def encode(self, texts: list[str]) -> Sequence[Ints]:
+        ids = list(self._engine.encode(texts))
+        for index, text in enumerate(texts):
+            if not text.isascii() and self._is_disputed(text):
+                ids[index] = self._reference.encode([text])[0]
+        return ids
+
+    def _is_disputed(self, text: str) -> bool:
+        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        points = points[points > 127]
+        with self._lock:
+            new = np.unique(points[~self._tried[points]])
+            if len(new):
+                trials = [f"a{c}b {c}{c} 1{c}2 .{c}! {c}'s" for c in map(chr, new)]
+                self._disputed[new[disagreements(self._engine, self._reference, trials)]] = True
+                self._tried[new] = True
+        return bool(self._disputed[points].any())

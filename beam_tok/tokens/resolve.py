@@ -1,0 +1,85 @@
+"""Settling, once, everything about a tokenizer that the ids depend on."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from beam_tok.config import PackConfig, SourceConfig, TokenizerConfig
+from beam_tok.errors import ConfigError
+from beam_tok.output.folder import digest_of
+from beam_tok.output.manifest import TokenizerInfo
+from beam_tok.tokens import fast_engines
+from beam_tok.tokens.documents import marker_ids
+from beam_tok.tokens.engines import Reference, SentencePiece, load_reference, refusal
+from beam_tok.tokens.files import JSON_FILE, TokenizerFiles
+from beam_tok.tokens.lost_text import skips_characters, unknown_id
+from beam_tok.tokens.special_ids import Ends, Settings, choose_ends, doubts_about_spaces
+
+
+def resolve_tokenizer(
+    files: TokenizerFiles, config: TokenizerConfig, pack: PackConfig, sources: Sequence[SourceConfig] = ()
+) -> TokenizerInfo:
+    """Given the `sources`, it warns of what bears on their kinds."""
+    try:
+        reference = load_reference(files.main, files.content, config.special_tokens)
+        before, after = reference.template()
+    except Exception as error:  # `tokenizers` raises plain Exception
+        raise refusal(files, error) from None
+    if isinstance(reference, SentencePiece) and config.special_tokens == "parse":
+        raise ConfigError("SentencePiece can't parse special tokens. Use a tokenizer.json, or special_tokens: text.")
+    spec = files.read_spec()
+    settings = Settings(files, reference, spec)
+    has_plain_text = not (sources and all(source.has_parts for source in sources))
+    ends, doubts = choose_ends(settings, config, before, after, has_plain_text=has_plain_text)
+    if any(source.chat for source in sources):
+        doubts += doubts_about_spaces(settings, spec)
+    _check(config, pack, ends)
+    bos, eos, pad = (None if token is None else settings.vocabulary.token(token) for token in ends)
+    engine, advice = _engine(files, reference, config, [token for token in (bos, eos, pad) if token is not None])
+    return TokenizerInfo(
+        name=files.name,
+        file=files.main,
+        sha256=digest_of(files.content),
+        vocab_size=reference.vocab_size + len(settings.added_tokens),
+        bos_id=ends.bos,
+        eos_id=ends.eos,
+        pad_id=ends.pad,
+        bos_token=bos,
+        eos_token=eos,
+        pad_token=pad,
+        added_tokens=settings.added_tokens,
+        listed_tokens=[] if spec else settings.listed_tokens,
+        space_after_tokens=bool(spec) or settings.space_after_tokens,
+        fim_markers=marker_ids(reference, sources),
+        counts_losses=True,
+        unk_id=unknown_id(spec, reference),
+        skips_characters=skips_characters(spec),
+        special_tokens=config.special_tokens,
+        engine=engine,
+        versions={library: version(library) for library in (reference.name, engine)},
+        warnings=advice + doubts,
+    )
+
+
+def _check(config: TokenizerConfig, pack: PackConfig, ends: Ends) -> None:
+    if ends.pad is None and pack.pads:
+        raise ConfigError("Rows are padded, but there is no pad token. Set tokenizer.pad, or pack.tail: keep.")
+    added = (ends.bos is not None) + (ends.eos is not None)
+    if config.max_tokens is not None and config.max_tokens <= added:
+        raise ConfigError(f"tokenizer.max_tokens leaves no room beside BOS and EOS. Set it to {added + 1} or more.")
+
+
+def _engine(
+    files: TokenizerFiles, reference: Reference, config: TokenizerConfig, marks: list[str]
+) -> tuple[str, list[str]]:
+    """The engine's name, and advice on speed."""
+    if config.engine == "reference" or files.main != JSON_FILE:
+        return reference.name, []
+    engine = fast_engines.faster_engine_for(files.content)
+    if engine and fast_engines.is_installed(engine):
+        if fast_engines.passes_probe(engine, files.content, config.special_tokens, reference, marks):
+            return engine, []
+        return reference.name, [f"{engine} can't match the reference on this tokenizer, so the reference is used."]
+    if fast_engines.has_compiled_tokenizers():
+        return reference.name, []
+    extra = ', or beside transformers add the "fast" extra (pip install ".[fast]")' if engine else ""
+    return reference.name, [f"tokenizers {version('tokenizers')} is many times slower than 1.x. Upgrade it{extra}."]

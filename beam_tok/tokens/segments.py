@@ -1,0 +1,342 @@
+"""Encoding segments of text and literal ids into ids and a loss mask, so that no text becomes a control token."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import orjson
+
+from beam_tok.arrays import Ints, Mask, runs_of, starts_of
+from beam_tok.block import Tokens
+from beam_tok.errors import BeamTokError, RunError
+from beam_tok.output.manifest import TokenizerInfo
+from beam_tok.tokens import fast_engines
+from beam_tok.tokens.chat.loss_mask import Controls, Piece
+from beam_tok.tokens.engines import CONTROL, Engine, SentencePiece, is_sentencepiece, one_line, open_json, parse_model
+from beam_tok.tokens.files import parse_spec
+from beam_tok.tokens.lost_text import is_byte_level
+
+_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+_CHECKED_DOCUMENTS = 2  # of each batch, against the reference
+_CHECKED_CHARACTERS = 1 << 13
+
+Added = dict[str, Any]  # an entry of added_tokens
+
+
+class Twin(Protocol):
+    """Its arrays are indexed by its own ids."""
+
+    real_ids: Ints
+    is_literal: Mask
+    widths: Ints  # how much of the normalized text an id stands for; 1 for a literal id
+
+    def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens: ...
+
+
+def added_tokens(info: TokenizerInfo, content: bytes) -> dict[str, Added]:
+    """The tokens that stand apart from ordinary text, by their text."""
+    if not is_sentencepiece(info.file):
+        return {token["content"]: token for token in parse_spec(content).get("added_tokens") or ()}
+    engine = SentencePiece(content)
+    own = filter(engine.processor.is_control, range(engine.vocab_size))
+    tokens = [*({"id": n, "content": engine.token(n), "special": True} for n in own), *info.listed_tokens]
+    return {token["content"]: token for token in tokens}
+
+
+def twin_of(info: TokenizerInfo, content: bytes, controls: Collection[Added]) -> Twin:
+    return _ModelTwin(info, content, controls) if is_sentencepiece(info.file) else _JsonTwin(info, content, controls)
+
+
+def _width(piece: str) -> int:
+    return 1 if _BYTE_PIECE.fullmatch(piece) else len(piece.encode())
+
+
+class _JsonTwin(Twin):
+    def __init__(self, info: TokenizerInfo, content: bytes, controls: Collection[Added]) -> None:
+        spec = parse_spec(content)
+        model = spec["model"]
+        is_unigram = isinstance(model["vocab"], list)
+        vocab = {piece: n for n, (piece, _) in enumerate(model["vocab"])} if is_unigram else model["vocab"]
+        self._names = {token["id"]: f"<q7x{info.sha256[:8]}n{token['id']}>" for token in controls}
+        for token_id, name in self._names.items() if is_unigram else ():  # it would choose the piece that text spells
+            if token_id < len(model["vocab"]) and token_id != info.unk_id:
+                model["vocab"][token_id][0] = name.replace("n", "m")
+        kept = [token for token in spec.get("added_tokens") or () if token["id"] not in self._names]
+        renamed = [token | {"content": self._names[token["id"]], "single_word": False} for token in controls]
+        unused = itertools.count(max(vocab.values()) + 1)
+        added = [t | {"id": vocab[t["content"]] if t["content"] in vocab else next(unused)} for t in kept + renamed]
+        twin = orjson.dumps(spec | {"added_tokens": added, "post_processor": None, "padding": None})
+        self._reference = open_json(twin, "parse")
+        self._engine = self._fastest(info.engine, twin)
+
+        size = max(self._reference.vocab_size, info.vocab_size)
+        self.real_ids, self.widths = np.arange(size, dtype=np.int32), np.ones(size, np.int32)
+        prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+        width = len if is_byte_level(spec) else _width
+        self.widths[list(vocab.values())] = [width(p.removeprefix(prefix).removesuffix(suffix)) or 1 for p in vocab]
+        self.is_literal = np.zeros(size, bool)
+        for token in kept + renamed:
+            own, is_literal = self._reference.token_id(token["content"]), token["id"] in self._names
+            self.real_ids[own], self.is_literal[own] = token["id"], is_literal
+            self.widths[own] = 1 if is_literal else len(token["content"].encode())
+        if info.unk_id is not None:
+            self.widths[info.unk_id] = 1
+
+    def _fastest(self, engine: str, twin: bytes) -> Engine:
+        marks = list(self._names.values())[:4]
+        if engine not in fast_engines.ENGINES or not fast_engines.passes_probe(
+            engine, twin, "parse", self._reference, marks
+        ):
+            return self._reference
+        return fast_engines.Guarded(fast_engines.load_fast(engine, twin, "parse"), self._reference)
+
+    def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens:
+        names = self._names
+        texts = ["".join([piece if isinstance(piece, str) else names[piece] for piece in each]) for each in documents]
+        if self._engine is not self._reference:
+            sample = [text[:_CHECKED_CHARACTERS] for text in texts[:_CHECKED_DOCUMENTS]]
+            if fast_engines.disagreements(self._engine, self._reference, sample):
+                raise RunError(
+                    f"{self._engine.name} and {self._reference.name} give different ids for a document. "
+                    "Set tokenizer.engine: reference, and run again with --overwrite."
+                )
+        return Tokens.join(self._engine.encode(texts))
+
+
+class _ModelTwin(Twin):
+    """SentencePiece parses no tokens, so the text between two is encoded alone, as `transformers` does it."""
+
+    def __init__(self, info: TokenizerInfo, content: bytes, controls: Collection[Added]) -> None:
+        self._controls = {token["id"]: token for token in controls}
+        model = parse_model(content)
+        for token_id in self._controls.keys() - {info.unk_id}:
+            model.pieces[token_id].type = CONTROL
+        self._first = SentencePiece(model.SerializeToString())
+        model.normalizer_spec.add_dummy_prefix &= info.space_after_tokens
+        self._later = SentencePiece(model.SerializeToString())
+        self._size = size = len(model.pieces)
+        self.real_ids, self.is_literal = np.tile(np.arange(size, dtype=np.int32), 2), np.arange(2 * size) >= size
+        self.widths = np.array([_width(piece.piece) for piece in model.pieces] + [1] * size, np.int32)
+        self.widths[info.unk_id] = 1
+
+    def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens:
+        split = [self._runs(document) for document in documents]
+        first = self._first.encode([runs[0] for runs, _ in split])
+        texts = [run for runs, _ in split for run in runs[1:]]
+        later = iter(self._later.encode(texts) if texts else ())
+        return Tokens.join(
+            [
+                np.concatenate([start, *(ids for literal in literals for ids in ([literal + self._size], next(later)))])
+                for start, (_, literals) in zip(first, split, strict=True)
+            ]
+        )
+
+    def _runs(self, document: Sequence[Piece]) -> tuple[list[str], list[int]]:
+        """The literal ids, and the texts around them."""
+        texts: list[list[str]] = [[]]
+        literals = []
+        for piece in document:
+            if isinstance(piece, str):
+                texts[-1].append(piece)
+            else:
+                literals.append(piece)
+                texts.append([])
+        runs = list(map("".join, texts))
+        for place, literal in enumerate(literals):
+            if self._controls[literal].get("lstrip"):
+                runs[place] = runs[place].rstrip()
+            if self._controls[literal].get("rstrip"):
+                runs[place + 1] = runs[place + 1].lstrip()
+        return runs, literals
+
+
+_BATCH_CHARACTERS = 1 << 20
+_CONTEXT = 32  # characters before a segment, with which its width is measured
+_RUN_END = 1 << 40  # wider than any text
+
+Segment = tuple[Piece, bool]  # text or a literal id, and whether it has loss
+
+
+class Failure(NamedTuple):
+    reason: str  # for the count of drops
+    message: str  # says what is wrong with the document, without naming it
+
+
+class Masked(NamedTuple):
+    """One entry of `tokens` for each document given. One that failed has no ids."""
+
+    tokens: Tokens
+    mask: Mask  # as long as tokens.ids
+    failures: dict[int, Failure]  # by the document's index
+
+
+NO_LOSS = Failure("nothing_to_learn", "none of its tokens would be learned")
+_FORGED = Failure("control_token", "the tokenizer can't keep its text apart from its control tokens")
+
+Document = Sequence[Segment] | Failure
+
+
+class _Boundaries:
+    """The places where the loss starts or stops. A run is the text between two literal ids, or a document's ends."""
+
+    def __init__(self) -> None:
+        self.literals: list[int] = []  # for each document, how many it has
+        self.runs: list[int] = []
+        self.widths: list[int] = []  # from the run's start
+        self.measured: list[tuple[int, int, int, bool]] = []  # a boundary, two texts, and whether it adds to the last
+        self.texts: dict[tuple[Piece, ...], int] = {(): 0}
+        self._run = 0
+
+    def add(self, document: Sequence[Segment]) -> None:
+        first_run = run = self._run
+        has_loss, follows = False, False
+        opening: tuple[Piece, ...] = ()
+        text = context = ""  # since the last boundary, and just before it
+        for piece, loss in document:
+            is_text = isinstance(piece, str)
+            if loss != has_loss and piece != "":
+                has_loss = loss
+                if is_text and text:
+                    whole, known = ((context + text,), (context,)) if follows else ((*opening, text), opening)
+                    self.measured.append((len(self.runs), self._number(whole), self._number(known), follows))
+                    text, context, follows = "", (context + text)[-_CONTEXT:], True
+                self.runs.append(run)
+                self.widths.append(0 if is_text else _RUN_END)
+            if isinstance(piece, str):
+                text += piece
+            else:
+                run, opening, text, context, follows = run + 1, (piece,), "", "", False
+        if has_loss:
+            self.runs.append(run)
+            self.widths.append(_RUN_END)
+        self.literals.append(run - first_run)
+        self._run = run + 1
+
+    def _number(self, pieces: tuple[Piece, ...]) -> int:
+        return self.texts.setdefault(pieces, len(self.texts))
+
+
+class SegmentEncoder:
+    """Safe to share between threads. Its control tokens are the special ones, and those of `markers` that it has."""
+
+    def __init__(self, info: TokenizerInfo, content: bytes, markers: Iterable[str] = ()) -> None:
+        self.info = info
+        wanted = set(markers)
+        controls = [t for text, t in added_tokens(info, content).items() if t.get("special") or text in wanted]
+        tags = {token["content"] for token in controls if not token.get("special")}
+        self.controls = Controls({token["content"]: token["id"] for token in controls}, tags)
+        self._twin = twin = twin_of(info, content, controls)
+        self._is_forged = np.isin(twin.real_ids, list({*self.controls.ids.values()} - {info.unk_id})) & ~twin.is_literal
+
+    def text(self, text: str, loss: bool) -> list[Segment]:
+        """A document's own text, which holds control tokens only with `special_tokens: parse`."""
+        if self.info.special_tokens == "parse":
+            return [(piece, loss) for piece in self.controls.split(text)]
+        return [(text, loss)]
+
+    def encode(self, documents: Sequence[Document]) -> Masked:
+        """Nothing is added at either end. A literal id must be one of `controls`. A document without loss fails."""
+        failures = {row: each for row, each in enumerate(documents) if isinstance(each, Failure)}
+        sound = [() if isinstance(each, Failure) else each for each in documents]
+        sizes = np.array([sum([len(p) for p, _ in each if isinstance(p, str)]) for each in sound], np.int64)
+        batches = [self._encode_batch(sound[rows], rows.start, failures) for rows in runs_of(sizes, _BATCH_CHARACTERS)]
+        ids = np.concatenate([np.empty(0, np.int32), *(tokens.ids for tokens, _ in batches)])
+        lengths = np.concatenate([np.empty(0, np.int64), *(tokens.lengths for tokens, _ in batches)])
+        mask = np.concatenate([np.empty(0, bool), *(mask for _, mask in batches)])
+        tokens = Tokens.from_lengths(ids, lengths)
+        has_loss = _sums(mask, tokens) > 0
+        if not has_loss.all():
+            failures = dict.fromkeys(np.flatnonzero(~has_loss).tolist(), NO_LOSS) | failures
+            kept = np.repeat(has_loss, lengths)
+            tokens, mask = Tokens.from_lengths(ids[kept], lengths * has_loss), mask[kept]
+        return Masked(tokens, mask, failures)
+
+    def _encode_batch(
+        self, documents: Sequence[Sequence[Segment]], first: int, failures: dict[int, Failure]
+    ) -> tuple[Tokens, Mask]:
+        boundaries = _Boundaries()
+        for document in documents:
+            boundaries.add(document)
+        pieces = [[piece for piece, _ in document] for document in documents]
+        try:
+            tokens = self._twin.encode(pieces)
+        except (MemoryError, BeamTokError, KeyError):
+            raise
+        except Exception:  # the libraries don't say which text it was
+            if not (failed := self._unencodable(pieces)):
+                raise
+        else:
+            literals = np.flatnonzero(self._twin.is_literal[tokens.ids])
+            is_wrong = np.diff(np.searchsorted(literals, tokens.offsets)) != boundaries.literals
+            is_wrong |= np.diff(np.searchsorted(np.flatnonzero(self._is_forged[tokens.ids]), tokens.offsets)) > 0
+            if not (failed := dict.fromkeys(np.flatnonzero(is_wrong).tolist(), _FORGED)):
+                real = Tokens(self._twin.real_ids[tokens.ids].astype(np.int32, copy=False), tokens.offsets)
+                return real, self._mask(tokens, literals, boundaries)
+        failures.update({first + row: failure for row, failure in failed.items()})
+        return self._encode_batch([() if n in failed else each for n, each in enumerate(documents)], first, failures)
+
+    def _unencodable(self, documents: list[list[Piece]]) -> dict[int, Failure]:
+        failed = {}
+        for row, document in enumerate(documents):
+            try:
+                self._twin.encode([document])
+            except Exception as error:  # `tokenizers` raises plain Exception
+                failed[row] = Failure("unencodable", f"the tokenizer can't encode it: {one_line(error)}")
+        return failed
+
+    def _mask(self, tokens: Tokens, literals: Ints, boundaries: _Boundaries) -> Mask:
+        runs = np.array(boundaries.runs, np.int64)
+        starts = np.sort(np.concatenate([tokens.offsets[:-1], literals + 1]))[runs]
+        ends = np.sort(np.concatenate([tokens.offsets[1:], literals]))[runs]
+        reached = starts_of(self._twin.widths[tokens.ids])
+        places = reached[starts] + self._widths(boundaries)
+        # Boundaries come in pairs. A token that one falls into is inside the pair.
+        places[::2] = np.searchsorted(reached, places[::2], side="right") - 1
+        places[1::2] = np.searchsorted(reached, places[1::2], side="left")
+        edges = np.maximum.accumulate(np.concatenate([[0], np.clip(places, starts, ends), [len(tokens.ids)]]))
+        return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges))
+
+    def _widths(self, boundaries: _Boundaries) -> Ints:
+        widths = boundaries.widths
+        if boundaries.measured:
+            tokens = self._twin.encode(list(boundaries.texts))
+            of_text = _sums(self._twin.widths[tokens.ids], tokens).tolist()
+            for number, whole, known, follows in boundaries.measured:
+                widths[number] = of_text[whole] - of_text[known] + (widths[number - 1] if follows else 0)
+        return np.array(widths, np.int64)
+
+
+def _sums(values: Ints | Mask, tokens: Tokens) -> Ints:
+    """For each document, the sum of its tokens' values."""
+    return np.diff(np.concatenate([[0], np.cumsum(values, dtype=np.int64)])[tokens.offsets])
+
+
+def with_ends(masked: Masked, info: TokenizerInfo, *, bos_has_loss: bool) -> Masked:
+    """Put BOS and EOS around each document that lacks them. EOS has loss."""
+    (ids, offsets, _), mask, failures = masked
+    for token, is_start, loss in ((info.eos_id, False, True), (info.bos_id, True, bos_has_loss)):
+        if token is not None:
+            lacks = np.diff(offsets) > 0
+            lacks[lacks] = ids[offsets[:-1][lacks] if is_start else offsets[1:][lacks] - 1] != token
+            places = (offsets[:-1] if is_start else offsets[1:])[lacks]
+            ids, mask = np.insert(ids, places, token), np.insert(mask, places, loss)
+            offsets = offsets + starts_of(lacks.astype(np.int64))
+    return Masked(Tokens(ids, offsets), mask, failures)
+
+
+def encode_pairs(
+    encoder: SegmentEncoder, prompts: Sequence[Sequence[Piece]], completions: Sequence[Sequence[Piece]]
+) -> Masked:
+    """BOS, prompt, completion and EOS, with the loss on the last two.
+
+    Each is a list of pieces: the fields' text, and what `encoder.controls.split` makes of the text between fields.
+    """
+
+    def segments(pieces: Sequence[Piece], loss: bool) -> list[Segment]:
+        return [each for p in pieces for each in (encoder.text(p, loss) if isinstance(p, str) else [(p, loss)])]
+
+    pairs = zip(prompts, completions, strict=True)
+    documents = [segments(prompt, False) + segments(completion, True) for prompt, completion in pairs]
+    return with_ends(encoder.encode(documents), encoder.info, bos_has_loss=False)

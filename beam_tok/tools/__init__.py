@@ -1,0 +1,1 @@
+"""Tools that estimate or preview a run, and that verify, inspect, export or report on an output."""

@@ -1,0 +1,213 @@
+"""Saying what a run would do, from a small sample. Nothing is written."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from beam_tok.block import Block, BlockKey, Unit, smallest_id_type
+from beam_tok.config import Config, ConfigSource, TokenizerConfig, load_config
+from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
+from beam_tok.corpus.mix import plan_shares
+from beam_tok.corpus.step import CorpusStep, Volume
+from beam_tok.curation.steps.extract import Extract, extraction_for
+from beam_tok.curation.steps.filters import Sample
+from beam_tok.errors import BeamTokError, RunError
+from beam_tok.output.folder import Folder
+from beam_tok.output.manifest import TokenizerInfo
+from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.plan.cache_keys import checkpoints, report_reuse, stores_ids
+from beam_tok.pipeline.plan.cleanup import plan_clearing
+from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.plan.model import Draft, Plan, text_size
+from beam_tok.pipeline.plan.older_releases import finished_by_older_release
+from beam_tok.pipeline.plan.resume import choose_course
+from beam_tok.pipeline.plan.step_files import extracted
+from beam_tok.pipeline.reading import unit_blocks
+from beam_tok.sources.sampling import glance
+from beam_tok.tokens.documents import Encoders
+from beam_tok.tokens.fitting import with_ids
+
+_SAMPLE_SIZE = 12_000_000  # bytes of text from each source
+_HTML_SAMPLE_SIZE = 36_000_000  # pages are large and unlike each other, and quick to thin out
+_UNTRAINED_BYTES_PER_TOKEN = 4
+_PACKED_SHARE = 0.7  # of the text, in a stage
+_LABEL_BYTES = 100  # for each document in the cache, beside its text
+
+
+@dataclass(frozen=True)
+class SourceEstimate:
+    name: str
+    files: list[str]
+    stored_size: int
+    skipped: list[tuple[str, str]]  # name and reason
+    units: int
+    documents: int  # that pass the filters
+    text_size: int
+    tokens: int
+    epochs: float | None = None  # in the mix
+    whole_tokens: int = 0  # before max_tokens
+    dropped_size: int = 0  # of the text that the steps drop
+    markup_size: int = 0  # that extraction removes
+    volumes: tuple[Volume, ...] = ()  # what is left after none, one, two and so on of its steps
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Files and units are exact. The rest is scaled up from a sample, and can't foresee what dedup removes."""
+
+    config: Config
+    action: str  # start, resume, append, keep or refuse
+    tokenizer: TokenizerInfo | None
+    sources: list[SourceEstimate]
+    tokens: int
+    shards: int
+    scratch_size: int
+    warnings: list[str]
+
+
+def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bool = False, **flags: Any) -> Estimate:
+    """What `run` would do with the same arguments."""
+    given = load_config(config, **flags)
+    draft = draft_plan(given)
+    plan, checked = draft.plan, draft.plan.config
+    action, refusals = _action(given, draft, overwrite=overwrite, append=append)
+    report_reuse(plan, draft.units, draft.access.storage)
+    files = draft.tokenizer_files
+    encoder = Encoders(checked, plan.tokenizer, files.content, plan.chat) if plan.tokenizer and files else None
+    with Chain.of_draft(draft) as chain:
+        found = [_estimate_source(draft, name, encoder, chain) for name in plan.sources]
+    sources, warnings = _with_epochs(checked, found) if checked.mixes else (found, [])
+    tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
+    scratch = _scratch_size(plan, sources)
+    shards = _shards(draft, sources)
+    return Estimate(checked, action, plan.tokenizer, sources, tokens, shards, scratch, refusals + warnings)
+
+
+def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tuple[str, list[str]]:
+    """What a run would do with the output, and why it would refuse to. The estimate holds either way."""
+    if not draft.plan.config.output:
+        return "start", []
+    folder = Folder(draft.plan.config.output, draft.access.storage)
+    try:
+        if not overwrite and finished_by_older_release(given):
+            return "keep", []
+        course = choose_course(draft, folder, overwrite=overwrite, append=append)
+        plan_clearing(draft, course, folder)
+    except BeamTokError as error:
+        return "refuse", f"A run would be refused. {error}".split("\n")
+    return course.action, []
+
+
+def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
+    """Some of a source's blocks as read, and how many times larger the whole source is."""
+    plan, found = draft.plan, draft.found[name]
+    reader = plan.reader(name, draft.access)
+    if plan.sources[name].bytes_per_token:
+        block = next(unit_blocks(plan, reader, next(unit for unit in draft.units if unit.source == name)))
+        whole = sum(text_size(file, found.expansion) for file in found.files)
+        return [block], whole / max(block.text_sizes.sum(), 1)
+    size = _HTML_SAMPLE_SIZE if extraction_for(reader.source) else _SAMPLE_SIZE
+    seen = glance(found.files, reader, {}, size, weighs=True)
+    blocks = list(reader.blocks_of(seen.records, Unit(name, 0, (), 0)))
+    return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
+
+
+def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: Chain) -> SourceEstimate:
+    config, found = draft.plan.config, draft.found[name]
+    source = config.source(name)
+    blocks, scale = _sample(draft, name)
+    if source.limit:
+        scale = min(scale, source.limit / max(sum(len(b) + b.counts[name, "bad_records"] for b in blocks), 1))
+    size_as_read = _text_size(blocks)
+    blocks = [replace(block, key=BlockKey(name, 0, part)) for part, block in enumerate(extracted(blocks, source))]
+    size_as_text = _text_size(blocks)
+    left = [(sum(map(len, blocks)), size_as_text)]
+    for label, step in draft.plan.steps(name).items():
+        # The sample is thinned by arithmetic, since a small share of it might be no document at all. And the copies of
+        # its documents lie outside it.
+        is_skipped = isinstance(step, Sample | Extract) or (isinstance(step, CorpusStep) and step.drops_copies)
+        if step.curates and not is_skipped:
+            chain.decide_on_sample(blocks, label)
+            blocks = [chain.run(block, [label]) for block in blocks]
+        left.append((sum(map(len, blocks)), _text_size(blocks)))
+    scale *= source.sample or 1
+    size = _text_size(blocks)
+    tokens = whole_tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
+    if encoder:
+        counts = [_tokens_in(block, encoder, config.tokenizer) for block in blocks]
+        tokens, whole_tokens = map(sum, zip(*counts, strict=True))
+    return SourceEstimate(
+        name=name,
+        files=[file.path for file in found.files],
+        stored_size=sum(file.size for file in found.files),
+        skipped=found.skipped,
+        units=draft.plan.sources[name].units,
+        documents=round(sum(map(len, blocks)) * scale),
+        text_size=round(size * scale),
+        tokens=round(tokens * scale),
+        whole_tokens=round(whole_tokens * scale),
+        dropped_size=round(max(size_as_text - size, 0) * scale),
+        markup_size=round(max(size_as_read - size_as_text, 0) * scale),
+        volumes=tuple(Volume(round(documents * scale), round(size * scale), 0) for documents, size in left),
+    )
+
+
+def _text_size(blocks: list[Block]) -> int:
+    return sum(int(block.text_sizes.sum()) for block in blocks)
+
+
+def _tokens_in(block: Block, encoder: Encoders, config: TokenizerConfig) -> tuple[int, int]:
+    """After max_tokens, and before."""
+    whole = encoder.encode(block).tokens if block.has_text else block.tokens()
+    return len(with_ids(block, whole, encoder.info, config).tokens().ids), len(whole.ids)
+
+
+def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
+    """Estimate the most that a run holds beside its output, or puts into the cache."""
+    id_size = np.dtype(smallest_id_type(plan.tokenizer.vocab_size if plan.tokenizer else 0)).itemsize
+    ids = sum(source.whole_tokens * id_size for source in sources if stores_ids(plan, source.name))
+    text = sum(
+        (source.volumes[0 if plan.config.save_dropped else position].text_size) * _PACKED_SHARE
+        + source.volumes[position].documents * _LABEL_BYTES
+        for source in sources
+        for position in checkpoints(plan, source.name)
+    )
+    sketches, largest_shuffle, hops = {}, ids, 1 + (plan.blocks > MOST_DIRECT_SENDERS)
+    for step, names, name in plan.step_list:
+        if isinstance(step, CorpusStep) and step.needs_pass:
+            own = [source for source in sources if source.name in names]
+            volumes = [source.volumes[plan.position_of(name, source.name)] for source in own]
+            mixed = round(sum(source.tokens * id_size * (source.epochs or 1) for source in own))
+            needed = step.scratch(Volume(sum(v.documents for v in volumes), sum(v.text_size for v in volumes), mixed))
+            sketches[step.shared_sketch or name] = needed.sketches
+            # A pass's shuffles are removed when it ends, and ids are stored only once curation is done.
+            largest_shuffle = max(largest_shuffle, needed.shuffled * hops + (0 if step.curates else ids))
+    return round(text + sum(sketches.values()) + largest_shuffle)
+
+
+def _with_epochs(config: Config, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:
+    total = max(sum(source.tokens for source in sources), 1)
+    train_share = 1 - (config.validation.fraction or min((config.validation.tokens or 0) / total, 0.5))
+    available = {source.name: max(round(source.tokens * train_share), 1) for source in sources}
+    warnings = []
+    try:
+        shares = plan_shares(config, available)
+    except RunError as error:
+        warnings.append(f"By this estimate, the run would stop. {error}")
+        lenient = tuple(source.model_copy(update={"max_epochs": 1e15}) for source in config.sources)
+        shares = plan_shares(config.model_copy(update={"sources": lenient}), available)
+    epochs = {name: share.wanted / share.available for name, share in shares.items()}
+    return [replace(source, epochs=epochs.get(source.name)) for source in sources], warnings
+
+
+def _shards(draft: Draft, sources: list[SourceEstimate]) -> int:
+    config = draft.plan.config
+    # Without regrouping, a shard is what is left of a block as it was read.
+    sizes = (s.text_size + (0 if draft.plan.regroups else s.markup_size + s.dropped_size) for s in sources)
+    blocks = [n * (s.epochs or 1) / draft.plan.sources[s.name].block_size for s, n in zip(sources, sizes, strict=True)]
+    if draft.plan.regroups:
+        return math.ceil(sum(blocks)) if config.shuffle else sum(map(math.ceil, blocks))
+    per_block = 2 if config.validation.fraction or config.validation.tokens else 1
+    return per_block * sum(max(source.units, math.ceil(count)) for source, count in zip(sources, blocks, strict=True))

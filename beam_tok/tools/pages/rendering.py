@@ -1,0 +1,136 @@
+"""Rendering an HTML page with every value escaped, and writing it without replacing a user's file."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from beam_tok.config.values import format_size
+from beam_tok.errors import ConfigError, RunError, counted, printable, share
+from beam_tok.output.folder import Folder, digest_of
+from beam_tok.storage import Storage, absolute, is_local
+from beam_tok.storage.secrets import redact_urls
+from beam_tok.tools.inspect.output import own_places, place_of
+from beam_tok.tools.pages.examples import MEANINGS
+
+_COLOURS = 8  # as many as style.css has
+
+
+def render_page(package: str, names: Iterable[str], /, **values: Any) -> str:
+    """Fill the package's page.html. `names` are the sources', in the order in which they get their colours."""
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (package, __package__)]),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        exact="{:,}".format, brief=_brief, size=format_size, share=share, width=_width, per=_per, counted=counted
+    )
+    colours = {name: f"c{number % _COLOURS}" for number, name in enumerate(names)}
+    return environment.get_template("page.html").render(colours=colours, meanings=MEANINGS, **values)
+
+
+def _visible(value: Any) -> Any:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _brief(number: float) -> str:
+    if number < 10_000:
+        return f"{number:,}"
+    for unit in ("", "k", "M", "B", "T"):
+        if number < 999.5 or unit == "T":
+            break
+        number /= 1000
+    return f"{number:.3g}{unit}" if number < 999.5 else f"{number:,.0f}{unit}"
+
+
+def _width(part: float, whole: float) -> str:
+    return f"{part / (whole or 1):.3%}"
+
+
+def _per(amount: int, count: int) -> str:
+    return f"{amount / count:,.2f}" if count else "–"
+
+
+LARGEST_PAGE = 256 * 10**6
+
+_DOCTYPE = b"<!doctype html>\n"
+_SEAL = re.compile(rb"<!-- beam-tok report, SHA-256 ([0-9a-f]{64}) -->\n")
+_FIRST_RELEASE = re.compile(
+    rb"<p>Made by beam-tok \S+\. The numbers are the manifest's;\s+"
+    rb"<code>beam-tok verify</code> checks them against the files\.</p>\s+</footer>\s+</body>\s+</html>\s*\Z"
+)
+
+
+def sealed(page: bytes) -> bytes:
+    """The page with its own digest in a comment."""
+    seal = f"<!-- beam-tok report, SHA-256 {digest_of(page)} -->\n".encode()
+    return page.replace(_DOCTYPE, _DOCTYPE + seal, 1)
+
+
+def is_our_report(page: bytes) -> bool:
+    """The first release sealed no page, so its pages are known by their start and end."""
+    page = page.replace(b"\r\n", b"\n")  # as git may check it out
+    if seal := _SEAL.search(page):
+        return digest_of(page.replace(seal[0], b"", 1)).encode() == seal[1]
+    return page.lstrip().startswith(_DOCTYPE) and bool(_FIRST_RELEASE.search(page))
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    noun: str  # what the page is
+    takes_empty_file: bool
+
+    @classmethod
+    def at(cls, to: str | os.PathLike[str], noun: str, *, takes_empty_file: bool = False) -> "Target":
+        url = absolute(os.fspath(to))
+        if not url.lower().endswith((".html", ".htm")) or (is_local(url) and os.path.isdir(url)):
+            raise ConfigError(f"The {noun} can't be written to {redact_urls(url)}. Give a file that ends in .html.")
+        return cls(url, noun, takes_empty_file)
+
+    def check_outside(self, output: Folder) -> None:
+        if place_of(self.url).startswith(own_places(output)):
+            raise ConfigError(
+                f"{redact_urls(self.url)} lies among the data files, where readers would trip over it. "
+                "Give another folder."
+            )
+
+    def check_free(self, storage: Storage, inputs: Callable[[], Collection[str]]) -> None:
+        """`inputs` gives the places of the files that the run reads."""
+        with self._explaining():
+            if storage.stat(self.url) is None:
+                is_free = not (is_local(self.url) and os.path.exists(self.url))
+            else:
+                page = storage.read(self.url, 0, LARGEST_PAGE)
+                is_ours = is_our_report(page) if page else self.takes_empty_file
+                is_free = is_ours and place_of(self.url) not in inputs()
+        if not is_free:
+            raise ConfigError(
+                f"{redact_urls(self.url)} is not a {self.noun} of beam-tok's, or was edited or read by the run since, "
+                "so it is not replaced. Move it, or give another --to."
+            )
+
+    def write(self, page: str, storage: Storage, inputs: Callable[[], Collection[str]]) -> None:
+        self.check_free(storage, inputs)
+        url = os.path.realpath(self.url).replace(os.sep, "/") if is_local(self.url) else self.url  # a link stays one
+        with self._explaining():
+            storage.write(url, sealed(page.encode()), temporary_folder=url.rpartition("/")[0] or "/")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            problem = error.strerror or redact_urls(str(error))
+            raise RunError(
+                f"Can't write {redact_urls(self.url)}: {problem}. Check your access, or give another."
+            ) from error

@@ -1,0 +1,244 @@
+"""Choosing the report's examples: rows of the output, and dropped documents with what their rule measured."""
+
+import contextlib
+import itertools
+import random
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_tok.block import DETAIL, KEEPER, LEFT_OUT, NEAR_DUPLICATE, NO_TOKENS, Block, BlockKey
+from beam_tok.curation.step import Finding, Judge, Step
+from beam_tok.errors import BeamTokError
+from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, Folder
+from beam_tok.output.manifest import Shard, StoredFile
+from beam_tok.output.parquet import read_shard
+from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.plan.workspace import Workspace
+from beam_tok.tools.inspect.decoding import Decoder, TokenSpan
+from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.rows import Document, OpenShard, Piece, Row, documents_in, holds_any, read_column
+from beam_tok.tools.pages.examples import Example, Part, difference, excerpt
+
+# Never a user's step: looking at an output must not run code that the output names.
+_ASKED = {
+    *("filter.length", "filter.languages", "decontaminate", "code"),
+    *("c4", "fineweb_quality", "gopher_quality", "gopher_repetition"),
+}
+_LARGEST_FILES = 100 * 10**6  # of one step
+_LONGEST_TEXT = 10**6
+
+
+class Measurer:
+    """A step's remote files are fetched into `copies`."""
+
+    def __init__(self, output: Output, copies: str) -> None:
+        self._output, self._copies = output, copies
+        self._judges: dict[str, Judge | None] = {}
+
+    def finding(self, saved: Mapping[str, Any]) -> Finding | None:
+        """None unless a step drops the saved text again, for the same reason."""
+        name, reason, text = saved["source"], saved["reason"], saved["text"]
+        source, plan = self._output.manifest.sources.get(name), self._output.plan
+        if not (source and plan and name in plan.sources and text) or len(text) > _LONGEST_TEXT:
+            return None
+        document = pa.table({key: pa.array([saved[key]], pa.large_string()) for key in ("id", "text", "source")})
+        with contextlib.suppress(BeamTokError, OSError):  # the page can do without a missing extra or file
+            steps = plan.steps(name)
+            for label in (step.name for step in source.steps if reason in step.dropped and step.name in steps):
+                outcome = judge(document) if (judge := self._judge(plan, name, label, steps[label])) else None
+                if outcome and outcome.explain and reason in outcome.drops and outcome.drops[reason][0]:
+                    return outcome.explain(reason, 0)
+        return None
+
+    def _judge(self, plan: Plan, name: str, label: str, step: Step) -> Judge | None:
+        if step.name not in _ASKED or step.reads:  # the fields that it read were not saved
+            return None
+        if step.identity not in self._judges:
+            self._judges[step.identity] = None
+            folder = self._output.folder
+            workspace = Workspace(folder, plan.run)
+            paths = (workspace.path(f"files/{own}") for own in plan.sources[name].step_files.get(label, {}).values())
+            entries = (folder.storage.stat(folder.url_of(path)) for path in paths)
+            if sum(entry.size or 0 for entry in entries if entry) <= _LARGEST_FILES:
+                chain = Chain.of_run(plan, workspace, Folder.at(self._copies))
+                self._judges[step.identity] = chain.link(Block(BlockKey(name, 0, 0), pa.table({})), label).judge
+        return self._judges[step.identity]
+
+
+_EXAMPLES = 2  # for each reason
+_PAIRS = 4
+_MOST_REASONS = 100
+_MOST_FILES = 200  # whose reasons, or whose ids, are looked through
+_CANDIDATES = 1000  # after a shuffle, few of their survivors lie in those files
+_COMPARED = 20_000  # characters
+
+Saved = dict[str, Any]
+
+
+def dropped_examples(output: Output) -> dict[str, list[Example]]:
+    """By reason. A list is empty if such documents may have been saved, but none was found."""
+    if not output.settings.save_dropped:
+        return {}
+    sources = output.manifest.sources.values()
+    of_steps = {reason for source in sources for step in source.steps for reason in step.dropped}
+    examples: dict[str, list[Example]] = {reason: [] for reason in sorted(of_steps - {*LEFT_OUT, NO_TOKENS})}
+    with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as copies:
+        measurer = Measurer(output, copies)
+        for reason, saved in _saved_by_reason(output).items():
+            pairs = _with_survivors(output, saved) if reason == NEAR_DUPLICATE else []
+            examples[reason] = pairs or [_example(each, measurer.finding(each)) for each in saved[:_EXAMPLES]]
+    return examples
+
+
+def _saved_by_reason(output: Output) -> dict[str, list[Saved]]:
+    found: dict[str, list[Saved]] = defaultdict(list)
+    totals = output.manifest.totals.dropped
+    for source, stored in itertools.islice(_in_turns(output), _MOST_FILES):
+        own = output.manifest.sources[source].dropped if source in output.manifest.sources else totals
+        wanted = {reason for reason in own if len(found.get(reason, ())) < min(_EXAMPLES, own[reason])} - {*LEFT_OUT}
+        present = wanted & set(pc.unique(read_column(output.folder, stored, "reason")).to_pylist()) if wanted else ()
+        if not present or len(found) >= _MOST_REASONS:
+            continue
+        table = read_shard(output.folder, stored)
+        for reason in sorted(present)[:_MOST_REASONS]:
+            rows = pc.indices_nonzero(pc.equal(table["reason"], reason))
+            found[reason] += table.take(rows[: _CANDIDATES if reason == NEAR_DUPLICATE else _EXAMPLES]).to_pylist()
+    return found
+
+
+def _in_turns(output: Output) -> Iterator[tuple[str, StoredFile]]:
+    """A file of each source, round after round."""
+    by_source = defaultdict(list)
+    for stored in output.files_in(DROPPED_DOCUMENTS):
+        source = stored.path.partition("/")[2].rsplit("-", 2)[0]
+        by_source[source].append((source, stored))
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_source.values())))
+
+
+def _example(saved: Saved, finding: Finding | None) -> Example:
+    if finding:
+        return Example.of(saved["id"], saved["source"], finding.note, excerpt(saved["text"], finding.spans))
+    note = f"a copy of {saved[KEEPER]}" if saved.get(KEEPER) else saved.get(DETAIL) or ""
+    if note and saved["reason"].startswith("contaminated_"):
+        note = f"quotes item {note}"
+    return Example.of(saved["id"], saved["source"], note, excerpt(saved["text"] or ""))
+
+
+def _with_survivors(output: Output, copies: list[Saved]) -> list[Example]:
+    by_survivor = {saved[KEEPER]: saved for saved in reversed(copies) if saved.get(KEEPER)}
+    files: list[StoredFile] = output.files_in(DOCUMENTS) or [*output.manifest.shards]
+    pairs: list[Example] = []
+    for stored in files[:_MOST_FILES]:
+        if not by_survivor:
+            break
+        wanted = pa.array(list(by_survivor))
+        for document in documents_in(output, stored, wanted) if holds_any(output, stored, wanted) else ():
+            if document.id in by_survivor and _are_alike(document.text, by_survivor[document.id]["text"]):
+                pairs.append(_pair(by_survivor.pop(document.id), document))
+            if len(pairs) == _PAIRS:
+                return pairs
+    return pairs
+
+
+def _are_alike(one: str, other: str) -> bool:
+    """An unrelated document may have the survivor's id too. A survivor may have been truncated."""
+    heads = ("".join(text[:_COMPARED].casefold().split()) for text in (one, other))
+    a, b = ({head[n : n + 12] for n in range(max(len(head) - 11, 1))} for head in heads)
+    return 3 * len(a & b) >= min(len(a), len(b))
+
+
+def _pair(copy: Saved, survivor: Document) -> Example:
+    parts = difference(survivor.text, copy["text"])
+    note = "kept; decoded from its tokens" if survivor.split else "kept"
+    kept = Example.of(survivor.id, survivor.source, note, _side(parts, "removed"))
+    return Example.of(copy["id"], copy["source"], "dropped", _side(parts, "added"), kept)
+
+
+def _side(parts: list[Part], own: str) -> list[Part]:
+    """One text of a difference, with what only it has marked. A gap within the other's part goes with that part."""
+    other = "added" if own == "removed" else "removed"
+    kinds = ["", *(part.kind for part in parts), ""]
+    return [
+        Part("marked", text) if kind == own else Part(kind, text)
+        for n, (kind, text) in enumerate(parts)
+        if kind != other and not (kind == "gap" and kinds[n] == kinds[n + 2] == other)
+    ]
+
+
+_TOKENS_AT_EACH_END = 110
+_MOST_PIECES = 24
+
+
+class Excerpt(NamedTuple):
+    piece: Piece
+    head: list[TokenSpan]
+    left_out: int  # tokens
+    tail: list[TokenSpan]
+
+
+class Sample(NamedTuple):
+    row: Row
+    excerpts: list[Excerpt]
+
+
+def sample_rows(output: Output, count: int) -> list[Sample]:
+    """Rows of each source in turn, the largest first. The choice is the same each time."""
+    rng = random.Random(0)
+    wanted: dict[int, list[str]] = defaultdict(list)
+    for source, shard in itertools.islice(_turns(output, rng), count):
+        wanted[shard].append(source)
+    return [
+        sample
+        for shard, sources in wanted.items()
+        for sample in _samples_of(output, output.manifest.shards[shard], sources, rng)
+    ]
+
+
+def _turns(output: Output, rng: random.Random) -> Iterator[tuple[str, int]]:
+    """Each source with the number of a shard that holds it, round after round. Train comes before validation."""
+    sources, shards = output.manifest.sources, output.manifest.shards
+    numbers = sorted(rng.sample(range(len(shards)), len(shards)), key=lambda n: shards[n].split != "train")
+    holders = {
+        name: itertools.cycle(own)
+        for name in sorted(sources, key=lambda name: -sources[name].tokens)
+        if (own := [n for n in numbers if name in shards[n].sources])
+    }
+    return ((name, next(own)) for name, own in itertools.cycle(holders.items()))
+
+
+def _samples_of(output: Output, shard: Shard, sources: list[str], rng: random.Random) -> Iterator[Sample]:
+    opened = OpenShard(output, shard)
+    shown: set[int] = set()
+    for source in sources:
+        if candidates := _best_rows(opened.table, source, shown):
+            number = rng.choice(candidates)
+            shown.add(number)
+            row = opened.row(opened.first_row + number)
+            yield Sample(row, [_excerpt(piece, output.decoder) for piece in row.pieces[:_MOST_PIECES]])
+
+
+def _best_rows(table: pa.Table, source: str, shown: set[int]) -> list[int]:
+    """The rows that hold the source; of those, the ones with a boundary in them, if any has."""
+    sources = table["sources"].combine_chunks()
+    pieces = sources.value_lengths().to_numpy()
+    holding = np.unique(pc.list_parent_indices(sources).filter(pc.equal(sources.flatten(), source)))
+    rows = [row for row in holding.tolist() if row not in shown]
+    return [row for row in rows if pieces[row] > 1] or rows
+
+
+def _excerpt(piece: Piece, decoder: Decoder) -> Excerpt:
+    def spans(start: int, end: int) -> list[TokenSpan]:
+        return decoder.spans(piece.document, start, end, piece.loss)
+
+    left_out = piece.length - 2 * _TOKENS_AT_EACH_END
+    if left_out < _TOKENS_AT_EACH_END:
+        return Excerpt(piece, spans(piece.offset, piece.end), 0, [])
+    head = spans(piece.offset, piece.offset + _TOKENS_AT_EACH_END)
+    return Excerpt(piece, head, left_out, spans(piece.end - _TOKENS_AT_EACH_END, piece.end))
