@@ -28,7 +28,7 @@ from beam_tok.pipeline.plan.cleanup import SET_ASIDE, Clearing, plan_clearing
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.pipeline.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
-from beam_tok.pipeline.plan.resume import Course, choose_course
+from beam_tok.pipeline.plan.resume import LaunchAction, choose_action
 from beam_tok.pipeline.plan.step_files import reading_libraries
 from beam_tok.pipeline.plan.workspace import BeforeAppend, Workspace, stored_runs
 from beam_tok.pipeline.worker import Worker
@@ -59,21 +59,21 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
     folder = Folder(str(draft.plan.config.output), draft.access.storage)
     try:
         before = read_owner(folder)
-        course = choose_course(draft, folder, overwrite=overwrite, append=append)
-        clearing = plan_clearing(draft, course, folder)
-        report_reuse(course.plan, draft.units, folder.storage)
-        cache = cache_folder(course.plan, folder.storage)
+        action = choose_action(draft, folder, overwrite=overwrite, append=append)
+        clearing = plan_clearing(draft, action, folder)
+        report_reuse(action.plan, draft.units, folder.storage)
+        cache = cache_folder(action.plan, folder.storage)
         is_new_cache = _check_cache(cache)
         if not overwrite and read_owner(folder) != before:
             raise taken_over(folder)
-        launch = _claim(course, folder, before)
-        workspace = Workspace(while_owned(folder, launch), course.plan.run)
+        launch = _claim(action, folder, before)
+        workspace = Workspace(while_owned(folder, launch), action.plan.run)
         _protect_scratch(workspace, cache, is_new_cache=is_new_cache)
-        _store(draft, course, clearing, workspace)
+        _store(draft, action, clearing, workspace)
         appends = folder.exists(MANIFEST) and workspace.unfinished_append() is not None
     except RunError as error:  # no work has begun, so an output that can't be written is a mistake in the command
         raise ConfigError(str(error)) from error
-    plan, config = course.plan, course.plan.config
+    plan, config = action.plan, action.plan.config
     tokenizer = plan.tokenizer or workspace.trained_tokenizer()
     if tokenizer and config.tokenizer.train:
         save_model(folder.read(f"{TOKENIZER}/{tokenizer.file}"), config.tokenizer.path, folder.storage)
@@ -89,7 +89,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         access=draft.access,
         versions=versions | {library: version(library) for library in libraries},
         beam_tok_version=beam_tok.__version__,
-        resumes=course.action != "start",
+        resumes=action.kind != "start",
         appends=appends,
     )
     corpus = Worker(job).chain.corpus
@@ -132,19 +132,19 @@ def _protect_scratch(workspace: Workspace, cache: Folder | None, *, is_new_cache
         cache.write(*_CACHE_NOTE)
 
 
-def _claim(course: Course, folder: Folder, before: Owner | None) -> str:
+def _claim(action: LaunchAction, folder: Folder, before: Owner | None) -> str:
     """Return the launch's name. One that only checks a finished output keeps the last, and so writes nothing."""
-    is_finished = folder.exists(MANIFEST) and not Workspace(folder, course.plan.run).unfinished_append()
-    if before and before.run == course.plan.run and course.action == "resume" and is_finished:
+    is_finished = folder.exists(MANIFEST) and not Workspace(folder, action.plan.run).unfinished_append()
+    if before and before.run == action.plan.run and action.kind == "resume" and is_finished:
         return before.launch
-    owner = Owner.this_launch(course.plan.run)
+    owner = Owner.this_launch(action.plan.run)
     folder.write(OWNER, owner.model_dump_json().encode())
     # On a disk, this also cuts off the writes that the launch before us has under way.
     while_owned(folder, owner.launch).remove_temporaries(folder.data_sizes())
     return owner.launch
 
 
-def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspace) -> None:
+def _store(draft: Draft, action: LaunchAction, clearing: Clearing, workspace: Workspace) -> None:
     """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
     folder = workspace.folder
     manifest = manifest_if_sound(folder)
@@ -152,39 +152,39 @@ def _store(draft: Draft, course: Course, clearing: Clearing, workspace: Workspac
     ledger.store(folder)
     for path in clearing.set_aside:
         _set_aside(folder, path)
-    if course.action == "start":
+    if action.kind == "start":
         folder.remove(MANIFEST)
         _remove_earlier_runs(ledger, clearing, folder, manifest)
         kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
         unproven = ledger.lacks_digests and bool(folder.sizes(TOKENIZER).keys() - kept.keys())
         Ledger(digests=kept, lacks_digests=unproven).store(folder)
-    renew_readings(workspace, course.renewed)
-    if course.retracted:
-        _retract(course, ledger, workspace)
-    if course.continues and course.abandons:
+    renew_readings(workspace, action.renewed)
+    if action.retracted:
+        _retract(action, ledger, workspace)
+    if action.continues and action.abandons:
         folder.remove_all(clearing.remove)
-        folder.update(PLAN, sealed_json(course.continues))  # before the pages of the abandoned plan are written over
-        if course.action == "resume":
+        folder.update(PLAN, sealed_json(action.continues))  # before the pages of the abandoned plan are written over
+        if action.kind == "resume":
             logger.warning(f"The unfinished append to {folder.url} is abandoned, and what it wrote is removed.")
-    if course.continues and course.action == "append":
-        _begin_append(course.continues, manifest, ledger, workspace)
+    if action.continues and action.kind == "append":
+        _begin_append(action.continues, manifest, ledger, workspace)
     list(folder.each(lambda path: folder.write(path, clearing.write[path]), clearing.write))
     workspace.store_step_files(draft.step_files)
-    folder.update(PLAN, sealed_json(workspace.with_units(course.plan, course.new_units)))
+    folder.update(PLAN, sealed_json(workspace.with_units(action.plan, action.new_units)))
 
 
-def _retract(course: Course, ledger: Ledger, workspace: Workspace) -> None:
+def _retract(action: LaunchAction, ledger: Ledger, workspace: Workspace) -> None:
     """Remove all that was stored for units which are taken back. Each record outlasts the files that it covers."""
-    folder, names = workspace.folder, {unit.name for unit in course.retracted}
+    folder, names = workspace.folder, {unit.name for unit in action.retracted}
 
     def theirs(paths: Iterable[str]) -> list[str]:
         return [path for path in paths if block_name(path).rpartition("-")[0] in names]
 
     folder.remove_all(recorded_among(folder, theirs(folder.data_sizes()), ledger, None))
-    workspace.remove_other_decisions(course.continues or course.plan)
+    workspace.remove_other_decisions(action.continues or action.plan)
     for path in map(workspace.path, ("receipts", "sketches")):
         folder.remove_all(theirs(folder.sizes(path)))
-    remove_readings(workspace, course.retracted)
+    remove_readings(workspace, action.retracted)
 
 
 def _begin_append(before: Plan, manifest: Manifest | None, ledger: Ledger, workspace: Workspace) -> None:

@@ -22,7 +22,7 @@ from beam_tok.pipeline.plan.cleanup import plan_clearing
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan, text_size
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
-from beam_tok.pipeline.plan.resume import choose_course
+from beam_tok.pipeline.plan.resume import choose_action
 from beam_tok.pipeline.plan.step_files import extracted
 from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.sources.sampling import glance
@@ -93,11 +93,11 @@ def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tu
     try:
         if not overwrite and finished_by_older_release(given):
             return "keep", []
-        course = choose_course(draft, folder, overwrite=overwrite, append=append)
-        plan_clearing(draft, course, folder)
+        action = choose_action(draft, folder, overwrite=overwrite, append=append)
+        plan_clearing(draft, action, folder)
     except BeamTokError as error:
         return "refuse", f"A run would be refused. {error}".split("\n")
-    return course.action, []
+    return action.kind, []
 
 
 def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:

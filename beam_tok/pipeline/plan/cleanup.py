@@ -17,7 +17,7 @@ from beam_tok.output.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, WORK
 from beam_tok.output.ownership import Ledger, is_our_manifest, manifest_if_sound, read_ledger, recorded_among
 from beam_tok.pipeline.plan.model import Draft
 from beam_tok.pipeline.plan.owner import OWNER, read_owner
-from beam_tok.pipeline.plan.resume import Course
+from beam_tok.pipeline.plan.resume import LaunchAction
 from beam_tok.pipeline.plan.workspace import Workspace
 from beam_tok.storage import absolute, join
 from beam_tok.storage.files import is_temporary
@@ -43,7 +43,7 @@ class Clearing:
     left: list[str] = field(default_factory=list)
 
 
-def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
+def plan_clearing(draft: Draft, action: LaunchAction, folder: Folder) -> Clearing:
     """Refuse a launch that would harm a file, and warn of the files that aren't ours."""
     _check_folders(folder, draft.plan.config.cache)
     clearing = Clearing(read_ledger(folder))
@@ -52,15 +52,15 @@ def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     ours = recorded_among(folder, present, clearing.ledger, manifest_if_sound(folder))
     is_first_releases = folder.exists(OWNER) and read_owner(folder) is None and not folder.exists(MANIFEST)
     for path in sorted(set(present) - ours):
-        if is_first_releases and course.action == "start" and _may_write(draft, path):
+        if is_first_releases and action.kind == "start" and _may_write(draft, path):
             clearing.set_aside.append(path)  # it wrote a shard before its receipt, and may have been killed between
             continue
         # Readers take every Parquet file in these folders for ours.
-        is_clash = (is_first and path.endswith(".parquet")) or (course.action == "start" and _may_write(draft, path))
+        is_clash = (is_first and path.endswith(".parquet")) or (action.kind == "start" and _may_write(draft, path))
         (clearing.in_the_way if is_clash else clearing.left).append(path)
     _clear_manifest(clearing, folder)
-    _clear_card(clearing, course, folder, is_first=is_first)
-    _clear_tokenizer(clearing, draft, course, folder)
+    _clear_card(clearing, action, folder, is_first=is_first)
+    _clear_tokenizer(clearing, draft, action, folder)
     if clearing.in_the_way:
         raise ConfigError(
             f"{folder.url} holds files that beam-tok didn't write: {listed(clearing.in_the_way, 3)}. "
@@ -69,8 +69,8 @@ def plan_clearing(draft: Draft, course: Course, folder: Folder) -> Clearing:
     written = [*clearing.write, MANIFEST]
     replaced = itertools.compress(written, folder.each(folder.exists, written))
     changing = [*ours, *clearing.remove, *clearing.set_aside, *replaced]
-    _check_unread(_files_read(draft, course), folder, changing)
-    if course.action == "start":
+    _check_unread(_files_read(draft, action), folder, changing)
+    if action.kind == "start":
         _check_unmatched(draft, folder, changing)
     if clearing.left:
         read_along = any(path.endswith(".parquet") for path in clearing.left)
@@ -109,52 +109,52 @@ def _clear_manifest(clearing: Clearing, folder: Folder) -> None:
         (clearing.set_aside if MANIFEST in clearing.ledger.digests else clearing.in_the_way).append(MANIFEST)
 
 
-def _clear_card(clearing: Clearing, course: Course, folder: Folder, *, is_first: bool) -> None:
+def _clear_card(clearing: Clearing, action: LaunchAction, folder: Folder, *, is_first: bool) -> None:
     content = folder.read_if_present(CARD)
     if content is None:
         clearing.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
         return
     if clearing.ledger.has(CARD, with_patterns(content)):
-        clearing.remove += [CARD] * (course.action == "start")
+        clearing.remove += [CARD] * (action.kind == "start")
     elif is_first:
         clearing.in_the_way.append(CARD)
-    elif course.action != "resume" or not folder.exists(MANIFEST) or CARD not in clearing.ledger.digests:
+    elif action.kind != "resume" or not folder.exists(MANIFEST) or CARD not in clearing.ledger.digests:
         logger.warning(
             f"{folder.url_of(CARD)} has text that beam-tok didn't write, so it stays as it is, and may not describe "
             "this run. For a new card, move it away and run the same command again."
         )
 
 
-def _wanted_tokenizer(draft: Draft, course: Course, folder: Folder) -> dict[str, bytes]:
+def _wanted_tokenizer(draft: Draft, action: LaunchAction, folder: Folder) -> dict[str, bytes]:
     """The main file comes first. There is none yet if the run has still to train it."""
-    if course.plan.tokenizer and (files := draft.tokenizer_files):
+    if action.plan.tokenizer and (files := draft.tokenizer_files):
         converts = files.main == MODEL_FILE and (SETTINGS_FILE not in files.contents or files.is_ours)
         return {files.main: files.content} | files.contents | (transformers_files(files.content) if converts else {})
-    if course.plan.config.tokenizes and Workspace(folder, course.plan.run).trained_tokenizer():
+    if action.plan.config.tokenizes and Workspace(folder, action.plan.run).trained_tokenizer():
         model = folder.read(f"{TOKENIZER}/{MODEL_FILE}")
-        return {MODEL_FILE: model} | transformers_files(model) | (course.plan.chat.files if course.plan.chat else {})
+        return {MODEL_FILE: model} | transformers_files(model) | (action.plan.chat.files if action.plan.chat else {})
     return {}
 
 
-def _clear_tokenizer(clearing: Clearing, draft: Draft, course: Course, folder: Folder) -> None:
-    wanted = {f"{TOKENIZER}/{name}": own for name, own in _wanted_tokenizer(draft, course, folder).items()}
+def _clear_tokenizer(clearing: Clearing, draft: Draft, action: LaunchAction, folder: Folder) -> None:
+    wanted = {f"{TOKENIZER}/{name}": own for name, own in _wanted_tokenizer(draft, action, folder).items()}
     usual = [f"{TOKENIZER}/{name}" for name in ALL_FILES]
-    needs_folder = course.plan.config.tokenizes and (course.action == "start" or not wanted)
+    needs_folder = action.plan.config.tokenizes and (action.kind == "start" or not wanted)
     paths, ledger = list(dict.fromkeys([*wanted, *usual])), clearing.ledger
     for path, content in zip(paths, folder.each(folder.read_if_present, paths), strict=True):
         may_be_ours = ledger.lacks_digests or path in ledger.digests
         if content == wanted.get(path):
             continue
         if not content or ledger.has(path, content):  # a power cut may have emptied both it and the ledger
-            is_obsolete = course.action == "start" or (course.abandons and path not in wanted)
+            is_obsolete = action.kind == "start" or (action.abandons and path not in wanted)
             clearing.remove += [path] * (content is not None and is_obsolete)
-        elif (needs_folder or course.action == "start") and ledger.lacks_digests:
+        elif (needs_folder or action.kind == "start") and ledger.lacks_digests:
             clearing.set_aside.append(path)
         elif not needs_folder and path != next(iter(wanted), None) and (_is_json(content) or not may_be_ours):
             clearing.left.append(path)
             continue
         else:
-            (clearing.set_aside if may_be_ours and course.action != "start" else clearing.in_the_way).append(path)
+            (clearing.set_aside if may_be_ours and action.kind != "start" else clearing.in_the_way).append(path)
         if path in wanted:
             clearing.write[path] = wanted[path]
     clearing.left += sorted(folder.sizes(TOKENIZER).keys() - {*wanted, *usual})
@@ -167,9 +167,9 @@ def _is_json(content: bytes) -> bool:
     return False
 
 
-def _files_read(draft: Draft, course: Course) -> list[str]:
+def _files_read(draft: Draft, action: LaunchAction) -> list[str]:
     paths = [file.path for found in draft.found.values() for file in found.files]
-    paths += draft.also_reads if course.action == "start" else ()
+    paths += draft.also_reads if action.kind == "start" else ()
     if (files := draft.tokenizer_files) and (given := draft.plan.config.tokenizer.path):
         url = absolute(given)
         folder = posixpath.dirname(url) if url.lower().endswith((".json", ".model")) else url

@@ -43,8 +43,8 @@ HOW_TO_ABANDON = "To abandon it, take the new files or sources away and run the 
 
 
 @dataclass(frozen=True)
-class Course:
-    action: Literal["start", "resume", "append"]
+class LaunchAction:
+    kind: Literal["start", "resume", "append"]
     plan: Plan  # with its run, and the pages that stay
     new_units: list[Unit]
     retracted: tuple[Unit, ...] = ()  # all that was stored for these must go
@@ -53,7 +53,7 @@ class Course:
     abandons: bool = False  # an unfinished append
 
 
-def choose_course(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> Course:
+def choose_action(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> LaunchAction:
     if overwrite and append:
         raise ConfigError("--overwrite and --append contradict each other. Give one.")
     if any(folder.each(folder.exists, ("", TOKENIZER, WORK, *_needed_folders(draft)))):
@@ -73,7 +73,7 @@ def _needed_folders(draft: Draft) -> list[str]:
     return [*SPLITS, *(name for name, is_used in used.items() if is_used)]
 
 
-def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> Course:
+def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> LaunchAction:
     if old.is_from_older_release:
         raise made_by_older_release(folder)
     workspace = Workspace(folder, old.run)
@@ -95,10 +95,10 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
         return _start(draft)  # the old run failed before it wrote anything, so nothing is lost
 
 
-def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspace, *, append: bool) -> Course:
+def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspace, *, append: bool) -> LaunchAction:
     """Continue from the plan `before` an unfinished append, whose files are no longer the ones that are given."""
     try:
-        course = _go_on(draft, before, workspace, append=append)
+        action = _go_on(draft, before, workspace, append=append)
     except OutputMismatchError as error:
         raise OutputMismatchError(f"{error} An append there is unfinished. {HOW_TO_ABANDON}") from None
     if (owner := read_owner(workspace.folder)) and owner.is_another_live_process:
@@ -109,10 +109,10 @@ def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspac
         if unit.source not in before.sources or unit.number >= before.sources[unit.source].units
     ]
     # Dedup judges a block by those before it, so then no appended block outlasts a change to another.
-    kept = set() if old.judges_together else set(appended) & set(course.new_units)
+    kept = set() if old.judges_together else set(appended) & set(action.new_units)
     replaced, renewed = find_replaced(workspace, kept)
     retracted = _not_kept(appended, kept, replaced)
-    return replace(course, retracted=retracted, renewed=(*course.renewed, *renewed), continues=before, abandons=True)
+    return replace(action, retracted=retracted, renewed=(*action.renewed, *renewed), continues=before, abandons=True)
 
 
 def _not_kept(units: Iterable[Unit], kept: Collection[Unit], replaced: Collection[str]) -> tuple[Unit, ...]:
@@ -128,7 +128,7 @@ def _has_ended(old: Plan, workspace: Workspace) -> bool:
     return workspace.folder.read_if_present(workspace.ended_path) == owner.launch.encode()
 
 
-def _without_plan(draft: Draft, folder: Folder) -> Course:
+def _without_plan(draft: Draft, folder: Folder) -> LaunchAction:
     """A run's name starts with a hash of its plan, so a lost plan can be stored again by the same command."""
     owner, is_finished = read_owner(folder), is_our_manifest(folder.read_if_present(MANIFEST) or b"")
     runs = [run for run, names in stored_runs(folder).items() if names - {"units", "files", "readings", "ended"}]
@@ -141,7 +141,9 @@ def _without_plan(draft: Draft, folder: Folder) -> Course:
             replaced, renewed = find_replaced(Workspace(folder, runs[0]), own.units)
             if replaced:
                 raise _other_input(folder.url, sorted(replaced), "changed")
-            return Course("resume", own.plan.model_copy(update={"run": runs[0]}), own.units, renewed=tuple(renewed))
+            return LaunchAction(
+                "resume", own.plan.model_copy(update={"run": runs[0]}), own.units, renewed=tuple(renewed)
+            )
     if is_finished or runs:
         raise OutputMismatchError(
             f"{folder.url} holds {'a finished' if is_finished else 'an unfinished'} run without its plan: {PLAN} or "
@@ -165,10 +167,10 @@ def _identity(draft: Draft) -> str:
     return identity.hexdigest()
 
 
-def _start(draft: Draft) -> Course:
+def _start(draft: Draft) -> LaunchAction:
     """Even the same command gets a new name, so that no late file of the run before it counts."""
     run = f"{_identity(draft)}-{secrets.token_hex(6)}"
-    return Course("start", draft.plan.model_copy(update={"run": run}), draft.units)
+    return LaunchAction("start", draft.plan.model_copy(update={"run": run}), draft.units)
 
 
 def _old_tokenizer(draft: Draft, old: Plan, workspace: Workspace) -> TokenizerInfo | None:
@@ -180,7 +182,7 @@ def _old_tokenizer(draft: Draft, old: Plan, workspace: Workspace) -> TokenizerIn
     return draft.plan.tokenizer if was_trained else None
 
 
-def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Course:
+def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> LaunchAction:
     url = workspace.folder.url
     if changes := changed_settings(old, draft.plan, _old_tokenizer(draft, old, workspace), appending=append):
         raise OutputMismatchError(
@@ -196,7 +198,7 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
         mended = changed | {s.file.path for unit in old_units for s in unit.spans if s.file.version != UNMEASURED}
         shown = {name: {path: own[path] for path in mended & own.keys()} for name, own in exact.items()}
         units = [with_files(unit, shown[unit.source]) for unit in draft.units]
-        return Course("resume", plan, units, _not_kept(old_units, set(units), changed), renewed)
+        return LaunchAction("resume", plan, units, _not_kept(old_units, set(units), changed), renewed)
     for each in inputs.values():
         for differing, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
             if differing:
@@ -208,14 +210,14 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> Co
         plan = plan.model_copy(update={"first_page": old.pages, "page_digests": {}})
     added = {name: each.added for name, each in inputs.items() if each.added}
     if not added:
-        return Course("resume", plan, moved_units, renewed=renewed)
+        return LaunchAction("resume", plan, moved_units, renewed=renewed)
     if not append:
         raise OutputMismatchError(
             f"The input of {url} has new files: {listed((f.path for files in added.values() for f in files), 3)}. "
             "Take them in with --append, or start anew with --overwrite."
         )
     plan, new_units = _append(draft, plan, added)
-    return Course("append", plan, moved_units + new_units, renewed=renewed, continues=old)
+    return LaunchAction("append", plan, moved_units + new_units, renewed=renewed, continues=old)
 
 
 def _other_input(url: str, paths: Iterable[str], what: str) -> OutputMismatchError:
