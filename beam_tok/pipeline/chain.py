@@ -11,8 +11,8 @@ from typing import Self
 from beam_tok.block import Block
 from beam_tok.config.values import Condition
 from beam_tok.corpus.step import Corpus, CorpusStep, Tokenizing, decide_in_memory
-from beam_tok.curation.chain import Link, Meter, run_step, unmetered, with_dropped_masked
-from beam_tok.curation.steps.filters import only_when
+from beam_tok.curation.run_step import Link, Meter, run_step, unmetered, with_dropped_masked
+from beam_tok.curation.steps.where import only_when
 from beam_tok.output.folder import Folder
 from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.pipeline.plan.workspace import Workspace

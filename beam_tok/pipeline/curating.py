@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from beam_tok.block import Block, Reached
-from beam_tok.curation.chain import without_fields
+from beam_tok.curation.run_step import without_fields
 from beam_tok.errors import RunError
 from beam_tok.pipeline import cache
 from beam_tok.pipeline.own_pipeline import accounted, check_as_read, is_as_read, with_its_progress

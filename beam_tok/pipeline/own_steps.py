@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from beam_tok.block import LOSS, Block, File, Tokens, Unit
-from beam_tok.curation.chain import Link, run_step
+from beam_tok.curation.run_step import Link, run_step
 from beam_tok.curation.user_code import mapping
 from beam_tok.errors import InputError, RunError, listed
 from beam_tok.output.parquet import LABELS, LOSS_MASK

@@ -17,9 +17,10 @@ from beam_tok.corpus.step import CorpusStep
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.curation.step import Step
 from beam_tok.curation.steps.extract import extraction_for
-from beam_tok.curation.steps.filters import FilterWhere, Length, Sample
+from beam_tok.curation.steps.filters import Length, Sample
 from beam_tok.curation.steps.language import Language
 from beam_tok.curation.steps.normalize import Normalize
+from beam_tok.curation.steps.where import FilterWhere
 from beam_tok.curation.user_code import Custom, UserStep
 from beam_tok.errors import ConfigError, listed, suggest
 
@@ -40,7 +41,7 @@ STEPS = {
     "percentile": "beam_tok.corpus.percentile.Percentile",
     "pii": "beam_tok.curation.steps.pii.Pii",
     "repeated_lines": "beam_tok.corpus.repeated_lines.RepeatedLines",
-    "where": "beam_tok.curation.steps.filters.Where",
+    "where": "beam_tok.curation.steps.where.Where",
 }
 
 

@@ -11,7 +11,7 @@ from beam_tok.block import Block
 from beam_tok.config import Config
 from beam_tok.corpus.exchange import Exchange
 from beam_tok.corpus.shuffle import Buckets, Regroup, planned_buckets
-from beam_tok.curation.chain import Meter, unmetered
+from beam_tok.curation.run_step import Meter, unmetered
 from beam_tok.errors import RunError
 from beam_tok.output.manifest import Fit, TokenizerInfo
 from beam_tok.pipeline.chain import Chain

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from beam_tok.block import Block, BlockKey
 from beam_tok.config import NormalizeConfig
-from beam_tok.curation.chain import Link, run_step
 from beam_tok.curation.columns import is_blank
+from beam_tok.curation.run_step import Link, run_step
 from beam_tok.curation.steps.normalize import Normalize, normalized
 from tests.support import write_jsonl
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from beam_tok.block import Block, File, Span, Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.credentials import Access
-from beam_tok.curation.chain import Link, run_chain
 from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
+from beam_tok.curation.run_step import Link, run_chain
 from beam_tok.curation.step import Step
 from beam_tok.curation.steps.extract import Extract, extraction_for
 from beam_tok.curation.user_code import Custom, code_digest

@@ -14,7 +14,7 @@ import pyarrow as pa
 import beam_tok
 from beam_tok.block import DROPPED, EMPTY_TEXT, PARTS, ROW, Block, BlockKey, Unit, means_no_document
 from beam_tok.config import ConfigSource, SourceConfig, load_config
-from beam_tok.curation.chain import Link, changed_rows, step_with_outcome
+from beam_tok.curation.run_step import Link, changed_rows, step_with_outcome
 from beam_tok.curation.step import Finding, Outcome
 from beam_tok.curation.steps.filters import Sample
 from beam_tok.errors import ConfigError, counted, listed, share

@@ -7,7 +7,7 @@ import pytest
 
 from beam_tok.block import PARTS, Block, BlockKey
 from beam_tok.config import NormalizeConfig, load_config
-from beam_tok.curation.chain import Link, run_step
+from beam_tok.curation.run_step import Link, run_step
 from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.curation.steps.pii import Pii
 from beam_tok.curation.user_code import UserStep, mapping

@@ -1,0 +1,108 @@
+"""Conditions on a document's fields: the `where` step, `filter.where`, and the `when` setting of any document step."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from beam_tok.arrays import Mask
+from beam_tok.block import WHERE
+from beam_tok.config.values import Condition, Conditions
+from beam_tok.curation.columns import as_mask
+from beam_tok.curation.step import Finding, Judge, Outcome, Step, field_column
+
+_COMPARISONS = {
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "==": "equal",
+    "!=": "not_equal",
+}
+
+
+class Where(Step):
+    """Drops the documents that fail a condition, under the first one that they fail."""
+
+    name = "where"
+    needs_text = False
+
+    conditions: Annotated[Conditions, Field(min_length=1)]
+
+    @property
+    def tested(self) -> list[Condition]:
+        return [*super().tested, *map(Condition.parse, self.conditions)]
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        return functools.partial(_failing, list(map(Condition.parse, self.conditions)))
+
+
+class FilterWhere(Where):
+    name = "filter.where"
+
+
+def _values(condition: Condition, documents: pa.Table) -> pa.Array:
+    return documents[field_column(condition.column, condition.column_type)].chunk(0)
+
+
+def _passes(condition: Condition, documents: pa.Table) -> Mask:
+    values = _values(condition, documents)
+    if condition.operator in _COMPARISONS:
+        return as_mask(pc.call_function(_COMPARISONS[condition.operator], [values, condition.values[0]]))
+    is_in = as_mask(pc.is_in(values, pa.array(condition.values, values.type)))
+    return is_in if condition.operator == "in" else ~is_in & as_mask(values.is_valid())
+
+
+def _failing(conditions: list[Condition], documents: pa.Table) -> Outcome:
+    fails = np.stack([~_passes(condition, documents) for condition in conditions])
+    first_failed = np.where(fails.any(axis=0), fails.argmax(axis=0), -1)
+    drops: dict[str, Mask] = {}
+    for number, condition in enumerate(conditions):
+        drops[WHERE + condition.column] = (first_failed == number) | drops.get(WHERE + condition.column, False)
+
+    def explain(reason: str, row: int) -> Finding:
+        column, operator, wanted = condition = conditions[first_failed[row]]
+        value = _values(condition, documents)[row]
+        found = repr(value.as_py()) if value.is_valid else "missing"
+        return Finding(f"{column} is {found}; wanted: {operator} {', '.join(map(repr, wanted))}")
+
+    return Outcome(drops, explain=explain)
+
+
+def only_when(conditions: list[Condition], judge: Judge) -> Judge:
+    """Return a judge that leaves alone the documents which fail a condition."""
+
+    def judge_some(documents: pa.Table) -> Outcome:
+        # Saved dropped documents have no fields. Only a step that masks is given those, and it masks them all.
+        known = [each for each in conditions if field_column(each.column, each.column_type) in documents.column_names]
+        chosen = np.logical_and.reduce([np.ones(len(documents), bool), *(_passes(each, documents) for each in known)])
+        if chosen.all():
+            return judge(documents)
+        if not chosen.any():
+            return Outcome()
+        return _among_all(judge(documents.filter(chosen).combine_chunks()), chosen, documents)
+
+    return judge_some if conditions else judge
+
+
+def _among_all(outcome: Outcome, chosen: Mask, documents: pa.Table) -> Outcome:
+    """Turn the outcome for the chosen documents into one for all, in which the others stay as they are."""
+    own_row = np.cumsum(chosen) - 1
+
+    def placed(values: pa.Array, old: pa.Array) -> pa.Array:
+        return pc.replace_with_mask(old.cast(values.type), pa.array(chosen), values)
+
+    explain, details = outcome.explain, outcome.details
+    return replace(
+        outcome,
+        drops={reason: chosen & np.asarray(marks)[own_row] for reason, marks in outcome.drops.items()},
+        text=None if outcome.text is None else placed(outcome.text, documents["text"].chunk(0)),
+        columns={name: placed(values, documents[name].chunk(0)) for name, values in outcome.columns.items()},
+        details=None if details is None else placed(details, pa.nulls(len(documents))),
+        explain=explain and (lambda reason, row: explain(reason, int(own_row[row]))),
+    )
