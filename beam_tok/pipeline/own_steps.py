@@ -21,7 +21,7 @@ from beam_tok.pipeline.saving import keeping_dropped
 from beam_tok.pipeline.worker import Worker
 from beam_tok.sources.formats.base import BadRecord
 from beam_tok.sources.reader import FED
-from beam_tok.sources.records import Placed
+from beam_tok.sources.records import LocatedRecord
 from beam_tok.tokens.fitting import without_lossless
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def group_blocks(worker: Worker, group: tuple[int, Iterable[bytes]], source: str
     file = File(f"ToBlocks group {number}", str(number), 0, "", FED, "none")
     unusable = BadRecord("invalid_record", "is not valid text or JSON.")
 
-    def records() -> Iterator[Placed]:
+    def records() -> Iterator[LocatedRecord]:
         for row, content in enumerate(sorted(filter(None, contents), key=xxhash.xxh3_128_digest)):
             yield file, row, unusable if content == b"null" else orjson.loads(content)
 

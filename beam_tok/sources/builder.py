@@ -16,9 +16,7 @@ from beam_tok.block import COLUMN_TYPES, DROPPED, PLACE, ROW, Block, BlockKey, F
 from beam_tok.output.folder import BAD_RECORDS
 from beam_tok.sources.fields import Column, column_value
 from beam_tok.sources.formats.base import BadRecord, Batch, NoDocument
-from beam_tok.sources.records import (
-    has_lines,
-)
+from beam_tok.sources.formats.registry import has_lines
 
 LIGHT = 256  # bytes of a document's columns that never count, so that an id, a URL and a score move no block's end
 _NUMBER = 8

@@ -22,9 +22,10 @@ from beam_tok.output.receipts import OMITTED
 from beam_tok.sources.builder import file_place
 from beam_tok.sources.fields import ABSENT, TextMaker, field_values, is_nan, lookup, missing
 from beam_tok.sources.formats.base import BadLayout, BadRecord, Request
+from beam_tok.sources.formats.registry import has_lines
 from beam_tok.sources.reader import Reader, bad_record_error
-from beam_tok.sources.records import Placed, has_lines
-from beam_tok.sources.sampling import glance
+from beam_tok.sources.records import LocatedRecord
+from beam_tok.sources.sampling import sample_files
 from beam_tok.storage import Storage
 from beam_tok.tokens.chat.coverage import without
 from beam_tok.tokens.chat.messages import BadConversation, Conversation, parse_conversation
@@ -115,7 +116,7 @@ class SegmentReader(Reader):
     def blocks_of(self, records: Iterable[Any], unit: Unit) -> Iterator[Block]:
         files: list[File] = []
 
-        def noted() -> Iterator[Placed]:
+        def noted() -> Iterator[LocatedRecord]:
             for file, position, record in records:
                 if not files or file is not files[-1]:
                     files.append(file)
@@ -141,7 +142,7 @@ def with_chat_field(source: SourceConfig, files: list[File], storage: Storage, m
         chosen = source.model_copy(update={"chat": source.chat.model_copy(update={"field": field})})
         needed = dict.fromkeys((_PROMPT, field) if field == COMPLETION else (field,), "chat.field")
         with contextlib.suppress(ConfigError, InputError):  # the launch's own sample words the error
-            glance(
+            sample_files(
                 files,
                 SegmentReader(chosen, storage, (), 0, max_record_size, skips_bad_records=True),
                 needed,

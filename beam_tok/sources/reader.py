@@ -28,16 +28,15 @@ from beam_tok.sources.fields import (
 )
 from beam_tok.sources.fingerprints import LoggingStorage, ReadLog
 from beam_tok.sources.formats.base import BadLayout, BadRecord, Batch, NoDocument, Record, Request, line_number
-from beam_tok.sources.formats.registry import FORMATS, WEB_FORMATS
+from beam_tok.sources.formats.registry import FORMATS, WEB_FORMATS, has_lines
 from beam_tok.sources.prefetch import fetched
 from beam_tok.sources.records import (
     FileError,
-    Placed,
+    LocatedRecord,
     Read,
     as_text_advice,
     check_head,
     check_unchanged,
-    has_lines,
     is_binary_file,
     open_file,
     read_records,
@@ -61,7 +60,7 @@ def _key(source: SourceConfig) -> Key:
     return tuple(redact_urls(part or "") for part in (source.name, source.dataset, *source.path))
 
 
-def warn_anew(source: SourceConfig, messages: list[str]) -> None:
+def restart_warnings(source: SourceConfig, messages: list[str]) -> None:
     """At a launch, which may not be this process's first."""
     _given[_key(source)].clear()
     for message in messages:
@@ -80,7 +79,7 @@ def warn_once_about(key: Key, message: str) -> None:
 
 
 class Opened(NamedTuple):
-    records: Iterator[Placed]
+    records: Iterator[LocatedRecord]
     stream: IO[bytes]
     stored: IO[bytes]  # beneath the stream
 
@@ -170,7 +169,7 @@ class Reader:
         required = {field: setting for field, setting in request.required.items() if field not in given}
         return with_folder_fields(read_records(stream, replace(request, required=required)), given, request)
 
-    def records(self, unit: Unit) -> Iterator[Placed | tuple[File, Batch]]:
+    def records(self, unit: Unit) -> Iterator[LocatedRecord | tuple[File, Batch]]:
         ahead = 0 if self.source.limit else self.block_size
         for number, (span, given) in enumerate(fetched(unit, self.storage, ahead)):
             storage = LoggingStorage(log=self.log, span=number) if self.log and is_local(span.file.path) else given
@@ -179,7 +178,7 @@ class Reader:
             if span.file.size > _ONE_READ:  # it may have been replaced between two reads
                 check_unchanged(span.file, storage)
 
-    def _of_span(self, request: Request, storage: Storage) -> Iterator[Placed | tuple[File, Batch]]:
+    def _of_span(self, request: Request, storage: Storage) -> Iterator[LocatedRecord | tuple[File, Batch]]:
         file = request.span.file
         read_batches = None if file.members or self.folder_fields(file) else FORMATS[file.format].read_batches
         if read_batches is None or self.source.limit or not plain_field(self.source):
@@ -196,7 +195,7 @@ class Reader:
         with contextlib.closing(self.records(unit)) as records:  # type: ignore[type-var]
             yield from self.blocks_of(_limited(records, limit) if (limit := self.source.limit) else records, unit)
 
-    def blocks_of(self, records: Iterable[Placed | tuple[File, Batch]], unit: Unit) -> Iterator[Block]:
+    def blocks_of(self, records: Iterable[LocatedRecord | tuple[File, Batch]], unit: Unit) -> Iterator[Block]:
         """A block ends with the record that fills `block_size`, with text or with columns. An empty unit gives one."""
         room = min(self.block_size, unit.size) + _SLACK
 
@@ -208,7 +207,7 @@ class Reader:
         file, text_of = None, self.text_maker()
         document: Document | BadRecord
 
-        def unless_added_whole(items: Iterable[Placed | tuple[File, Batch]]) -> Iterator[Placed]:
+        def unless_added_whole(items: Iterable[LocatedRecord | tuple[File, Batch]]) -> Iterator[LocatedRecord]:
             for item in items:
                 if len(item) == 3:
                     yield item
@@ -256,7 +255,7 @@ class Reader:
         return text, id_of(record, self.source) or xxhash.xxh3_128_hexdigest(text), values
 
 
-def _limited(records: Iterable[Any], limit: int) -> Iterator[Placed]:
+def _limited(records: Iterable[Any], limit: int) -> Iterator[LocatedRecord]:
     """Records that hold no document don't count."""
     count = 0
     for placed in records:

@@ -13,7 +13,7 @@ from beam_tok.block import UNMEASURED, File
 from beam_tok.config import SourceConfig
 from beam_tok.errors import InputError
 from beam_tok.sources.formats.base import BadFile, BadRecord, Record, Request
-from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name
+from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, has_lines, is_streamed
 from beam_tok.sources.selection import has_extension
 from beam_tok.sources.streams import (
     BINARY_HEAD_SIZE,
@@ -34,7 +34,7 @@ from beam_tok.storage import Entry, Storage
 from beam_tok.storage.remote import StoreError
 
 # The file or member that a record came from, its position there, and the record.
-Placed = tuple[File, int, Mapping[str, Any] | BadRecord]
+LocatedRecord = tuple[File, int, Mapping[str, Any] | BadRecord]
 Read = Callable[[IO[bytes], Request], Iterator[Record]]
 
 
@@ -49,12 +49,6 @@ class FileError(InputError):
 def stored_path(file: File) -> str:
     """The path of what the user can replace: the file itself, or the archive that holds it."""
     return file.within.archive.path if file.within else file.path
-
-
-def is_streamed(file: File) -> bool:
-    """Whether it is read from start to end, and so may be compressed."""
-    format = FORMATS.get(file.format)
-    return format.is_text or format.is_stream if format else file.format != "zip"
 
 
 def encoding_of(file: File, source: SourceConfig) -> str:
@@ -158,11 +152,6 @@ def _explain(error: Exception, file: File, source: SourceConfig) -> str | None:
     return None
 
 
-def has_lines(file: File) -> bool:
-    """Whether a position in the file is a byte offset rather than a row."""
-    return file.format in FORMATS and FORMATS[file.format].is_text
-
-
 def _stat(file: File, storage: Storage) -> Entry | None:
     try:
         return storage.stat(file.path)
@@ -184,7 +173,7 @@ def check_unchanged(file: File, storage: Storage) -> None:
     if file.path.startswith("hf://"):  # pinned to a commit
         return
     entry = _stat(file, storage)
-    if entry is not None and (entry.size or 0) == file.size and entry.has_version(file.version):
+    if entry is not None and (entry.size or 0) == file.size and entry.version in (file.version, ""):
         return
     if entry is None and file.version == "missing":
         return  # a broken link: opening it says so

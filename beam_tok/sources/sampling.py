@@ -25,10 +25,10 @@ from beam_tok.sources.fields import (
     type_of,
 )
 from beam_tok.sources.formats.base import BadRecord, MissingField, NoDocument, Request
-from beam_tok.sources.formats.registry import FORMATS
+from beam_tok.sources.formats.registry import FORMATS, has_lines
 from beam_tok.sources.prefetch import rehearsed
 from beam_tok.sources.reader import Reader, bad_record_error, open_records
-from beam_tok.sources.records import FileError, Placed, has_lines
+from beam_tok.sources.records import FileError, LocatedRecord
 from beam_tok.sources.selection import formats_in
 from beam_tok.storage import Storage
 
@@ -89,8 +89,8 @@ _PATIENCE = 16  # how many times further to read while a field, or the compressi
 
 
 @dataclass
-class Glance:
-    records: list[Placed] = field(default_factory=list)
+class FileSample:
+    records: list[LocatedRecord] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     text_size: int = 0
     stored_size: float = 0  # that those records take in their files
@@ -102,26 +102,26 @@ class Glance:
         return self.text_size / self.stored_size if self.stored_size else 1.0
 
 
-def glance(
-    files: list[File], reader: Reader, named: Mapping[str, str], text_size: int, *, weighs: bool = False
-) -> Glance:
+def sample_files(
+    files: list[File], reader: Reader, named: Mapping[str, str], text_size: int, *, measures_ratio: bool = False
+) -> FileSample:
     """Read about `text_size` bytes of text from the starts of files spread over the source.
 
-    `named` maps each field that must exist to the setting that names it. With `weighs`, a compressed file is read
-    until its ratio is known.
+    `named` maps each field that must exist to the setting that names it. With `measures_ratio`, a compressed file is
+    read until its compression ratio is known.
     """
     check_settings(files, reader.source)
     typical = sorted(file.size for file in files)[len(files) // 2]
     count = min(len(files), max(_FILES, min(text_size // (4 * typical + 1), 200)))
     # With a limit, later files may never be read.
     chosen = files[:1] if reader.source.limit else [files[n * len(files) // count] for n in range(count)]
-    seen = Glance()
+    seen = FileSample()
 
-    def look(file: File, storage: Storage, into: Glance) -> None:
+    def look(file: File, storage: Storage, into: FileSample) -> None:
         request = replace(reader.request(Span(file), into.warnings.append), required=named)
-        _look_into(request, replace(reader, storage=storage), into, text_size // len(chosen), weighs)
+        _look_into(request, replace(reader, storage=storage), into, text_size // len(chosen), measures_ratio)
 
-    for file, storage in rehearsed(chosen, reader.storage, lambda file, storage: look(file, storage, Glance())):
+    for file, storage in rehearsed(chosen, reader.storage, lambda file, storage: look(file, storage, FileSample())):
         before = len(seen.records)
         try:
             look(file, storage, seen)
@@ -138,7 +138,7 @@ def glance(
     return seen
 
 
-def _look_into(request: Request, reader: Reader, seen: Glance, wanted_size: int, weighs: bool) -> None:
+def _look_into(request: Request, reader: Reader, seen: FileSample, wanted_size: int, measures_ratio: bool) -> None:
     file = request.span.file
     count_rows = None if file.members else FORMATS[file.format].count_rows
     is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and has_lines(file)
@@ -157,7 +157,7 @@ def _look_into(request: Request, reader: Reader, seen: Glance, wanted_size: int,
                 held += max(_rough_size(record) - len(text) - LIGHT, 0)
             if stored.tell() != fetched:  # a decompressor reads far ahead, but only once it has used up what it had
                 pace, fetched = fetched / max(size, 1), stored.tell()
-            is_weighed = pace or not weighs or file.compression == "none"
+            is_weighed = pace or not measures_ratio or file.compression == "none"
             effort = 1 if is_weighed and all(name in seen.types for name in request.required) else _PATIENCE
             # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
             is_far = (position if has_lines(file) else held) > wanted_size * _PATIENCE
@@ -177,7 +177,7 @@ def _look_into(request: Request, reader: Reader, seen: Glance, wanted_size: int,
     seen.stored_size += file.size * min(share_read, 1)
 
 
-def _note_folders(files: list[File], reader: Reader, seen: Glance) -> None:
+def _note_folders(files: list[File], reader: Reader, seen: FileSample) -> None:
     """The paths show every value, also those of files that are not looked into."""
     for file in {file.path.rpartition("/")[0]: file for file in files if "=" in file.path}.values():
         for name, value in reader.folder_fields(file).items():
@@ -192,7 +192,7 @@ def _rough_size(value: Any) -> int:
     return 8
 
 
-def _note(record: Mapping[str, Any], request: Request, seen: Glance, text_of: TextMaker) -> bytes:
+def _note(record: Mapping[str, Any], request: Request, seen: FileSample, text_of: TextMaker) -> bytes:
     for name in request.required:
         if (value := lookup(record, name)) is not ABSENT:
             seen.types[name].update(() if value is None else (type_of(value),))
@@ -202,11 +202,11 @@ def _note(record: Mapping[str, Any], request: Request, seen: Glance, text_of: Te
         return b""
 
 
-def _objects(seen: Glance) -> Iterator[tuple[File, Mapping[str, Any]]]:
+def _objects(seen: FileSample) -> Iterator[tuple[File, Mapping[str, Any]]]:
     return ((file, record) for file, _, record in seen.records if not isinstance(record, BadRecord))
 
 
-def _check_fields(seen: Glance, named: Mapping[str, str], reader: Reader) -> None:
+def _check_fields(seen: FileSample, named: Mapping[str, str], reader: Reader) -> None:
     first = next(_objects(seen), None)
     for name, setting in named.items():
         if first and name not in seen.types:

@@ -82,10 +82,6 @@ class Entry(NamedTuple):
     path: str
     size: int | None  # None: a server that doesn't say
     version: str
-    etag: str = ""  # which the first releases took as the version, where a store has both
-
-    def has_version(self, version: str) -> bool:
-        return self.version in (version, "") or (bool(version) and version == self.etag)
 
 
 @dataclass(frozen=True)
@@ -113,10 +109,14 @@ class Storage:
                 return None
             return Entry(url, status.st_size, str(status.st_mtime_ns)) if S_ISREG(status.st_mode) else None
         try:
-            info = self._call(url, lambda filesystem, path: filesystem.info(path))
+            info = self.metadata(url)
         except FileNotFoundError:
             return None
         return _remote_entry(url, info) if info["type"] == "file" else None
+
+    def metadata(self, url: str) -> Mapping[str, Any]:
+        """Return all that a remote store reports about a path, under the store's own keys."""
+        return self._call(url, lambda filesystem, path: filesystem.info(path))
 
     def find(self, folder: str) -> list[Entry]:
         """All files below a folder, following links. A missing folder has none."""
@@ -287,7 +287,7 @@ def _local_entry(path: str) -> Entry:
 
 def _remote_entry(url: str, info: Mapping[str, Any]) -> Entry:
     version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
-    return Entry(url, info.get("size"), version, str(info.get("etag", "")).strip('"'))
+    return Entry(url, info.get("size"), version)
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[Entry]:

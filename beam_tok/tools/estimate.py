@@ -25,7 +25,7 @@ from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.plan.resume import choose_action
 from beam_tok.pipeline.plan.step_files import extracted
 from beam_tok.pipeline.reading import unit_blocks
-from beam_tok.sources.sampling import glance
+from beam_tok.sources.sampling import sample_files
 from beam_tok.tokens.documents import Encoders
 from beam_tok.tokens.fitting import with_ids
 
@@ -109,7 +109,7 @@ def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
         whole = sum(text_size(file, found.expansion) for file in found.files)
         return [block], whole / max(block.text_sizes.sum(), 1)
     size = _HTML_SAMPLE_SIZE if extraction_for(reader.source) else _SAMPLE_SIZE
-    seen = glance(found.files, reader, {}, size, weighs=True)
+    seen = sample_files(found.files, reader, {}, size, measures_ratio=True)
     blocks = list(reader.blocks_of(seen.records, Unit(name, 0, (), 0)))
     return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
 

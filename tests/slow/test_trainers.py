@@ -10,7 +10,7 @@ from tests.support import ROOT, make_texts, run_job, tokenizer_folder, write_jso
 from tests.tokens.chat.support import assistant, user
 
 # Beam is left out on purpose: a trainer's machine doesn't need it.
-PACKAGES = ("torch", "torchdata", "transformers", "trl", "sentencepiece", "orjson", "pydantic", "tenacity")
+PACKAGES = ("torch", "torchdata", "transformers", "trl", "sentencepiece", "orjson", "pydantic")
 
 
 @pytest.fixture(scope="module")

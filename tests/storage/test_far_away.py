@@ -255,7 +255,4 @@ def test_a_cloud_storage_object_is_known_by_its_generation():
         _remote_entry("gs://b/a", {"size": 1, "generation": generation, "etag": etag})
         for generation, etag in (("17", "CAE="), ("17", "CAI="), ("18", "DAE="))
     )
-    assert edited.has_version(before.version)
-    assert not replaced.has_version(before.version)
-    assert before.has_version("CAE=")  # as the first releases stored it
-    assert not replaced.has_version("CAE=")
+    assert edited.version == before.version != replaced.version

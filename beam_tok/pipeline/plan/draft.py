@@ -30,8 +30,8 @@ from beam_tok.sources.fields import Column
 from beam_tok.sources.hub.resolve import one_commit_each, partial_warning
 from beam_tok.sources.hub.source import as_card_says
 from beam_tok.sources.listing import list_files
-from beam_tok.sources.reader import warn_anew
-from beam_tok.sources.sampling import glance
+from beam_tok.sources.reader import restart_warnings
+from beam_tok.sources.sampling import sample_files
 from beam_tok.sources.stored_tokens import stored_types
 from beam_tok.storage import absolute
 from beam_tok.tokens.added_tokens import with_tokens
@@ -198,8 +198,8 @@ def _look_at(
     columns = tuple(Column(field, field, "string") for field in named)
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
-    seen = glance(files, reader, named, _GLANCE_SIZE)
-    warn_anew(source, seen.warnings)
+    seen = sample_files(files, reader, named, _GLANCE_SIZE)
+    restart_warnings(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
     record_size = seen.text_size / max(len(seen.records), 1)
     source = pages.with_extractor(source, files, seen)

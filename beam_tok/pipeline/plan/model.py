@@ -22,9 +22,8 @@ from beam_tok.output.manifest import Stored, TokenizerInfo
 from beam_tok.pipeline.steps import Listed, deciding_steps, list_steps, of_source
 from beam_tok.sources.conversations import reader_class
 from beam_tok.sources.fields import Column
-from beam_tok.sources.formats.registry import FORMATS
+from beam_tok.sources.formats.registry import FORMATS, has_lines
 from beam_tok.sources.reader import Reader
-from beam_tok.sources.records import has_lines
 from beam_tok.sources.selection import COMPRESSION_RATIO, PassedOver
 from beam_tok.tokens.chat.files import Chat
 from beam_tok.tokens.files import TokenizerFiles

@@ -21,7 +21,7 @@ from beam_tok.pipeline.plan.step_files import StepFiles, filter_code
 from beam_tok.pipeline.plan.workspace import DamagedPlanError, Workspace, as_first_read, read_plan
 from beam_tok.sources.hub.resolve import one_commit_each
 from beam_tok.sources.listing import list_files
-from beam_tok.storage import Storage, absolute
+from beam_tok.storage import Storage, absolute, protocol_of
 from beam_tok.tokens.added_tokens import with_tokens
 from beam_tok.tokens.files import fetch_tokenizer
 
@@ -132,9 +132,12 @@ def _is_same(file: File, storage: Storage) -> bool:
     """The first release knew a Cloud Storage object by another version than a listing now gives."""
     try:
         entry = storage.stat(file.path)
+        etag = storage.metadata(file.path).get("etag") if entry and protocol_of(file.path) == "gs" else None
     except OSError as error:
         raise ConfigError(f"Can't look at {file.path}: {error}. Check your access to it.") from error
-    return entry is not None and entry.size == file.size and entry.has_version(file.version)
+    if entry is None or entry.size != file.size:
+        return False
+    return entry.version in (file.version, "") or str(etag).strip('"') == file.version
 
 
 def _changed_dependencies(

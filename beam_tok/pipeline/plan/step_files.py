@@ -28,7 +28,7 @@ from beam_tok.sources.formats.registry import PAGE_FORMATS, describe_name
 from beam_tok.sources.hub.source import as_card_says
 from beam_tok.sources.listing import list_files
 from beam_tok.sources.reader import Reader
-from beam_tok.sources.sampling import Glance, glance
+from beam_tok.sources.sampling import FileSample, sample_files
 from beam_tok.sources.selection import formats_in
 from beam_tok.sources.streams import as_utf8, open_stored
 from beam_tok.storage import absolute
@@ -44,7 +44,7 @@ _USUAL_TEXT_SHARE = 0.03
 _BLOCKS_IN_ONE = 4  # 30 would give shards of the usual size, but take a gigabyte for each block
 
 
-def with_extractor(source: SourceConfig, files: list[File], seen: Glance) -> SourceConfig:
+def with_extractor(source: SourceConfig, files: list[File], seen: FileSample) -> SourceConfig:
     """The source with its default spelled out. The step takes all of a source's documents for HTML, or none."""
     formats = {file.format: file for file, _, record in seen.records if not isinstance(record, BadRecord)}
     formats = formats_in(files, source) | formats
@@ -67,7 +67,7 @@ def extracted(blocks: Iterable[Block], source: SourceConfig) -> Iterable[Block]:
     return (run_chain(block, links) for block in blocks) if links else blocks
 
 
-def text_share(source: SourceConfig, reader: Reader, seen: Glance) -> float:
+def text_share(source: SourceConfig, reader: Reader, seen: FileSample) -> float:
     """About how much of what is read is left after extraction. The quick extractor tells that for both."""
     if not extraction_for(source):
         return 1
@@ -149,7 +149,7 @@ class _Launch:
         most = self.config.max_record_size
         reader = reader_class(source)(source, storage, (), DEFAULT_BLOCK_SIZE, most, skips_bad_records=False)
         own_id = {source.id_field: "id_field"} if source.id_field else {}
-        seen = glance(files, reader, text_fields(source) | own_id, _GLANCE_SIZE)
+        seen = sample_files(files, reader, text_fields(source) | own_id, _GLANCE_SIZE)
         blocks = reader.blocks(Unit(source.name, 0, tuple(map(Span, files)), DEFAULT_BLOCK_SIZE))
         for block in extracted(blocks, with_extractor(source, files, seen)):
             yield block.table.select(["id", "text"])

@@ -18,8 +18,8 @@ from beam_tok.sources import streams
 from beam_tok.sources.archives.tar_zip import CHUNK, Allowance, NextChunk, Part, drain, read_tar, read_zip
 from beam_tok.sources.formats.base import BadFile, BadRecord, NoDocument, Request
 from beam_tok.sources.formats.json_parser import parse_object
-from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, may_hide_tar
-from beam_tok.sources.records import Placed, Read, encoding_of, explained, is_streamed
+from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, is_streamed, may_hide_tar
+from beam_tok.sources.records import LocatedRecord, Read, encoding_of, explained
 from beam_tok.sources.selection import (
     MAIN_KIND_SHARE,
     Listed,
@@ -55,7 +55,7 @@ def are_samples(names: Iterable[str]) -> bool:
 @dataclass
 class _Sample:
     key: str
-    halves: dict[str, Placed] = field(default_factory=dict)
+    halves: dict[str, LocatedRecord] = field(default_factory=dict)
     size: int = 0
 
 
@@ -68,7 +68,7 @@ class Samples:
         self._open: dict[str, _Sample] = {}
         self._size = 0
 
-    def add(self, key: str, kind: str, half: Placed, size: int) -> Iterator[Placed]:
+    def add(self, key: str, kind: str, half: LocatedRecord, size: int) -> Iterator[LocatedRecord]:
         """Yield the records that need wait no longer."""
         sample = self._open.get(key)
         if sample is None or kind in sample.halves:
@@ -80,14 +80,14 @@ class Samples:
         while self._waiting and (len(self._waiting[0].halves) == 2 or self._is_full()):
             yield self._first()
 
-    def rest(self) -> Iterator[Placed]:
+    def rest(self) -> Iterator[LocatedRecord]:
         while self._waiting:
             yield self._first()
 
     def _is_full(self) -> bool:
         return len(self._waiting) > (MOST_WAITING if self._size <= _MOST_WAITING_BYTES else 1)
 
-    def _first(self) -> Placed:
+    def _first(self) -> LocatedRecord:
         sample = self._waiting.popleft()
         self._size -= sample.size
         if self._open.get(sample.key) is sample:
@@ -102,7 +102,7 @@ class Samples:
             return beside, 0, fields
         return file, position, self._joined(text, fields)
 
-    def _without_text(self, file: File) -> Placed:
+    def _without_text(self, file: File) -> LocatedRecord:
         self._request.warn(
             f"{self._request.span.file.path} has .json members with no .txt near them, which are skipped. "
             "If their texts lie elsewhere in it, pack it again with `tar --sort=name`."
@@ -274,7 +274,7 @@ _NAMES_REMEMBERED = 100_000
 
 def read_archive(
     stream: IO[bytes], stored: IO[bytes], choice: Members, request: Request, read: Read
-) -> Generator[Placed]:
+) -> Generator[LocatedRecord]:
     walk = Walk(request.span.file, choice, request.source, stored)
     samples, watch, tables = Samples(request), _Watch(request, choice), _Tables()
     for member in walk.members(stream):
@@ -293,7 +293,7 @@ def read_archive(
     watch.finish()
 
 
-def _read_half(member: Member, kind: str, request: Request, read: Read) -> tuple[Placed, int]:
+def _read_half(member: Member, kind: str, request: Request, read: Read) -> tuple[LocatedRecord, int]:
     """Its one record, and the memory that this takes."""
     own = replace(request, span=Span(member.file))
     with member.open() as stream:

@@ -2,6 +2,7 @@
 
 import re
 
+from beam_tok.block import File
 from beam_tok.config import SourceConfig
 from beam_tok.sources.formats.columnar import ARROW, PARQUET
 from beam_tok.sources.formats.csv import CSV, TSV
@@ -63,3 +64,14 @@ def may_hide_tar(name: str) -> bool:
     """Whether it is compressed and doesn't say what it holds, as OpenWebText's urlsf_subset00-1_data.xz."""
     _, format, packing = describe_name(name)
     return format is None and packing != "none" and not archive_named(name)
+
+
+def has_lines(file: File) -> bool:
+    """Whether a position in the file is a byte offset rather than a row."""
+    return file.format in FORMATS and FORMATS[file.format].is_text
+
+
+def is_streamed(file: File) -> bool:
+    """Whether it is read from start to end, and so may be compressed."""
+    format = FORMATS.get(file.format)
+    return format.is_text or format.is_stream if format else file.format != "zip"

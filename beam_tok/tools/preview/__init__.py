@@ -23,7 +23,7 @@ from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan, cut_units
 from beam_tok.pipeline.reading import unit_blocks
-from beam_tok.sources.records import has_lines
+from beam_tok.sources.formats.registry import has_lines
 from beam_tok.storage import join
 from beam_tok.storage.urls import real_places
 from beam_tok.tools.pages.examples import Example, Stage, difference, excerpt
