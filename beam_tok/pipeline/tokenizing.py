@@ -41,6 +41,9 @@ from beam_tok.tokens.fitting import with_ids
 from beam_tok.tokens.lost_text import count_unknown
 from beam_tok.tokens.packing import Pieces, build_rows, lay_out, reorder_rows, without_lossless_end
 
+# A failure's own message says what to do about `template_omits`.
+_ADVICE = {TEMPLATE_OMITS: "", "template_rejects": " Repair it, or set tokenizer.chat_template to one that takes it."}
+
 
 def _with_all_steps(worker: Worker, block: Block) -> Block:
     """A user's pipeline may have left out Normalize, and its own steps may have emptied texts."""
@@ -80,7 +83,7 @@ def _without_failures(worker: Worker, block: Block) -> tuple[Block, Tokens]:
     if not failures:
         return block, tokens
     found = {
-        row: BadRecord(why, f"can't be tokenized: {what}." + ("" if why == TEMPLATE_OMITS else " Repair it."))
+        row: BadRecord(why, f"can't be tokenized: {what}." + _ADVICE.get(why, " Repair it."))
         for row, (why, what) in failures.items()
     }
     with worker.noting_bad_file():

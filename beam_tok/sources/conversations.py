@@ -32,7 +32,7 @@ from beam_tok.tokens.chat.messages import BadConversation, Conversation, parse_c
 from beam_tok.tokens.chat.texts import Pair, joined_texts, parts_in
 
 TOOLS, _FUNCTIONS, VARIABLES = "tools", "functions", "chat_template_kwargs"
-_PROMPT, COMPLETION = "prompt", "completion"
+_PROMPT, COMPLETION, _DOCUMENTS = "prompt", "completion", "documents"
 _MESSAGES = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:', re.DOTALL)
 _SAMPLE_SIZE = 10_000  # bytes
 _FILE = TypeAdapter(File, config={"defer_build": True})
@@ -50,21 +50,40 @@ def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, A
     is_pair = chat.field in (_PROMPT, COMPLETION) or (chat.field == "messages" and messages in (ABSENT, None))
     if is_pair and (completion := beside(COMPLETION)) and beside(_PROMPT):
         messages, prompt = _as_messages(completion, "assistant"), _as_messages(beside(_PROMPT), "user")
+    elif beside(COMPLETION) and _ends_with_question(messages):
+        messages, prompt = _as_messages(beside(COMPLETION), "assistant"), messages
     if messages is ABSENT:
         raise missing(record, chat.field, "chat.field", source)
     try:
         parsed = parse_conversation(
             messages,
             beside(TOOLS),
-            beside(chat.system_field),
+            next(filter(None, map(beside, _system_fields(chat))), None),
             prompt=prompt,
             functions=beside(_FUNCTIONS),
             variables=beside(VARIABLES),
+            documents=documents if _are_passages(documents := beside(_DOCUMENTS)) else None,
             from_structs=type(record) is _Row,
         )
         return parsed.to_json().decode()
     except BadConversation as bad:
         raise BadRecord(bad.reason, f"holds no sound conversation: {bad.args[0]}. Repair it.") from None
+
+
+def _system_fields(chat: ChatConfig) -> tuple[str, ...]:
+    return ("system", "system_prompt") if chat.system_field == "system" else (chat.system_field,)
+
+
+def _ends_with_question(messages: Any) -> bool:
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return isinstance(last, dict) and (last.get("role") or last.get("from")) in ("user", "human", "tool")
+
+
+def _are_passages(given: Any) -> bool:
+    """Tell whether a field `documents` holds objects, as `transformers` takes them, and not a count or ids."""
+    if isinstance(given, str):
+        return given.replace(" ", "").startswith("[{")
+    return isinstance(given, list) and bool(given) and isinstance(given[0], dict)
 
 
 def _as_messages(given: Any, role: str) -> Any:
@@ -109,8 +128,8 @@ class SegmentReader(Reader):
         request = super().request(span, warn)
         if (chat := self.source.chat) is None:
             return request
-        pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else ()
-        beside = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, chat.system_field, *pair))
+        pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else (COMPLETION,)
+        beside = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, _DOCUMENTS, *_system_fields(chat), *pair))
         return replace(request, wanted=(*request.wanted, *beside))
 
     def blocks_of(self, records: Iterable[Any], unit: Unit) -> Iterator[Block]:

@@ -223,6 +223,27 @@ def test_calls_differ_by_name_and_by_any_argument(method):
     assert dedup(records, method=method).dropped == {5: ("duplicate", 0)}
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda call: {"function_calls": call},
+        lambda call: {"content": f"Let me look.\n<tool_call>\n{call}\n</tool_call>"},
+        lambda call: {"content": f"<functioncall> {call}"},
+    ],
+)
+def test_calls_that_are_stored_as_text_differ_too(answer):
+    question = {"role": "user", "content": " ".join(LATIN[:500])}
+    answers = [{"role": "assistant", **answer(f'{{"name": "pay", "arguments": {{"sum": {n}}}}}')} for n in (5, 6, 5)]
+    assert dedup([Conversation([question, each]) for each in answers]).dropped == {2: ("duplicate", 0)}
+
+
+def test_forms_of_a_conversation_that_give_the_same_tokens_are_exact_copies():
+    forms = [{"a": 1, "b": "é"}, '{"a": 1, "b": "é"}', '{"b":"\\u00e9","a":1}']
+    records = [conversation("q", "", call={"function": {"name": "f", "arguments": form}}) for form in forms]
+    records += [conversation("q", "a"), conversation([{"type": "text", "text": "q"}], "a")]
+    assert dedup(records, method="exact").dropped == {1: ("duplicate", 0), 2: ("duplicate", 0), 4: ("duplicate", 3)}
+
+
 def test_conversations_that_differ_in_a_calls_id_or_a_short_system_prompt_are_near_copies():
     question, function = " ".join(LATIN[:500]), {"name": "pay", "arguments": {}}
     records = [

@@ -1,5 +1,7 @@
 """What dedup compares: a document's text, or all that a conversation or a pair holds for the model."""
 
+import json
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,8 +15,20 @@ from numpy.typing import NDArray
 from beam_tok.block import PARTS, Block
 from beam_tok.corpus.dedup.minhash import Bands, signatures
 from beam_tok.seeded import content_hashes
-from beam_tok.tokens.chat.messages import REASONING_FIELDS, Message
+from beam_tok.tokens.chat.messages import (
+    CALL_FIELDS,
+    REASONING_FIELDS,
+    SYSTEM_ROLES,
+    Message,
+    function_of,
+    is_text_parts,
+    parse_arguments,
+    with_arguments,
+)
 from beam_tok.tokens.chat.texts import Pair, Parts, parts_in
+
+# Many data sets keep a call in the answer's text, after a tag such as <tool_call> or <functioncall>.
+_CALL_IN_TEXT = re.compile(r"<(?:tool|function)_?calls?>(.*?)(?=</(?:tool|function)_?calls?>|\Z)", re.DOTALL)
 
 
 class Fingerprints(NamedTuple):
@@ -33,7 +47,7 @@ class _Sections(NamedTuple):
 
 def fingerprints(block: Block, bands: Bands | None, salt: int) -> Fingerprints:
     """Hash a block's documents and, with `bands`, sign them. Documents with different salts never match."""
-    records = parts_in(block.array(PARTS)) if PARTS in block.table.column_names else None
+    records = list(map(_canonical, parts_in(block.array(PARTS)))) if PARTS in block.table.column_names else None
     hashes = content_hashes(block) if records is None else _hashes(records)
     hashes[:, 0] ^= np.uint64(salt)
     if bands is None:
@@ -57,6 +71,27 @@ def _hashes(records: list[Parts]) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), ">u8").astype(np.uint64).reshape(-1, 2)
 
 
+def _canonical(record: Parts) -> Parts:
+    """Return a record in one form, where several give the same tokens: arguments are parsed, and text parts joined."""
+    if isinstance(record, Pair):
+        return record
+    return record._replace(messages=[_canonical_message(message) for message in record.messages])
+
+
+def _canonical_message(message: Message) -> Message:
+    if is_text_parts(message.get("content")):
+        message = message | {"content": "".join(part["text"] for part in message["content"])}
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": [with_arguments(call, _parsed) for call in calls]}
+    return message
+
+
+def _parsed(value: Any) -> Any:
+    """Return JSON text and the equal object as the same text."""
+    parsed = parse_arguments(value) if isinstance(value, str) else value
+    return value if parsed is None else json.dumps(parsed, sort_keys=True, ensure_ascii=False)
+
+
 def _json(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
 
@@ -71,15 +106,22 @@ def _sections(record: Parts) -> _Sections:
     if isinstance(record, Pair):
         for field, value in record.values.items():
             (setting if field.lower().startswith("system") else turns).append(value)
-        return _Sections("\n".join(turns), "\n".join(setting), b"")
-    setting += [_text(each) for each in record[1:] if each]
-    for message in record.messages:
-        (setting if message["role"] in ("system", "developer") else turns).extend(_texts(message))
-    # A call's id is left out, since it differs between copies.
-    functions = [call.get("function", call) for message in record.messages for call in message.get("tool_calls", ())]
-    calls = [(function["name"], function.get("arguments")) for function in functions]
+        calls = [call for field in record.answers for call in _calls_in_text(record.values[field])]
+    else:
+        setting += [_text(each) for each in (record.tools, record.variables) if each]
+        for message in record.messages:
+            texts = [_text(message[field]) for field in (*REASONING_FIELDS, "content") if message.get(field)]
+            (setting if message["role"] in SYSTEM_ROLES else turns).extend(texts)
+        calls = [call for message in record.messages if message["role"] == "assistant" for call in _calls_of(message)]
     return _Sections("\n".join(turns), "\n".join(setting), _json(calls) if calls else b"")
 
 
-def _texts(message: Message) -> list[str]:
-    return [_text(message[field]) for field in (*REASONING_FIELDS, "content") if message.get(field) is not None]
+def _calls_of(answer: Message) -> list[Any]:
+    """Return the name and arguments of each call. Its id is left out, since that differs between copies."""
+    calls = [(each["name"], each.get("arguments")) for each in map(function_of, answer.get("tool_calls", ()))]
+    as_text = [answer[field] for field in CALL_FIELDS if field != "tool_calls" and field in answer]
+    return [*calls, *as_text, *_calls_in_text(_text(answer.get("content", "")))]
+
+
+def _calls_in_text(answer: str) -> list[str]:
+    return [_parsed(call.strip()) for call in _CALL_IN_TEXT.findall(answer)]

@@ -44,7 +44,8 @@ def split_reasoning(answer: str) -> tuple[str, str, str, str]:
     """Split an answer into an opening tag, reasoning, a closing tag and the rest. The first three may be empty."""
     thought, end, rest = answer.partition(_END_THINK)
     before, start, inside = thought.partition(_THINK)
-    if not end or (start and before.strip()):  # the answer only mentions the tags
+    is_quoted = not start and thought.endswith(tuple("\"'`( ")) and not rest.startswith("\n")
+    if not end or is_quoted or (start and before.strip()):  # the answer only mentions the tags
         return "", "", "", answer
     return (before + start, inside, end, rest) if start else ("", thought, end, rest)
 
@@ -166,23 +167,30 @@ def _teaches(messages: list[Message]) -> bool:
 
 
 def _message_without(message: Message, kinds: Collection[str], counts: Counter[str]) -> Message | None:
-    found: Counter[str] = Counter()
-    new, own = {}, kind_of_content(message)
+    """Return a message without these kinds, or None if it goes as a whole. What is left out is added to `counts`."""
+    removed: Counter[str] = Counter()
+    new, content_kind = {}, kind_of_content(message)
     for field, value in message.items():
         if (kind := _KIND_OF_FIELD.get(field, "")) in kinds:
-            found[kind] += len(value) if isinstance(value, list) else bool(value)
+            removed[kind] += len(value) if isinstance(value, list) else bool(value)
         else:
             new[field] = value
-    if own in kinds and message["role"] != "assistant":
-        counts.update(found + Counter([own]))
-        return None
-    if "content" in new and message["role"] == "assistant":
-        new["content"] = _answer_without(new["content"], {"reasoning", own} & set(kinds), found)
-    has_lost = message["role"] == "assistant" and +found and not any(map(new.get, CALL_FIELDS))
-    if has_lost and not _answer_without(new.get("content", ""), {"reasoning"}, rest := Counter[str]()):
-        found["reasoning"] += rest["reasoning"] + any(map(new.get, REASONING_FIELDS))  # it led to a call that is gone
+    if message["role"] != "assistant":
+        if content_kind in kinds:
+            removed[content_kind], new = removed[content_kind] + 1, {}
+        counts.update(+removed)
+        return new or None
+    if "content" in new:
+        new["content"] = _answer_without(new["content"], {"reasoning", content_kind} & set(kinds), removed)
+    in_content: Counter[str] = Counter()
+    says_something = any(map(new.get, CALL_FIELDS)) or _answer_without(
+        new.get("content", ""), {"reasoning"}, in_content
+    )
+    if removed.total() and not says_something:  # any reasoning that is left led to a call that is gone
+        removed["reasoning"] += in_content["reasoning"] + any(map(new.get, REASONING_FIELDS))
         new = {}
-    counts.update({kind: 1 if kind in ("reasoning", own) else number for kind, number in (+found).items()})
+    # Reasoning and content are counted by answers, however many parts they have.
+    counts.update({kind: 1 if kind in ("reasoning", content_kind) else n for kind, n in removed.items() if n})
     return new or None
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from beam_tok.tokens.chat.loss_mask import probe
+from beam_tok.tokens.chat.loss_mask import ANSWER_WORD, REASONING_WORD, probe
 from beam_tok.tokens.chat.messages import (
     REASONING_FIELDS,
     RESULT_ROLES,
@@ -30,10 +30,11 @@ class Forms:
         self._takes_text, self._takes_parts = self._shows(str), self._shows(_as_parts)
         self._has_thinking_parts = self._takes_parts and self._shows_thinking_parts()
         self._roles = _known_roles(spelled)
+        # The last two facts are found by fitting probes, which reads both of them, so they start with neutral values.
         self._arguments: Callable[[Any], Any] | None = None
         self._needs_thinking_parts = False
         self._arguments = self._form_of_arguments()
-        self._needs_thinking_parts = self._has_thinking_parts and "Zqsaid100x" not in self._output(
+        self._needs_thinking_parts = self._has_thinking_parts and REASONING_WORD not in self._output(
             self._fit(probe("ur"))
         )
 
@@ -97,9 +98,9 @@ class Forms:
 
     def _shows_thinking_parts(self) -> bool:
         question, answer = (message | {"content": _as_parts(message["content"])} for message in probe("ua").messages)
-        answer["content"].insert(0, {"type": "thinking", "thinking": "Zqsaid100x"})
+        answer["content"].insert(0, {"type": "thinking", "thinking": REASONING_WORD})
         text = self._output(Conversation([question, answer]))
-        return "Zqsaid100x" in text and not re.search("[\"']Zqsaid100x", text)  # some print an unknown part as JSON
+        return REASONING_WORD in text and not re.search(f"[\"']{REASONING_WORD}", text)  # some print a part as JSON
 
     def _form_of_arguments(self) -> Callable[[Any], Any] | None:
         """Return how to convert a call's arguments, or None if the template prints an object and its JSON alike."""
@@ -110,7 +111,7 @@ class Forms:
         if of_object == of_json:
             return None
         arguments = call["tool_calls"][0]["function"]["arguments"]
-        is_spliced = _as_json(arguments) in of_json and (repr(arguments) in of_object or "Zqsaid1x" not in of_object)
+        is_spliced = _as_json(arguments) in of_json and (repr(arguments) in of_object or ANSWER_WORD not in of_object)
         return _as_json if is_spliced else _as_object
 
 

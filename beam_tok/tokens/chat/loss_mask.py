@@ -154,7 +154,9 @@ class Turns:
 
 Render = Callable[[Conversation, bool], list[Stretch]]  # the flag asks for the generation prompt
 
+# Made-up words show where a probe's messages end up. The assistant's hold "said", and each has its message's number.
 _WORD = re.compile("Zq(said|heard)[0-9]+x")
+ANSWER_WORD, REASONING_WORD = "Zqsaid1x", "Zqsaid100x"  # of a probe's second message
 _TAG = r"</?[|｜]?[\w▁]+[|｜]?>|\[/?[A-Z_]+\]"  # a tokenizer may lack a template's tokens
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "find", "description": "Zqheard99x", "parameters": _PARAMETERS}}]
@@ -210,7 +212,7 @@ def _rendered(render: Render, kinds: str, *, prompts: bool = False) -> list[Stre
 
 def prints_reasoning(render: Render) -> bool:
     """Whether the template prints the reasoning of the last turn, be that an answer or a call."""
-    return any("Zqsaid100x" in _text(_rendered(render, kinds)) for kinds in ("ur", "uk"))
+    return any(REASONING_WORD in _text(_rendered(render, kinds)) for kinds in ("ur", "uk"))
 
 
 def _turn(render: Render, kinds: str, number: int) -> _Turn | None:
@@ -301,4 +303,4 @@ def faults(parts: list[Part], kinds: str, *, has_marks: bool) -> Iterator[str]:
 
 def lacks_end(parts: list[Part]) -> bool:
     """Whether the loss of the probe "ua" stops with the assistant's words."""
-    return not "".join(text for text, loss in parts if loss).partition("Zqsaid1x")[2].strip()
+    return not "".join(text for text, loss in parts if loss).partition(ANSWER_WORD)[2].strip()

@@ -18,12 +18,15 @@ RESULT_ROLES = ("tool", "ipython", "environment")
 MAX_DEPTH = 64
 _TEXT_FIELDS = ("content", *REASONING_FIELDS)
 _LOSS_MARKS = ("train", "training", "loss", "loss_weight")  # other names for `weight`
-_ARGUMENT_FIELDS = ("arguments", "parameters", "args")
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
+_CALL_LABELS = ("name", "type", "id", "call_id", "index", "function")
+_CALL_SPEAKERS = ("function_call", "tool_call")
+_OTHER_REASONING_FIELDS = ("thought", "thoughts", "think", "reasoning_details")
 _REASONING_PARTS = ("thinking", "reasoning")
 _ROLES = {
     **{role: role for role in (*SYSTEM_ROLES, "user", "assistant", *RESULT_ROLES)},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", *_CALL_SPEAKERS), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 
@@ -48,7 +51,7 @@ class Conversation(NamedTuple):
             raise BadConversation(f"the messages hold a value that JSON can't ({error})") from None
 
     def texts(self) -> list[str]:
-        """Each content, reasoning and string in a call's arguments, in order. Roles, names and tools are left out."""
+        """Return each content, reasoning and string in a call's arguments, in order. Names and tools are left out."""
         found: list[str] = []
 
         def note(text: str) -> str:
@@ -76,11 +79,13 @@ def parse_conversation(
     prompt: Any = None,
     functions: Any = None,
     variables: Any = None,
+    documents: Any = None,
     from_structs: bool = False,
 ) -> Conversation:
     """Build a conversation from a record's fields. Empty ones count as absent.
 
     `prompt` holds messages that come first and are not learned. `functions` is OpenAI's older name for tools.
+    `documents` are the passages that a template for retrieval prints.
     `from_structs` says that the values are Arrow's, which gives each object the keys of all others, as nulls.
     """
     context = _objects(prompt, "the prompt's messages", from_structs) if prompt else []
@@ -96,6 +101,8 @@ def parse_conversation(
         if not any(message["role"] in SYSTEM_ROLES and message["content"] == first["content"] for message in checked):
             checked.insert(0, first)
     variables = _variables(variables, from_structs) if variables else {}
+    if documents and "documents" not in variables:
+        variables |= _variables({"documents": _objects(documents, "the documents", from_structs)}, False)
     listed_tools = _tools(tools, functions, variables.pop("tools", None), from_structs)
     return Conversation(checked, listed_tools or None, variables or None)
 
@@ -137,7 +144,7 @@ def wrapped(given: Message) -> Message:
 
 
 def _objects(given: Any, what: str, from_structs: bool = False) -> list[dict[str, Any]]:
-    """A list of objects. The list, or each object, may be stored as a JSON string."""
+    """Return a list of objects. The list, or each object, may be stored as a JSON string."""
     if isinstance(given, str):
         given, from_structs = _parsed(given, what), False
         given = [] if given is None else given
@@ -197,8 +204,11 @@ def _message(given: Message, number: int) -> Message:
         message["content"] = message.pop("value")
     if "refusal" in message and not message.get("content"):
         message["content"] = message.pop("refusal")
+    thoughts = [text for field in _OTHER_REASONING_FIELDS for text in _thoughts(message.pop(field, None))]
+    if thoughts and not any(map(message.get, REASONING_FIELDS)):
+        message["reasoning_content"] = "\n\n".join(thoughts)
     calls = _objects(message.get("tool_calls") or [], f"the tool calls of {where}")
-    if speaker == "function_call" and "content" in message:
+    if speaker in _CALL_SPEAKERS and "content" in message:
         calls += _calls_in(message.pop("content"), where)
     if older := message.pop("function_call", None):  # some records repeat a call there for older readers
         repeated = list(map(function_of, calls))
@@ -218,8 +228,15 @@ def _message(given: Message, number: int) -> Message:
     return {"role": role, **message}
 
 
+def _thoughts(given: Any) -> list[str]:
+    """Return the texts of a reasoning field. OpenRouter's holds a list of objects, each with a text or a summary."""
+    items = given if isinstance(given, list) else [given]
+    texts = ((item.get("text") or item.get("summary")) if isinstance(item, dict) else item for item in items)
+    return [text for text in texts if isinstance(text, str) and text]
+
+
 def _calls_in(given: Any, where: str) -> list[Message]:
-    """ShareGPT and OpenAI's first format hold a call as a name with arguments."""
+    """Return the calls of ShareGPT's or OpenAI's first format, which hold a call as a name with arguments."""
     calls = _parsed(given, f"the calls of {where}") if isinstance(given, str) else given
     return list(map(wrapped, _objects(calls if isinstance(calls, list) else [calls], f"the calls of {where}")))
 
@@ -232,11 +249,12 @@ def _checked_calls(calls: list[Message], where: str) -> list[Message]:
         function = call.get("function", call)
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadConversation(f'a tool call of {where} has no "name"')
-        field = next((field for field in _ARGUMENT_FIELDS if function.get(field) not in (None, [])), None)
-        if field != "arguments":
-            function = {k: v for k, v in function.items() if k != field} | {
-                "arguments": function[field] if field else {}
-            }
+        given = {key: value for key, value in (call | function).items() if value not in (None, [])}
+        field = next((field for field in _ARGUMENT_FIELDS if field in given), None)
+        if field is None and (unknown := [key for key, value in given.items() if value and key not in _CALL_LABELS]):
+            raise BadConversation(f'a tool call of {where} has "{unknown[0]!s:.60}", but no "arguments"')
+        if field != "arguments" or field not in function:
+            function = {k: v for k, v in function.items() if k != field} | {"arguments": given[field] if field else {}}
         checked.append(call | {"function": function} if "function" in call else function)
     return checked
 

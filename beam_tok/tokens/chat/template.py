@@ -29,6 +29,8 @@ _CACHED_MODES = 256
 # What may have to go too, since a template that takes no calls may not take their results either.
 _WITH_CALLS = ((), ("tool_results",), ("tool_calls", "tool_results"), ("tools", "tool_calls", "tool_results"))
 _OFTEN_REJECTED = (("system",), *_WITH_CALLS[1:], ("system", *_WITH_CALLS[-1]))
+# A template that rejects one kind may also leave out one of these.
+_OFTEN_UNPRINTED = ((), ("reasoning",), ("text_beside_calls",), ("variables",), ("reasoning", "variables"))
 _SHOWN = {
     "system": "the text",
     "user": "the text",
@@ -182,7 +184,8 @@ class ChatTemplate:
         try:
             render = self._checked_render(conversation, mode)
         except BadConversation as error:
-            setting = self._working_omit(conversation, mode, omitted, _OFTEN_REJECTED)
+            choices = ({*rejected, *more} for more in _OFTEN_UNPRINTED for rejected in _OFTEN_REJECTED)
+            setting = self._working_omit(conversation, mode, omitted, choices)
             advice = f" (it takes the rest with {setting})" if setting else ""
             raise BadConversation(f"{error.args[0]}{advice}", error.reason) from None
         if not render.missing:
@@ -207,7 +210,8 @@ class ChatTemplate:
             rest = without(conversation, kinds, Counter())
             with contextlib.suppress(BadConversation):
                 if rest != conversation and not (rest.messages and self._checked_render(rest, mode).missing):
-                    return f"chat.omit: [{', '.join(kind for kind in KINDS if kind in kinds or kind in omitted)}]"
+                    names = ", ".join(kind for kind in KINDS if kind in kinds or kind in omitted)
+                    return f"chat.omit: [{names}] on the source"
         return None
 
     def _switches(self, variables: dict[str, Any]) -> Switches:

@@ -164,7 +164,7 @@ def test_a_conversation_that_the_template_rejects_is_a_failure(show):
     template = "{{ raise_exception('No system') if messages[0].role == 'system' }}" + CHATML
     assert show(template, [SYSTEM, user(), assistant()]) == (
         "template_rejects",
-        "the chat template rejects it: No system (it takes the rest with chat.omit: [system])",
+        "the chat template rejects it: No system (it takes the rest with chat.omit: [system] on the source)",
     )
 
 

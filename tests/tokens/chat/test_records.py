@@ -8,6 +8,7 @@ import pytest
 import beam_tok
 from beam_tok.block import PARTS
 from beam_tok.errors import InputError
+from beam_tok.tokens.chat.messages import function_of
 from beam_tok.tokens.chat.texts import parts_in
 from tests.sources.reading import arrow, jsonl, parquet, put, read
 from tests.tokens.chat.support import SYSTEM, TOOLS, assistant, call, user
@@ -48,6 +49,24 @@ def stored(folder, records, format):
             ([user("q"), CALLED], None, None),
         ),
         ({"messages": [user("q"), assistant(None, refusal="a")]}, (TALK, None, None)),
+        ({"messages": TALK, "system_prompt": SYSTEM["content"]}, ([SYSTEM, *TALK], None, None)),
+        ({"messages": [user("q")], "completion": "a"}, (TALK, None, None)),
+        ({"messages": TALK, "completion": "a", "documents": ["id-1"]}, (TALK, None, None)),
+        (
+            {"messages": TALK, "documents": [{"text": "A passage."}]},
+            (TALK, None, {"documents": [{"text": "A passage."}]}),
+        ),
+        (
+            {"messages": [user("q"), {"role": "tool_call", "content": json.dumps(FUNCTION)}]},
+            ([user("q"), CALLED], None, None),
+        ),
+        *(
+            (
+                {"messages": [user("q"), assistant("a", **field)]},
+                ([user("q"), assistant("a", reasoning_content="t")], None, None),
+            )
+            for field in ({"thought": "t"}, {"reasoning_details": [{"type": "reasoning.text", "text": "t"}]})
+        ),
         (
             {"prompt": [*TALK, user("r")], "completion": [assistant("b")]},
             ([user("q"), assistant("a", weight=0), user("r"), assistant("b")], None, None),
@@ -112,3 +131,35 @@ def test_a_preview_needs_no_tokenizer_and_shows_what_steps_change(tmp_path, sour
     _, normalize, length, pii = beam_tok.preview_run(config).sources[0].stages
     assert (normalize.changed, length.dropped, pii.changed, pii.counts["email"]) == (1, {"too_short": 1}, 2, 2)
     assert all("email@example.com" in "".join(text for _, text in each.parts) for each in pii.rewrites)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"name": "f", "input": {"city": "Bern"}},
+        {"type": "function", "function": {"name": "f"}, "arguments": {"city": "Bern"}},
+    ],
+)
+def test_arguments_are_found_wherever_a_call_has_them(tmp_path, given):
+    (found,) = conversations(stored(tmp_path, [{"messages": [user("q"), assistant("", tool_calls=[given])]}], "jsonl"))
+    assert function_of(found.messages[1]["tool_calls"][0])["arguments"] == {"city": "Bern"}
+
+
+def test_a_call_is_never_given_empty_arguments_in_the_place_of_unknown_ones(tmp_path):
+    record = {"messages": [user("q"), assistant("", tool_calls=[{"name": "f", "kwargs": {"city": "Bern"}}])]}
+    with pytest.raises(InputError, match='has "kwargs", but no "arguments"'):
+        conversations(stored(tmp_path, [record], "jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "left"),
+    [
+        ("Count them.\n</think>\n\nFour.", "Four."),
+        ("Count them.</think>Four.", "Four."),
+        ('Use `text.split("</think>")[-1]`.', None),
+        ("The </think> tag ends it.", None),
+    ],
+)
+def test_omitting_reasoning_spares_an_answer_that_only_mentions_the_tag(tmp_path, answer, left):
+    path = stored(tmp_path, [{"messages": [user("q"), assistant(answer)]}], "jsonl")
+    assert conversations(path, chat={"omit": ["reasoning"]})[0].messages[1]["content"] == (left or answer)
