@@ -1,4 +1,4 @@
-"""Keeping a user's own pipeline true to the config: what it leaves out is done, and what can't be is an error."""
+"""Checks on the blocks of a user's own pipeline, whose steps may break what the config promises."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from beam_tok.tokens.chat.texts import joined_texts
 
 
 def accounted(worker: Worker, block: Block) -> Block:
-    """A user's step may remove or add documents without saying so. Ours may not."""
+    """Count the documents that a user's step removed or added. If a step of ours did that, raise an error."""
     reconciled = block.reconciled()
     if reconciled.counts != block.counts and not worker.plan.is_users_pipeline:
         raise RunError(
@@ -24,7 +24,7 @@ def accounted(worker: Worker, block: Block) -> Block:
 
 
 def with_its_progress(worker: Worker, block: Block) -> Block:
-    """A block that a user's step has built anew has forgotten how far it had come. Its columns still tell."""
+    """Restore `reached` from the columns of a block that a user's step has built anew."""
     if block.reached > Reached.READ:
         return block
     is_curated, config = COPIES in block.table.column_names, worker.config
@@ -46,6 +46,7 @@ def _judged_as_read(worker: Worker) -> list[str]:
 
 
 def stamped(worker: Worker, block: Block) -> Block:
+    """Record a digest of the documents as they were read, if a later change to them has to be noticed."""
     needs_stamp = worker.plan.is_users_pipeline and (block.cache_name or _judged_as_read(worker))
     return replace(block, as_read=_digest(block)) if needs_stamp else block
 

@@ -30,7 +30,7 @@ MASKED_BY_USER = "blocks_masked_by_user"
 
 
 def _as_mapping(record: Any) -> Any:
-    """`beam.Row` and named tuples both have `_asdict`."""
+    """Return a `beam.Row` or a named tuple as a dict, and anything else as it is."""
     return record._asdict() if hasattr(record, "_asdict") else record
 
 
@@ -57,7 +57,7 @@ def key_record(worker: Worker, boxed: list[Any], source: str) -> Iterator[tuple[
         if worker.config.on_bad_record == "fail":
             raise InputError(
                 f"ToBlocks got a record that is not valid text or JSON ({error.__cause__ or error}): {record!a:.200}. "
-                "Mend it, or set on_bad_record: skip."
+                "Repair it, or set on_bad_record: skip."
             ) from None
         content = b"null"
     yield xxhash.xxh3_64_intdigest(content) % worker.plan.sources[source].units, content
@@ -86,7 +86,7 @@ def map_documents(
 
 
 def take_mask(worker: Worker, block: Block, column: str | None) -> Iterator[Block]:
-    """On the way into a user's Pack. `column` holds the masks that the user's steps made."""
+    """Make the column that a user's steps have added the block's loss mask, and check for names that clash."""
     if column is not None:
         block = accounted(worker, block)
         masks = _masks_in(block, column)

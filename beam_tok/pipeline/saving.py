@@ -14,22 +14,24 @@ from beam_tok.output.parquet import documents_bytes
 from beam_tok.pipeline.plan.columns import with_saved_parts
 from beam_tok.pipeline.plan.model import Plan
 
-_GOES_ON = "_goes_on"
+_IS_TOKENIZED = "_is_tokenized"
 
 
 def keeping_dropped(block: Block, config: Config) -> Block:
+    """Have the block collect the documents that steps drop, if they are to be saved."""
     return replace(block, dropped=()) if config.save_dropped and block.has_text else block
 
 
 def keeping_texts(tokenized: Block, before: Block, config: Config) -> Block:
-    """A user's step may still drop documents, so they are saved only on their way into Pack."""
+    """Keep the texts beside the ids. They are saved only on the way into Pack, since a user's step may drop some."""
     if not (before.has_text and (config.save_documents or config.save_dropped)):
         return tokenized
-    goes_on = np.isin(before.values(ROW), tokenized.values(ROW))
-    return replace(tokenized, texts=before.table.append_column(_GOES_ON, pa.array(goes_on)))
+    is_tokenized = np.isin(before.values(ROW), tokenized.values(ROW))
+    return replace(tokenized, texts=before.table.append_column(_IS_TOKENIZED, pa.array(is_tokenized)))
 
 
 def with_saved_documents(block: Block, plan: Plan) -> Block:
+    """Add the files of saved and dropped documents to the block, to be written with its shard."""
     config, documents = plan.config, block.table if block.has_text else None
     if block.dropped:
         dropped = pa.concat_tables(block.dropped, promote_options="permissive")  # a user's step may change columns
@@ -39,7 +41,7 @@ def with_saved_documents(block: Block, plan: Plan) -> Block:
             dropped = _with_keepers(dropped)
         block = _with_file(block, DROPPED_DOCUMENTS, dropped if config.curates else dropped.drop_columns([DETAIL]))
     if (texts := block.texts) is not None:  # with those that only the mix left out
-        documents = texts.filter(pc.or_(pc.invert(texts[_GOES_ON]), pc.is_in(texts[ROW], block.array(ROW))))
+        documents = texts.filter(pc.or_(pc.invert(texts[_IS_TOKENIZED]), pc.is_in(texts[ROW], block.array(ROW))))
     if config.save_documents and documents is not None and len(documents):
         block = _with_file(block, DOCUMENTS, document_columns(with_saved_parts(documents, config)))
     return replace(block, dropped=None, texts=None)

@@ -1,4 +1,4 @@
-"""From documents to ids, and from ids to rows."""
+"""Tokenizing a block's documents, and packing their ids into rows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ _ADVICE = {TEMPLATE_OMITS: "", "template_rejects": " Repair it, or set tokenizer
 
 
 def _with_all_steps(worker: Worker, block: Block) -> Block:
-    """A user's pipeline may have left out Normalize, and its own steps may have emptied texts."""
+    """Run the steps if a user's pipeline left out Normalize, and drop the texts that its own steps have emptied."""
     block = with_its_progress(worker, block)
     if block.reached < Reached.CURATED:
         (block,) = curate(worker, block)
@@ -64,7 +64,7 @@ def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
 
 
 def _tokenized(worker: Worker, block: Block) -> Block:
-    """Stored ids are of all documents, so that they serve another mix too."""
+    """Tokenize all documents, and then drop those that the mix leaves out, so stored ids serve another mix too."""
     sound, whole = _without_failures(worker, block)
     is_mixed = sound.values(COPIES) > 0
     block = sound.drop(~is_mixed, NOT_IN_MIX)
@@ -92,7 +92,7 @@ def _without_failures(worker: Worker, block: Block) -> tuple[Block, Tokens]:
 
 
 def _with_planned_mask(worker: Worker, block: Block) -> Block:
-    """All shards of an output have a mask, or none has. Beside a masked source, the others have loss everywhere."""
+    """Give the block a mask if any source has one, and else none. Plain text then has loss everywhere."""
     if block.has_mask and not worker.plan.masks_loss(block.key.source):
         tokens = block.tokens()
         if (tokens.with_loss() < tokens.lengths).any():

@@ -31,7 +31,7 @@ Observe = Callable[[str, Iterable[int]], None]  # adds values to one of the runn
 
 
 class Worker:
-    """One for each process, shared by its threads. Costly parts are loaded once, when first needed."""
+    """Holds a job's plan, steps and tokenizer for one process. Each is loaded once, when a thread first needs it."""
 
     def __init__(self, job: Job, meter: Meter = unmetered, observe: Observe = lambda name, values: None) -> None:
         if beam_tok.__version__ != job.beam_tok_version:
@@ -63,7 +63,7 @@ class Worker:
 
     @contextlib.contextmanager
     def noting_bad_file(self) -> Iterator[None]:
-        """So that the next launch lets the user replace it."""
+        """Record the input file that raises an error, so that the next launch lets the user replace it."""
         try:
             yield
         except FileError as error:

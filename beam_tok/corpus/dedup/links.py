@@ -14,20 +14,25 @@ OWN_SIGNATURE, OWN_ID = "own_signature", "own_id"  # of the linked document itse
 
 
 def keys_of(sketch: pa.Table) -> Iterator[tuple[Ints, Ints]]:
-    """Each kind of key, in two halves. Kind 0 is the text's hash, and the others are the bands."""
+    """Yield each kind of key, as two numbers. Kind 0 is the hash of the content, and the others are the bands."""
     yield column(sketch, "key"), column(sketch, "rest")
     for name in (name for name in sketch.column_names if name.startswith("band ")):
         yield column(sketch, name), np.zeros(len(sketch), np.uint64)
 
 
-def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) -> pa.Table:
-    """By row, and then by leader. `news` has the leaders in earlier blocks, for each key's first row here."""
+def links_of(block: int, sketch: pa.Table, earlier: pa.Table, bands: Bands | None) -> pa.Table:
+    """Return a link from each document to each of its leaders that is close to it, sorted by row and by leader.
+
+    `earlier` names the leaders that lie in earlier blocks, for the first row of this block that has each key.
+    """
     own, rows = len(sketch), column(sketch, "row")
-    leader_blocks = np.concatenate([np.full(own, block, np.int64), column(news, "leader_block")])
-    leader_rows = np.concatenate([rows, column(news, "leader_row")])
-    signatures = pa.concat_arrays([table["signature"].combine_chunks() for table in (sketch, news)]) if bands else None
+    leader_blocks = np.concatenate([np.full(own, block, np.int64), column(earlier, "leader_block")])
+    leader_rows = np.concatenate([rows, column(earlier, "leader_row")])
+    signatures = (
+        pa.concat_arrays([table["signature"].combine_chunks() for table in (sketch, earlier)]) if bands else None
+    )
     found = []
-    for kind, (members, leaders) in enumerate(_candidates(sketch, news)):
+    for kind, (members, leaders) in enumerate(_candidates(sketch, earlier)):
         is_close = close_pairs(signatures, members, leaders, bands) if kind and bands else np.ones(len(members), bool)
         found.append((members[is_close], leaders[is_close], np.full(int(is_close.sum()), kind == 0)))
     members, leaders, is_exact = map(np.concatenate, zip(*found, strict=True))
@@ -36,7 +41,7 @@ def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) 
     members, leaders = members[order], leaders[order]
     links = {"row": rows[members], "leader_block": leader_blocks[leaders], "leader_row": leader_rows[leaders]}
     if "id" in sketch.column_names:
-        links["id"] = pa.chunked_array([*sketch["id"].chunks, *news["id"].chunks], sketch["id"].type).take(leaders)
+        links["id"] = pa.chunked_array([*sketch["id"].chunks, *earlier["id"].chunks], sketch["id"].type).take(leaders)
     if bands:
         firsts = pa.array(members, mask=~starts_of_runs(members))
         links[OWN_SIGNATURE] = sketch["signature"].take(firsts)
@@ -44,12 +49,15 @@ def links_of(block: int, sketch: pa.Table, news: pa.Table, bands: Bands | None) 
     return pa.table({**links, EXACT: is_exact[order]})
 
 
-def _candidates(sketch: pa.Table, news: pa.Table) -> Iterator[tuple[Ints, Ints]]:
-    """For each kind of key, the documents that don't lead it, and their leaders: the block's own, and then the news."""
+def _candidates(sketch: pa.Table, earlier: pa.Table) -> Iterator[tuple[Ints, Ints]]:
+    """Yield, for each kind of key, the documents that don't lead it, and their leaders.
+
+    A leader is given by its row in the sketch or, counting on from there, in `earlier`.
+    """
     own = np.arange(len(sketch))
-    told, kinds = np.searchsorted(column(sketch, "row"), column(news, "row")), column(news, "kinds")
+    firsts, kinds = np.searchsorted(column(sketch, "row"), column(earlier, "row")), column(earlier, "kinds")
     for kind, key in enumerate(keys_of(sketch)):
         leader_for, about = own.copy(), np.flatnonzero(kinds >> np.uint64(kind) & np.uint64(1))
-        leader_for[told[about]] = len(own) + about
+        leader_for[firsts[about]] = len(own) + about
         leaders = leader_for[first_of_each(*key)]
         yield own[leaders != own].astype(np.int32), leaders[leaders != own].astype(np.int32)

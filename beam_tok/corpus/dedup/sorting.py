@@ -21,7 +21,7 @@ def starts_of_runs(*sorted_columns: Ints) -> Mask:
 
 
 def first_of_each(key: Ints, rest: Ints) -> Ints:
-    """For each row, the first row with the same two values."""
+    """Return, for each row, the first row with the same two values."""
     firsts, order = np.arange(len(key)), np.argsort(key)
     is_alone = starts_of_runs(key[order])
     is_alone[:-1] &= is_alone[1:]

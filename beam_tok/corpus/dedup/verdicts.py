@@ -1,4 +1,4 @@
-"""From links to verdicts: a document goes if it is linked to one that stays. Chains of links are never followed."""
+"""Turning links into verdicts: a document is dropped if it is linked to a kept one. Chains are never followed."""
 
 from array import array
 from itertools import groupby
@@ -24,7 +24,7 @@ class _Heir(NamedTuple):
 
 
 class Settler:
-    """Takes the blocks that have links, in order.
+    """Decides on the blocks that have links, which it must be given in order.
 
     A dropped leader would hide its followers from each other. So the first of them that stays becomes its heir, and the
     later ones are compared with that.
@@ -37,7 +37,7 @@ class Settler:
         self._heirs: dict[tuple[int, int], _Heir] = {}
 
     def settle(self, block: int, links: pa.Table) -> pa.Table:
-        """For each document that goes, its link to the earliest leader that stays, or else to an heir."""
+        """Return, for each document that is dropped, its link to the earliest kept leader, or else to an heir."""
         rows, blocks, leaders = (column(links, name) for name in ("row", "leader_block", "leader_row"))
         is_own, has_links = blocks == block, np.zeros(int(rows.max()) + 1, bool)
         has_links[rows] = True
@@ -55,7 +55,7 @@ class Settler:
         return verdict.append_column(EXACT, pa.array(np.isin(column(verdict, "row"), rows[column(links, EXACT)])))
 
     def _settle_rest(self, block: int, links: pa.Table, dropped: Mask) -> list[dict[str, Any]]:
-        """Their leaders in earlier blocks are all dropped. Return the links of those that go for an heir."""
+        """Decide on the documents whose earlier leaders were all dropped, and return the links that lead to heirs."""
         to_heirs = []
         names = ("row", "leader_block", "leader_row", *_OWN)
         for row, group in groupby(zip(*(links[name].to_pylist() for name in names), strict=True), itemgetter(0)):

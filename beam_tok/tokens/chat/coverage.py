@@ -232,7 +232,7 @@ class Text(NamedTuple):
 
 
 class Coverage:
-    """The check for one template. Safe to share between threads.
+    """Finds what one template leaves out of a conversation. Threads may share it.
 
     `spelled` is the template's own text. `names` are the variables that it reads.
     """
@@ -264,7 +264,7 @@ class Coverage:
         return missing
 
     def _is_plain_and_whole(self, conversation: Conversation, output: str) -> bool:
-        """The fast path, for messages that are only a role and a text."""
+        """Check quickly a conversation whose messages are only a role and a text."""
         messages, tools, variables = conversation
         if tools or variables or len(messages) > _MOST_CACHED_ROLES:
             return False

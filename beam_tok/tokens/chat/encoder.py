@@ -1,4 +1,4 @@
-"""From conversations to ids and their loss mask."""
+"""Encoding conversations as ids with a loss mask."""
 
 import contextlib
 import re
@@ -24,7 +24,7 @@ _NO_ANSWER = Failure("nothing_to_learn", "it has no assistant's message to learn
 
 
 class Conversations(NamedTuple):
-    """Like `Masked`, with the number of answers in each conversation whose reasoning the template trimmed."""
+    """Encoded conversations, with the number of answers in each whose reasoning the template trimmed."""
 
     tokens: Tokens
     mask: Mask
@@ -33,7 +33,7 @@ class Conversations(NamedTuple):
 
 
 def _markers(chat: Chat, tokens: Collection[str]) -> list[str]:
-    """The added tokens that the templates write. White space and words are ordinary text, even as added tokens."""
+    """Return the added tokens that the templates write. Whitespace and words are text, even as added tokens."""
     spelled = "\0".join(chat.variables.values())
     for source in chat.templates.values():
         with contextlib.suppress(jinja2.TemplateSyntaxError, RecursionError, ValueError):  # reported on loading
@@ -45,7 +45,7 @@ def _markers(chat: Chat, tokens: Collection[str]) -> list[str]:
 def load_templates(
     chat: Chat, controls: Controls, settings: ChatConfig, *, parses: bool = False
 ) -> dict[str, ChatTemplate]:
-    """Refuses a template on which the mask can't be made sure."""
+    """Compile the templates, and raise an error for one whose loss mask would not be reliable."""
     variables = chat.variables | settings.variables
     try:
         return {
@@ -55,7 +55,7 @@ def load_templates(
     except Endless as error:
         raise ConfigError(
             f"The chat template doesn't finish on a short conversation: {error}. "
-            "Set tokenizer.chat_template to a mended copy."
+            "Set tokenizer.chat_template to a corrected copy."
         ) from None
     except UnsureTemplate as error:
         raise ConfigError(
@@ -65,7 +65,7 @@ def load_templates(
 
 
 class ChatEncoder:
-    """Safe to share between threads. Making one checks the template, so make one at launch too."""
+    """Encodes conversations, for any number of threads. Making one checks the template, so the launcher does too."""
 
     def __init__(self, info: TokenizerInfo, content: bytes, chat: Chat, settings: ChatConfig) -> None:
         self._encoder = SegmentEncoder(info, content, _markers(chat, added_tokens(info, content)))
@@ -94,7 +94,7 @@ class ChatEncoder:
             )
 
     def encode(self, conversations: Sequence[Conversation]) -> Conversations:
-        """The template's ids, with no BOS or EOS added."""
+        """Return the template's ids, with no BOS or EOS added."""
         made = list(map(self._segments, conversations))
         masked = self._encoder.encode([each if isinstance(each, Failure) else each.segments for each in made])
         trimmed = {row: each.trimmed for row, each in enumerate(made) if isinstance(each, Segments) and each.trimmed}

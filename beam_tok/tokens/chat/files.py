@@ -15,7 +15,7 @@ TRAINED_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>",
 
 
 class Chat(Stored):
-    """It is part of the plan, so it reaches the workers, and a change is seen."""
+    """A run's chat templates and their variables. They are in the plan, so that a resume notices a change."""
 
     templates: dict[str, str]  # "default", and "tool_use" if there is one
     variables: dict[str, str]  # such as bos_token
@@ -23,7 +23,7 @@ class Chat(Stored):
 
     @property
     def files(self) -> dict[str, bytes]:
-        """For the output's tokenizer folder."""
+        """The templates, as files for the output's tokenizer folder."""
         return {TEMPLATE_FILES[name]: source.encode() for name, source in self.templates.items()}
 
     def saved_with(self, files: TokenizerFiles) -> TokenizerFiles:
@@ -34,7 +34,7 @@ class Chat(Stored):
 def find_chat(
     config: TokenizerConfig, files: TokenizerFiles | None, info: TokenizerInfo | None, storage: Storage
 ) -> Chat:
-    """There are no `files` and no `info` if the tokenizer has still to be trained."""
+    """Find the templates to use. `files` and `info` are None if the tokenizer has still to be trained."""
     own = _own_templates(files) if files else {}
     if given := config.chat_template:
         templates = {"default": own[given] if given in own else _given_template(given, storage)}
@@ -93,7 +93,7 @@ def _text(content: bytes, shown: str) -> str:
 
 
 def _variables(config: TokenizerConfig, files: TokenizerFiles, info: TokenizerInfo) -> dict[str, str]:
-    """The config's BOS and EOS are for plain text, and serve a template only where the files name none."""
+    """Return the named tokens for a template. The config's BOS and EOS serve only where the files name none."""
     settings = Settings(files, load_reference(files.main, files.content, info.special_tokens), files.read_spec())
     given = {"bos_token": config.bos != "auto" and info.bos_token, "eos_token": config.eos != "auto" and info.eos_token}
     return {name: token for name, token in given.items() if token} | settings.named_tokens

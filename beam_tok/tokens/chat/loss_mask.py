@@ -17,7 +17,7 @@ Piece = str | int  # text, or a literal id
 
 
 def _any_of(words: list[str]) -> str:
-    """A pattern for the longest of the words, as a tree: a flat choice among a thousand would be tried one by one."""
+    """Return a pattern for the longest of the words. It is a tree, since a flat choice is tried one by one."""
     if len(words) == 1:
         return re.escape(words[0])
     shared = os.path.commonprefix(words)  # noqa: RUF071
@@ -43,20 +43,20 @@ class Controls:
         self._insides = {token[1:-1] for token in ids if len(token) > 2 and not token[1:-1].isidentifier()}
 
     def split(self, text: str) -> list[Any]:
-        """Text and literal ids in turn, starting and ending with text."""
+        """Return text and literal ids in turn, starting and ending with text."""
         pieces: list[Any] = self._real.split(text)
         pieces[1::2] = map(self.ids.__getitem__, pieces[1::2])
         return pieces
 
     def pieces(self, rendered: str) -> list[Piece]:
-        """Like `split`, for text that was made of defused values."""
+        """Split text that was rendered from defused values, and remove the marks that defused them."""
         pieces = self.split(rendered)
         if _MARK in rendered:
             pieces[::2] = [text.replace(_MARK, "") for text in pieces[::2]]
         return pieces
 
     def defused(self, value: Any) -> Any:
-        """Any JSON value, in which no string or key can become a control token."""
+        """Return a JSON value with a mark inside each spelled control token, so that it stays text."""
         if isinstance(value, str):
             return self.defused_text(value)
         if isinstance(value, dict):
@@ -64,7 +64,7 @@ class Controls:
         return [self.defused(item) for item in value] if isinstance(value, list) else value
 
     def _defused_key(self, key: str) -> str:
-        """Some templates make a tag of a key."""
+        """Defuse a key, also against templates that put it between angle brackets."""
         return key + _MARK if key in self._insides else self.defused_text(key)
 
     def defused_text(self, text: str) -> str:
@@ -77,7 +77,7 @@ class Controls:
         return text
 
     def _starts_in(self, text: str) -> Iterable[int]:
-        """Where a token starts; also one that the text's end cuts short, since the next text may complete it."""
+        """Yield where tokens start, also one that the text's end cuts short, since the next text may complete it."""
         match = self._spelled.search(text)
         while match:
             yield match.start()
@@ -136,7 +136,7 @@ class Turns:
         )
 
     def _end(self, turn: str) -> int | None:
-        """None if the turn's end is still to come."""
+        """Return where the turn's loss ends, or None if its end is still to come."""
         for ending, surplus in self.endings.items():
             if turn.endswith(ending):
                 return len(turn) - surplus
@@ -179,7 +179,11 @@ def _message(kind: str, number: int) -> Message:
 
 
 def probe(kinds: str) -> Conversation:
-    """A letter for each message: system, user, assistant, padded, reasoning, call, call with reasoning (k), tool."""
+    """Make up a conversation, with a message for each letter.
+
+    The letters are s for system, u for user, a for answer, p for an answer with whitespace around it, r for one with
+    reasoning, c for a call, k for a call with reasoning, and t for a tool's result.
+    """
     return Conversation(
         [_message(kind, n) for n, kind in enumerate(kinds)], _TOOLS if {"c", "k"} & set(kinds) else None
     )
@@ -239,7 +243,7 @@ def learn_turns(render: Render, controls: Controls, bos: str | None) -> Turns:
 
 
 def _learn_header(turns: Turns, previous: str, turn: _Turn, prompt: str) -> None:
-    """The header is what the generation prompt supplies, since the model writes all the rest.
+    """Find what precedes an answer. That is what the generation prompt supplies, since the model writes the rest.
 
     A prompt may also open a reasoning block that a turn doesn't have, so each cut before a tag is a header too.
     """
@@ -278,7 +282,7 @@ def _learn_ends(turns: Turns, render: Render, token: str, bos: str | None) -> No
 
 
 def _results_pattern(render: Render, controls: Controls) -> re.Pattern[str] | None:
-    """Gemma 4 ends a call with the token that opens its result, and goes on in the same turn."""
+    """Find results that lie within an answer's turn. Gemma 4 ends a call with the token that opens its result."""
     alone, answered = _turn(render, "uc", 1), _turn(render, "ucta", 1)
     if not (alone and answered and "Zqheard2x" in answered.trail):
         return None
@@ -291,7 +295,7 @@ def _results_pattern(render: Render, controls: Controls) -> re.Pattern[str] | No
 
 
 def faults(parts: list[Part], kinds: str, *, has_marks: bool) -> Iterator[str]:
-    """What is wrong with a probe's mask. Marks may choose among the assistant's words, but not pass over all."""
+    """Yield what is wrong with a probe's mask. Marks may leave out some of the assistant's words, but not all."""
     with_loss, without = (_WORD.findall("\0".join(text for text, loss in parts if loss == side)) for side in (1, 0))
     if "heard" in with_loss:
         yield "the loss would cover what the assistant doesn't say"

@@ -26,7 +26,7 @@ _COUNTED, _BOUNDED = "the steps", "the size"
 
 
 class Endless(Exception):
-    """Its argument says which limit a template has passed."""
+    """Raised when a template passes a limit. Its argument says which."""
 
 
 class Budget:
@@ -60,7 +60,7 @@ class Budget:
             raise Endless(f"it makes a list of more than {MAX_STEPS:,} items")
 
     def check_product(self, operator: str, left: Any, right: Any) -> None:
-        """Before `*` or `**` is worked out."""
+        """Check the size of a product or a power before it is computed."""
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_BITS:
@@ -88,7 +88,7 @@ FILTERS = {_COUNTED: _counted, _BOUNDED: _bounded}
 
 
 def add_checks(tree: nodes.Template) -> None:
-    """A value can only grow from one round of a loop to the next through a namespace."""
+    """Add checks of the limits to a template. A value can grow across a loop's rounds only through a namespace."""
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, _COUNTED, [], [], None, None)
     for assignment in list(tree.find_all(nodes.Assign)):
@@ -154,7 +154,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, function, *arguments, **named)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The sandbox's own answers to the commonest questions, on which it would spend most of a render."""
+        """Answer the commonest lookups directly, since the sandbox would spend most of a render on them."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -207,7 +207,7 @@ def _with_owners(body: list[nodes.Node]) -> Iterator[nodes.Node]:
 
 
 def _message_of(loop: nodes.For) -> tuple[int, str] | None:
-    """From which statement on, and under which name, a loop has its message. One over indices looks it up first."""
+    """Return from which statement on, and under which name, a loop has its message, which it may look up first."""
     if loop.recursive or not loop.find(nodes.Output) or not isinstance(loop.target, nodes.Name):
         return None
     for place, node in enumerate(loop.body):
@@ -220,14 +220,14 @@ def _message_of(loop: nodes.For) -> tuple[int, str] | None:
 
 
 def literal_text(source: str) -> str:
-    """All that a template spells out."""
+    """Return all text that a template spells out."""
     tree = _environment(datetime.date.min, shows_owners=False).parse(source)
     constants = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
     return "\0".join([*(node.data for node in tree.find_all(nodes.TemplateData)), *constants])
 
 
 class Renderer:
-    """Safe to share between threads."""
+    """Renders one template, for any number of threads."""
 
     def __init__(self, source: str, variables: dict[str, Any], date: datetime.date, *, shows_owners: bool) -> None:
         sandbox = _environment(date, shows_owners=shows_owners)

@@ -47,7 +47,7 @@ Switches = tuple[tuple[str, Any], ...]  # those of a record's variables that may
 
 
 class UnsureTemplate(Exception):
-    """Its argument says why the template can't be used."""
+    """Raised for a template that can't be used. Its argument says why."""
 
 
 class Segments(NamedTuple):
@@ -72,7 +72,7 @@ class _Render(NamedTuple):
 
 
 class ChatTemplate:
-    """Safe to share between threads. With `parses`, text that spells a control token becomes that token."""
+    """Renders conversations, for any number of threads. With `parses`, a spelled control token becomes that token."""
 
     def __init__(
         self,
@@ -303,7 +303,7 @@ def _joined(parts: list[Part]) -> Iterator[Part]:
 
 
 def _by_weight(parts: list[Part], messages: list[Message]) -> Iterator[Part]:
-    """OpenAI's format and ShareGPT give an answer that is not to be learned the weight 0."""
+    """Take the loss off the answers that have the weight 0."""
     wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
     if sum(loss for _, loss in parts) != len(wanted):
         raise BadConversation("an answer has weight 0, but the chat template doesn't keep answers apart", "unsure_mask")

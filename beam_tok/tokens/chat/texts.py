@@ -45,7 +45,7 @@ def parts_in(column: pa.Array | pa.ChunkedArray) -> list[Parts]:
 
 
 def joined(parts: Parts) -> str:
-    """The text that steps and dedup see. A pair with a blank completion has none, and so is dropped as empty."""
+    """Return the text that steps see. A pair with a blank completion has none, and so is dropped as empty."""
     return "" if isinstance(parts, Pair) and parts.lacks_answer else SEPARATOR.join(filter(None, parts.texts()))
 
 
@@ -102,7 +102,7 @@ def _in_value(value: Any, rewrite: Rewrite) -> Any:
 
 
 def _in_item(key: str, value: Any, rewrite: Rewrite) -> tuple[str, Any]:
-    """A key such as "ip" or "version" tells what its value is, so the step sees both, as it would in JSON text."""
+    """Rewrite a key and its value. The step sees both, since a key such as "version" tells what the value is."""
     if not _PLAIN_KEY.fullmatch(key):
         return _in_text(key, rewrite), _in_value(value, rewrite)
     if isinstance(value, str) and key != "content":
