@@ -171,6 +171,22 @@ def dedup_memory(bench: Bench) -> Result:
 
 
 @case
+def corpus_steps(bench: Bench) -> Result:
+    """repeated_lines with tokenizing beside the plain job, on web-shaped text; then on ten times that text."""
+
+    def without_lines(name: str, source: Path, most: int) -> Command:
+        return bench.ours(name, source, f"curate=[{{repeated_lines: {{max_documents: {most}}}}}]")
+
+    source = bench.web.jsonl()
+    commands = {"plain": bench.ours("plain", source), "repeated_lines": without_lines("lines", source, 6)}
+    result: Result = compare(commands, bench.rounds)
+    result |= compare({"ten times the text": without_lines("tenfold", bench.web.tenfold(), 60)}, 1)
+    once, tenfold = (bench.manifest(name)["sources"]["data"]["steps"][1]["counts"] for name in ("lines", "tenfold"))
+    assert tenfold["lines_removed"] == 10 * once["lines_removed"] > 0
+    return result | once
+
+
+@case
 def shuffle_scaling(bench: Bench) -> Result:
     """A shuffle of 200 and of 2,000 blocks of 90 kB on one worker: time, and the most scratch space."""
     result: Result = {}

@@ -12,12 +12,20 @@ import yaml
 from beam_tok import load_config, plan_run
 from beam_tok.corpus.exchange import Exchange
 from beam_tok.runners.launch import launch
+from tests.corpus.test_order import RECIPE, by_the_recipe, records
 from tests.curation.rule_texts import prose
 from tests.services.flink import flink_cluster
 from tests.support import COMMAND, Output, make_texts, run_job, write_jsonl
 
 TIMEOUT_SECONDS = 900
-STAGES = ("Training the tokenizer", "Surveying", "Tokenizing", "Writing shards")
+STAGES = (
+    "Training the tokenizer",
+    "Surveying",
+    "Counting lines",
+    "Ranking the documents",
+    "Tokenizing",
+    "Writing shards",
+)
 
 # Holds the first worker that meets the marked document, so that the test can kill it in the middle of its unit.
 HOLD = """
@@ -153,6 +161,15 @@ def test_training_near_dedup_mix_validation_and_shuffle_equal_the_local_run(comm
     assert output.manifest["copies"]["by_source"] == {"books": {"web": 70}}
     assert output.totals["documents_repeated"] > 0
     assert output.shards("validation")
+
+
+def test_corpus_steps_in_curate_equal_the_local_run(command, config, tmp_path):
+    config |= {"sources": [{"name": "web", "path": str(write_jsonl(tmp_path / "scored.jsonl", records()))}]}
+    config |= {"curate": RECIPE, "block_size": "16kB", "save_dropped": True}
+    done = finish(command())
+    assert (done.returncode, noise(done.stderr)) == (0, [])
+    output = assert_equals_a_local_run(config, tmp_path)
+    assert {document.id for document in output.documents()} == by_the_recipe(records()).keys()
 
 
 def test_the_chain_of_steps_equals_the_local_run(cluster, command, config, tmp_path, monkeypatch):
