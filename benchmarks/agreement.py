@@ -10,20 +10,18 @@ import xxhash
 
 from beam_tok.arrays import Ids
 from beam_tok.block import Tokens
-from beam_tok.output.folder import Folder
-from beam_tok.output.manifest import read_manifest
-from beam_tok.output.parquet import read_shard, unpack_documents
+from beam_tok.output.reader import Output
 from benchmarks.peers import ROW
 
 
 def our_documents(out: Path) -> Iterator[Ids]:
-    folder = Folder.at(out)
-    for shard in read_manifest(folder).shards:
-        yield from unpack_documents(read_shard(folder, shard)).tokens.split()
+    output = Output.at(out)
+    for shard in output.manifest.shards:
+        yield from output.read_documents(shard).tokens.split()
 
 
 def our_ids(out: Path) -> set[str]:
-    shards = read_manifest(Folder.at(out)).shards
+    shards = Output.at(out).manifest.shards
     columns = (pq.read_table(out / shard.path, columns=["doc_ids"])["doc_ids"] for shard in shards)
     return {id for column in columns for row in column.to_pylist() for id in row}
 

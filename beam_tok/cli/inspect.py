@@ -14,7 +14,7 @@ from beam_tok.errors import ConfigError, counted, listed, one_line, printable
 
 if TYPE_CHECKING:
     from beam_tok.tools.inspect.decoding import Decoder, TokenSpan
-    from beam_tok.tools.inspect.output import Output
+    from beam_tok.tools.inspect.output import InspectedOutput
     from beam_tok.tools.inspect.rows import Document, Piece, Row
     from beam_tok.tools.inspect.search import Match, Search
 
@@ -58,9 +58,9 @@ def inspect(
         raise ConfigError("--split goes with --row, --document or --grep. The summary shows every split.")
     if grep is None and (limit, workers) != (None, None):
         raise ConfigError("--limit and --workers go with --grep.")
-    from beam_tok.tools.inspect.output import Output
+    from beam_tok.tools.inspect.output import InspectedOutput
 
-    output = Output(directory)
+    output = InspectedOutput.at(directory)
     if grep is not None:
         return _show_matches(
             output, grep, as_json, split=split, limit=_LIMIT if limit is None else limit, workers=workers
@@ -79,7 +79,7 @@ def _print_json(value: Any) -> None:
     click.echo(json.dumps(value, ensure_ascii=True))
 
 
-def _show_summary(output: "Output", as_json: bool) -> None:
+def _show_summary(output: "InspectedOutput", as_json: bool) -> None:
     from beam_tok.cli.summary import print_summary
 
     output.check_quickly()
@@ -91,7 +91,7 @@ def _show_summary(output: "Output", as_json: bool) -> None:
         print_line(f"Packing: {output.manifest.pack}")
 
 
-def _show_row(output: "Output", split: str, number: int, as_json: bool) -> None:
+def _show_row(output: "InspectedOutput", split: str, number: int, as_json: bool) -> None:
     from beam_tok.tools.inspect.rows import read_row
 
     decoder = output.decoder
@@ -149,7 +149,7 @@ def _piece_frame(piece: "Piece", decoder: "Decoder") -> _Frame:
     return _Frame(title, text, end if piece.next_row is None else f"goes on in row {piece.next_row}")
 
 
-def _show_documents(output: "Output", id: str, split: str | None, as_json: bool) -> None:
+def _show_documents(output: "InspectedOutput", id: str, split: str | None, as_json: bool) -> None:
     from beam_tok.tools.inspect.rows import find_documents
 
     documents = list(find_documents(output, id, split))
@@ -166,7 +166,7 @@ def _show_documents(output: "Output", id: str, split: str | None, as_json: bool)
     _print_frames([_document_frame(document, output) for document in documents])
 
 
-def _document_frame(document: "Document", output: "Output") -> _Frame:
+def _document_frame(document: "Document", output: "InspectedOutput") -> _Frame:
     import numpy as np
 
     from beam_tok.tools.inspect.decoding import TokenSpan, marked
@@ -195,7 +195,7 @@ def _place(found: "Document | Match") -> str:
     return f"in row{'s' * (len(found.rows) > 1)} {listed(found.rows, 10)} of {found.split}, in {found.file}"
 
 
-def _show_matches(output: "Output", text: str, as_json: bool, **options: Any) -> int:
+def _show_matches(output: "InspectedOutput", text: str, as_json: bool, **options: Any) -> int:
     from beam_tok.tools.inspect.search import search
 
     with click.progressbar(length=_STEPS, label="Searching", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:

@@ -11,8 +11,7 @@ from beam_tok.config import Config, ConfigSource, SourceConfig, load_config
 from beam_tok.errors import BeamTokError, ConfigError, OutputMismatchError, RunError, import_extra, listed
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, Folder
 from beam_tok.output.manifest import Manifest, StoredFile, read_manifest
-from beam_tok.output.parquet import read_shard
-from beam_tok.output.rows import digest_of_files
+from beam_tok.output.reader import Output, digest_of_files
 from beam_tok.pipeline.plan.columns import saved_types, settings_to_read
 
 logger = logging.getLogger(__name__)
@@ -64,9 +63,7 @@ def document_files(manifest: Manifest) -> list[StoredFile]:
 
 def _kept_columns(folder: Folder, stored: StoredFile, parts: Iterable[str]) -> dict[str, str]:
     names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
-    fields = [
-        field for field in read_shard(folder, stored).schema if field.name not in ("id", "text", "source", *parts)
-    ]
+    fields = [field for field in Output(folder).schema_of(stored) if field.name not in ("id", "text", "source", *parts)]
     return {field.name: names.get(field.type, "string") for field in fields}
 
 
@@ -204,16 +201,17 @@ class _DatasetReader(dg.IOManager):
         from beam_tok.integrations.arrow_cache import load_files  # `datasets` is slow to import
 
         split = (context.definition_metadata or {}).get("split", "train")
+        output = Output(self._folder)
         with _as_failure():
-            return load_files(self._folder, _files_of(self._folder, split))
+            return load_files(output, _files_of(output, split))
 
 
-def _files_of(folder: Folder, split: str) -> Sequence[StoredFile]:
-    manifest = read_manifest(folder)
+def _files_of(output: Output, split: str) -> Sequence[StoredFile]:
+    manifest = output.manifest
     by_split: dict[str, list[StoredFile]] = {} if manifest.tokenizer else {"train": document_files(manifest)}
     for shard in manifest.shards:
         by_split.setdefault(shard.split, []).append(shard)
     if not by_split.get(split):
         filled = listed(name for name, files in by_split.items() if files)
-        raise RunError(f'{folder.url} has no rows in split "{split}". The splits with rows are: {filled}.')
+        raise RunError(f'{output.url} has no rows in split "{split}". The splits with rows are: {filled}.')
     return by_split[split]

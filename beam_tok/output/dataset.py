@@ -1,16 +1,13 @@
 """Opening an output: its rows by number, its documents, and streams over it."""
 
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from beam_tok.arrays import starts_of
 from beam_tok.config.source import StorageOptions
-from beam_tok.errors import ConfigError, listed, suggest
-from beam_tok.output.folder import Folder
-from beam_tok.output.manifest import Manifest, read_manifest
-from beam_tok.output.parquet import LOSS_MASK, ROW_COLUMNS, read_shard, unpack_documents
+from beam_tok.output.parquet import LOSS_MASK, ROW_COLUMNS
+from beam_tok.output.reader import Output
 from beam_tok.output.rows import DERIVED, Fields, Row, RowReader, Spans, checked_index
 from beam_tok.output.stream import Stream
 from beam_tok.storage.remote import at_once
@@ -21,8 +18,8 @@ _SPANS_KEPT = 16
 class Dataset:
     """The rows of one split, in the manifest's order. Each is a dict of NumPy arrays."""
 
-    def __init__(self, manifest: Manifest, spans: Spans, fields: Fields) -> None:
-        self.manifest = manifest
+    def __init__(self, spans: Spans, fields: Fields) -> None:
+        self.manifest = spans.output.manifest
         self._spans, self._fields = spans, fields
         self._starts = starts_of(spans.sizes)
         self._reader = RowReader(spans, fields, _SPANS_KEPT)
@@ -39,7 +36,7 @@ class Dataset:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Dataset of {len(self):,} rows at {self._spans.folder.url!r}>"
+        return f"<Dataset of {len(self):,} rows at {self._spans.output.url!r}>"
 
     def stream(
         self,
@@ -69,9 +66,7 @@ class Dataset:
 
     def documents(self) -> Iterator[dict[str, Any]]:
         """Each document put together again: `id`, `source`, the kept columns, and `input_ids`, and any `loss_mask`."""
-        read = functools.partial(read_shard, self._spans.folder)
-        for rows in at_once(read, self._spans.shards, room=2):
-            tokens, labels = unpack_documents(rows)
+        for tokens, labels in at_once(self._spans.output.read_documents, self._spans.shards, room=2):
             for number, label in enumerate(labels.to_pylist()):
                 if self._spans.source in (None, label["source"]):
                     yield label | {
@@ -95,34 +90,23 @@ def open_dataset(
     With `shift`, a row is one id shorter and `labels[n]` is the id that follows `input_ids[n]`.
     With `source`, a row holds that source's pieces only, and rows without any are left out.
     """
-    folder = Folder.at(path, storage_options)
-    manifest = read_manifest(folder)
-    if manifest.tokenizer is None:
-        raise ConfigError(f"{folder.url} holds documents but no tokens. Give it as the input of a run that tokenizes.")
-    _check_choice(folder, "split", split, list(dict.fromkeys(["train", *manifest.splits])))
+    output = Output.at(path, storage_options)
+    manifest, pad_id = output.manifest, output.tokenizer.pad_id or 0
+    output.check_choice("split", split, ["train", *manifest.splits])
     if source is not None:
-        _check_choice(folder, "source", source, list(manifest.sources))
-    shards = [shard for shard in manifest.shards if shard.split == split and source in (None, *shard.sources)]
-    pack = manifest.pack
-    has_even_rows = pack.strategy != "none" and pack.tail != "keep"
-    spans = Spans(folder, shards, source, (manifest.tokenizer.pad_id or 0) if has_even_rows else None)
-    wanted = [fields] if isinstance(fields, str) else fields
-    return Dataset(manifest, spans, _choose_fields(spans, wanted, shift, manifest.has_loss_mask))
+        output.check_choice("source", source, manifest.sources)
+    has_even_rows = manifest.pack.strategy != "none" and manifest.pack.tail != "keep"
+    spans = Spans(output, output.shards_of(split, source), source, pad_id if has_even_rows else None)
+    return Dataset(spans, _choose_fields(spans, [fields] if isinstance(fields, str) else fields, shift))
 
 
-def _choose_fields(spans: Spans, wanted: Sequence[str], shift: bool, is_masked: bool) -> Fields:
+def _choose_fields(spans: Spans, wanted: Sequence[str], shift: bool) -> Fields:
+    is_masked = spans.output.manifest.has_loss_mask
     # Without labels, a trainer makes its own from the ids, and learns the prompts.
     names = [name for name in dict.fromkeys([*wanted, *["labels"] * (shift or is_masked)]) if name != "input_ids"]
     for name in names:
         if name not in (*DERIVED, *ROW_COLUMNS) and spans.shards:
-            _check_choice(spans.folder, "field", name, list(dict.fromkeys([*DERIVED, *spans.column_names()])))
+            spans.output.check_choice("field", name, [*DERIVED, *spans.output.schema_of(spans.shards[0]).names])
     gives_mask = is_masked and LOSS_MASK in names
     stored = tuple(name for name in names if name not in (*DERIVED, *[LOSS_MASK] * gives_mask))
     return Fields(tuple(name for name in names if name in DERIVED), stored, shift, is_masked, gives_mask)
-
-
-def _check_choice(folder: Folder, kind: str, name: str, choices: list[str]) -> None:
-    if name not in choices:
-        raise ConfigError(
-            f'{folder.url} has no {kind} "{name}".{suggest(str(name), choices)} It has {listed(choices)}.'
-        )

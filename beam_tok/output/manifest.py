@@ -223,7 +223,7 @@ def read_manifest(folder: Folder) -> Manifest:
     content = folder.read_if_present(MANIFEST)
     if content is None:
         if folder.exists(PLAN):
-            raise RunError(f"{folder.url} has no {MANIFEST}: its run is not finished. Run the same command to go on.")
+            raise RunError(f"{folder.url} has no {MANIFEST}: its run is not finished. Run the same command to resume.")
         raise RunError(f"{folder.url} has no {MANIFEST}. Give the folder that `beam-tok run` wrote.")
     try:
         stored = orjson.loads(content)
@@ -239,6 +239,8 @@ def read_manifest(folder: Folder) -> Manifest:
     except (orjson.JSONDecodeError, ValidationError) as error:
         first = error.errors()[0] if isinstance(error, ValidationError) else None
         problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}" if first else error
-        raise RunError(
-            f"{folder.url_of(MANIFEST)} is damaged ({problem}). Run the job again to write it anew."
-        ) from None
+        raise damaged_manifest(folder, problem) from None
+
+
+def damaged_manifest(folder: Folder, problem: object) -> RunError:
+    return RunError(f"{folder.url_of(MANIFEST)} is damaged ({problem}). Run the job again to write it anew.")

@@ -1,6 +1,5 @@
 """Writing shards and saved documents as Parquet, and reading their columns in few requests."""
 
-import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
@@ -10,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from beam_tok.arrays import runs_of, starts_of
+from beam_tok.arrays import Ints, runs_of, starts_of
 from beam_tok.block import Tokens
-from beam_tok.errors import RunError
-from beam_tok.output.folder import Folder, digest_of
-from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.storage.remote import Range, StoreError, ranges_of
+from beam_tok.output.folder import digest_of
+from beam_tok.output.manifest import Shard
+from beam_tok.storage.remote import Range, ranges_of
 
 # Each column of a row is a list of these.
 ITEM_TYPES = {
@@ -93,38 +91,6 @@ def describe_shard(path: str, split: str, rows: pa.Table, content: memoryview) -
     )
 
 
-def damaged(folder: Folder, stored: StoredFile, problem: object) -> RunError:
-    return RunError(f"{folder.url_of(stored.path)} is damaged: {problem}. Run the job again to mend it.")
-
-
-@contextlib.contextmanager
-def reading(folder: Folder, stored: StoredFile) -> Iterator[None]:
-    """Turn what Arrow raises on a damaged file into an error that names the file."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise RunError(f"{folder.url_of(stored.path)} is missing. Run the job again to mend it.") from None
-    except (StoreError, PermissionError) as error:
-        raise RunError(f"Can't read {folder.url_of(stored.path)}: {error}. Check your access to it.") from None
-    except (OSError, pa.ArrowException) as error:
-        raise damaged(folder, stored, error) from None
-
-
-def read_shard(folder: Folder, stored: StoredFile, columns: list[str] | None = None) -> pa.Table:
-    file = open_shard(folder, stored)
-    with reading(folder, stored):
-        return file.read(columns, use_threads=False)
-
-
-def open_shard(folder: Folder, stored: StoredFile) -> pq.ParquetFile:
-    """Fetch a whole shard, and see that it matches its digest."""
-    with reading(folder, stored):
-        content = folder.storage.read(folder.url_of(stored.path))
-        if digest_of(content) != stored.digest:
-            raise damaged(folder, stored, "its content differs from the manifest's digest")
-        return open_parquet(pa.BufferReader(content))
-
-
 def open_parquet(
     stream: IO[bytes] | pa.NativeFile,
     footer: pq.FileMetaData | None = None,
@@ -160,6 +126,12 @@ def unpack_documents(rows: pa.Table) -> Documents:
     own = own_columns(rows.schema)
     kept = {name: values for name, values in flat.items() if name not in own and len(values) == len(lengths)}
     return Documents(tokens, pa.table({"id": flat["doc_ids"], "source": flat["sources"], **kept}).take(order[firsts]))
+
+
+def rows_holding(sources: pa.ChunkedArray, source: str) -> Ints:
+    """Return the numbers of the rows that have a piece of a source, from a shard's column `sources`."""
+    lists = sources.combine_chunks()
+    return np.asarray(pc.unique(pc.list_parent_indices(lists).filter(pc.equal(lists.flatten(), source))))
 
 
 def _is_list(column: pa.ChunkedArray) -> bool:

@@ -1,37 +1,26 @@
 """Reading an output's rows for a trainer. Rows are fetched, decoded and cached in runs that are called spans."""
 
-import contextlib
 import functools
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import IO, Any, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from beam_tok.arrays import Ints, Mask, starts_of
 from beam_tok.block import Tokens
-from beam_tok.output.folder import Folder, digest_of
-from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.output.parquet import (
-    IGNORED_LABEL,
-    ITEM_TYPES,
-    LOSS_MASK,
-    ROW_GROUP_TOKENS,
-    damaged,
-    fetching,
-    open_parquet,
-    reading,
-)
+from beam_tok.output.manifest import Shard
+from beam_tok.output.parquet import IGNORED_LABEL, ITEM_TYPES, LOSS_MASK, ROW_GROUP_TOKENS, fetching, rows_holding
+from beam_tok.output.reader import Output
 from beam_tok.storage import is_local, protocol_of
 from beam_tok.storage.remote import REQUESTS_AT_ONCE, in_background
 
@@ -88,10 +77,6 @@ def _leading(counts: Ints, row_lengths: Ints) -> Mask:
     return np.tile([True, False], len(counts)).repeat(np.column_stack([counts, row_lengths - counts]).ravel())
 
 
-def digest_of_files(files: Sequence[StoredFile]) -> str:
-    return digest_of(" ".join(stored.digest for stored in files).encode())
-
-
 def _has_its_type(column: pa.Field) -> bool:
     return pa.types.is_list(column.type) and ITEM_TYPES.get(column.name) in (None, column.type.value_type)
 
@@ -109,17 +94,15 @@ def _rows_in_span(shard: Shard) -> int:
 class Spans:
     """The spans of some shards, numbered in order. No file stays open, so it can be forked and pickled."""
 
-    def __init__(self, folder: Folder, shards: Sequence[Shard], source: str | None, pad_id: int | None) -> None:
+    def __init__(self, output: Output, shards: Sequence[Shard], source: str | None, pad_id: int | None) -> None:
         """`pad_id` fills the room that other sources leave in a row; None leaves such a row short."""
-        self.folder, self.shards, self.source, self._pad_id = folder, shards, source, pad_id
-        self._check_presence()
-        sizes = list((folder.each if source else map)(self._sizes_in, shards))
+        self.output, self.shards, self.source, self._pad_id = output, shards, source, pad_id
+        # Checking now spares a training run from meeting a lost shard after hours. A web server gives no listing.
+        if protocol_of(output.url) != "https":
+            output.check_sizes(shards)
+        sizes = list((output.folder.each if source else map)(self._sizes_in, shards))
         self._first_spans = starts_of([len(each) for each in sizes])
         self.sizes: Ints = np.concatenate([np.empty(0, np.int64), *sizes])  # rows in each span
-
-    def column_names(self) -> list[str]:
-        with self._opened(self.shards[0]) as (file, _):
-            return list(file.schema_arrow.names)
 
     def read(self, number: int, columns: Sequence[str], masked: bool) -> RowSpan:
         """`columns` are wanted beside `input_ids` and `seq_lengths`, and with `masked` the loss mask."""
@@ -130,7 +113,7 @@ class Spans:
         names = ["input_ids", "seq_lengths", *columns, *(["sources"] if self._is_mixed(shard) else [])]
         rows = self._read(shard, start, min(start + step, shard.rows), [*dict.fromkeys(names), *[LOSS_MASK] * masked])
         if masked and not _mask_fits(rows):
-            raise damaged(self.folder, shard, f"its {LOSS_MASK} doesn't fit its ids")
+            raise self.output.damaged(shard, f"its {LOSS_MASK} doesn't fit its ids")
         span = RowSpan.from_arrow(rows, masked)
         return span.keeping(span.pieces["sources"] == self.source, self._pad_id) if self._is_mixed(shard) else span
 
@@ -139,52 +122,26 @@ class Spans:
 
     def _sizes_in(self, shard: Shard) -> Ints:
         step = _rows_in_span(shard)
-        if not self._is_mixed(shard):
+        if self.source is None or not self._is_mixed(shard):
             return np.minimum(step, shard.rows - np.arange(0, shard.rows, step))
-        sources = self._read(shard, 0, shard.rows, ["sources"])["sources"].combine_chunks()
-        rows = pc.list_parent_indices(sources).filter(pc.equal(sources.flatten(), self.source))
-        return np.bincount(pc.unique(rows).to_numpy() // step, minlength=-(-shard.rows // step))
+        rows = rows_holding(self._read(shard, 0, shard.rows, ["sources"])["sources"], self.source)
+        return np.bincount(rows // step, minlength=-(-shard.rows // step))
 
     def _read(self, shard: Shard, start: int, end: int, columns: list[str]) -> pa.Table:
-        with self._opened(shard) as (file, stream):
+        read_ahead = _READ_AHEAD if is_local(self.output.url) else _REMOTE_PIECE
+        with self.output.open_ranges(shard, read_ahead) as (file, stream):
             bounds = starts_of([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
             if bounds[-1] != shard.rows:
-                raise damaged(self.folder, shard, f"it has {bounds[-1]:,} rows and the manifest lists {shard.rows:,}")
+                raise self.output.damaged(shard, f"it has {bounds[-1]:,} rows and the manifest lists {shard.rows:,}")
             first, last = (np.searchsorted(bounds, [start, end - 1], side="right") - 1).tolist()
             groups = fetching(stream, file.metadata, range(first, last + 1), columns)
             rows = pa.concat_tables(own.read_row_group(group, columns, use_threads=False) for group, own in groups)
         # Checksums cover the pages' content, but not their headers or the footer.
         if rows.column_names != columns or len(rows) != bounds[last + 1] - bounds[first]:
-            raise damaged(self.folder, shard, "a column or some rows are missing")
+            raise self.output.damaged(shard, "a column or some rows are missing")
         if not all(map(_has_its_type, rows.schema)):
-            raise damaged(self.folder, shard, "a column has another type")
+            raise self.output.damaged(shard, "a column has another type")
         return rows.slice(start - bounds[first], end - start)
-
-    @contextlib.contextmanager
-    def _opened(self, shard: Shard) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
-        url = self.folder.url_of(shard.path)
-        piece = _READ_AHEAD if is_local(url) else _REMOTE_PIECE
-        with reading(self.folder, shard), self.folder.storage.open(url, shard.bytes, piece) as stream:
-            self._check_size(shard, stream.seek(0, os.SEEK_END))
-            try:
-                yield open_parquet(stream), stream
-            except UnicodeDecodeError:
-                raise damaged(self.folder, shard, "its footer can't be read") from None
-
-    def _check_presence(self) -> None:
-        """One listing now spares a training run from meeting a lost shard after hours."""
-        if not self.shards or protocol_of(self.folder.url) == "https":  # a web server gives no listing
-            return
-        sizes = self.folder.sizes(self.shards[0].split)
-        for shard in self.shards:
-            with reading(self.folder, shard):
-                if shard.path not in sizes:
-                    raise FileNotFoundError(shard.path)
-            self._check_size(shard, sizes[shard.path])
-
-    def _check_size(self, shard: Shard, size: int) -> None:
-        if size != shard.bytes:
-            raise damaged(self.folder, shard, f"it has {size:,} bytes and the manifest lists {shard.bytes:,}")
 
 
 Row = dict[str, NDArray[Any]]
@@ -325,7 +282,7 @@ class RowReader:
         self._fields = fields
         self._arguments = (spans, fields, spans_kept)
         read = functools.partial(spans.read, columns=fields.stored, masked=fields.needs_mask)
-        self._ahead = None if is_local(spans.folder.url) else SpansAhead(read, len(spans.sizes))
+        self._ahead = None if is_local(spans.output.url) else SpansAhead(read, len(spans.sizes))
         self._span = functools.lru_cache(spans_kept)(self._ahead or read)
 
     def __reduce__(self) -> tuple[Any, ...]:

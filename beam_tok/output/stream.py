@@ -10,7 +10,8 @@ import numpy as np
 
 from beam_tok.arrays import Ints, starts_of
 from beam_tok.errors import ConfigError, listed
-from beam_tok.output.rows import IN_ORDER, Fields, Row, RowReader, Spans, checked_index, digest_of_files
+from beam_tok.output.reader import digest_of_files
+from beam_tok.output.rows import IN_ORDER, Fields, Row, RowReader, Spans, checked_index
 from beam_tok.seeded import draw
 from beam_tok.storage.remote import REQUESTS_AT_ONCE
 

@@ -12,12 +12,12 @@ from beam_tok.output.card import dataset_card, with_patterns
 from beam_tok.output.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.output.manifest import Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals, format_version
 from beam_tok.output.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
+from beam_tok.output.reader import read_tokenizer
 from beam_tok.output.receipts import Receipt, step_reports, sum_counts, sum_if_counted, totals_of
 from beam_tok.pipeline.own_steps import MASKED_BY_USER
 from beam_tok.pipeline.plan.changes import replaced_between_readings
 from beam_tok.pipeline.plan.workspace import REGROUPED
 from beam_tok.pipeline.worker import Worker
-from beam_tok.tokens.encoder import read_tokenizer
 
 DEFAULT_BAD_SHARE = 0.1
 _FEW_BAD_RECORDS = 5  # the default share doesn't apply to so few

@@ -14,6 +14,7 @@ from beam_tok.corpus.shuffle import Buckets, Regroup, planned_buckets
 from beam_tok.curation.run_step import Meter, unmetered
 from beam_tok.errors import RunError
 from beam_tok.output.manifest import Fit, TokenizerInfo
+from beam_tok.output.reader import read_tokenizer
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.plan.cache_keys import cache_folder
@@ -22,7 +23,7 @@ from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.storage.store import Store
 from beam_tok.tokens.documents import Encoders
-from beam_tok.tokens.encoder import check_versions, read_tokenizer
+from beam_tok.tokens.encoder import check_versions
 from beam_tok.tokens.engines import set_threads
 
 T = TypeVar("T")

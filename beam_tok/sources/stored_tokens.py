@@ -12,27 +12,22 @@ from beam_tok.block import COLUMN_TYPES, FIELD, LOSS, PLACE, ROW, SIZE, VALIDATI
 from beam_tok.config import SourceConfig
 from beam_tok.errors import ConfigError, InputError
 from beam_tok.output.folder import Folder
-from beam_tok.output.manifest import Manifest, StoredFile
-from beam_tok.output.parquet import open_parquet, open_shard, own_columns, reading, unpack_documents
+from beam_tok.output.manifest import StoredFile
+from beam_tok.output.parquet import own_columns, unpack_documents
+from beam_tok.output.reader import Output
 from beam_tok.sources.builder import file_place
 from beam_tok.sources.fields import Column, missing_field
 from beam_tok.sources.reader import Reader
-from beam_tok.storage import Storage
 
 STORED_FORMAT = "shard"
 
-Outputs = list[tuple[Folder, Manifest]]
+Outputs = list[Output]
 
 _TYPE_TESTS = {
     "int": pa.types.is_integer,
     "float": pa.types.is_floating,
     "bool": pa.types.is_boolean,
 }
-
-
-def _shard(file: File, storage: Storage) -> tuple[Folder, StoredFile]:
-    folder = Folder(file.path.removesuffix(f"/{file.name}"), storage)
-    return folder, StoredFile(path=file.name, bytes=file.size, digest=file.version)
 
 
 def _column_of(field: str, columns: Collection[str]) -> str | None:
@@ -43,10 +38,9 @@ def _column_of(field: str, columns: Collection[str]) -> str | None:
 def stored_columns(outputs: Outputs) -> dict[str, set[pa.DataType]]:
     """The kept and added columns of the outputs, each with the types of its values. Only footers are read."""
     columns: dict[str, set[pa.DataType]] = {}
-    for folder, manifest in outputs:
-        for shard in manifest.shards[:1]:  # all of an output's shards have the same columns
-            with reading(folder, shard), folder.storage.open(folder.url_of(shard.path), shard.bytes) as stream:
-                schema = open_parquet(stream).schema_arrow
+    for output in outputs:
+        for shard in output.manifest.shards[:1]:  # all of an output's shards have the same columns
+            schema = output.schema_of(shard)
             for field in schema:
                 if field.name not in own_columns(schema):
                     columns.setdefault(field.name, set()).add(getattr(field.type, "value_type", field.type))
@@ -57,7 +51,7 @@ def stored_types(outputs: Outputs, source: SourceConfig, read: Mapping[str, str]
     """The types of each column that the source keeps. `read` has the fields of its steps, with their settings."""
     if not (source.keep_columns or read):
         return {}
-    columns, url = stored_columns(outputs), outputs[0][0].url
+    columns, url = stored_columns(outputs), outputs[0].url
     if absent := [name for name in source.keep_columns if name not in columns]:
         raise ConfigError(f"{url} {missing_field(absent[0], 'keep_columns', columns)}")
     if absent := [field for field in read if not _column_of(field, columns)]:
@@ -81,19 +75,19 @@ def _typed(labels: pa.Table, name: str | None, column: Column, file: File) -> pa
     except (KeyError, TypeError, pa.ArrowException) as error:
         raise InputError(
             f'{file.path} has no column "{column.field}" of {column.type} values ({error}). '
-            "Mend the condition or keep_columns, or give each output a source of its own."
+            "Correct the condition or keep_columns, or give each output a source of its own."
         ) from None
 
 
 def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
-    shard = open_shard(*_shard(file, reader.storage))
-    own = own_columns(shard.schema_arrow)
-    present = [name for name in shard.schema_arrow.names if name not in own]
-    wanted = {
-        c: _column_of(c.field, present) if c.name.startswith(FIELD) else c.field for c in reader.columns if c.field
-    }
-    kept = [name for name in present if name in wanted.values()]
-    with reading(*_shard(file, reader.storage)):
+    output = Output(Folder(file.path.removesuffix(f"/{file.name}"), reader.storage))
+    with output.open_whole(StoredFile(path=file.name, bytes=file.size, digest=file.version)) as shard:
+        own = own_columns(shard.schema_arrow)
+        present = [name for name in shard.schema_arrow.names if name not in own]
+        wanted = {
+            c: _column_of(c.field, present) if c.name.startswith(FIELD) else c.field for c in reader.columns if c.field
+        }
+        kept = [name for name in present if name in wanted.values()]
         tokens, labels = unpack_documents(shard.read([*own, *kept], use_threads=False))
     count = len(labels)
     columns = {

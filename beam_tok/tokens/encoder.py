@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 from beam_tok.arrays import Ints, pooled, runs_of
 from beam_tok.block import Tokens
 from beam_tok.errors import RunError
-from beam_tok.output.folder import TOKENIZER, Folder, digest_of
+from beam_tok.output.folder import Folder
 from beam_tok.output.manifest import TokenizerInfo
+from beam_tok.output.reader import read_tokenizer
 from beam_tok.tokens import fast_engines
 from beam_tok.tokens.engines import Engine, Reference, SentencePiece, WithAddedTokens, load_reference, one_line
 from beam_tok.tokens.files import parse_spec
@@ -22,13 +23,6 @@ from beam_tok.tokens.lost_text import SkipCounter
 _BATCH_BYTES = 1 << 20  # small enough that a batch's ids are still in the processor's cache when they are copied
 _CHECKED_DOCUMENTS = 8  # of each block, against the reference
 _CHECKED_BYTES = 1 << 15  # beyond this, a document's start stands in for it
-
-
-def read_tokenizer(folder: Folder, info: TokenizerInfo) -> bytes:
-    content = folder.read(f"{TOKENIZER}/{info.file}")
-    if digest_of(content) != info.sha256:
-        raise RunError(f"{folder.url_of(TOKENIZER)}/{info.file} has changed. Run the job again to restore it.")
-    return content
 
 
 def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:

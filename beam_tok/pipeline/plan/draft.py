@@ -113,7 +113,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
         chat=chat,
         filter_code=code,
         is_users_pipeline=record_groups is not None,
-        inherits_cut_documents=any(manifest.may_hold_cut_documents for _, manifest in all_outputs),
+        inherits_cut_documents=any(output.manifest.may_hold_cut_documents for output in all_outputs),
         has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
     )
     check_masks(plan)
@@ -233,7 +233,7 @@ def _tokenizer(
         if settings.special_tokens == "parse":
             raise ConfigError("A trained tokenizer can't parse special tokens. Set tokenizer.special_tokens: text.")
         return None, None
-    before = [manifest.tokenizer for _, manifest in stored if manifest.tokenizer]
+    before = [output.tokenizer for output in stored]
     # Stored tokens need the very file that made them, even if it lacks tokens that its settings declare.
     if settings.add_tokens or _renders_chat(config) or digest_of(files.content) not in [t.sha256 for t in before]:
         is_plain = not (_renders_chat(config) or any(source.has_segments for source in config.sources))

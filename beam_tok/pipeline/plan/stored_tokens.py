@@ -16,8 +16,9 @@ from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
-from beam_tok.output.manifest import Manifest, SourceReport, TokenizerInfo, read_manifest
+from beam_tok.output.manifest import Manifest, SourceReport, TokenizerInfo
 from beam_tok.output.ownership import listed_in, manifest_if_sound
+from beam_tok.output.reader import Output
 from beam_tok.pipeline.plan.columns import kept_name, reading_saved_parts, with_strategy
 from beam_tok.pipeline.plan.model import Found
 from beam_tok.pipeline.plan.workspace import Workspace, is_being_appended_to, read_plan
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 _MOST_OUTPUTS = 100  # in one source; a longer list of paths is a list of files, and asking about each is slow
 
 
-def _output_at(path: str, storage: Storage) -> tuple[Folder, Manifest] | None:
+def _output_at(path: str, storage: Storage) -> Output | None:
     folder = Folder(absolute(path), storage)
     if protocol_of(path) == "https" or "*" in path or (is_local(path) and not os.path.isdir(folder.url)):
         return None
@@ -41,7 +42,7 @@ def _output_at(path: str, storage: Storage) -> tuple[Folder, Manifest] | None:
         is_ours = b'"beam_tok_version"' in listing if listing else storage.stat(folder.url_of(PLAN))
     except OSError:  # listing the source will say what is wrong
         return None
-    return (folder, read_manifest(folder)) if is_ours else None
+    return Output(folder) if is_ours else None
 
 
 def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outputs]]:
@@ -57,7 +58,7 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
             sources.append(source)
             continue
         wants_text = not config.tokenizes or any(map(_is_documents_folder, source.path))
-        has_tokens = not wants_text and all(manifest.tokenizer for _, manifest in outputs)
+        has_tokens = not wants_text and all(output.manifest.tokenizer for output in outputs)
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
         first = len(sources)
         source = _with_stored_columns(source, outputs) if has_tokens else source
@@ -121,9 +122,9 @@ def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs
         for folder, in_place in is_in_place.items()
     ]
     outputs = [output for output in found if output]
-    if any(is_in_place[folder.url] for folder, _ in outputs):
+    if any(is_in_place[output.url] for output in outputs):
         raise ConfigError(f"{config.output} is both a source and the output. Give another output.")
-    for folder, _ in outputs:
+    for folder in (output.folder for output in outputs):
         if _holds_its_input(folder):
             logger.warning(
                 f"{folder.url} holds an output beside the files that it was made from, and the output is read. "
@@ -139,7 +140,7 @@ def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs
 
 
 def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
-    names = list(dict.fromkeys(name for _, m in outputs for name, part in m.sources.items() if part.documents_written))
+    names = list(dict.fromkeys(name for name, part in _sources_in(outputs) if part.documents_written))
     if source.subset and source.subset not in names:
         raise ConfigError(f'{source.path[0]} has no source "{source.subset}". Set subset to one of: {listed(names)}.')
     if not source.subset and len(names) > 1 and source.name in names:
@@ -153,26 +154,25 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
     """The source as one that reads the outputs' Parquet files of text; nothing if there are none."""
     prefix = f"{source.subset}-" if source.subset else ""
     paths = tuple(
-        folder.url_of(f"{DOCUMENTS}/{prefix}[0-9]*.parquet" if prefix else DOCUMENTS)
-        for folder, manifest in outputs
-        if any(file.path.startswith(f"{DOCUMENTS}/{prefix}") for file in manifest.files)
+        output.folder.url_of(f"{DOCUMENTS}/{prefix}[0-9]*.parquet" if prefix else DOCUMENTS)
+        for output in outputs
+        if any(file.path.startswith(f"{DOCUMENTS}/{prefix}") for file in output.manifest.files)
     )
     # The pattern for a source "web" also fits the files of a source "web-2".
     alike = [
-        f"{name}-[0-9][0-9][0-9][0-9][0-9]*"
-        for _, m in outputs
-        for name in m.sources
-        if prefix and name.startswith(prefix)
+        f"{name}-[0-9][0-9][0-9][0-9][0-9]*" for name, _ in _sources_in(outputs) if prefix and name.startswith(prefix)
     ]
     if not paths:
         return []
     unfinished = [
         posixpath.basename(path)
-        for folder, manifest in outputs
-        if is_being_appended_to(folder)
-        for path in sorted(folder.sizes(DOCUMENTS).keys() - listed_in(manifest))
+        for output in outputs
+        if is_being_appended_to(output.folder)
+        for path in sorted(output.folder.sizes(DOCUMENTS).keys() - listed_in(output.manifest))
     ]
-    origins = [each for _, m in outputs for each in _sources_of(m) if source.subset in (None, each["name"])]
+    origins = [
+        each for output in outputs for each in _sources_of(output.manifest) if source.subset in (None, each["name"])
+    ]
     source = reading_saved_parts(source, origins)
     return [
         source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike, *unfinished)})
@@ -182,12 +182,13 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
 def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None:
     """Saved documents are chosen by their names, which a user's own files beside them don't fit."""
     paths = [path for source in sources for path in source.path]
-    for folder, manifest in outputs:
+    for output in outputs:
+        folder = output.folder
         url = folder.url_of(DOCUMENTS)
         if url in paths:
             continue
         patterns = [path.removeprefix(f"{folder.url}/") for path in paths if path.startswith(f"{url}/")]
-        others = sorted(folder.sizes(DOCUMENTS).keys() - {file.path for file in manifest.files})
+        others = sorted(folder.sizes(DOCUMENTS).keys() - {file.path for file in output.files_in(DOCUMENTS)})
         unread = [
             path
             for path in others
@@ -202,7 +203,7 @@ def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None
 
 def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> None:
     """A new run takes an output's tokens, columns and tokenizer, and none of its other settings."""
-    for url, manifest in {folder.url: manifest for each in stored.values() for folder, manifest in each}.items():
+    for url, manifest in {output.url: output.manifest for each in stored.values() for output in each}.items():
         dropped = {}
         if manifest.config.get("shuffle") and "shuffle" not in config.model_fields_set:
             dropped["shuffle (so each source's documents come together again)"] = "shuffle=true"
@@ -247,20 +248,23 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
 
 def stored_files(source: SourceConfig, outputs: Outputs) -> Found:
     files, text = [], 0.0
-    for folder, manifest in outputs:
-        for shard in manifest.shards:
-            if source.subset in (None, *shard.sources) and source.split in (None, shard.split):
-                files.append(
-                    File(folder.url_of(shard.path), shard.path, shard.bytes, shard.digest, STORED_FORMAT, "none")
-                )
-                text += shard.tokens * bytes_per_token(source, outputs) / (len(shard.sources) if source.subset else 1)
+    for output in outputs:
+        for shard in output.shards_of(source.split, source.subset):
+            url = output.folder.url_of(shard.path)
+            files.append(File(url, shard.path, shard.bytes, shard.digest, STORED_FORMAT, "none"))
+            text += shard.tokens * bytes_per_token(source, outputs) / (len(shard.sources) if source.subset else 1)
     if not files:
         raise ConfigError(f'{source.path[0]} holds no shard for source "{source.name}". Check subset and split.')
     return Found(files, [], text / sum(file.size for file in files))
 
 
+def _sources_in(outputs: Outputs) -> list[tuple[str, SourceReport]]:
+    return [pair for output in outputs for pair in output.manifest.sources.items()]
+
+
 def parts_read(source: SourceConfig, outputs: Outputs) -> list[SourceReport]:
-    return [part for _, m in outputs for name, part in m.sources.items() if source.subset in (None, name)]
+    """Return the manifests' reports on the stored sources that this source reads."""
+    return [part for name, part in _sources_in(outputs) if source.subset in (None, name)]
 
 
 def bytes_per_token(source: SourceConfig, outputs: Outputs) -> float:
@@ -270,19 +274,17 @@ def bytes_per_token(source: SourceConfig, outputs: Outputs) -> float:
 
 def inherited_tokenizer(config: TokenizerConfig, outputs: Outputs) -> TokenizerConfig:
     """Where the config names no tokenizer, the first output's serves, with its BOS, EOS and pad."""
-    folder, manifest = outputs[0]
-    assert manifest.tokenizer is not None
-    info = manifest.tokenizer
+    folder, info = outputs[0].folder, outputs[0].tokenizer
     ids = {"bos": info.bos_id, "eos": info.eos_id, "pad": info.pad_id}
     roles = {role: "none" if id is None else id for role, id in ids.items() if getattr(config, role) == "auto"}
     return config.model_copy(update={"path": folder.url_of(f"{TOKENIZER}/{info.file}"), **roles})
 
 
 def check_same_tokenizer(ours: TokenizerInfo, outputs: Outputs) -> None:
-    for folder, manifest in outputs:
+    for output in outputs:
         for key in ("sha256", "bos_id", "eos_id"):
-            if (theirs := getattr(manifest.tokenizer, key)) != getattr(ours, key):
+            if (theirs := getattr(output.tokenizer, key)) != getattr(ours, key):
                 raise ConfigError(
-                    f"{folder.url} was made with a different tokenizer: its {key} is {theirs}, and that of {ours.name} "
+                    f"{output.url} was made with a different tokenizer: its {key} is {theirs}, and that of {ours.name} "
                     f"is {getattr(ours, key)}. Use one tokenizer, or read the text, such as its {DOCUMENTS} folder."
                 )

@@ -22,7 +22,7 @@ from beam_tok.storage import absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls
 from beam_tok.storage.streaming import BUFFER, begin_file
 from beam_tok.tools.export.origin import Origin, in_threads
-from beam_tok.tools.inspect.output import input_places, own_places, place_of, read_settings
+from beam_tok.tools.inspect.output import input_places, own_places, place_of
 
 logger = logging.getLogger(__name__)
 
@@ -195,7 +195,7 @@ class Destination:
             raise ConfigError(f"{url} is a file. Give --to a folder.")
         if self.folder.exists(PLAN) or is_our_manifest(self.folder.read_if_present(MANIFEST) or b""):
             raise ConfigError(f"{url} is the output of a run. Give --to a folder of its own.")
-        for source in read_settings(self._origin.folder, self._origin.manifest).sources:
+        for source in self._origin.settings.sources:
             if place_of(url).startswith(tuple(place_of(absolute(path)) for path in source.path)):
                 logger.warning(
                     f'{url} lies in the input of source "{source.name}", so the next run may read the '

@@ -74,7 +74,7 @@ class Npy:
     ) -> None:
         self._origin, self._destination, self._flat = origin, destination, flat
         pack = origin.manifest.pack
-        self._seq_len, self._pad_id = int(pack.seq_len), origin.tokenizer.pad_id
+        self._seq_len, self._pad_id = int(pack.seq_len), origin.pad_id
         self._is_masked = origin.manifest.has_loss_mask
         self._filler = ~self._pad_id if self._is_masked and self._pad_id is not None else self._pad_id
         self._file_ids = sequences_per_shard * self._seq_len

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.block import Tokens
-from beam_tok.errors import ConfigError
-from beam_tok.output.folder import Folder, digest_of
-from beam_tok.output.manifest import Shard, read_manifest
-from beam_tok.output.parquet import LOSS_MASK, ROW_COLUMNS, read_shard, unpack_documents
+from beam_tok.output.folder import Folder
+from beam_tok.output.manifest import Shard
+from beam_tok.output.parquet import LOSS_MASK, ROW_COLUMNS, unpack_documents
+from beam_tok.output.reader import Output, digest_of_files
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,25 +62,22 @@ class Batch(NamedTuple):
     parts: list[Part]
 
 
-class Origin:
+class Origin(Output):
+    """The output that is exported. It shares its shards among threads, and reports how many have been read."""
+
     def __init__(self, folder: Folder, workers: int, on_progress: Callable[[float], None] | None) -> None:
-        self.folder, self.workers = folder, workers
-        self.manifest = read_manifest(folder)
-        if self.manifest.tokenizer is None:
-            raise ConfigError(
-                f"{folder.url} holds documents and no tokens. Tokenize it with `beam-tok run`, and export that output."
-            )
-        self.tokenizer = self.manifest.tokenizer
-        self.shards = self.manifest.shards
+        super().__init__(folder)
+        self.workers, self.shards = workers, self.manifest.shards
+        self.pad_id = self.tokenizer.pad_id  # an output without tokens is refused here, before anything is written
         self._on_progress, self._shards_read, self._lock = on_progress, set[str](), threading.Lock()
 
     @property
     def digest(self) -> str:
-        return digest_of(" ".join(shard.digest for shard in self.shards).encode())
+        return digest_of_files(self.shards)
 
     def rows(self, shard: Shard, columns: Iterable[str]) -> pa.Table:
         """These columns, and the loss mask if the output has one."""
-        table = read_shard(self.folder, shard, [*columns, *([LOSS_MASK] if self.manifest.has_loss_mask else [])])
+        table = self.read(shard, [*columns, *([LOSS_MASK] if self.manifest.has_loss_mask else [])])
         with self._lock:
             self._shards_read.add(shard.path)
             if self._on_progress:

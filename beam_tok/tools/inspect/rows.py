@@ -10,21 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.arrays import Ids, Mask, starts_of
-from beam_tok.errors import ConfigError, listed
-from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, Folder
+from beam_tok.errors import ConfigError
+from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS
 from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.output.parquet import (
-    LABELS,
-    LOSS_MASK,
-    damaged,
-    open_parquet,
-    own_columns,
-    read_shard,
-    reading,
-    unpack_documents,
-)
-from beam_tok.storage import protocol_of
-from beam_tok.tools.inspect.output import Output
+from beam_tok.output.parquet import LABELS, LOSS_MASK, own_columns, unpack_documents
+from beam_tok.tools.inspect.output import InspectedOutput
 
 
 @dataclass(frozen=True)
@@ -65,17 +55,17 @@ class Row:
 class OpenShard:
     """A shard in memory. Its rows are numbered as in their split."""
 
-    def __init__(self, output: Output, shard: Shard) -> None:
+    def __init__(self, output: InspectedOutput, shard: Shard) -> None:
         shards = output.manifest.shards
         self.shard = shard
         self.first_row = sum(other.rows for other in shards[: shards.index(shard)] if other.split == shard.split)
-        self.table = read_shard(output.folder, shard)
+        self.table = output.read(shard)
         if len(self.table) != shard.rows:
-            raise damaged(output.folder, shard, f"it has {len(self.table):,} rows, not {shard.rows:,}")
-        with reading(output.folder, shard):
+            raise output.damaged(shard, f"it has {len(self.table):,} rows, not {shard.rows:,}")
+        with output.reading(shard):
             self._tokens, self.labels = unpack_documents(self.table)
         if not 0 <= self._tokens.ids.min() <= self._tokens.ids.max() < output.decoder.info.vocab_size:
-            raise damaged(output.folder, shard, "it has ids that the tokenizer doesn't have")
+            raise output.damaged(shard, "it has ids that the tokenizer doesn't have")
         rows = pc.list_parent_indices(self.table["doc_indices"].combine_chunks()).to_numpy() + self.first_row
         documents, offsets = (pc.list_flatten(self.table[name]).to_numpy() for name in ("doc_indices", "doc_offsets"))
         order = np.lexsort((offsets, documents))
@@ -104,14 +94,12 @@ class OpenShard:
         return Row(self.shard.split, number, self.shard.path, row["input_ids"], pieces, mask, labels)
 
 
-def shards_of(output: Output, split: str) -> list[Shard]:
-    shards = [shard for shard in output.manifest.shards if shard.split == split]
-    if not shards:
-        raise ConfigError(f'{output.folder.url} has no split "{split}". It has: {listed(output.manifest.splits)}.')
-    return shards
+def shards_of(output: InspectedOutput, split: str) -> list[Shard]:
+    output.check_choice("split", split, output.manifest.splits)
+    return output.shards_of(split)
 
 
-def read_row(output: Output, split: str, number: int) -> Row:
+def read_row(output: InspectedOutput, split: str, number: int) -> Row:
     """A negative number counts from the end."""
     shards = shards_of(output, split)
     starts = starts_of([shard.rows for shard in shards])
@@ -123,7 +111,6 @@ def read_row(output: Output, split: str, number: int) -> Row:
 
 
 _THREADS = 8  # mostly waiting, where the output is remote
-_READ_AHEAD = 1 << 14  # ids are a small part of each row group
 
 
 @dataclass(frozen=True)
@@ -141,14 +128,14 @@ class Document:
     controls: list[int] = field(default_factory=list)  # where in `input_ids` control tokens stand
 
 
-def files_to_search(output: Output, split: str | None) -> list[StoredFile]:
+def files_to_search(output: InspectedOutput, split: str | None) -> list[StoredFile]:
     """The shards, or the saved documents if there are none; then the dropped ones, which belong to no split."""
     if split:
         return [*shards_of(output, split)]
     return [*(output.manifest.shards or output.files_in(DOCUMENTS)), *output.files_in(DROPPED_DOCUMENTS)]
 
 
-def find_documents(output: Output, id: str, split: str | None = None) -> Iterator[Document]:
+def find_documents(output: InspectedOutput, id: str, split: str | None = None) -> Iterator[Document]:
     """Every document with this id: in the shards, or in saved documents if there are none; then the dropped ones."""
     files = files_to_search(output, split)
     wanted = pa.array([id.encode(errors="replace").decode()])  # a command line may hold bytes that are no text
@@ -158,29 +145,20 @@ def find_documents(output: Output, id: str, split: str | None = None) -> Iterato
         yield from documents_in(output, stored, wanted)
 
 
-def documents_in(output: Output, stored: StoredFile, wanted: pa.Array) -> Iterator[Document]:
+def documents_in(output: InspectedOutput, stored: StoredFile, wanted: pa.Array) -> Iterator[Document]:
     """A file's documents that have one of these ids."""
     return _in_shard(output, stored, wanted) if isinstance(stored, Shard) else _in_saved(output, stored, wanted)
 
 
-def holds_any(output: Output, stored: StoredFile, wanted: pa.Array) -> bool:
+def holds_any(output: InspectedOutput, stored: StoredFile, wanted: pa.Array) -> bool:
     if isinstance(stored, Shard):
-        ids = pc.list_flatten(read_column(output.folder, stored, "doc_ids"))
+        ids = pc.list_flatten(output.read_column(stored, "doc_ids"))
     else:
-        ids = read_column(output.folder, stored, "id")
+        ids = output.read_column(stored, "id")
     return bool(pc.any(pc.is_in(ids, wanted)).as_py())
 
 
-def read_column(folder: Folder, stored: StoredFile, name: str) -> pa.ChunkedArray:
-    url = folder.url_of(stored.path)
-    with reading(folder, stored):
-        if protocol_of(url) == "https" and not folder.storage.serves_ranges(url):
-            return read_shard(folder, stored, [name])[name]
-        with folder.storage.open(url, stored.bytes, _READ_AHEAD) as stream:
-            return open_parquet(stream).read([name], use_threads=False)[name]
-
-
-def _in_shard(output: Output, shard: Shard, wanted: pa.Array) -> Iterator[Document]:
+def _in_shard(output: InspectedOutput, shard: Shard, wanted: pa.Array) -> Iterator[Document]:
     opened = OpenShard(output, shard)
     for index in np.flatnonzero(pc.is_in(opened.labels["id"], wanted)).tolist():
         (labels,), ids, loss = opened.labels.slice(index, 1).to_pylist(), opened.document(index), opened.loss(index)
@@ -198,8 +176,8 @@ def _in_shard(output: Output, shard: Shard, wanted: pa.Array) -> Iterator[Docume
         )
 
 
-def _in_saved(output: Output, stored: StoredFile, wanted: pa.Array) -> Iterator[Document]:
-    table = read_shard(output.folder, stored)
+def _in_saved(output: InspectedOutput, stored: StoredFile, wanted: pa.Array) -> Iterator[Document]:
+    table = output.read(stored)
     for saved in table.filter(pc.is_in(table["id"], wanted)).to_pylist():
         reason = saved.pop("reason") if stored.path.startswith(f"{DROPPED_DOCUMENTS}/") else None
         yield Document(saved.pop("id"), saved.pop("source"), saved.pop("text"), stored.path, saved, dropped=reason)

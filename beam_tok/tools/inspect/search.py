@@ -18,9 +18,8 @@ from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.output.folder import DROPPED_DOCUMENTS
 from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.output.parquet import open_shard, reading
 from beam_tok.tools.inspect.decoding import Decoder
-from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.output import InspectedOutput
 from beam_tok.tools.inspect.rows import OpenShard, files_to_search
 
 CONTEXT = 80  # characters on either side
@@ -79,14 +78,14 @@ def as_decoded(decoder: Decoder, text: str) -> str:
     return text
 
 
-def search_file(output: Output, stored: StoredFile, forms: list[str], limit: int) -> Found:
+def search_file(output: InspectedOutput, stored: StoredFile, forms: list[str], limit: int) -> Found:
     pattern = re.compile("|".join(map(re.escape, forms)))
     if isinstance(stored, Shard):
         return _in_shard(output, stored, pattern, limit)
     return _in_saved(output, stored, pattern, limit)
 
 
-def _in_shard(output: Output, shard: Shard, pattern: re.Pattern[str], limit: int) -> Found:
+def _in_shard(output: InspectedOutput, shard: Shard, pattern: re.Pattern[str], limit: int) -> Found:
     opened, found = OpenShard(output, shard), Found()
     for index in range(len(opened.labels)):
         ids = opened.document(index)
@@ -118,7 +117,7 @@ def _row_finder(decoder: Decoder, ids: Ids, pieces: dict[int, int]) -> Callable[
     return lambda match: rows[piece_at(match.start()) : piece_at(match.end() - 1) + 1]
 
 
-def _in_saved(output: Output, stored: StoredFile, pattern: re.Pattern[str], limit: int) -> Found:
+def _in_saved(output: InspectedOutput, stored: StoredFile, pattern: re.Pattern[str], limit: int) -> Found:
     found = Found()
     for saved in _saved_documents(output, stored):
         for own in found.count(pattern, saved["text"] or "", limit):
@@ -127,10 +126,9 @@ def _in_saved(output: Output, stored: StoredFile, pattern: re.Pattern[str], limi
     return found
 
 
-def _saved_documents(output: Output, stored: StoredFile) -> Iterator[dict[str, str]]:
+def _saved_documents(output: InspectedOutput, stored: StoredFile) -> Iterator[dict[str, str]]:
     columns = ["id", "source", "text", *(["reason"] if stored.path.startswith(f"{DROPPED_DOCUMENTS}/") else [])]
-    file = open_shard(output.folder, stored)
-    with reading(output.folder, stored):
+    with output.open_whole(stored) as file:
         for batch in file.iter_batches(_SAVED_AT_ONCE, columns=columns, use_threads=False):
             yield from batch.to_pylist()
 
@@ -161,7 +159,7 @@ class Search:
 
 
 def search(
-    output: Output,
+    output: InspectedOutput,
     text: str,
     *,
     split: str | None = None,
@@ -194,7 +192,7 @@ def _check(text: str, limit: int) -> None:
 
 
 def _search_files(
-    output: Output, files: list[StoredFile], result: Search, limit: int, workers: int | None
+    output: InspectedOutput, files: list[StoredFile], result: Search, limit: int, workers: int | None
 ) -> Iterator[Found]:
     """In order. Decoding holds Python's lock, so it takes processes to use every core."""
     worthwhile = sum(stored.bytes for stored in files) // _BYTES_FOR_A_PROCESS
@@ -221,7 +219,7 @@ def _search_files(
         pool.shutdown(cancel_futures=True)
 
 
-_opened = functools.cache(Output)
+_opened = functools.cache(InspectedOutput.at)
 
 
 def _search_in_process(url: str, stored: StoredFile, forms: list[str], limit: int) -> Found:

@@ -10,7 +10,7 @@ from beam_tok.config.source import StorageOptions
 from beam_tok.errors import ConfigError
 from beam_tok.output.manifest import Manifest, SourceReport, StepReport
 from beam_tok.storage.urls import base_name
-from beam_tok.tools.inspect.output import Output, input_places
+from beam_tok.tools.inspect.output import InspectedOutput, input_places
 from beam_tok.tools.pages.examples import NO_DOCUMENT, Example, Stage
 from beam_tok.tools.pages.rendering import Target, render_page
 from beam_tok.tools.report.examples import Sample, dropped_examples, sample_rows
@@ -121,7 +121,7 @@ def _benchmarks(settings: Mapping[str, Any]) -> list[str]:
     return [str(each["name"]) for each in (against if isinstance(against, list) else [against])]
 
 
-def render(output: Output, samples: list[Sample], examples: dict[str, list[Example]] | None) -> str:
+def render(output: InspectedOutput, samples: list[Sample], examples: dict[str, list[Example]] | None) -> str:
     manifest = output.manifest
     measure = "tokens" if manifest.tokenizer else "bytes_written"
     sources = dict(sorted(manifest.sources.items(), key=lambda item: -getattr(item[1], measure)))
@@ -171,7 +171,7 @@ def write_report(
     if type(rows) is not int or not 0 <= rows <= MOST_ROWS:
         raise ConfigError(f"A report can't show {rows!r} sample rows. Give a number from 0 to {MOST_ROWS}.")
     target = Target.at(to, "report", takes_empty_file=True)  # as `mktemp` makes one
-    output = Output(path, storage_options)
+    output = InspectedOutput.at(path, storage_options)
     target.check_outside(output.folder)
     output.check_quickly()
     page = render(output, sample_rows(output, rows), dropped_examples(output) if rows else None)

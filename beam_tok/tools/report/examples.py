@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,13 +16,13 @@ from beam_tok.curation.step import Finding, Judge, Step
 from beam_tok.errors import BeamTokError
 from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, Folder
 from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.output.parquet import read_shard
+from beam_tok.output.parquet import rows_holding
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.workspace import Workspace
 from beam_tok.tools.inspect.decoding import Decoder, TokenSpan
-from beam_tok.tools.inspect.output import Output
-from beam_tok.tools.inspect.rows import Document, OpenShard, Piece, Row, documents_in, holds_any, read_column
+from beam_tok.tools.inspect.output import InspectedOutput
+from beam_tok.tools.inspect.rows import Document, OpenShard, Piece, Row, documents_in, holds_any
 from beam_tok.tools.pages.examples import Example, Part, difference, excerpt
 
 # Never a user's step: looking at an output must not run code that the output names.
@@ -38,7 +37,7 @@ _LONGEST_TEXT = 10**6
 class Measurer:
     """A step's remote files are fetched into `copies`."""
 
-    def __init__(self, output: Output, copies: str) -> None:
+    def __init__(self, output: InspectedOutput, copies: str) -> None:
         self._output, self._copies = output, copies
         self._judges: dict[str, Judge | None] = {}
 
@@ -82,7 +81,7 @@ _COMPARED = 20_000  # characters
 Saved = dict[str, Any]
 
 
-def dropped_examples(output: Output) -> dict[str, list[Example]]:
+def dropped_examples(output: InspectedOutput) -> dict[str, list[Example]]:
     """By reason. A list is empty if such documents may have been saved, but none was found."""
     if not output.settings.save_dropped:
         return {}
@@ -97,23 +96,23 @@ def dropped_examples(output: Output) -> dict[str, list[Example]]:
     return examples
 
 
-def _saved_by_reason(output: Output) -> dict[str, list[Saved]]:
+def _saved_by_reason(output: InspectedOutput) -> dict[str, list[Saved]]:
     found: dict[str, list[Saved]] = defaultdict(list)
     totals = output.manifest.totals.dropped
     for source, stored in itertools.islice(_in_turns(output), _MOST_FILES):
         own = output.manifest.sources[source].dropped if source in output.manifest.sources else totals
         wanted = {reason for reason in own if len(found.get(reason, ())) < min(_EXAMPLES, own[reason])} - {*LEFT_OUT}
-        present = wanted & set(pc.unique(read_column(output.folder, stored, "reason")).to_pylist()) if wanted else ()
+        present = wanted & set(pc.unique(output.read_column(stored, "reason")).to_pylist()) if wanted else ()
         if not present or len(found) >= _MOST_REASONS:
             continue
-        table = read_shard(output.folder, stored)
+        table = output.read(stored)
         for reason in sorted(present)[:_MOST_REASONS]:
             rows = pc.indices_nonzero(pc.equal(table["reason"], reason))
             found[reason] += table.take(rows[: _CANDIDATES if reason == NEAR_DUPLICATE else _EXAMPLES]).to_pylist()
     return found
 
 
-def _in_turns(output: Output) -> Iterator[tuple[str, StoredFile]]:
+def _in_turns(output: InspectedOutput) -> Iterator[tuple[str, StoredFile]]:
     """A file of each source, round after round."""
     by_source = defaultdict(list)
     for stored in output.files_in(DROPPED_DOCUMENTS):
@@ -131,7 +130,7 @@ def _example(saved: Saved, finding: Finding | None) -> Example:
     return Example.of(saved["id"], saved["source"], note, excerpt(saved["text"] or ""))
 
 
-def _with_survivors(output: Output, copies: list[Saved]) -> list[Example]:
+def _with_survivors(output: InspectedOutput, copies: list[Saved]) -> list[Example]:
     by_survivor = {saved[KEEPER]: saved for saved in reversed(copies) if saved.get(KEEPER)}
     files: list[StoredFile] = output.files_in(DOCUMENTS) or [*output.manifest.shards]
     pairs: list[Example] = []
@@ -188,7 +187,7 @@ class Sample(NamedTuple):
     excerpts: list[Excerpt]
 
 
-def sample_rows(output: Output, count: int) -> list[Sample]:
+def sample_rows(output: InspectedOutput, count: int) -> list[Sample]:
     """Rows of each source in turn, the largest first. The choice is the same each time."""
     rng = random.Random(0)
     wanted: dict[int, list[str]] = defaultdict(list)
@@ -201,7 +200,7 @@ def sample_rows(output: Output, count: int) -> list[Sample]:
     ]
 
 
-def _turns(output: Output, rng: random.Random) -> Iterator[tuple[str, int]]:
+def _turns(output: InspectedOutput, rng: random.Random) -> Iterator[tuple[str, int]]:
     """Each source with the number of a shard that holds it, round after round. Train comes before validation."""
     sources, shards = output.manifest.sources, output.manifest.shards
     numbers = sorted(rng.sample(range(len(shards)), len(shards)), key=lambda n: shards[n].split != "train")
@@ -213,7 +212,7 @@ def _turns(output: Output, rng: random.Random) -> Iterator[tuple[str, int]]:
     return ((name, next(own)) for name, own in itertools.cycle(holders.items()))
 
 
-def _samples_of(output: Output, shard: Shard, sources: list[str], rng: random.Random) -> Iterator[Sample]:
+def _samples_of(output: InspectedOutput, shard: Shard, sources: list[str], rng: random.Random) -> Iterator[Sample]:
     opened = OpenShard(output, shard)
     shown: set[int] = set()
     for source in sources:
@@ -226,10 +225,8 @@ def _samples_of(output: Output, shard: Shard, sources: list[str], rng: random.Ra
 
 def _best_rows(table: pa.Table, source: str, shown: set[int]) -> list[int]:
     """The rows that hold the source; of those, the ones with a boundary in them, if any has."""
-    sources = table["sources"].combine_chunks()
-    pieces = sources.value_lengths().to_numpy()
-    holding = np.unique(pc.list_parent_indices(sources).filter(pc.equal(sources.flatten(), source)))
-    rows = [row for row in holding.tolist() if row not in shown]
+    pieces = pc.list_value_length(table["sources"]).to_numpy()
+    rows = [row for row in rows_holding(table["sources"], source).tolist() if row not in shown]
     return [row for row in rows if pieces[row] > 1] or rows
 
 

@@ -13,7 +13,7 @@ from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError
 from beam_tok.output.folder import DOCUMENTS, MANIFEST
 from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.output import InspectedOutput
 from beam_tok.tools.verify.manifest import (
     check_companions,
     check_file,
@@ -44,8 +44,9 @@ def verify_output(
     for name, number in (("against_source", count), ("workers", workers)):
         if number is not None and (type(number) is not int or number < 1):
             raise ConfigError(f"{name} is {number!r}; give a whole number of 1 or more.")
-    output = Output(path, storage_options)
-    manifest, comparison = output.manifest, Comparison(output, count) if count else None
+    output = InspectedOutput.at(path, storage_options)
+    manifest, _ = output.manifest, output.settings  # a damaged manifest raises its error here, not in each check
+    comparison = Comparison(output, count) if count else None
     pool = ThreadPoolExecutor(workers or usable_cores())
     try:
         tokenizer_check = pool.submit(check_tokenizer, output)
@@ -72,7 +73,7 @@ def verify_output(
     )
 
 
-def _check_files(output: Output, pool: Executor) -> tuple[list[Problem], list[Pick]]:
+def _check_files(output: InspectedOutput, pool: Executor) -> tuple[list[Problem], list[Pick]]:
     """Return the problems, and all documents of each sound file that can be compared with the source."""
     manifest = output.manifest
     files: list[StoredFile] = [*manifest.shards, *manifest.files]
@@ -93,7 +94,7 @@ def _check_files(output: Output, pool: Executor) -> tuple[list[Problem], list[Pi
     return [*problems, *(Problem(MANIFEST, fault) for fault in faults), *check_listing(output)], documents
 
 
-def _with_true_fix(problem: Problem, output: Output) -> Problem:
+def _with_true_fix(problem: Problem, output: InspectedOutput) -> Problem:
     """A run repairs an output only by a plan of this release, and can't repeat a user's own steps."""
     plan = output.plan
     if plan and plan.is_from_older_release and problem.fix == IF_IT_STAYS:

@@ -34,7 +34,7 @@ from beam_tok.output.parquet import open_parquet
 from beam_tok.output.receipts import WITH_LOSS, sum_if_counted, totals_of
 from beam_tok.pipeline.plan.workspace import is_being_appended_to
 from beam_tok.tokens.engines import load_reference
-from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.output import InspectedOutput
 from beam_tok.tools.verify.shard import (
     MOVE_IT,
     RUN_AGAIN_FOR_TOKENIZER,
@@ -57,7 +57,7 @@ def unit_of(stored: StoredFile) -> tuple[str, str]:
     return source, unit
 
 
-def check_file(output: Output, stored: StoredFile) -> Contents:
+def check_file(output: InspectedOutput, stored: StoredFile) -> Contents:
     if not _BLOCK_FILE.fullmatch(stored.path):
         return Contents(["is listed in the manifest, but is not named as beam-tok names its files"])
     content = _read(output, stored.path, stored.digest)
@@ -73,7 +73,7 @@ def check_file(output: Output, stored: StoredFile) -> Contents:
         return Contents([f"can't be decoded ({type(error).__name__}: {str(error).strip():.200})"])
 
 
-def _read(output: Output, path: str, digest: str) -> bytes | str:
+def _read(output: InspectedOutput, path: str, digest: str) -> bytes | str:
     """The file's content, or what is wrong with it."""
     try:
         content = output.folder.storage.read_if_present(output.folder.url_of(path))
@@ -84,7 +84,7 @@ def _read(output: Output, path: str, digest: str) -> bytes | str:
     return content if digest_of(content) == digest else "differs from the manifest's digest"
 
 
-def _check_side_file(stored: StoredFile, content: bytes, output: Output) -> Contents:
+def _check_side_file(stored: StoredFile, content: bytes, output: InspectedOutput) -> Contents:
     folder = stored.path.partition("/")[0]
     if folder == BAD_RECORDS:
         source, _ = unit_of(stored)
@@ -109,7 +109,7 @@ def _check_side_file(stored: StoredFile, content: bytes, output: Output) -> Cont
     return Contents([], counts)
 
 
-def check_tokenizer(output: Output) -> list[Problem]:
+def check_tokenizer(output: InspectedOutput) -> list[Problem]:
     info = output.manifest.tokenizer
     if info is None:
         return []
@@ -124,11 +124,13 @@ def check_tokenizer(output: Output) -> list[Problem]:
     return [Problem(path, text) for text in differences({"vocab_size": vocab_size}, dict(info))]
 
 
-def check_listing(output: Output) -> Iterator[Problem]:
+def check_listing(output: InspectedOutput) -> Iterator[Problem]:
     listed = Counter(stored.path for stored in (*output.manifest.shards, *output.manifest.files))
     yield from (Problem(MANIFEST, f"lists {path} {times} times") for path, times in listed.items() if times > 1)
     # Readers pass over the likes of .DS_Store.
-    extra = sorted(path for path in output.sizes().keys() - listed if path.endswith(".parquet") or "/." not in path)
+    extra = sorted(
+        path for path in output.folder.data_sizes().keys() - listed if path.endswith(".parquet") or "/." not in path
+    )
     ours = written_files(output.folder) if extra else set()
     if ours and is_being_appended_to(output.folder):
         extra = [path for path in extra if path not in ours]
@@ -137,7 +139,7 @@ def check_listing(output: Output) -> Iterator[Problem]:
         yield problem if path in ours else replace(problem, fix=MOVE_IT)
 
 
-def check_companions(output: Output) -> Iterator[Problem]:
+def check_companions(output: InspectedOutput) -> Iterator[Problem]:
     """The tokenizer's settings, and the card, which is the user's to edit."""
     info = output.manifest.tokenizer
     for stored in output.manifest.tokenizer_files:
@@ -168,7 +170,7 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
         yield from _under(f"splits.{split}, summed over its shards", differences(sums, stated))
 
 
-def content_faults(output: Output, counts: Counts) -> Iterator[str]:
+def content_faults(output: InspectedOutput, counts: Counts) -> Iterator[str]:
     """`counts` are those of all files."""
     manifest = output.manifest
     for name in sorted({*manifest.sources, *(source for source, _ in counts)}):
@@ -183,12 +185,12 @@ def content_faults(output: Output, counts: Counts) -> Iterator[str]:
         yield from _under(f"sources.{name}, counted in the files", faults)
 
 
-def _has_only_our_steps(output: Output) -> bool:
+def _has_only_our_steps(output: InspectedOutput) -> bool:
     """Only the plan tells. What a user's own step drops may have been saved as kept, and is not saved as dropped."""
     return bool(output.plan and not output.plan.is_users_pipeline)
 
 
-def _saved_faults(output: Output, source: SourceReport, saved: int) -> list[str]:
+def _saved_faults(output: InspectedOutput, source: SourceReport, saved: int) -> list[str]:
     if output.settings.save_documents is not True:
         return []
     later_drops = sum(source.dropped.get(reason, 0) for reason in _DROPS_AFTER_SAVING)
@@ -198,7 +200,7 @@ def _saved_faults(output: Output, source: SourceReport, saved: int) -> list[str]
     return differences({"the number of saved documents": saved}, {"the number of saved documents": expected})
 
 
-def _drop_faults(output: Output, name: str, held: dict[str, int]) -> list[str]:
+def _drop_faults(output: InspectedOutput, name: str, held: dict[str, int]) -> list[str]:
     """Each drop that the run saves or lists is in a file, and no other is."""
     stated = output.manifest.sources.get(name, SourceReport()).dropped
     reasons = {*held, *(reason for reason in stated if _is_stored(reason, output, name))}
@@ -210,7 +212,7 @@ def _drop_faults(output: Output, name: str, held: dict[str, int]) -> list[str]:
     )
 
 
-def _is_stored(reason: str, output: Output, source: str) -> bool:
+def _is_stored(reason: str, output: InspectedOutput, source: str) -> bool:
     if reason in BAD_RECORD_REASONS and output.settings.on_bad_record == "skip":
         return True
     if not output.settings.save_dropped or reason in (*UNSAVED_DROPS, TAIL):
@@ -228,7 +230,7 @@ def _is_stored(reason: str, output: Output, source: str) -> bool:
     return (is_ours or _has_only_our_steps(output)) and _holds_text(output, source)
 
 
-def _holds_text(output: Output, name: str) -> bool:
+def _holds_text(output: InspectedOutput, name: str) -> bool:
     """A source of another output's tokens has no text to save. Without the plan, only some settings rule that out."""
     if output.plan and name in output.plan.sources:
         return not output.plan.sources[name].bytes_per_token

@@ -16,7 +16,7 @@ from beam_tok.block import Counts, Tokens
 from beam_tok.output.manifest import Packing, Shard, TokenizerInfo
 from beam_tok.output.parquet import IGNORED_LABEL, ITEM_TYPES, LABELS, LOSS_MASK, OUR_COLUMNS, has_mask, own_columns
 from beam_tok.output.receipts import LENGTH, WITH_LOSS
-from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.output import InspectedOutput
 
 RUN_AGAIN = "Run the job again with the same command: it writes anew only what is damaged or missing."
 RUN_AGAIN_FOR_TOKENIZER = f"{RUN_AGAIN} An edit to the tokenizer's settings stays; to undo it, remove that file first."
@@ -70,7 +70,7 @@ def _shown(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value!s:.200}"
 
 
-def kept_names(output: Output) -> list[str]:
+def kept_names(output: InspectedOutput) -> list[str]:
     """Their names in the files. Each file has those of all sources."""
     fields = (field for source in output.settings.sources for field in source.keep_columns)
     names = (
@@ -79,7 +79,7 @@ def kept_names(output: Output) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def names_to_check(output: Output, schema: pa.Schema) -> list[str]:
+def names_to_check(output: InspectedOutput, schema: pa.Schema) -> list[str]:
     """A user's own step may use a column and then remove it."""
     may_be_removed = output.plan and output.plan.is_users_pipeline
     return [name for name in kept_names(output) if name in schema.names or not may_be_removed]
@@ -112,7 +112,7 @@ class _Documents(NamedTuple):
     starts_with_loss: Ints
 
 
-def check_shard(file: pq.ParquetFile, shard: Shard, output: Output) -> Contents:
+def check_shard(file: pq.ParquetFile, shard: Shard, output: InspectedOutput) -> Contents:
     info, pack = output.manifest.tokenizer, output.manifest.pack
     if info is None:
         return Contents(["is listed as a shard, but the manifest has no tokenizer"])
@@ -290,7 +290,7 @@ def _documents(pieces: pa.Table) -> _Documents:
     )
 
 
-def _document_faults(documents: _Documents, info: TokenizerInfo, output: Output) -> Iterator[str]:
+def _document_faults(documents: _Documents, info: TokenizerInfo, output: InspectedOutput) -> Iterator[str]:
     pack, max_tokens = output.manifest.pack, output.settings.tokenizer.max_tokens
     masking = [name for name, source in output.manifest.sources.items() if source.masks_loss]
     is_plain = ~pc.is_in(documents.sources, pa.array(masking, pa.string())).to_numpy()

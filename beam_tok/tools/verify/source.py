@@ -24,13 +24,12 @@ from beam_tok.curation.user_code import UserStep
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.output.folder import PLAN, Folder
 from beam_tok.output.manifest import Shard, StoredFile, TokenizerInfo
-from beam_tok.output.parquet import read_shard, unpack_documents
+from beam_tok.output.parquet import unpack_documents
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.workspace import Workspace, read_plan
 from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.tokens.documents import Encoders
-from beam_tok.tokens.encoder import read_tokenizer
-from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.output import InspectedOutput
 from beam_tok.tools.verify.manifest import unit_of
 from beam_tok.tools.verify.shard import IF_IT_STAYS, Problem, kept_names, value_hashes
 
@@ -73,7 +72,7 @@ def labels_of(ids: pa.Array, sources: Iterable[str]) -> Ints:
     return np.array([xxhash.xxh3_64_intdigest(f"{source} {id}".encode()) for source, id in pairs], np.uint64)
 
 
-def kept_hashes(output: Output, documents: pa.Table) -> list[int]:
+def kept_hashes(output: InspectedOutput, documents: pa.Table) -> list[int]:
     return list(value_hashes([documents[name] for name in kept_names(output)], len(documents)).tolist())
 
 
@@ -91,9 +90,9 @@ def ids_content(ids: Ints, loss: Mask | None) -> Ints:
     return ids if loss is None else np.where(loss, ids, ~ids)
 
 
-def _stored(output: Output, pick: Pick) -> tuple[pa.Table, list[np.ndarray]]:
+def _stored(output: InspectedOutput, pick: Pick) -> tuple[pa.Table, list[np.ndarray]]:
     """The picked documents' `id`, `source` and kept columns, and their contents."""
-    table = read_shard(output.folder, pick.file)
+    table = output.read(pick.file)
     if not isinstance(pick.file, Shard):
         table = table.take(pick.indices)
         return table, [text_content(text) for text in table["text"].to_pylist()]
@@ -108,7 +107,7 @@ class Checklist:
     One that is in the source once matches only once, unless a mix may have repeated it. Threads may share this.
     """
 
-    def __init__(self, output: Output, picks: Sequence[Pick], *, repeats: bool) -> None:
+    def __init__(self, output: InspectedOutput, picks: Sequence[Pick], *, repeats: bool) -> None:
         self._output, self._picks = output, picks
         self.holds_ids = isinstance(picks[0].file, Shard)  # else texts
         self._cut_lengths: dict[int, set[int]] = defaultdict(set)  # by label
@@ -160,7 +159,7 @@ _WITHOUT = "Verify without --against-source."
 class Comparison:
     """Refuses at once an output that can't be compared with its source."""
 
-    def __init__(self, output: Output, count: int) -> None:
+    def __init__(self, output: InspectedOutput, count: int) -> None:
         url, plan = output.folder.url, read_plan(output.folder)
         if plan is None:
             raise ConfigError(f"{url} has no {PLAN}, which says where its source is. Copy that folder too. {_WITHOUT}")
@@ -268,9 +267,7 @@ class Comparison:
     @functools.cached_property
     def _encoders(self) -> Encoders:
         """No library makes a mask, so segments are encoded again by the run's own code."""
-        info = self._output.manifest.tokenizer
-        assert info is not None
-        return Encoders(self._config, info, read_tokenizer(self._output.folder, info), self._plan.chat)
+        return Encoders(self._config, self._output.tokenizer, self._output.read_tokenizer(), self._plan.chat)
 
     def _encoded(self, block: Block, info: TokenizerInfo) -> Iterator[Ints]:
         texts, reference = block.array("text"), self._output.decoder.reference

@@ -183,7 +183,7 @@ def test_a_manifest_that_we_cant_trust_is_refused(copy, tmp_path, change, messag
 def test_a_folder_without_tokens_is_refused(run, tmp_path):
     assert "has no manifest.json" in export(tmp_path, tmp_path / "to").err
     output = run(write_jsonl(tmp_path / "a.jsonl", ["text"]), save_documents="only")
-    assert "holds documents and no tokens" in export(output.path, tmp_path / "to").err
+    assert "holds documents but no tokens" in export(output.path, tmp_path / "to").err
 
 
 def test_flat_needs_one_source_and_split(made, tmp_path):

@@ -6,7 +6,7 @@ import fsspec
 import numpy as np
 import pytest
 
-from beam_tok.tools.inspect.output import Output
+from beam_tok.tools.inspect.output import InspectedOutput
 from beam_tok.tools.inspect.search import as_decoded, search_file
 from tests.support import cli, make_texts, run_job, tokenizer_folder, write_jsonl
 from tests.tools.inspect.test_decoding import decoder, document_of
@@ -52,7 +52,7 @@ def test_a_match_is_shown_in_context_with_its_rows(output):
 
 
 def test_any_stretch_of_a_document_is_found_in_the_rows_that_hold_it(output):
-    opened, rng = Output(output.path), random.Random(0)
+    opened, rng = InspectedOutput.at(output.path), random.Random(0)
     shards, rows_by_character = [shard for shard in opened.manifest.shards if shard.split == "train"], {}
     documents = {own.id: np.array(own.ids) for own in output.documents()}
     for number, row in enumerate(output.rows()):

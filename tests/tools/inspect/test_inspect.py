@@ -134,7 +134,7 @@ def test_no_control_character_reaches_the_terminal(output, arguments, form):
     ("arguments", "message"),
     [
         (["--row", 10**30], "Give a row from 0 to"),
-        (["--row", 0, "--split", "test"], "It has: train, validation"),
+        (["--row", 0, "--split", "test"], "It has train, validation"),
         (["--document", "nobody"], 'has no document "nobody"'),
         (["--document", "\udcff"], "has no document"),
         (["--row", 0, "--document", "first"], "not both"),
