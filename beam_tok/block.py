@@ -187,6 +187,7 @@ NO_TOKENS, TOO_MANY_TOKENS, NO_LOSS = "no_tokens", "too_many_tokens", "no_loss"
 TAIL = "tail"
 TEMPLATE_OMITS = "template_omits"
 WHERE = "where_"  # followed by the column
+CONTAMINATED = "contaminated_"  # followed by the benchmark
 
 LEFT_OUT = (NOT_IN_MIX, NOT_SAMPLED)  # by choice; nothing is wrong with these documents
 BY_TOKENIZING = (NO_TOKENS, TOO_MANY_TOKENS, NO_LOSS)

@@ -49,6 +49,8 @@ class Mix(SurveyStep):
 
     name = "mix"
     activity = "Surveying for the mix"
+    repeats = True
+    sample_caveat = "is not applied, since it needs each source's token count. beam-tok plan estimates its epochs."
 
     @property
     def counts_tokens(self) -> bool:
@@ -96,6 +98,19 @@ class Mix(SurveyStep):
     def apply(self, block: Block, corpus: Corpus) -> Outcome:
         copies = copies_wanted(corpus, block.key.source, block.values(PLACE), block.in_validation)
         return Outcome(columns={COPIES: pa.array(copies)})
+
+    def estimate_epochs(self, config: Config, tokens: Mapping[str, int]) -> tuple[dict[str, float], list[str]]:
+        total = max(sum(tokens.values()), 1)
+        train_share = 1 - (config.validation.fraction or min((config.validation.tokens or 0) / total, 0.5))
+        available = {name: max(round(number * train_share), 1) for name, number in tokens.items()}
+        warnings = []
+        try:
+            shares = plan_shares(config, available)
+        except RunError as error:
+            warnings.append(f"By this estimate, the run would stop. {error}")
+            lenient = tuple(source.model_copy(update={"max_epochs": 1e15}) for source in config.sources)
+            shares = plan_shares(config.model_copy(update={"sources": lenient}), available)
+        return {name: share.wanted / share.available for name, share in shares.items()}, warnings
 
     def report(self, manifest: Manifest, counts: Counts, corpus: Corpus) -> Manifest:
         sources = dict(manifest.sources)

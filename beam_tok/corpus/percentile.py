@@ -45,6 +45,7 @@ class Percentile(CorpusStep):
     name = "percentile"
     activity = "Ranking the documents"
     needs_text = False
+    sample_caveat = "ranks only the sample here. A run keeps the same share, but its cutoff may differ."
 
     column: Text
     keep_top: Annotated[Share, Field(gt=0)] | None = None
@@ -67,6 +68,11 @@ class Percentile(CorpusStep):
     @property
     def adds(self) -> dict[str, str]:
         return {self.into: "float"} if self.into else {}
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        top = f"the top {(self.keep_top or 1) * 100:g}%" + (f" of its {self.per}" if self.per else "")
+        return {f"percentile_{self.column}": f"not in {top}", f"percentile_without_{self.column}": "has no value"}
 
     def _has_value(self, block: Block) -> Mask:
         return as_mask(pc.invert(pc.is_nan(block.array(field_column(self.column, "float")))))
@@ -152,7 +158,7 @@ class Percentile(CorpusStep):
         values, ranks = block.array(field_column(self.column, "float")), verdict["rank"].chunk(0)
 
         def explain(reason: str, row: int) -> Finding:
-            found = "missing" if reason == missing else f"{values[row].as_py():g}, above {ranks[row].as_py():.1%}"
+            found = "missing" if reason == missing else f"{values[row].as_py():g}; {ranks[row].as_py():.1%} rank lower"
             return Finding(f"{self.column} is {found}")
 
         return Outcome(drops, columns={self.into: ranks} if self.into else {}, explain=explain)

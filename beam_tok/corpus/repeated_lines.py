@@ -26,6 +26,7 @@ class RepeatedLines(CorpusStep):
     name = "repeated_lines"
     activity = "Counting lines"
     rewrites = True
+    sample_caveat = "counts lines only in the sample here. A run counts them in all documents, and removes more."
 
     max_documents: Count = 6
 

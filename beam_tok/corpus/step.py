@@ -69,6 +69,9 @@ class CorpusStep(Step):
     stores_sketches: ClassVar[bool] = True  # so that a stopped run resumes, and a second pass reads no text
     allows_append: ClassVar[bool] = False  # whether later documents never change the verdict on earlier ones
     drops_copies: ClassVar[bool] = False  # whether `Outcome.details` holds the id of the document that was kept
+    repeats: ClassVar[bool] = False  # whether it may have a document written more than once
+    # What `preview` says after the step's title, since a sample can't show all that the step does in a run.
+    sample_caveat: ClassVar[str] = "sees only the sample here. A run judges all documents, so its result may differ."
 
     @property
     def needs_pass(self) -> bool:
@@ -101,6 +104,10 @@ class CorpusStep(Step):
     def scratch(self, volume: Volume) -> Scratch:
         """Estimate the step's scratch space, for `beam-tok plan`."""
         return Scratch()
+
+    def estimate_epochs(self, config: Config, tokens: Mapping[str, int]) -> tuple[dict[str, float], list[str]]:
+        """If it `repeats`, estimate how often each source is written, from each one's tokens. Also return warnings."""
+        return {}, []
 
     def report(self, manifest: Manifest, counts: Counts, corpus: "Corpus") -> Manifest:
         """Return the manifest with what the step has to add to it."""

@@ -62,6 +62,7 @@ class Step(Section):
     fits_parts: ClassVar[bool] = False  # its rewriting makes sense for each message of a conversation
     masks: ClassVar[bool] = False  # then its rewriting also applies to the dropped documents that are saved
     may_repeat: ClassVar[bool] = False  # in a second Normalize of a user's pipeline
+    runs_user_code: ClassVar[bool] = False  # the report never runs such a step, since an output may come from anyone
     holds_gil: ClassVar[bool] = False
     libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
     extra: ClassVar[str] = "curate"  # which installs them
@@ -102,6 +103,16 @@ class Step(Section):
     def adds(self) -> dict[str, str]:
         """The columns that it gives each document, with their types."""
         return {}
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        """A few words on each of its drop reasons whose name doesn't say enough, for the preview and the report."""
+        return {}
+
+    @property
+    def random_share(self) -> float | None:
+        """The share of the documents that it keeps, if it draws them at random. `plan` then only multiplies by it."""
+        return None
 
     def depends_on(self, watch: Watch) -> dict[str, str]:
         """What else decides its results, beside its settings, version, libraries and packed files."""

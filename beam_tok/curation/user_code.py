@@ -80,6 +80,7 @@ _CONTRACT = 'Return None to keep a document, or a dict of what changes: "drop" w
 
 class UserStep(Step):
     name = "user's step"
+    runs_user_code = True
     rewrites = True
     fits_parts = True
     holds_gil = True
@@ -260,6 +261,7 @@ class UserStep(Step):
 
 class Custom(Step):
     name = "filter.custom"
+    runs_user_code = True
     may_repeat = True
     holds_gil = True
 

@@ -52,6 +52,7 @@ class Dedup(CorpusStep, DedupConfig):
     activity = "Surveying for copies"
     allows_append = True
     drops_copies = True
+    sample_caveat = "finds only the copies within the sample here. A run may find far more."
 
     method: Annotated[Literal["exact", "near"], AnyCase] = "near"
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
 from beam_tok.arrays import Mask
+from beam_tok.block import CONTAMINATED
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import OneOrMany, Whole, format_size
 from beam_tok.curation.columns import as_mask, texts_of
@@ -73,6 +74,10 @@ class Decontaminate(Step):
             raise ValueError(f'two benchmarks are named "{repeated[0]}"; give each a name of its own')
         return self
 
+    @property
+    def meanings(self) -> dict[str, str]:
+        return {CONTAMINATED + benchmark.name: "quotes that benchmark" for benchmark in self.against}
+
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
         from beam_tok.curation.kernels.ngram_index import IndexBuilder
 
@@ -113,7 +118,7 @@ class Decontaminate(Step):
         from beam_tok.curation.kernels.ngram_index import Index
 
         index = Index(files)
-        reasons = [f"contaminated_{benchmark.name}" for benchmark in self.against]
+        reasons = [CONTAMINATED + benchmark.name for benchmark in self.against]
 
         def judge(documents: pa.Table) -> Outcome:
             benchmarks, items = index.search(texts_of(documents))

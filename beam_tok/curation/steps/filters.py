@@ -19,6 +19,10 @@ class Sample(Step):
     share: float
     seed: int
 
+    @property
+    def random_share(self) -> float:
+        return self.share
+
     def load(self, files: Mapping[str, str]) -> Judge:
         cutoff = cutoff_for(self.share)
         return lambda documents: Outcome(

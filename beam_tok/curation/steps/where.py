@@ -38,6 +38,13 @@ class Where(Step):
     def tested(self) -> list[Condition]:
         return [*super().tested, *map(Condition.parse, self.conditions)]
 
+    @property
+    def meanings(self) -> dict[str, str]:
+        by_reason: dict[str, list[str]] = {}
+        for condition in self.conditions:
+            by_reason.setdefault(WHERE + Condition.parse(condition).column, []).append(condition)
+        return {reason: f"fails {' or '.join(conditions)}" for reason, conditions in by_reason.items()}
+
     def load(self, files: Mapping[str, str]) -> Judge:
         return functools.partial(_failing, list(map(Condition.parse, self.conditions)))
 
