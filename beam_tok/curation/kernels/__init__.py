@@ -1,1 +1,1 @@
-"""Loops over text that numba compiles. Importing numba is slow, so steps import these when they load."""
+"""Loops over text that numba compiles. Importing numba is slow, so a step imports its kernels only in `load`."""

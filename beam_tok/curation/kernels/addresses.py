@@ -1,4 +1,8 @@
-"""Finding e-mail addresses and public IP addresses in UTF-8 text, for the `pii` step."""
+"""Finding e-mail addresses and public IP addresses in UTF-8 text, for the `pii` step.
+
+The kernels find everything that has the form of an address. Regular expressions then check the text around each match,
+and rule out look-alikes such as version numbers.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,12 +19,13 @@ from beam_tok.arrays import Mask
 from beam_tok.curation.columns import Bytes, Offsets, as_mask, from_utf8, utf8_of
 from beam_tok.curation.kernels.compiled import kernel
 
-Table = NDArray[np.uint32]  # what a kind looks up: a trie of top-level domains, or ranges that aren't public
-Spans = NDArray[np.int64]  # rows of a text's number, a start and an end
+Table = NDArray[np.uint32]  # a trie of top-level domains for e-mail, or the non-public ranges for IP addresses
+Spans = NDArray[np.int64]  # each row holds a text's index, a start and an end
 
-# Each kind goes by the character at which it is noticed.
+# Each kind of address is identified by the character that the search for it looks for.
 EMAIL, IPV4, IPV6 = AT, DOT, COLON = b"@.:"
-OPEN, CLOSE = 0xF7, 0xFF  # no UTF-8 text has them
+OPEN, CLOSE = 0xF7, 0xFF  # these mark an address in its context; they never occur in UTF-8
+# How many bytes of context are checked on each side of an address.
 BEFORE, AFTER = 60, 24
 
 _DIGIT, _HEX, _LOWER, _UPPER, _WORD, _LABEL, _MAILBOX = (1 << bit for bit in range(7))
@@ -46,7 +51,11 @@ def _byte(text: Bytes, at: int) -> int:
 
 @kernel
 def _class(text: Bytes, at: int) -> int:
-    """Accented Latin, Greek and Cyrillic letters count as letters. Scripts without spaces must not."""
+    """Return the class bits of the character at `at`.
+
+    Accented Latin, Greek and Cyrillic letters count as letters. Scripts without spaces don't, since an address may
+    directly follow their text.
+    """
     byte = _byte(text, at)
     lead = _byte(text, at - 1) if 0x80 <= byte < 0xC0 else byte
     return _WORD | _LABEL | _MAILBOX if 0xC3 <= lead <= 0xD3 else int(np.int64(_CLASSES[byte]))
@@ -54,7 +63,7 @@ def _class(text: Bytes, at: int) -> int:
 
 @kernel
 def _follows_escape(text: Bytes, at: int) -> bool:
-    """In code, the n of \\n is no part of what follows it."""
+    """Return whether an escape such as \\n ends here. In source code, its letter is not part of the next word."""
     return _byte(text, at - 2) == _BACKSLASH and _byte(text, at - 1) in (ord("n"), ord("r"), ord("t"))
 
 
@@ -76,7 +85,7 @@ def _mailbox_start(text: Bytes, at: int, floor: int) -> int:
     start = at
     while start > floor and not _follows_escape(text, start):
         byte = _byte(text, start - 1)
-        in_name = byte == ord("'") and _byte(text, start - 2) | 0x20 in (ord("o"), ord("d"))  # O'Brien, but no quote
+        in_name = byte == ord("'") and _byte(text, start - 2) | 0x20 in (ord("o"), ord("d"))  # allows O'Brien
         if not (_class(text, start - 1) & _MAILBOX or (in_name and _starts_word(text, start - 2))):
             break
         if byte == DOT and _byte(text, start - 2) == DOT:
@@ -89,18 +98,21 @@ def _mailbox_start(text: Bytes, at: int, floor: int) -> int:
 
 @kernel
 def _list_start(text: Bytes, at: int, floor: int) -> int:
-    """Papers write {ann, bo}@firm.edu, in LaTeX with backslashes. A single name in braces is a template's field."""
+    """Return the start of a list of names such as {ann, bo}@firm.edu, or `at` if there is none.
+
+    Papers write such lists, in LaTeX with backslashes. A single name in braces is a template's field, not a list.
+    """
     start, names, floor = at - 1 - (_byte(text, at - 2) == _BACKSLASH), 0, max(floor, at - _LONGEST_EMAIL)
-    is_parted = True
+    is_separated = True
     while start > floor:
         start -= 1
         byte = _byte(text, start)
         if byte == ord("{") and names > 1:
             return start - (start > floor and _byte(text, start - 1) == _BACKSLASH)
         if _class(text, start) & _MAILBOX:
-            names, is_parted = names + is_parted, False
+            names, is_separated = names + is_separated, False
         elif byte in (ord(","), ord(";"), ord("|")):
-            is_parted = True
+            is_separated = True
         elif byte not in (ord(" "), ord("\r"), ord("\n")):
             break
     return at
@@ -108,7 +120,7 @@ def _list_start(text: Bytes, at: int, floor: int) -> int:
 
 @kernel
 def _top_level_end(text: Bytes, at: int, trie: Table) -> int:
-    """Where a top-level domain that starts here ends, or 0. Scraped text often runs on, as in .comPhone."""
+    """Return the end of the top-level domain that starts here, or 0. Scraped text may run on, as in .comPhone."""
     node = 1
     while node and _byte(text, at):
         node = trie[node, text[at]]
@@ -121,7 +133,7 @@ def _top_level_end(text: Bytes, at: int, trie: Table) -> int:
 
 @kernel
 def _domain_end(text: Bytes, at: int, trie: Table) -> int:
-    """The end of the longest domain that starts here, or 0."""
+    """Return the end of the longest domain that starts here, or 0."""
     end = 0
     while _class(text, at) & _WORD:
         while _class(text, at) & _LABEL:
@@ -147,7 +159,7 @@ def _email(text: Bytes, at: int, floor: int, trie: Table) -> tuple[int, int]:
 
 @kernel
 def _dotted_quad(text: Bytes, at: int) -> tuple[int, int]:
-    """The end and the value of four numbers up to 255 without leading zeros, or zeros."""
+    """Parse four dotted numbers up to 255 without leading zeros. Return the end and the value, or (0, 0)."""
     address = 0
     for part in range(4):
         start, number = at, 0
@@ -169,13 +181,13 @@ def _ipv4(text: Bytes, dot: int, reserved: Table) -> tuple[int, int]:
         return 0, 0
     end, address = _dotted_quad(text, start)
     follows_number = _byte(text, start - 1) == DOT and _class(text, start - 2) & _DIGIT
-    goes_on = _class(text, end) & _WORD or (_byte(text, end) == DOT and _class(text, end + 1) & _DIGIT)
-    return (start, end) if end and not follows_number and not goes_on and _is_public(address, reserved) else (0, 0)
+    continues = _class(text, end) & _WORD or (_byte(text, end) == DOT and _class(text, end + 1) & _DIGIT)
+    return (start, end) if end and not follows_number and not continues and _is_public(address, reserved) else (0, 0)
 
 
 @kernel
 def _group(text: Bytes, start: int) -> tuple[int, int]:
-    """The end and the value of a word of one to four hex digits, or zeros."""
+    """Parse a word of one to four hex digits. Return its end and its value, or (0, 0)."""
     at, value = start, 0
     while _class(text, at) & _HEX and at < start + 4:
         value, at = value << 4 | (_byte(text, at) & 15) + (0 if _class(text, at) & _DIGIT else 9), at + 1
@@ -184,7 +196,7 @@ def _group(text: Bytes, start: int) -> tuple[int, int]:
 
 @kernel
 def _ipv6_end(text: Bytes, end: int) -> int:
-    """Where the address whose first group ends here ends, or 0."""
+    """Return the end of the IPv6 address whose first group ends at `end`, or 0."""
     groups, is_shortened = 1, False
     while groups + is_shortened < 8 and _byte(text, end) == COLON:
         start = end + 1
@@ -203,7 +215,10 @@ def _ipv6_end(text: Bytes, end: int) -> int:
 
 @kernel
 def _ipv6(text: Bytes, colon: int, floor: int, reserved: Table) -> tuple[int, int]:
-    """Every public address starts with a group of four digits."""
+    """Return the span of the public IPv6 address with its first colon here, or (0, 0).
+
+    Every public address starts with a group of four digits.
+    """
     start = colon - 4
     first_end, first = _group(text, start)
     if start < floor or first_end != colon or not _starts_word(text, start):
@@ -214,7 +229,7 @@ def _ipv6(text: Bytes, colon: int, floor: int, reserved: Table) -> tuple[int, in
 
 @kernel
 def _next(text: Bytes, at: int, byte: int) -> int:
-    """Where the byte next stands, or the end. Unsigned indexes let the compiler compare a stride at once."""
+    """Return the offset of the next `byte`, or the end. Unsigned indexes let the compiler vectorize the inner loop."""
     while at + _STRIDE <= len(text):
         is_here = False
         for n in range(_STRIDE):
@@ -229,7 +244,7 @@ def _next(text: Bytes, at: int, byte: int) -> int:
 
 @kernel
 def find(data: Bytes, offsets: Offsets, number: int, resume: int, kind: int, table: Table, spans: Spans) -> int:
-    """Fill `spans`, going on from a place in the text with this number. Returns how many rows were filled."""
+    """Fill `spans` with addresses, starting at offset `resume` of text `number`. Return how many rows were filled."""
     found = 0
     for n in range(number, len(offsets) - 1):
         text, floor = data[offsets[n] : offsets[n + 1]], max(resume - offsets[n], 0)
@@ -250,7 +265,7 @@ def find(data: Bytes, offsets: Offsets, number: int, resume: int, kind: int, tab
 
 @kernel
 def _copy(source: Bytes, target: Bytes, at: int) -> int:
-    """A slice assignment would take seconds to compile."""
+    """Copy `source` into `target` at `at`, and return the end. A slice assignment would take seconds to compile."""
     part = target[at : at + len(source)]
     for n in range(len(source)):
         part[n] = source[n]
@@ -259,7 +274,7 @@ def _copy(source: Bytes, target: Bytes, at: int) -> int:
 
 @kernel
 def surround(data: Bytes, offsets: Offsets, spans: Spans, out: Bytes, out_offsets: Offsets) -> None:
-    """Write each span between OPEN and CLOSE, amid what is before and after it in its text."""
+    """Write each span between OPEN and CLOSE, with the text before and after it."""
     for row in range(len(spans)):
         n, start, end = spans[row, 0], spans[row, 1], spans[row, 2]
         opening = _copy(data[max(start - BEFORE, offsets[n]) : start], out, out_offsets[row])
@@ -281,14 +296,14 @@ def replace(data: Bytes, offsets: Offsets, spans: Spans, stand_in: Bytes, out: B
 
 _BATCH = 1 << 14
 
-# A table of our own, since `is_global` varies with Python's version. For IPv6, only the first 32 bits count.
+# We keep our own table, because `is_global` varies with Python's version. For IPv6, only the first 32 bits count.
 _RESERVED_IPV4 = """
     0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 192.0.2.0/24
     192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3
 """
 _RESERVED_IPV6 = "::/3 2000::/16 2001:2::/32 2001:10::/28 2001:20::/28 2001:db8::/32 3fff::/20 4000::/2 8000::/1"
 
-# The patterns are RE2's, and ignore case. « and » stand for the two ends of the address.
+# These patterns use RE2's syntax and ignore case. « and » stand for the two ends of the address.
 _NO_EMAIL = (
     r"://[^\s/]*:«|(ssh|ftp|https?|smtp|git|svn|sql|db)://«",  # a login in a URL
     r"«git@|»:([~/]|[\w.-]+/[^/])",  # git@github.com:org/repo, root@host.com:/srv
@@ -306,17 +321,17 @@ _NO_IPV4 = (
     r"(?-i:\b[A-Z][A-Za-z]+)/«|\w(==|[<>~!]=)«|[~^]«|\xc2\xa7 ?«",  # Chrome/120.1.2.3, pkg==4.8.0.76, § 44.1.2.3
     r"»[-+~_.](rc|alpha|beta|dev|pre|post|final|release|snapshot|generic|tar|tgz|zip|jar|exe|whl|gem)(\b|\d)",
     r"(user.agent|mozilla/)[^\n]*[\s:\"'(][a-z][\w.-]*/«",  # in a user agent, a product may be in lower case
-    r"(^|[\s\"'(])[a-z][\w-]*/«\d\.\d\.",  # and so may one whose version starts small
+    r"(^|[\s\"'(])[a-z][\w-]*/«\d\.\d\.",  # so may a product whose version starts with single digits
     r"\.so\.«|»\.(so|dylib|dll)\b",  # libfoo.so.1.2.33.4
     r"»-\d+[a-z]|\.0\.0\.0»",  # x.0.0.0 is a version, or a network too large to point to anyone
 )
-_NAMED_IPV4 = (  # these outweigh all the rest
+_NAMED_IPV4 = (  # these override all other patterns
     r"(\b|_)(ip|ipv4|addr|address|host|src|dst)[=!/]=?«|\b(tcp|udp|dns)/«",
     r"(sp(e|\xc3\xa9)[cz]iaa?le?|specjalna)(:|%3a)[^\s/]+/«|\b(contributions|contribs)/«",  # a wiki's visitor
     r"\b(user|user[ _]talk):«",
 )
-# One public address in 4,000 has only numbers under 32, as most versions and numbered headings do.
-# Those are masked only with a sign that they are addresses.
+# Most versions and numbered headings have only numbers under 32, but just one public address in 4,000 does. So these
+# are masked only if the context shows that they are addresses.
 _SMALL = r"«([12]?\d|3[01])(\.([12]?\d|3[01])){3}»"
 # The same goes for the common object identifiers that have four numbers: X.500's, and those of Edwards curves.
 _OID = r"«(2\.5\.(4|6|13|18|21|29)\.\d+|1\.3\.101\.11\d)»"
@@ -384,7 +399,7 @@ class Masker:
         return cls(IPV6, _ranges(_RESERVED_IPV6), stand_in.encode())
 
     def mask(self, texts: pa.Array) -> tuple[pa.Array, int]:
-        """The new texts, and how many addresses were replaced."""
+        """Return the masked texts, and how many addresses were replaced."""
         data, offsets = utf8_of(texts)
         spans = np.concatenate([np.empty((0, 3), np.int64), *self._addresses(data, offsets)])
         if not len(spans):
@@ -395,7 +410,7 @@ class Masker:
         return from_utf8(out, out_offsets), len(spans)
 
     def _addresses(self, data: Bytes, offsets: Offsets) -> Iterator[Spans]:
-        """In batches, since an address's context is many times its size."""
+        """Yield the spans to mask. They come in batches, because an address's context is many times its size."""
         spans, number, resume = np.empty((_BATCH, 3), np.int64), 0, 0
         masked = bytes([OPEN, *self.stand_in, CLOSE])
         while found := find(data, offsets, number, resume, self.kind, self.table, spans):

@@ -16,13 +16,13 @@ from beam_tok.curation.kernels.scanning import (
     byte_at,
     bytes_at,
     count_characters,
-    entry,
+    entry_point,
     find,
+    helper,
     holds,
     next_character,
     packed,
     padded_utf8,
-    part,
     signed,
 )
 from beam_tok.curation.kernels.word_boundaries import chunk_end
@@ -50,14 +50,19 @@ def load_phrases() -> Record:
     return phrases
 
 
-@part
+@helper
 def _slot(piece: int) -> int:
-    """The same for either case."""
+    """Hash four bytes to a slot of `by_piece`, ignoring case."""
     return (piece | 0x20202020) * 0x3779B97F >> 24 & _SLOTS - 1
 
 
-@part
+@helper
 def phrases_in(data: Bytes, start: int, end: int, phrases: Record) -> int:
+    """Return a bit for each phrase that the span contains, ignoring case.
+
+    No phrase is shorter than ten bytes, so each occurrence covers the four bytes at some multiple of seven. Only those
+    bytes are looked up.
+    """
     found = 0
     for at in range(start, end - _PIECE + 1, _STRIDE):
         likely = phrases.by_piece[_slot(signed(bytes_at(data, at, _PIECE)))]
@@ -66,7 +71,7 @@ def phrases_in(data: Bytes, start: int, end: int, phrases: Record) -> int:
     return found
 
 
-@part
+@helper
 def _starting_in(data: Bytes, first: int, last: int, end: int, phrases: Record, likely: int) -> int:
     found = 0
     for number in range(_COUNT):
@@ -76,7 +81,7 @@ def _starting_in(data: Bytes, first: int, last: int, end: int, phrases: Record, 
     return found
 
 
-@part
+@helper
 def _stands_at(data: Bytes, at: int, phrases: Record, number: int) -> bool:
     for n in range(phrases.sizes[number]):
         byte = byte_at(data, at + n)
@@ -85,7 +90,7 @@ def _stands_at(data: Bytes, at: int, phrases: Record, number: int) -> bool:
     return True
 
 
-# What becomes of a line: it is removed, or drops its document, or is kept.
+# The verdicts on a line: it is removed, or its whole document is dropped, or it is kept.
 REMOVALS = "too_long_word", "no_terminal_punc", "too_few_words", "javascript", "policy"
 DROPS = "lorem_ipsum", "curly_bracket"
 _LONG_WORD, _NO_TERMINAL, _FEW_WORDS, _JAVASCRIPT, _POLICY, _LOREM_IPSUM, _CURLY_BRACKET, _KEPT = range(8)
@@ -107,22 +112,24 @@ class LineRules(NamedTuple):
 
 class Cleaned(NamedTuple):
     texts: pa.Array
-    lines: dict[str, np.ndarray]  # how many of each document's broke a rule; nothing is read after one of `DROPS`
+    # By rule, how many lines of each document broke it; reading ends at the first of `DROPS`.
+    lines: dict[str, np.ndarray]
     kept_lines: np.ndarray
 
 
 def clean(texts: pa.Array, rules: LineRules) -> Cleaned:
+    """Remove the lines that break C4's rules from each text, and count them."""
     data, offsets = padded_utf8(texts)
     out = np.empty(offsets[-1] - offsets[0] + 8, np.uint8)
     written = out.view()
     written.flags.writeable = False  # the same type as `data`, so that no function is compiled twice
-    ends, fates = np.zeros(len(offsets), np.int64), np.zeros((len(texts), _KEPT + 1), np.int64)
-    _clean(data, offsets, rules, load_lexicon(), load_phrases(), out, written, ends, fates)
-    *broken, kept = fates.T
+    ends, verdicts = np.zeros(len(offsets), np.int64), np.zeros((len(texts), _KEPT + 1), np.int64)
+    _clean(data, offsets, rules, load_lexicon(), load_phrases(), out, written, ends, verdicts)
+    *broken, kept = verdicts.T
     return Cleaned(from_utf8(out[: ends[-1]], ends), dict(zip(REMOVALS + DROPS, broken, strict=True)), kept)
 
 
-@entry
+@entry_point
 def _clean(
     data: Bytes,
     offsets: Offsets,
@@ -132,39 +139,39 @@ def _clean(
     out: Bytes,
     written: Bytes,
     ends: Offsets,
-    fates: np.ndarray,
+    verdicts: np.ndarray,
 ) -> None:
-    """Each line is written before it is judged, and the next overwrites one that fails."""
-    for n in range(len(fates)):
+    """Write the kept lines to `out`. Each line is written before it is judged, and overwritten if it is removed."""
+    for n in range(len(verdicts)):
         at, end, to = offsets[n], offsets[n + 1], ends[n]
         while at < end:
             stop, following = unicode_line(data, at, end, lexicon)
             start, stop = trim(data, at, stop, lexicon)
             line_end = _write_line(data, start, stop, rules.remove_citations, lexicon, out, to)
             if _has_long_word(data, start, stop, rules.max_word_length, lexicon):
-                fate = _LONG_WORD
+                verdict = _LONG_WORD
             elif rules.terminal_mark and not _ends_well(written, to, line_end):
-                fate = _NO_TERMINAL
+                verdict = _NO_TERMINAL
             elif not _has_words(data, start, stop, rules.min_line_words, lexicon):
-                fate = _FEW_WORDS
+                verdict = _FEW_WORDS
             else:
-                fate = _fate_by_content(written, to, line_end, rules, phrases)
-            fates[n, fate] += 1
-            if fate == _KEPT:
+                verdict = _verdict_by_content(written, to, line_end, rules, phrases)
+            verdicts[n, verdict] += 1
+            if verdict == _KEPT:
                 out[line_end], to = LF, line_end + 1
-            at = end if fate in (_LOREM_IPSUM, _CURLY_BRACKET) else following
+            at = end if verdict in (_LOREM_IPSUM, _CURLY_BRACKET) else following
         first, last = trim(written, ends[n], to, lexicon)
         ends[n + 1] = last if first == ends[n] else _copy(written, first, last, out, ends[n])
 
 
-@part
+@helper
 def _copy(data: Bytes, start: int, end: int, out: Bytes, to: int) -> int:
     for n in range(end - start):
         out[uint64(to + n)] = data[uint64(start + n)]
     return to + end - start
 
 
-@part
+@helper
 def _write_line(data: Bytes, at: int, end: int, remove_citations: bool, lexicon: Record, out: Bytes, to: int) -> int:
     start = at
     while remove_citations and at < end:
@@ -175,9 +182,9 @@ def _write_line(data: Bytes, at: int, end: int, remove_citations: bool, lexicon:
     return _copy(data, start, end, out, to)
 
 
-@part
+@helper
 def _citation_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
-    """`start` follows an opening bracket, and is returned if that opens no citation."""
+    """Return the end of the citation whose opening bracket is just before `start`, or `start` if it is no citation."""
     if holds(data, start, end, _EDIT, 5):
         return start + 5
     if holds(data, start, end, _CITATION, 8) and holds(data, start + 8, end, _NEEDED, 8):
@@ -188,9 +195,9 @@ def _citation_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return at + 1 if at < end and byte_at(data, at) == _CLOSE else start
 
 
-@part
+@helper
 def _has_long_word(data: Bytes, at: int, end: int, longest: int, lexicon: Record) -> bool:
-    """Here, and for the least number of words in a line, only whitespace parts words."""
+    """Return whether a line has an overlong word. Here and in `_has_words`, only whitespace separates words."""
     while end - at > longest:
         stop = chunk_end(data, at, end, lexicon)
         if stop - at > longest and count_characters(data, at, stop) > longest:
@@ -199,14 +206,14 @@ def _has_long_word(data: Bytes, at: int, end: int, longest: int, lexicon: Record
     return False
 
 
-@part
+@helper
 def _has_words(data: Bytes, at: int, end: int, wanted: int, lexicon: Record) -> bool:
     while at < end and wanted:
         at, wanted = skip_spaces(data, chunk_end(data, at, end, lexicon), end, lexicon), wanted - 1
     return not wanted
 
 
-@part
+@helper
 def _ends_well(data: Bytes, start: int, end: int) -> bool:
     last = byte_at(data, end - 1) if start < end else 0
     if last == _DOT:
@@ -214,8 +221,8 @@ def _ends_well(data: Bytes, start: int, end: int) -> bool:
     return last in (_QUESTION_MARK, _EXCLAMATION_MARK, _QUOTE, _APOSTROPHE)
 
 
-@part
-def _fate_by_content(data: Bytes, start: int, end: int, rules: LineRules, phrases: Record) -> int:
+@helper
+def _verdict_by_content(data: Bytes, start: int, end: int, rules: LineRules, phrases: Record) -> int:
     found = phrases_in(data, start, end, phrases)
     if rules.lorem_ipsum and found & LOREM_IPSUM:
         return _LOREM_IPSUM

@@ -1,4 +1,4 @@
-"""One pass over source files that measures their lines and characters."""
+"""Measuring the lines and characters of source files in one pass, for the `code` step."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ _IS_SYNTAX = np.isin(np.arange(256), list(b"(){}[];:="))
 
 
 class Measures(NamedTuple):
-    """For each text. Lengths are in characters, and a line's leaves out its end."""
+    """Arrays with one value for each text. Lengths are in characters, and a line's length excludes its line end."""
 
     length: NDArray[np.int64]
     alphanumerics: NDArray[np.int64]
@@ -28,7 +28,10 @@ class Measures(NamedTuple):
 
 
 def alphanumeric_table() -> Mask:
-    """By code point. It comes from Arrow, whose version a run pins, since Python's tables follow Python's version."""
+    """Return whether each code point is alphanumeric.
+
+    The table comes from Arrow, whose version a run pins. Python's own tables change with Python's version.
+    """
     points = np.arange(0x110000, dtype="<u4")
     points[0xD800:0xE000] = 0
     data = np.frombuffer(points.tobytes().decode("utf-32-le").encode(), np.uint8)
@@ -38,7 +41,11 @@ def alphanumeric_table() -> Mask:
 
 
 def measure(texts: pa.Array, is_alphanumeric: Mask, longer: int, blanks: float, syntax: float) -> Measures:
-    """A minified line is longer than `longer`, with a share of blanks under `blanks` and of syntax over `syntax`."""
+    """Measure each text.
+
+    A line is minified if it is longer than `longer`, its share of blanks is under `blanks`, and its share of syntax
+    characters is over `syntax`.
+    """
     return Measures(*_measure(*utf8_of(texts), is_alphanumeric, longer, float(blanks), float(syntax)))
 
 
@@ -59,7 +66,7 @@ def _measure(
                 alphanumerics += is_alphanumeric[point]
                 width += 1
             is_crlf = place + 1 < end and data[place] == _CR and data[place + 1] == _LF
-            length += width + (place < end)  # CRLF counts as one, so a file fares alike with either line end
+            length += width + (place < end)  # CRLF counts as one, so the kind of line end has no effect
             place += 1 + is_crlf
             lines += 1
             in_lines += width
@@ -72,7 +79,7 @@ def _measure(
 
 @kernel
 def _decode(data: Bytes, place: int) -> tuple[int, int]:
-    """The code point at this place in valid UTF-8, and the next one's place."""
+    """Return the code point at this offset in valid UTF-8, and the offset of the next one."""
     point = int(np.int64(data[place]))
     if point < 0x80:
         return point, place + 1

@@ -1,4 +1,4 @@
-"""Compiling loops over text. Importing numba takes over a second, so steps import their kernels only when loaded."""
+"""The `kernel` decorator, which compiles a function with numba and caches the result on disk."""
 
 import contextlib
 import importlib
@@ -21,7 +21,7 @@ _events: Any = importlib.import_module("numba.core.event")
 
 
 class _Notice(_events.Listener):
-    """Says once why nothing seems to happen. numba sends no event for a kernel that it finds in its cache."""
+    """Logs once that kernels are being compiled, to explain the wait. Cached kernels send no event."""
 
     is_given = False
 

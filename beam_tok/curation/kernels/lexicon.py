@@ -1,4 +1,4 @@
-"""What the kernels know of characters and of special words, unpacked from the stored tables."""
+"""Look-up tables of character classes and special words for the kernels, built from `tables.py`."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from numpy import uint64
 
 from beam_tok.curation.columns import Bytes
 from beam_tok.curation.kernels import tables
-from beam_tok.curation.kernels.scanning import Record, code_at, hash_of, hashes_of, last_character, part, signed
+from beam_tok.curation.kernels.scanning import Record, code_at, hash_of, hashes_of, helper, last_character, signed
 
 # A character's kind is a set of these bits. A word's kind is the union of its characters' kinds.
 SPACE = 1 << 0
@@ -16,29 +16,29 @@ LINE_BREAK = 1 << 1
 LETTER = 1 << 2
 DECIMAL = 1 << 3  # a digit of any script
 NOT_PUNCTUATION = 1 << 4  # by Unicode's categories
-NOT_SYMBOL = 1 << 5  # by Gopher's rules, for which a word of symbols alone is no real word
-TERMINAL = 1 << 6  # ends a line well, by FineWeb's rules
+NOT_SYMBOL = 1 << 5  # by Gopher's rules, in which a word made only of symbols is not a real word
+TERMINAL = 1 << 6  # terminal punctuation, by FineWeb's rules
 SENTENCE_END = 1 << 7
-ALPHA = 1 << 8  # this and the next two are spaCy's: they lack some scripts, and a script without case is in all three
+ALPHA = 1 << 8  # ALPHA, LOWER and UPPER follow spaCy: they omit some scripts, and caseless scripts are in all three
 LOWER = 1 << 9
 UPPER = 1 << 10
 QUOTE = 1 << 11
 ICON = 1 << 12
-PREFIX = 1 << 13  # comes off the start of a word
-SUFFIX = 1 << 14  # comes off its end
-SHEDS_DOT = 1 << 15  # a final dot comes off after it
+PREFIX = 1 << 13  # is split off the start of a word
+SUFFIX = 1 << 14  # is split off the end of a word
+SHEDS_DOT = 1 << 15  # a final dot after this character is split off
 DIGIT = 1 << 16
-OPERATOR = 1 << 17  # parts digits
-SEPARATOR = 1 << 18  # parts a letter or digit from a letter
+OPERATOR = 1 << 17  # separates digits
+SEPARATOR = 1 << 18  # separates a letter or digit from a letter
 HOST = 1 << 19  # may begin and end a label of a host's name
-INFIX = 1 << 20  # may part a word, given the right neighbours
+INFIX = 1 << 20  # may split a word, depending on its neighbours
 
-# An entry is a set of these bits. In a special case's, bit n below them says that a word begins at its byte n.
+# A word's entry is a set of these bits. For a special case, each lower bit n says that a word begins at its byte n.
 LONGEST_ENTRY = 16
 SPECIAL = 1 << LONGEST_ENTRY
 UNIT = 2 << LONGEST_ENTRY
 
-# `sieve` has a bit for each value of a hash's top 16 bits. It stays in the cache, and turns most words away.
+# `sieve` has a bit for each value of a hash's top 16 bits. It fits the CPU's cache, and rules out most words.
 _SLOT_BITS = 12
 _SLOTS = 2**_SLOT_BITS
 _LAYOUT = np.dtype(
@@ -100,9 +100,9 @@ def _entries() -> dict[str, int]:
     return entries
 
 
-@part
+@helper
 def entry_for(lexicon: Record, key: uint64) -> int:
-    """By a text's hash. It is 0 for most."""
+    """Return the entry of the text with this hash, or 0 if the lexicon lacks it."""
     top = signed(key >> uint64(48))
     if not lexicon.sieve[top >> 3] >> (top & 7) & 1:
         return 0
@@ -112,17 +112,17 @@ def entry_for(lexicon: Record, key: uint64) -> int:
     return lexicon.entries[slot]
 
 
-@part
+@helper
 def entry_of(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return entry_for(lexicon, hash_of(data, start, end)) if end - start <= LONGEST_ENTRY else 0
 
 
-@part
+@helper
 def first_kind(data: Bytes, start: int, end: int, lexicon: Record) -> int:
-    """The kind of a span's first character, or 0 if it has none."""
+    """Return the kind of a span's first character, or 0 if the span is empty."""
     return lexicon.kinds[uint64(code_at(data, start))] if start < end else 0
 
 
-@part
+@helper
 def last_kind(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return first_kind(data, last_character(data, start, end), end, lexicon) if start < end else 0

@@ -1,4 +1,4 @@
-"""Finding lines, trimming them, and telling which were seen before."""
+"""Finding lines, trimming them, and detecting repeated ones."""
 
 import numpy as np
 from numpy import uint64
@@ -15,27 +15,30 @@ from beam_tok.curation.kernels.scanning import (
     find,
     first_flag,
     flag_range,
+    helper,
     last_character,
     next_character,
-    part,
     signed,
 )
 
-# A set of hashes, of which one document uses the first 2**bits slots.
+# SEEN is a hash set. One document uses only its first 2**bits slots.
 MOST_REMEMBERED = 2**20
 SEEN = np.dtype([("bits", "i8"), ("room", "i8"), ("keys", "u8", 2 * MOST_REMEMBERED)])
 
 
-@part
+@helper
 def lf_line(data: Bytes, start: int, end: int) -> tuple[int, int]:
-    """Where a line ends, before its LF or CRLF, and where the next starts: past `end` after the last, as in `split`."""
+    """Return where a line ends, before its LF or CRLF, and where the next line starts.
+
+    After the last line, the next start is past `end`, so that a loop finds the same lines as `str.split`.
+    """
     lf = find(data, start, end, LF)
     return lf - (start < lf < end and byte_at(data, lf - 1) == CR), lf + 1
 
 
-@part
+@helper
 def unicode_line(data: Bytes, at: int, end: int, lexicon: Record) -> tuple[int, int]:
-    """Where a line ends and where the next starts, as in `splitlines`."""
+    """Return where a line ends and where the next one starts, by the rules of `str.splitlines`."""
     while at < end:
         others = flag_range(block_at(data, at), 32, 127) ^ HIGH_BITS
         if not others:
@@ -51,14 +54,14 @@ def unicode_line(data: Bytes, at: int, end: int, lexicon: Record) -> tuple[int, 
     return end, end
 
 
-@part
+@helper
 def skip_spaces(data: Bytes, at: int, end: int, lexicon: Record) -> int:
     while first_kind(data, at, end, lexicon) & SPACE:
         at = next_character(data, at)
     return at
 
 
-@part
+@helper
 def trim(data: Bytes, start: int, end: int, lexicon: Record) -> tuple[int, int]:
     start = skip_spaces(data, start, end, lexicon)
     while last_kind(data, start, end, lexicon) & SPACE:
@@ -66,7 +69,7 @@ def trim(data: Bytes, start: int, end: int, lexicon: Record) -> tuple[int, int]:
     return start, end
 
 
-@part
+@helper
 def count_lfs(data: Bytes, start: int, end: int) -> int:
     count = 0
     for at in range(start, end):
@@ -74,26 +77,27 @@ def count_lfs(data: Bytes, start: int, end: int) -> int:
     return count
 
 
-@part
+@helper
 def table_bits(items: int) -> int:
-    """The size of a hash table that they fill by half at most."""
+    """Return the base-2 logarithm of the size of a hash table that this many items fill at most by half."""
     bits = 4
     while 1 << bits < 2 * items:
         bits += 1
     return bits
 
 
-@part
+@helper
 def forget(seen: Record, expected: int) -> None:
+    """Empty the set, and size it for the expected number of keys."""
     seen.room = min(expected, MOST_REMEMBERED)
     seen.bits = table_bits(seen.room)
     for slot in range(1 << seen.bits):
         seen.keys[slot] = 0
 
 
-@part
+@helper
 def is_repeat(seen: Record, key: uint64) -> bool:
-    """A new key is remembered, while there is room."""
+    """Return whether the key is in the set. A new key is added if there is room."""
     key |= uint64(1)  # 0 is an empty slot
     slot = signed(key >> uint64(64 - seen.bits))
     while seen.keys[slot]:

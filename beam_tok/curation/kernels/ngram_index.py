@@ -1,10 +1,14 @@
-"""The benchmarks' n-grams as files of plain little-endian arrays, whose bytes no library's version can change.
+"""Building and searching the index of benchmark n-grams for the `decontaminate` step.
 
-keys       8 bytes an n-gram, sorted; `ngram_kernels` says what is in one
-items      4 bytes an n-gram: the first item that has it, plus SHARED if another has it too
-sieves     2 bytes an n-gram: Bloom filters of anchors, which spare nearly every search of the keys
-anchors    a row for each length of anchor in use: the length, and where its sieve starts and ends
-ids, id_offsets, benchmark_ends
+The index is a set of files that hold plain little-endian arrays, so no library's version can change its bytes.
+`ngrams.py` explains keys and anchors. An item is one question or example of a benchmark.
+
+keys             8 bytes for each n-gram, sorted
+items            4 bytes for each n-gram: the first item that has it, plus SHARED if another item has it too
+sieves           2 bytes for each n-gram: Bloom filters of the anchors, which avoid nearly every search of the keys
+anchors          a row for each anchor length in use: the length, and where its Bloom filter starts and ends
+ids, id_offsets  the items' ids, as UTF-8 text with offsets
+benchmark_ends   for each benchmark, the number of items up to its end
 """
 
 import io
@@ -24,14 +28,17 @@ from beam_tok.curation.kernels import ngrams as kernels
 from beam_tok.curation.kernels.ngrams import Hashes, Numbers
 
 SHARED = np.uint32(1 << 31)
-_BATCH = 1 << 18  # n-grams
+_BATCH = 1 << 18  # n-grams in one batch
 _RANGE_SHIFT = 59  # keys are sorted in 32 ranges
 _ENTRY = np.dtype([("key", np.uint64), ("item", np.uint32)])
 
 
 @cache
 def folding(package: str | None = __package__) -> tuple[Numbers, Numbers]:
-    """Code point c folds to symbols[starts[c]:starts[c + 1]]. benchmarks/folding_table.py makes the file."""
+    """Load the table that folds text to bare letters and digits, as `(starts, symbols)`.
+
+    Code point c folds to `symbols[starts[c]:starts[c + 1]]`. benchmarks/folding_table.py writes the file.
+    """
     with (files(str(package)) / "folding.npz").open("rb") as file, np.load(file) as stored:
         lengths, flags, shifts = stored["lengths"], stored["flags"], stored["shifts"]
     codes = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths) + shifts
@@ -39,8 +46,11 @@ def folding(package: str | None = __package__) -> tuple[Numbers, Numbers]:
     return np.insert(np.cumsum(lengths, dtype=np.uint32), 0, 0), symbols
 
 
-class _Piles:
-    """Values in numbered piles. Large ones wait on the disk, so building takes little more memory than the index."""
+class _Buckets:
+    """Holds values in numbered buckets.
+
+    Large buckets spill to disk, so building needs little more memory than the index.
+    """
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
@@ -62,6 +72,8 @@ class _Piles:
 
 
 class IndexBuilder:
+    """Builds the index's files. Call `add` for each item, `end_benchmark` after each benchmark, and then `finish`."""
+
     def __init__(self, words: int, min_words: int) -> None:
         self.ngrams = 0
         self._sizes = words, min(min_words, words)
@@ -70,15 +82,15 @@ class IndexBuilder:
         self._benchmark_ends: list[int] = []
         self._batch: list[tuple[Hashes, Hashes]] = []  # the anchors and keys of the latest items
         self._batch_start = 0
-        self._anchors = _Piles(np.dtype(np.uint64))  # by length
-        self._entries = _Piles(_ENTRY)  # by range of keys
+        self._anchors = _Buckets(np.dtype(np.uint64))  # by length
+        self._entries = _Buckets(_ENTRY)  # by range of keys
 
     @property
     def _items(self) -> int:
         return len(self._id_offsets) - 1
 
     def add(self, item: str, text: bytes) -> bool:
-        """False if the item has nothing to match."""
+        """Add an item's n-grams. Return False if the item has none that could be matched."""
         anchors, keys = kernels.ngrams_of(np.frombuffer(text, np.uint8), *folding(), kernels.POWERS, *self._sizes)
         if not len(keys):
             return False
@@ -87,11 +99,11 @@ class IndexBuilder:
         self._batch.append((anchors, keys))
         self.ngrams += len(keys)
         if self.ngrams - self._batch_start >= _BATCH:
-            self._pile_batch()
+            self._flush_batch()
         return True
 
     def end_benchmark(self) -> None:
-        self._pile_batch()
+        self._flush_batch()
         self._benchmark_ends.append(self._items)
 
     def finish(self) -> dict[str, bytes]:
@@ -107,7 +119,7 @@ class IndexBuilder:
         self._anchors.close()
         self._entries.close()
 
-    def _pile_batch(self) -> None:
+    def _flush_batch(self) -> None:
         if not self._batch:
             return
         anchors, keys = map(np.concatenate, zip(*self._batch, strict=True))
@@ -117,7 +129,7 @@ class IndexBuilder:
         self._batch, self._batch_start = [], self.ngrams
 
     def _sieves(self) -> dict[str, bytes]:
-        """One for each length: short anchors are few, so theirs stay in the processor's cache."""
+        """Build a Bloom filter for each anchor length. Short anchors are few, so their filters fit the CPU's cache."""
         sieves, rows = io.BytesIO(), []
         for length, anchors in self._anchors.drain():
             sieve, start = np.zeros(max(len(anchors) // 4, 1 << 10), np.uint64), sieves.tell() // 8
@@ -137,7 +149,7 @@ class IndexBuilder:
 
 
 def _without_repeats(keys: Hashes, items: Numbers) -> tuple[Hashes, Numbers]:
-    """The order of equal keys, which varies with the processor, has no effect."""
+    """Keep one entry for each key. The result doesn't depend on the order of equal keys, which varies by CPU."""
     starts = np.flatnonzero(np.insert(keys[1:] != keys[:-1], 0, True))
     first, last = np.minimum.reduceat(items, starts), np.maximum.reduceat(items, starts)
     return keys[starts], np.where(first == last, first, first | SHARED)
@@ -155,7 +167,7 @@ def _mapped(path: str, dtype: str) -> NDArray[Any]:
 
 
 class Index:
-    """Mapped, not read, so the processes of a machine share one copy."""
+    """Searches a stored index. The files are memory-mapped, so the processes of a machine share one copy."""
 
     def __init__(self, paths: Mapping[str, str]) -> None:
         self._ngrams = kernels.Ngrams(
@@ -169,7 +181,7 @@ class Index:
         self._folding = folding()
 
     def search(self, texts: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
-        """For each text, the number of a benchmark that it quotes, or -1, and the item's id, or null."""
+        """Return, for each text, the number of a benchmark that it quotes (or -1) and the item's id (or null)."""
         found = kernels.search(*utf8_of(texts), *self._folding, kernels.POWERS, self._ngrams)
         is_clean, items = found == kernels.NO_ITEM, found & ~SHARED
         benchmarks = np.where(is_clean, -1, self._benchmark_ends.searchsorted(items, side="right"))

@@ -1,10 +1,11 @@
-"""Finding a benchmark's n-grams in text, however either is spaced and punctuated.
+"""Finding a benchmark's n-grams in text, regardless of spacing and punctuation.
 
-Text is folded to its letters and digits, and an n-gram is the letters of an item's words, run together. A document
-holds it if the same letters lie between two edges of its own words. An n-gram's length isn't known from where it
-starts, so it is looked up by its anchor: its first 32 letters, or 16, 8 and so on if it has fewer.
+Text is first folded: only its letters and digits remain. An n-gram is the letters of consecutive words of a benchmark
+item, joined without spaces. A document contains the n-gram if the same letters lie between two of its own word
+boundaries ("edges"). The search can't know an n-gram's length from where it starts, so it looks up the n-gram's anchor:
+its first 32 letters, or the first 16, 8 and so on if it has fewer.
 
-The kernels share one file, since numba's cache misses a change in another.
+These kernels share one file, because numba's cache doesn't notice a change in another file.
 """
 
 from typing import NamedTuple
@@ -18,18 +19,19 @@ from beam_tok.curation.kernels.compiled import kernel
 Hashes = NDArray[np.uint64]
 Numbers = NDArray[np.uint32]
 
-# A symbol is a code point above 8 bits of flags. A folded letter also has the flags of what stood before it.
+# A symbol is a code point shifted left by 8 bits, with these flags below it. A folded letter also carries the flags of
+# the characters that were removed before it.
 JOINER = 1  # as in don't, well-known and U.S.
 PUNCTUATION = 2
-SPACE = 4  # the letters of scripts that have no spaces carry it themselves
+SPACE = 4  # letters of scripts without spaces have this flag themselves
 RUN_TOGETHER = 8  # in a word so long that spaces may have been lost
 EDGE = JOINER | PUNCTUATION | SPACE | RUN_TOGETHER
-IS_LETTER = 16  # digits too
+IS_LETTER = 16  # also set for digits
 HALF_WORD = 32
 QUARTER_WORD = 64
 
 NO_ITEM = 2**32 - 1
-_AMPLE_WORD = 8  # letters; by this measure, an item with few spaces can be long enough too
+_AMPLE_WORD = 8  # letters that count as one word, so that an item with few spaces can be long enough too
 _LONG_WORD = 20
 _LONGEST_ANCHOR = 32
 _LONGEST_NGRAM = 1023
@@ -67,7 +69,7 @@ def _anchor_length(length: int) -> int:
 
 @kernel
 def _decode(data: Bytes, at: int) -> tuple[int, int]:
-    """The code point that starts here, which is beyond ASCII, and where the next one starts."""
+    """Return the non-ASCII code point that starts at `at`, and the offset of the next character."""
     size = 2 if data[at] < 0xE0 else 3 if data[at] < 0xF0 else 4
     code = np.int64(data[at]) & (0x7F >> size)
     for following in range(at + 1, min(at + size, len(data))):
@@ -77,7 +79,10 @@ def _decode(data: Bytes, at: int) -> tuple[int, int]:
 
 @kernel
 def _append(letters: Numbers, count: int, gap: int, symbol: int) -> tuple[int, int]:
-    """Without a branch: what is no letter is written too, and then overwritten."""
+    """Append a symbol if it is a letter, and return the new count and the flags that the next letter gets.
+
+    To avoid a branch, other symbols are written too, and then overwritten.
+    """
     letters[np.uint64(count)] = symbol | gap
     is_letter = symbol & IS_LETTER != 0
     return count + is_letter, symbol & SPACE if is_letter else gap | symbol
@@ -87,7 +92,10 @@ def _append(letters: Numbers, count: int, gap: int, symbol: int) -> tuple[int, i
 def _fold(
     data: Bytes, at: int, end: int, starts: Numbers, symbols: Numbers, letters: Numbers, count: int
 ) -> tuple[int, int]:
-    """Add to the `count` letters until the text ends or they are full. The place after the last holds the open gap."""
+    """Fold text into `letters` after the first `count`, until the text ends or the array is full.
+
+    Return the offset reached and the new count. `letters[count]` holds the flags that the next letter will get.
+    """
     gap = int(np.int64(letters[count]))
     while at < end and count + _LONGEST_FOLDING < len(letters):
         byte = data[np.uint64(at)]
@@ -104,7 +112,7 @@ def _fold(
 
 @kernel
 def _accumulate(letters: Numbers, count: int, sums: Hashes) -> None:
-    """sums[n] becomes a polynomial of the first n letters, from which `_hash` gets that of any stretch."""
+    """Set `sums[n]` to the rolling hash of the first n letters, from which `_hash` gets the hash of any range."""
     total = sums[0] = np.uint64(0)
     for n in range(count):
         total = total * _BASE + np.uint64(letters[n] >> 8)
@@ -125,7 +133,7 @@ def _key(anchor: np.uint64, length: int, whole: np.uint64) -> np.uint64:
 
 @kernel
 def _sieve_bits(anchor: np.uint64, size: int) -> tuple[np.uint64, np.uint64]:
-    """An anchor's place in the sieve, and its four bits there."""
+    """Return the index of an anchor's word in a Bloom filter, and its four bits in that word."""
     bits = np.uint64(0)
     for shift in range(8, 32, 6):
         bits |= _ONE << (anchor >> np.uint64(shift) & np.uint64(63))
@@ -139,7 +147,7 @@ def add_to_sieve(sieve: Hashes, anchors: Hashes) -> None:
         sieve[place] |= bits
 
 
-# Items
+# Making the n-grams of a benchmark item
 
 
 @kernel
@@ -149,7 +157,7 @@ def _is_digit(letter: int) -> bool:
 
 @kernel
 def _word_starts(letters: Numbers, count: int) -> Offsets:
-    """With the end of the last word. 1,000 and 10:30 are one word each."""
+    """Return the start of each word, followed by the end of the last. 1,000 and 10:30 are one word each."""
     starts, words = np.empty(count + 1, np.int64), 0
     for n in range(count):
         is_punctuated = letters[n] & PUNCTUATION and not (n and _is_digit(letters[n - 1]) and _is_digit(letters[n]))
@@ -162,13 +170,13 @@ def _word_starts(letters: Numbers, count: int) -> Offsets:
 
 @kernel
 def _quarters(letter: int) -> int:
-    """How much of a word it is that starts with this letter."""
+    """Return how many quarters of a word a word counts for, by its first letter."""
     return 1 if letter & QUARTER_WORD else 2 if letter & HALF_WORD else 4
 
 
 @kernel
-def _rank(letters: Numbers, start: int, end: int) -> float:
-    """What a word would be in a series: a number's value or a lone letter's code. Other words are NaN."""
+def _series_value(letters: Numbers, start: int, end: int) -> float:
+    """Return a word's position in a series such as 1, 2, 3 or a, b, c. It is NaN for any other word."""
     value = 0.0
     for n in range(start, end):
         if not _is_digit(letters[n]):
@@ -178,30 +186,38 @@ def _rank(letters: Numbers, start: int, end: int) -> float:
 
 
 @kernel
-def _echoes(letters: Numbers, starts: Offsets, sums: Hashes, powers: Hashes, reach: int) -> Offsets:
-    """For each word, the latest one that foretells it, or -1: the same word, or itself in a series."""
-    echoes, hashes = np.empty(len(starts) - 1, np.int64), np.empty(len(starts) - 1, np.uint64)
+def _predictors(letters: Numbers, starts: Offsets, sums: Hashes, powers: Hashes, reach: int) -> Offsets:
+    """Return, for each word, the index of the latest word that makes it predictable, or -1.
+
+    That is an earlier copy of the word within `reach`, or the word itself if it continues a series.
+    """
+    predictors, hashes = np.empty(len(starts) - 1, np.int64), np.empty(len(starts) - 1, np.uint64)
     before = last = np.nan
-    for word in range(len(echoes)):
+    for word in range(len(predictors)):
         hashes[word] = _hash(sums, powers, starts[word], starts[word + 1] - starts[word])
-        echoes[word] = -1
+        predictors[word] = -1
         for earlier in range(max(word - reach, 0), word):
             if hashes[earlier] == hashes[word]:
-                echoes[word] = earlier
-        rank = _rank(letters, starts[word], starts[word + 1])
+                predictors[word] = earlier
+        rank = _series_value(letters, starts[word], starts[word + 1])
         if before < last < rank or before > last > rank:
-            echoes[word] = word
+            predictors[word] = word
         before, last = last, rank
-    return echoes
+    return predictors
 
 
 @kernel
-def _ngram_from(letters: Numbers, starts: Offsets, echoes: Offsets, first: int, words: int) -> tuple[int, int, bool]:
-    """Its length, the quarters of words in it, and whether it is telling: over a third is not foretold within it."""
+def _ngram_from(
+    letters: Numbers, starts: Offsets, predictors: Offsets, first: int, words: int
+) -> tuple[int, int, bool]:
+    """Return the length of the n-gram at word `first`, its size in quarter words, and whether it is distinctive.
+
+    It is distinctive if over a third of its words can't be predicted from inside it.
+    """
     end, quarters, fresh = first, 0, 0
-    while end < len(echoes) and quarters < 4 * words:
+    while end < len(predictors) and quarters < 4 * words:
         quarters += _quarters(letters[starts[end]])
-        fresh += echoes[end] < first
+        fresh += predictors[end] < first
         end += 1
     return starts[end] - starts[first], quarters, 3 * fresh > end - first
 
@@ -210,26 +226,26 @@ def _ngram_from(letters: Numbers, starts: Offsets, echoes: Offsets, first: int, 
 def ngrams_of(
     text: Bytes, folding_starts: Numbers, symbols: Numbers, powers: Hashes, words: int, min_words: int
 ) -> tuple[Hashes, Hashes]:
-    """The anchors and keys of an item's n-grams. An item of fewer words is one n-gram."""
+    """Return the anchors and keys of an item's n-grams. An item of fewer than `words` words is one n-gram."""
     letters = np.empty((len(text) // 3 + 2) * _LONGEST_FOLDING, np.uint32)
-    letters[0], zero = SPACE, int(np.int64(0))  # for a literal, numba would compile `_fold` once more
+    letters[0], zero = SPACE, int(np.int64(0))  # with a literal 0, numba would compile `_fold` a second time
     _, count = _fold(text, zero, len(text), folding_starts, symbols, letters, zero)
     sums = np.empty(count + 1, np.uint64)
     _accumulate(letters, count, sums)
     starts = _word_starts(letters, count)
-    echoes = _echoes(letters, starts, sums, powers, 2 * words)
-    anchors, keys, found = np.empty(len(echoes), np.uint64), np.empty(len(echoes), np.uint64), 0
-    for first in range(len(echoes)):
-        length, quarters, is_telling = _ngram_from(letters, starts, echoes, first, words)
+    predictors = _predictors(letters, starts, sums, powers, 2 * words)
+    anchors, keys, found = np.empty(len(predictors), np.uint64), np.empty(len(predictors), np.uint64), 0
+    for first in range(len(predictors)):
+        length, quarters, is_distinctive = _ngram_from(letters, starts, predictors, first, words)
         is_whole_item = first == 0 and (quarters >= 4 * min_words or length >= _AMPLE_WORD * min_words)
-        if is_telling and (quarters >= 4 * words or is_whole_item):
+        if is_distinctive and (quarters >= 4 * words or is_whole_item):
             anchors[found] = _hash(sums, powers, starts[first], _anchor_length(length))
             keys[found] = _key(anchors[found], length, _hash(sums, powers, starts[first], length))
             found += 1
     return anchors[:found], keys[:found]
 
 
-# Documents
+# Searching documents
 
 
 @kernel
@@ -244,7 +260,10 @@ def _find_edges(letters: Numbers, edges: Offsets) -> Offsets:
 
 @kernel
 def _mark_long_words(letters: Numbers, edges: Offsets) -> bool:
-    """A word that is marked already may have grown since the last window."""
+    """Make every letter of an overlong word an edge, and return whether there was such a word.
+
+    A word that is already marked is marked again, since it may continue from the previous window.
+    """
     has_marked = False
     for n in range(len(edges) - 1):
         if edges[n + 1] - edges[n] > _LONG_WORD or letters[edges[n]] & RUN_TOGETHER:
@@ -256,7 +275,7 @@ def _mark_long_words(letters: Numbers, edges: Offsets) -> bool:
 
 @kernel
 def _bisect(keys: Hashes, key: np.uint64, low: int) -> int:
-    """The first place from `low` on with this key or a greater one. It is quick if that is near."""
+    """Return the first index from `low` on whose key is at least `key`. The search is fast if that index is near."""
     step = 1
     while low + step <= len(keys) and keys[low + step - 1] < key:
         low, step = low + step, step * 2
@@ -269,7 +288,7 @@ def _bisect(keys: Hashes, key: np.uint64, low: int) -> int:
 
 @kernel
 def _first_at_least(keys: Hashes, key: np.uint64) -> int:
-    """Keys are spread evenly, so a key's size says about where it is."""
+    """Return the first index whose key is at least `key`. Keys are spread evenly, which gives a good first guess."""
     low, step = int(np.int64((key >> _HALF) * np.uint64(len(keys)) >> _HALF)), 64
     while low and keys[low - 1] >= key:
         low, step = max(low - step, 0), step * 2
@@ -278,7 +297,10 @@ def _first_at_least(keys: Hashes, key: np.uint64) -> int:
 
 @kernel
 def _item_at(letters: Numbers, sums: Hashes, powers: Hashes, start: int, anchor: np.uint64, ngrams: Ngrams) -> int:
-    """Try each length that this anchor's n-grams have, once, however many they are."""
+    """Return the lowest item with an n-gram that starts here, or NO_ITEM.
+
+    Each length that this anchor's n-grams have is tried once, however many n-grams have that length.
+    """
     keys, item, nothing = ngrams.keys, NO_ITEM, np.uint64(0)
     place = _first_at_least(keys, anchor >> _ANCHOR_SHIFT << _ANCHOR_SHIFT)
     while place < len(keys) and keys[place] >> _ANCHOR_SHIFT == anchor >> _ANCHOR_SHIFT:
@@ -296,7 +318,10 @@ def _item_at(letters: Numbers, sums: Hashes, powers: Hashes, start: int, anchor:
 
 @kernel
 def _sift(edges: Offsets, length: int, sums: Hashes, powers: Hashes, sieve: Hashes, passed: Offsets) -> Offsets:
-    """The edges at which an anchor of this length may start. Without a branch, reads of a large sieve overlap."""
+    """Return the edges at which the Bloom filter allows an anchor of this length.
+
+    The loop doesn't branch on the filter's value, so the CPU can overlap its reads of a large filter.
+    """
     found = 0
     for start in edges:
         if start + length < len(sums):
@@ -310,7 +335,7 @@ def _sift(edges: Offsets, length: int, sums: Hashes, powers: Hashes, sieve: Hash
 def search(
     data: Bytes, offsets: Offsets, folding_starts: Numbers, symbols: Numbers, powers: Hashes, ngrams: Ngrams
 ) -> Numbers:
-    """For each text, the least value in `ngrams.items` among the n-grams that it holds, or NO_ITEM."""
+    """Return, for each text, the lowest value in `ngrams.items` among the n-grams that it contains, or NO_ITEM."""
     found = np.empty(len(offsets) - 1, np.uint32)
     letters, sums = np.empty(_WINDOW, np.uint32), np.empty(_WINDOW, np.uint64)
     all_edges, passed = np.empty(_WINDOW + 1, np.int64), np.empty(_WINDOW, np.int64)

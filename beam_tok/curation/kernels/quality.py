@@ -23,29 +23,31 @@ from beam_tok.curation.kernels.lines import (
 from beam_tok.curation.kernels.scanning import (
     Record,
     count_characters,
-    entry,
+    entry_point,
     find,
     hash_of,
     hashes_of,
+    helper,
     holds,
     mix,
     new_record,
     packed,
     padded_utf8,
-    part,
     signed,
 )
 from beam_tok.curation.kernels.words import CAPACITY, MOST_WORDS, split_words
 
 _LONGEST_TOP, _LONGEST_GRAM = 4, 10
 _REPEAT_COUNTS = "characters paragraphs dup_paragraphs dup_paragraph_chars lines dup_lines dup_line_chars"
-# gram_chars[n] is the characters in the commonest n-gram up to n = 4, and in all repeated n-grams from there on.
+# For n up to 4, gram_chars[n] counts the characters of the most common n-gram. For larger n, it counts those of all
+# repeated n-grams.
 _REPEAT_MEASURES = np.dtype(
     [*((name, "i8") for name in _REPEAT_COUNTS.split()), ("gram_chars", "i8", _LONGEST_GRAM + 1)]
 )
 
-# An n-gram's place is the number of its first word. `places` lists those that may repeat, in order. By place, `firsts`
-# says where the same n-gram first stands, `counts` how often it does, and `before` how many characters precede it.
+# An n-gram's place is the index of its first word. `places` lists, in order, the n-grams that may be repeated. The
+# other arrays are indexed by place: `firsts` is where the same n-gram first occurs, `counts` is how often it occurs,
+# and `before` is the number of characters before it.
 _GRAMS = np.dtype(
     [
         ("before", "i8", CAPACITY + 1),
@@ -59,16 +61,19 @@ _GRAMS = np.dtype(
 
 
 def measure_repeats(texts: pa.Array) -> np.ndarray:
+    """Measure the repeated paragraphs, lines and n-grams of each text, for `gopher_repetition`."""
     measures = np.zeros(len(texts), _REPEAT_MEASURES)
-    _measure_parts(*padded_utf8(texts), load_lexicon(), new_record(SEEN), measures)
+    _measure_lines_and_paragraphs(*padded_utf8(texts), load_lexicon(), new_record(SEEN), measures)
     grams = new_record(_GRAMS)
     for batch in split_words(texts):
         _measure_grams(batch.words, batch.bounds, grams, measures[batch.texts])
     return measures
 
 
-@entry
-def _measure_parts(data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, measures: np.ndarray) -> None:
+@entry_point
+def _measure_lines_and_paragraphs(
+    data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, measures: np.ndarray
+) -> None:
     for n in range(len(measures)):
         at, end = offsets[n], offsets[n + 1]
         lines = count_lfs(data, at, end) + 1
@@ -79,9 +84,9 @@ def _measure_parts(data: Bytes, offsets: Offsets, lexicon: Record, seen: Record,
         _measure_paragraphs(data, first, last, seen, measures[n])
 
 
-@part
+@helper
 def _measure_lines(data: Bytes, start: int, end: int, seen: Record, measures: Record) -> None:
-    """Lines lie between runs of line ends, so only the first and the last can be empty."""
+    """Count lines and repeated lines. A run of line ends is one separator, so only the first and last can be empty."""
     at = start
     while at <= end:
         stop, following = lf_line(data, at, end)
@@ -95,7 +100,7 @@ def _measure_lines(data: Bytes, start: int, end: int, seen: Record, measures: Re
         at = following
 
 
-@part
+@helper
 def _measure_paragraphs(data: Bytes, at: int, end: int, seen: Record, measures: Record) -> None:
     key, length = uint64(0), 0
     while at < end:
@@ -111,9 +116,12 @@ def _measure_paragraphs(data: Bytes, at: int, end: int, seen: Record, measures: 
         at = following
 
 
-@entry
+@entry_point
 def _measure_grams(words: Record, bounds: Offsets, grams: Record, measures: np.ndarray) -> None:
-    """An n-gram can repeat only where both of its (n-1)-grams do, so each round has fewer places to look at."""
+    """Count the characters in repeated n-grams, for n from 2 up.
+
+    An n-gram can be repeated only where both of its (n-1)-grams are, so each round has fewer places to check.
+    """
     for text in range(len(measures)):
         places, chars = bounds[text + 1] - bounds[text], measures[text].gram_chars
         _begin(words, bounds[text], places, grams)
@@ -124,7 +132,7 @@ def _measure_grams(words: Record, bounds: Offsets, grams: Record, measures: np.n
             chars[n] += _top_chars(grams, places, n) if n <= _LONGEST_TOP else _dup_chars(grams, places, n)
 
 
-@part
+@helper
 def _begin(words: Record, first: int, count: int, grams: Record) -> None:
     before = grams.before[0] = 0
     for place in range(count):
@@ -133,9 +141,9 @@ def _begin(words: Record, first: int, count: int, grams: Record) -> None:
         grams.before[place + 1], grams.places[place], grams.hashes[place] = before, place, words.hashes[word]
 
 
-@part
+@helper
 def _lengthen(grams: Record, places: int) -> int:
-    """Join neighbours into grams of one more word, whose hashes replace theirs."""
+    """Join neighbouring n-grams into (n+1)-grams, replacing their hashes. Return how many there are."""
     kept = 0
     for index in range(places - 1):
         place, following = grams.places[index], grams.places[index + 1]
@@ -145,9 +153,9 @@ def _lengthen(grams: Record, places: int) -> int:
     return kept
 
 
-@part
+@helper
 def _count(grams: Record, places: int) -> None:
-    bits = table_bits(2 * places)  # a sparse table spares the processor wrong guesses
+    bits = table_bits(2 * places)  # a sparse table causes fewer branch mispredictions
     for slot in range(1 << bits):
         grams.slots[slot] = CAPACITY
     for index in range(places):
@@ -161,7 +169,7 @@ def _count(grams: Record, places: int) -> None:
         grams.counts[first] += 1
 
 
-@part
+@helper
 def _keep_repeated(grams: Record, places: int) -> int:
     kept = 0
     for index in range(places):
@@ -170,9 +178,12 @@ def _keep_repeated(grams: Record, places: int) -> int:
     return kept
 
 
-@part
+@helper
 def _top_chars(grams: Record, places: int, n: int) -> int:
-    """Spaces between the words count. The earliest wins a tie, even if nothing repeats."""
+    """Count the characters of all copies of the most common n-gram, including the spaces between its words.
+
+    The earliest n-gram wins a tie, even if none is repeated.
+    """
     top, most = 0, 1
     for index in range(places):
         place = grams.places[index]
@@ -181,9 +192,12 @@ def _top_chars(grams: Record, places: int, n: int) -> int:
     return most * (grams.before[top + n] - grams.before[top] + n - 1)
 
 
-@part
+@helper
 def _dup_chars(grams: Record, places: int, n: int) -> int:
-    """Reading on, an n-gram that was met before is counted and jumped over. A count of 0 marks those that were met."""
+    """Count the characters of repeated n-grams from left to right, skipping past each one that is counted.
+
+    A count of 0 marks the n-grams that have been seen.
+    """
     characters = resume = 0
     for index in range(places):
         place = grams.places[index]
@@ -205,7 +219,10 @@ def stop_word_keys(stop_words: Sequence[str]) -> NDArray[uint64]:
 
 
 def measure_quality(texts: pa.Array, stop_keys: NDArray[uint64], enough_stop_words: int) -> np.ndarray:
-    """Distinct stop words are counted only until there are enough."""
+    """Count the kinds of words, symbols and lines in each text, for `gopher_quality`.
+
+    Counting of distinct stop words ends at `enough_stop_words`.
+    """
     measures, last_met = np.zeros(len(texts), _QUALITY_MEASURES), np.full(len(stop_keys), -1, np.int64)
     _measure_text(*padded_utf8(texts), load_lexicon(), measures)
     for taken, bounds, words in split_words(texts):
@@ -213,7 +230,7 @@ def measure_quality(texts: pa.Array, stop_keys: NDArray[uint64], enough_stop_wor
     return measures
 
 
-@entry
+@entry_point
 def _measure_text(data: Bytes, offsets: Offsets, lexicon: Record, measures: np.ndarray) -> None:
     for n in range(len(measures)):
         at, end, found = offsets[n], offsets[n + 1], measures[n]
@@ -222,7 +239,7 @@ def _measure_text(data: Bytes, offsets: Offsets, lexicon: Record, measures: np.n
         _count_lines(data, at, end, lexicon, found)
 
 
-@entry
+@entry_point
 def _measure_words(
     words: Record,
     bounds: Offsets,
@@ -244,9 +261,9 @@ def _measure_words(
                 found.stop_words += 1
 
 
-@part
+@helper
 def _occurrences(data: Bytes, at: int, end: int, text: uint64, size: int) -> int:
-    """Those that don't overlap."""
+    """Count the non-overlapping occurrences of a `packed` text."""
     count = 0
     while at < end:
         at = find(data, at, end, signed(text) & 0xFF)
@@ -255,7 +272,7 @@ def _occurrences(data: Bytes, at: int, end: int, text: uint64, size: int) -> int
     return count
 
 
-@part
+@helper
 def _count_lines(data: Bytes, at: int, end: int, lexicon: Record, found: Record) -> None:
     while at < end:
         stop, following = unicode_line(data, at, end, lexicon)
@@ -267,7 +284,7 @@ def _count_lines(data: Bytes, at: int, end: int, lexicon: Record, found: Record)
         at = following
 
 
-@part
+@helper
 def _count_words(words: Record, first: int, end: int, found: Record) -> None:
     real_words = real_chars = alpha_words = 0
     for word in range(uint64(first), uint64(end)):
@@ -281,9 +298,9 @@ def _count_words(words: Record, first: int, end: int, found: Record) -> None:
     found.alpha_words += alpha_words
 
 
-@part
+@helper
 def _index_of(keys: NDArray[uint64], key: uint64) -> int:
-    """Among sorted keys, or -1. Unlike `searchsorted`, it compiles at once."""
+    """Return the index of a key among sorted keys, or -1. It compiles much faster than `np.searchsorted`."""
     low, high = 0, len(keys)
     while low < high:
         middle = (low + high) >> 1
@@ -296,7 +313,10 @@ _LAYOUT_MEASURES = np.dtype([(name, "i8") for name in _LAYOUT_COUNTS.split()])
 
 
 def measure_layout(texts: pa.Array, short_line: int, words_per_line_end: float) -> np.ndarray:
-    """Words are counted only until there are more than that many for each line end."""
+    """Measure the lines of each text, for `fineweb_quality`.
+
+    Counting of words ends once a text has more than `words_per_line_end` for each line end.
+    """
     measures = np.zeros(len(texts), _LAYOUT_MEASURES)
     _measure(*padded_utf8(texts), load_lexicon(), new_record(SEEN), short_line, measures)
     enough = (measures["line_ends"] * words_per_line_end).astype(np.int64) + 2
@@ -305,7 +325,7 @@ def measure_layout(texts: pa.Array, short_line: int, words_per_line_end: float) 
     return measures
 
 
-@entry
+@entry_point
 def _measure(
     data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, short_line: int, measures: np.ndarray
 ) -> None:
@@ -316,11 +336,11 @@ def _measure(
         _count_layout(data, at, end, lexicon, seen, short_line, found)
 
 
-@part
+@helper
 def _count_layout(
     data: Bytes, at: int, end: int, lexicon: Record, seen: Record, short_line: int, found: Record
 ) -> None:
-    """Blank lines add only their characters."""
+    """Count one text's lines by kind. A blank line adds only to the count of characters."""
     while at < end:
         stop, following = lf_line(data, at, end)
         length = count_characters(data, at, stop)

@@ -1,4 +1,8 @@
-"""The decorators and UTF-8 readers of FineWeb's kernels. A span is `data[start:end]`, and `at` is a byte offset."""
+"""Decorators and UTF-8 readers that the kernels of the FineWeb steps share.
+
+The readers work on eight bytes at a time where that is faster. In this folder, a "block" is eight bytes in one integer,
+a span is `data[start:end]`, and `at` is a byte offset in `data`.
+"""
 
 import importlib
 import mmap
@@ -20,20 +24,25 @@ trailing_zeros = importlib.import_module("numba.cpython.unsafe.numbers").trailin
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def entry(function: F) -> F:
-    """A kernel whose cache is named after this whole folder, since numba sees no change in another file's callee."""
+def entry_point(function: F) -> F:
+    """Compile a kernel that Python calls.
+
+    Its cache is named after the source of this whole folder, because numba doesn't notice when a function that it calls
+    changes in another file.
+    """
     function.__qualname__ += f"_{_SOURCES:08x}"
     return kernel(function)
 
 
-def part(function: F) -> F:
-    """Called by kernels only. It can't allocate, and so spends no time on counting references to arrays."""
+def helper(function: F) -> F:
+    """Mark a function that only kernels call. It can't allocate, which saves numba's reference counting on arrays."""
     return cast(F, numba.extending.register_jitable(_nrt=False, no_cfunc_wrapper=True, error_model="numpy")(function))
 
 
 # A NumPy record, whose fields may be arrays. Kernels pass it as one pointer.
 Record = Any
-# Hashes and blocks are unsigned, so that they may overflow. All else is signed, since numba makes a float of a mix.
+# Hashes and blocks are unsigned, so that they may overflow. Everything else is signed, because numba gives a float when
+# it combines a signed and an unsigned number.
 signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 LF, CR = 10, 13
@@ -46,75 +55,78 @@ _GOLDEN = uint64(0x9E3779B97F4A7C15)
 
 
 def padded_utf8(texts: pa.Array) -> tuple[Bytes, Offsets]:
-    """As `utf8_of`, with the eight bytes at least that `block_at` needs."""
+    """Return what `utf8_of` does, but with at least eight bytes of data, which `block_at` needs."""
     data, offsets = utf8_of(texts)
     return (data if len(data) >= 8 else np.frombuffer(data.tobytes().ljust(8), np.uint8)), offsets
 
 
 def new_record(layout: np.dtype[Any]) -> Record:
-    """Its arrays take memory only as far as they are used. NumPy's own would each take a huge page."""
+    """Allocate a zeroed record whose arrays take memory only as far as they are used.
+
+    With NumPy's own allocation, each array would take a huge page.
+    """
     return np.frombuffer(mmap.mmap(-1, layout.itemsize, access=mmap.ACCESS_COPY), layout)[0]
 
 
 def packed(text: str) -> uint64:
-    """Up to eight bytes, as `bytes_at` gives them."""
+    """Return a text of up to eight bytes as one integer, in the form that `bytes_at` returns."""
     return uint64(int.from_bytes(text.encode(), "little"))
 
 
-@part
+@helper
 def byte_at(data: Bytes, at: int) -> int:
-    return signed(data[uint64(at)])  # an unsigned index spares the test for a negative one
+    return signed(data[uint64(at)])  # an unsigned index saves the test for a negative one
 
 
-@part
+@helper
 def _load(data: Bytes, at: int) -> uint64:
     block = uint64(0)
-    for n in range(8):  # the compiler makes one instruction of this
+    for n in range(8):  # the compiler turns this loop into one instruction
         block |= uint64(data[uint64(at + n)]) << uint64(8 * n)
     return block
 
 
-@part
+@helper
 def block_at(data: Bytes, at: int) -> uint64:
-    """Eight bytes, the first lowest. They may run into the next text; past the last they are zeros."""
+    """Read eight bytes as a little-endian integer. They may run into the next text; bytes past the data are zeros."""
     last = len(data) - 8
     return _load(data, at) if at <= last else _load(data, last) >> uint64(8 * (at - last))
 
 
-@part
+@helper
 def bytes_at(data: Bytes, at: int, size: int) -> uint64:
-    """From one to eight bytes."""
+    """Read one to eight bytes as a little-endian integer."""
     return block_at(data, at) & (_ALL_BITS >> uint64(64 - 8 * size))
 
 
-@part
+@helper
 def holds(data: Bytes, at: int, end: int, text: uint64, size: int) -> bool:
-    """Whether a `packed` text of that size stands here."""
+    """Return whether the `packed` text of `size` bytes is found at `at`."""
     return at + size <= end and bytes_at(data, at, size) == text
 
 
-@part
+@helper
 def _count_continuations(block: uint64) -> int:
-    """Bytes that begin with the bits 10."""
+    """Count the UTF-8 continuation bytes in a block, which are those that begin with the bits 10."""
     return signed((((block >> uint64(7)) & ~(block >> uint64(6)) & ONES) * ONES) >> uint64(56))
 
 
-@part
+@helper
 def first_flag(flags: uint64) -> int:
-    """Which byte is the first to be flagged by its high bit; 8 if none is."""
+    """Return the index of the first byte whose high bit is set, or 8 if there is none."""
     return signed(trailing_zeros(flags)) >> 3
 
 
-@part
+@helper
 def flag_range(block: uint64, least: int, most: int) -> uint64:
-    """Flags the bytes that lie in a range of ASCII."""
+    """Set the high bit of each byte that lies in the ASCII range from `least` to `most`, and clear all other bits."""
     low = block & LOW_BITS
     return (low + ONES * uint64(128 - least)) & ~(low + ONES * uint64(127 - most)) & ~block & HIGH_BITS
 
 
-@part
+@helper
 def find(data: Bytes, at: int, end: int, byte: int) -> int:
-    """Where the byte next stands, or `end`."""
+    """Return the offset of the next occurrence of `byte`, or `end` if there is none."""
     while at < end:
         flags = flag_range(block_at(data, at) ^ (ONES * uint64(byte)), 0, 0)
         if flags:
@@ -123,7 +135,7 @@ def find(data: Bytes, at: int, end: int, byte: int) -> int:
     return end
 
 
-@part
+@helper
 def count_characters(data: Bytes, at: int, end: int) -> int:
     count = end - at
     while at + 8 < end:
@@ -134,13 +146,13 @@ def count_characters(data: Bytes, at: int, end: int) -> int:
     return count - _count_continuations(bytes_at(data, at, end - at)) if at < end else count
 
 
-@part
+@helper
 def mix(key: uint64, more: uint64) -> uint64:
-    """One step of the hash. Texts with the same 64 bits count as the same, and the high bits choose a table's slot."""
+    """Add 64 bits to a hash. Texts with equal hashes count as equal, and the high bits choose a hash table's slot."""
     return ((key >> uint64(29) | key << uint64(35)) ^ more) * _GOLDEN
 
 
-@part
+@helper
 def hash_of(data: Bytes, at: int, end: int) -> uint64:
     key = uint64(end - at) * _GOLDEN
     while at + 8 < end:
@@ -149,7 +161,7 @@ def hash_of(data: Bytes, at: int, end: int) -> uint64:
     return mix(key, bytes_at(data, at, end - at)) if at < end else key
 
 
-@entry
+@entry_point
 def _hash_each(data: Bytes, offsets: Offsets, keys: NDArray[uint64]) -> None:
     for n in range(len(keys)):
         keys[n] = hash_of(data, offsets[n], offsets[n + 1])
@@ -161,25 +173,26 @@ def hashes_of(texts: list[str]) -> NDArray[uint64]:
     return keys
 
 
-@part
+@helper
 def next_character(data: Bytes, at: int) -> int:
     lead = byte_at(data, at)
-    if lead < 0xC0:  # a branch, which the processor guesses, lets it read on without waiting for this byte
+    if lead < 0xC0:  # branch prediction lets the CPU continue without waiting for this byte
         return at + 1
     return at + 2 + (lead >= 0xE0) + (lead >= 0xF0)
 
 
-@part
+@helper
 def last_character(data: Bytes, start: int, end: int) -> int:
-    """Where the last character of a span begins. The span is not empty."""
+    """Return the offset of the last character of a span. The span must not be empty."""
     at = end - 1
     while at > start and byte_at(data, at) & 0xC0 == 0x80:
         at -= 1
     return at
 
 
-@part
+@helper
 def code_at(data: Bytes, at: int) -> int:
+    """Return the code point that starts at `at`."""
     lead = byte_at(data, at)
     if lead < 0x80:
         return lead

@@ -1,4 +1,8 @@
-"""Finding where words begin in a run of text without whitespace, by spaCy's rules for affixes and URLs."""
+"""Finding where words begin in a chunk (a run of text without whitespace), as spaCy's English tokenizer does.
+
+First, prefixes and suffixes are split off both ends. What remains is either a special case from the lexicon, or a URL
+or e-mail address, which stays one word, or else it is split at its infixes.
+"""
 
 import numpy as np
 from numpy import uint64
@@ -37,11 +41,11 @@ from beam_tok.curation.kernels.scanning import (
     code_at,
     first_flag,
     flag_range,
+    helper,
     holds,
     last_character,
     next_character,
     packed,
-    part,
 )
 
 DOT, COMMA, HYPHEN, PLUS, DOLLAR = b".,-+$"
@@ -52,21 +56,21 @@ _LONGEST_UNIT = 10
 _UPPER_CASE = ~0x20
 
 
-@part
+@helper
 def _run_end(data: Bytes, at: int, end: int, byte: int) -> int:
     while at < end and byte_at(data, at) == byte:
         at += 1
     return at
 
 
-@part
+@helper
 def _last_code(data: Bytes, start: int, end: int) -> int:
     return code_at(data, last_character(data, start, end)) if start < end else 0
 
 
-@part
+@helper
 def prefix_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
-    """Where the span's prefix ends: at `start` if it has none. The span is not empty."""
+    """Return where the span's prefix ends, or `start` if it has none. The span must not be empty."""
     first, second = byte_at(data, start), byte_at(data, start + 1) if start + 1 < end else 0
     if first_kind(data, start, end, lexicon) & PREFIX or (first == PLUS and not _ZERO <= second <= _NINE):
         return next_character(data, start)
@@ -77,9 +81,9 @@ def prefix_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return start + 3 if holds(data, start, end, _US_DOLLAR, 3) else start
 
 
-@part
+@helper
 def suffix_start(data: Bytes, start: int, end: int, lexicon: Record) -> int:
-    """Where the span's suffix starts: at `end` if it has none."""
+    """Return where the span's suffix starts, or `end` if it has none."""
     if start >= end:
         return end
     last = last_character(data, start, end)
@@ -93,9 +97,13 @@ def suffix_start(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return _unit_start(data, start, end, lexicon)
 
 
-@part
+@helper
 def _dots_start(data: Bytes, start: int, dot: int, lexicon: Record) -> int:
-    """Several final dots come off together. One stays on an initial, as in "U.S.", and comes off most else."""
+    """Return where a suffix of dots starts.
+
+    Several final dots are one suffix. A single dot stays on an initial, as in "U.S.", and is split off most other
+    words.
+    """
     at = dot
     while at > start and byte_at(data, at - 1) == DOT:
         at -= 1
@@ -110,9 +118,9 @@ def _dots_start(data: Bytes, start: int, dot: int, lexicon: Record) -> int:
     return dot if lexicon.kinds[before] & UPPER or is_temperature else dot + 1
 
 
-@part
+@helper
 def _unit_start(data: Bytes, start: int, end: int, lexicon: Record) -> int:
-    """A unit or a currency comes off a number."""
+    """Return where a unit or a currency starts after a number, or `end` if there is none."""
     at = end
     while at > max(start, end - _LONGEST_UNIT - 1):
         if _ZERO <= byte_at(data, at - 1) <= _NINE:
@@ -121,9 +129,9 @@ def _unit_start(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return end
 
 
-@part
+@helper
 def infix_end(data: Bytes, start: int, at: int, end: int, lexicon: Record) -> int:
-    """Where the infix that begins at `at` ends: at `at` if there is none."""
+    """Return the end of the infix that begins at `at`, or `at` if none begins there."""
     code, stop = code_at(data, at), next_character(data, at)
     following = code_at(data, stop) if stop < end else 0
     before, kind, after = last_kind(data, start, at, lexicon), lexicon.kinds[code], lexicon.kinds[following]
@@ -141,8 +149,8 @@ def infix_end(data: Bytes, start: int, at: int, end: int, lexicon: Record) -> in
         stop = _run_end(data, at, min(at + 3, end), HYPHEN)
     elif code == following == _DASH:
         stop += 3
-    parts = kind & SEPARATOR and before & (ALPHA | DIGIT) and first_kind(data, stop, end, lexicon) & ALPHA
-    return stop if parts else at
+    separates = kind & SEPARATOR and before & (ALPHA | DIGIT) and first_kind(data, stop, end, lexicon) & ALPHA
+    return stop if separates else at
 
 
 _DOT, _HYPHEN, _UNDERSCORE, _PLUS, _COLON, _SLASH, _QUESTION_MARK, _HASH, _AT = b".-_+:/?#@"
@@ -150,8 +158,9 @@ _AFTER_SCHEME = packed("://")
 _LONGEST_LABEL = 64
 
 
-@part
+@helper
 def is_url(data: Bytes, start: int, end: int, lexicon: Record) -> bool:
+    """Return whether the span has the form [scheme://][user@]host[:port][/path]."""
     after_scheme = _scheme_end(data, start, end, lexicon)
     for at in range(start, end):
         may_begin = at in (start, after_scheme) or (at > start + 1 and byte_at(data, at - 1) == _AT)
@@ -160,7 +169,7 @@ def is_url(data: Bytes, start: int, end: int, lexicon: Record) -> bool:
     return False
 
 
-@part
+@helper
 def _scheme_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     at = start
     while at < end:
@@ -172,9 +181,12 @@ def _scheme_end(data: Bytes, start: int, end: int, lexicon: Record) -> int:
     return at + 3 if at - start >= 2 and holds(data, at, end, _AFTER_SCHEME, 3) else start
 
 
-@part
+@helper
 def _label(data: Bytes, at: int, end: int, lexicon: Record) -> tuple[int, int, int]:
-    """Where a label of a host's name ends, its length (0 if it is no label), and the kind that all of it has."""
+    """Read one label of a host name.
+
+    Return its end, its length (0 if invalid), and the kind bits of all its characters.
+    """
     length, shared, last = 0, -1, 0
     while at < end:
         kind, byte = first_kind(data, at, end, lexicon), byte_at(data, at)
@@ -184,9 +196,9 @@ def _label(data: Bytes, at: int, end: int, lexicon: Record) -> tuple[int, int, i
     return at, length if last & HOST and length <= _LONGEST_LABEL else 0, shared
 
 
-@part
+@helper
 def _is_location(data: Bytes, at: int, end: int, lexicon: Record) -> bool:
-    """A host is a name that ends in lower case, or four numbers."""
+    """Return whether host[:port][/path] starts here. A host is four numbers, or a name that ends in lower case."""
     labels = numbers = 0
     while True:
         at, length, shared = _label(data, at, end, lexicon)
@@ -200,7 +212,7 @@ def _is_location(data: Bytes, at: int, end: int, lexicon: Record) -> bool:
         at += 1
 
 
-@part
+@helper
 def _is_port_and_path(data: Bytes, at: int, end: int, lexicon: Record) -> bool:
     if at < end and byte_at(data, at) == _COLON:
         at, length, shared = _label(data, at + 1, end, lexicon)
@@ -210,14 +222,14 @@ def _is_port_and_path(data: Bytes, at: int, end: int, lexicon: Record) -> bool:
     return mark in (_SLASH, _QUESTION_MARK, _HASH)
 
 
-LONGEST_CHUNK = 2**18  # in bytes; a longer one is one word, which bounds the memory for marks and words
+LONGEST_CHUNK = 2**18  # in bytes; a longer chunk is one word, which bounds the memory for marks and words
 MARKS = np.dtype([("origin", "i8"), ("flags", "u1", LONGEST_CHUNK + 16)])
 _LOWER_A, _LOWER_Z, _FIRST_VISIBLE = b"az!"
 
 
-@part
+@helper
 def letters_end(data: Bytes, at: int, end: int) -> int:
-    """Where a run of ASCII letters ends."""
+    """Return where a run of ASCII letters ends."""
     while at < end:
         others = flag_range(block_at(data, at) | CASE_BITS, _LOWER_A, _LOWER_Z) ^ HIGH_BITS
         if others:
@@ -226,8 +238,9 @@ def letters_end(data: Bytes, at: int, end: int) -> int:
     return end
 
 
-@part
+@helper
 def chunk_end(data: Bytes, at: int, end: int, lexicon: Record) -> int:
+    """Return the offset of the next whitespace character, or `end` if there is none."""
     while at < end:
         visible = first_flag(flag_range(block_at(data, at), _FIRST_VISIBLE, 127) ^ HIGH_BITS)
         at += visible
@@ -238,22 +251,23 @@ def chunk_end(data: Bytes, at: int, end: int, lexicon: Record) -> int:
     return end
 
 
-@part
+@helper
 def _mark(marks: Record, at: int, begins_word: bool) -> None:
     marks.flags[uint64(at - marks.origin)] = begins_word
 
 
-@part
+@helper
 def is_marked(marks: Record, at: int) -> bool:
     return marks.flags[uint64(at - marks.origin)] != 0
 
 
-@part
+@helper
 def mark_chunk(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> None:
+    """Record in `marks` each offset in the chunk at which a word begins."""
     marks.origin = start
     at = start
     while at < end:
-        for n in range(16):  # one store
+        for n in range(16):  # the compiler turns this loop into one store
             _mark(marks, at + n, False)
         at += 16
     _mark(marks, end, True)
@@ -265,9 +279,9 @@ def mark_chunk(data: Bytes, start: int, end: int, lexicon: Record, marks: Record
         _rejoin_specials(data, start, end, lexicon, marks)
 
 
-@part
+@helper
 def _peel(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> tuple[int, int, int]:
-    """Take affixes off both ends, but stop at a special case. Returns the span that is left, and its entry."""
+    """Split affixes off both ends, stopping at a special case. Return the remaining span and its lexicon entry."""
     while start < end:
         entry = entry_of(data, start, end, lexicon)
         if entry & SPECIAL or letters_end(data, start, end) == end:
@@ -287,15 +301,15 @@ def _peel(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> 
     return start, end, 0
 
 
-@part
+@helper
 def _mark_special(marks: Record, start: int, end: int, entry: int) -> None:
     for at in range(start + 1, end):
         _mark(marks, at, entry >> (at - start) & 1 != 0)
 
 
-@part
+@helper
 def _mark_infixes(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> bool:
-    """Returns whether there were any."""
+    """Mark the infixes of a span that is not a URL, and return whether there were any."""
     at, is_cut = letters_end(data, start, end), False
     while at < end:
         stop = infix_end(data, start, at, end, lexicon) if first_kind(data, at, end, lexicon) & INFIX else at
@@ -310,9 +324,9 @@ def _mark_infixes(data: Bytes, start: int, end: int, lexicon: Record, marks: Rec
     return is_cut
 
 
-@part
+@helper
 def _rejoin_specials(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> None:
-    """Put together again what was cut from a longer chunk, such as the ":)" of "thanks:)". The longest case wins."""
+    """Rejoin special cases that were split inside a chunk, such as the ":)" of "thanks:)". The longest one wins."""
     while start < end:
         second = start + 1
         while not is_marked(marks, second):

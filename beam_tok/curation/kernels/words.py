@@ -1,4 +1,7 @@
-"""Splitting texts into words and counting their sentences, as spaCy's English tokenizer and sentencizer do."""
+"""Splitting texts into words and counting their sentences, as spaCy's English tokenizer and sentencizer do.
+
+Punctuation marks count as words, and whitespace doesn't. A chunk is a run of text without whitespace.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,12 +27,12 @@ from beam_tok.curation.kernels.scanning import (
     LF,
     Record,
     byte_at,
-    entry,
+    entry_point,
     hash_of,
+    helper,
     new_record,
     next_character,
     padded_utf8,
-    part,
 )
 from beam_tok.curation.kernels.word_boundaries import (
     LONGEST_CHUNK,
@@ -40,12 +43,12 @@ from beam_tok.curation.kernels.word_boundaries import (
     mark_chunk,
 )
 
-MOST_WORDS = 2**20  # of one text in one batch; the rest of it comes in the next
-_BATCH_WORDS = 2**16  # a batch ends with the text that passes this
+MOST_WORDS = 2**20  # of one text in one batch; the rest of the text comes in the next batch
+_BATCH_WORDS = 2**16  # a batch ends after the text that takes it past this many words
 CAPACITY = _BATCH_WORDS + MOST_WORDS + LONGEST_CHUNK + 8
 
 _WORDS = np.dtype([("hashes", "u8", CAPACITY), ("lengths", "i4", CAPACITY), ("kinds", "i4", CAPACITY)])
-# The words of recent chunks, by the chunk's hash. Numbers, dashes and contractions come again and again.
+# A cache of the words of recent chunks, by the chunk's hash. Numbers, dashes and contractions repeat often.
 _MEMO_BITS, _MEMO_WORDS = 9, 3
 _MEMO = np.dtype(
     [
@@ -61,11 +64,11 @@ _BLANK, _COMMA, _DOT, _LOWER_A = b" ,.a"
 class WordBatch(NamedTuple):
     texts: slice
     bounds: Offsets  # the words of its text n are those from bounds[n] to bounds[n + 1]
-    words: Record  # each one's hash, length in characters, and kind; the next batch overwrites them
+    words: Record  # each word's hash, length in characters, and kind; the next batch overwrites them
 
 
 def split_words(texts: pa.Array, wanted: Offsets | None = None) -> Iterator[WordBatch]:
-    """A text is read only until it has given the number of words that is wanted of it."""
+    """Yield the texts' words in batches. With `wanted`, stop reading each text once it has given that many words."""
     data, offsets = padded_utf8(texts)
     starts, ends = offsets[:-1].copy(), offsets[1:]
     wanted = ends - starts if wanted is None else wanted.copy()
@@ -78,7 +81,7 @@ def split_words(texts: pa.Array, wanted: Offsets | None = None) -> Iterator[Word
         first = last if starts[last] < ends[last] and wanted[last] > 0 else last + 1
 
 
-@entry
+@entry_point
 def _fill(
     data: Bytes,
     starts: Offsets,
@@ -90,7 +93,10 @@ def _fill(
     words: Record,
     bounds: Offsets,
 ) -> int:
-    """Returns how many texts it took words from, and leaves in `starts` and `wanted` what remains of them."""
+    """Fill one batch of words, and return how many texts they came from.
+
+    `starts` and `wanted` are updated to describe what remains of those texts.
+    """
     taken = count = 0
     while taken < len(starts) and count < _BATCH_WORDS:
         at, end, most = starts[taken], ends[taken], count + min(wanted[taken], MOST_WORDS)
@@ -115,11 +121,14 @@ def _fill(
     return taken
 
 
-@part
+@helper
 def _add_plain_chunks(
     data: Bytes, at: int, end: int, lexicon: Record, words: Record, count: int, most: int
 ) -> tuple[int, int]:
-    """The short way for most chunks of English: letters, perhaps with a comma or a full stop. It stops at any other."""
+    """Add chunks by the fast path, and stop at the first chunk that needs the full rules.
+
+    The fast path takes ASCII letters, optionally followed by a comma or a full stop. That covers most of English.
+    """
     while at < end and count < most:
         stop = letters_end(data, at, end)
         if stop + 1 >= end:
@@ -138,21 +147,22 @@ def _add_plain_chunks(
     return at, count
 
 
-@part
+@helper
 def _is_gap(data: Bytes, at: int) -> bool:
     return (byte_at(data, at) == _BLANK) | (byte_at(data, at) == LF)
 
 
-@part
+@helper
 def _is_plain_mark(data: Bytes, start: int, at: int, lexicon: Record) -> bool:
-    """Whether what follows these letters ends the chunk, and surely comes off them."""
+    """Return whether the mark after these letters ends the chunk, and is certain to be a word of its own."""
     mark = byte_at(data, at)
     may_come_off = (mark == _COMMA) | (mark == _DOT) & (byte_at(data, at - 1) >= _LOWER_A)
     return may_come_off and _is_gap(data, at + 1) and not entry_of(data, start, at + 1, lexicon) & SPECIAL
 
 
-@part
+@helper
 def _add_marked(data: Bytes, start: int, end: int, lexicon: Record, marks: Record, words: Record, count: int) -> int:
+    """Add the words of a chunk whose boundaries `mark_chunk` has marked. An overlong chunk is one word."""
     at, length, kind, has_marks = start, 0, 0, end - start <= LONGEST_CHUNK
     while at < end:
         length, kind = length + 1, kind | first_kind(data, at, end, lexicon)
@@ -163,7 +173,7 @@ def _add_marked(data: Bytes, start: int, end: int, lexicon: Record, marks: Recor
     return count
 
 
-@part
+@helper
 def _remember(memo: Record, key: uint64, words: Record, first: int, end: int) -> None:
     if end - first <= _MEMO_WORDS:
         memo.key, memo.count = key, end - first
@@ -172,14 +182,14 @@ def _remember(memo: Record, key: uint64, words: Record, first: int, end: int) ->
             memo.hashes[n], memo.lengths[n], memo.kinds[n] = words.hashes[word], words.lengths[word], words.kinds[word]
 
 
-@part
+@helper
 def _recall(memo: Record, words: Record, count: int) -> int:
-    for n in range(_MEMO_WORDS):  # all of them, to spare a branch
+    for n in range(_MEMO_WORDS):  # copy all slots, used or not, to avoid a branch
         _put(words, count + n, memo.hashes[n], memo.lengths[n], memo.kinds[n])
     return count + memo.count
 
 
-@part
+@helper
 def _put(words: Record, count: int, key: uint64, length: int, kind: int) -> int:
     index = uint64(count)
     words.hashes[index], words.lengths[index], words.kinds[index] = key, length, kind
@@ -187,7 +197,7 @@ def _put(words: Record, count: int, key: uint64, length: int, kind: int) -> int:
 
 
 def count_inner_sentences(texts: pa.Array) -> np.ndarray:
-    """Those that begin within a line. Each line begins one more."""
+    """Count the sentences of each text that begin inside a line. The caller adds one for each line."""
     lines = pc.split_pattern(texts, "\n")
     counts = np.zeros(len(lines.values), np.int64)
     for batch in split_words(lines.values):
@@ -195,9 +205,9 @@ def count_inner_sentences(texts: pa.Array) -> np.ndarray:
     return np.add.reduceat(counts, lines.offsets.to_numpy()[:-1])
 
 
-@entry
+@entry_point
 def _count(words: Record, bounds: Offsets, counts: np.ndarray) -> None:
-    """After a full stop or the like, the next word that is not punctuation begins a sentence."""
+    """Count sentence starts: the first word that is not punctuation after a full stop or a similar mark."""
     for line in range(len(counts)):
         has_ended = False
         for word in range(bounds[line], bounds[line + 1]):
