@@ -149,7 +149,7 @@ class Tokens(NamedTuple):
         before, after = np.rint(np.interp(bounds, edges, sums)) if len(edges) else np.zeros_like(bounds)
         return np.asarray(after - before, np.int64)
 
-    def teaches(self) -> Mask:
+    def is_learnable(self) -> Mask:
         """Whether a model learns from each document. Nothing predicts the very first id."""
         lengths = self.lengths
         learned = self.with_loss(lengths)

@@ -22,7 +22,7 @@ from beam_tok.pipeline.worker import Worker
 from beam_tok.sources.formats.base import BadRecord
 from beam_tok.sources.reader import FED
 from beam_tok.sources.records import LocatedRecord
-from beam_tok.tokens.fitting import without_lossless
+from beam_tok.tokens.max_tokens import drop_without_loss
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def take_mask(worker: Worker, block: Block, column: str | None) -> Iterator[Bloc
     if column is not None:
         block = accounted(worker, block)
         masks = _masks_in(block, column)
-        block = without_lossless(block.without(column).with_column(LOSS, masks)).counted(**{MASKED_BY_USER: 1})
+        block = drop_without_loss(block.without(column).with_column(LOSS, masks)).counted(**{MASKED_BY_USER: 1})
     elif worker.plan.has_loss_mask and not block.has_mask:
         raise RunError(f"A step of yours removes the column {LOSS}, and with it the loss mask. Keep that column.")
     if block.has_mask and LABELS in block.table.column_names:

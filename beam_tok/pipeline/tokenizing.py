@@ -37,9 +37,9 @@ from beam_tok.pipeline.worker import Worker
 from beam_tok.seeded import draw
 from beam_tok.sources.conversations import without_bad_records
 from beam_tok.sources.formats.base import BadRecord
-from beam_tok.tokens.fitting import with_ids
 from beam_tok.tokens.lost_text import count_unknown
-from beam_tok.tokens.packing import Pieces, build_rows, lay_out, reorder_rows, without_lossless_end
+from beam_tok.tokens.max_tokens import with_ids
+from beam_tok.tokens.packing import Pieces, build_rows, lay_out, reorder_rows, trim_tail_without_loss
 
 # A failure's own message says what to do about `template_omits`.
 _ADVICE = {TEMPLATE_OMITS: "", "template_rejects": " Repair it, or set tokenizer.chat_template to one that takes it."}
@@ -142,7 +142,7 @@ def _pack_split(worker: Worker, block: Block) -> tuple[pa.Table, Counts]:
     config, tokens = worker.config, block.tokens()
     pieces = lay_out(tokens.lengths, config.pack)
     if config.pack.tail == "drop" and tokens.loss is not None:
-        pieces = without_lossless_end(pieces, tokens)
+        pieces = trim_tail_without_loss(pieces, tokens)
     if config.shuffle and len(pieces.row):
         rows = np.arange(pieces.row[-1] + 1) + xxhash.xxh32_intdigest(block.key.name.encode()) * 2**31
         pieces = reorder_rows(pieces, draw(rows, config.seed, "rows"))

@@ -13,7 +13,7 @@ from apache_beam.utils.windowed_value import WindowedValue
 from beam_tok.config.source import StorageOptions
 from beam_tok.runners.graph import NAMESPACE
 from beam_tok.storage import is_local
-from beam_tok.tokens.strings import PortableTokenizer, TokenizerSource, encode_texts, fetch_portable, not_text
+from beam_tok.tokens.standalone import PortableTokenizer, TokenizerSource, encode_texts, fetch_portable, not_text
 
 BATCH_CHARACTERS, BATCH_TEXTS = 1 << 20, 4096
 GRAPH_BYTES = 4_000_000  # of all its tokenizers. Dataflow takes a graph of 10 MB, and encoding swells these

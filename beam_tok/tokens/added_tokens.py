@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from beam_tok.tokens.engines import CONTROL, USER_DEFINED, Reference, load_reference, parse_model, refusal
+from beam_tok.tokens.engines import CONTROL, USER_DEFINED, Reference, load_error, load_reference, parse_model
 from beam_tok.tokens.files import JSON_FILE, NAMES_FILE, SETTINGS_FILE, TokenizerFiles
 from beam_tok.tokens.special_ids import Settings, normalizer_prepends
 
@@ -27,7 +27,7 @@ def with_tokens(files: TokenizerFiles, tokens: Sequence[str], *, for_plain_text:
     try:
         reference = load_reference(files.main, files.content, "text")
     except Exception as error:  # `tokenizers` raises plain Exception
-        raise refusal(files, error) from None
+        raise load_error(files, error) from None
     spec = files.read_spec()
     entries = {entry["content"]: entry for entry in Settings(files, reference, spec).declared_tokens}
     entries |= {token: {} for token in tokens if token not in entries}

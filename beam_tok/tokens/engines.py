@@ -308,7 +308,7 @@ _CONVERTED = (
 _OLD_TOKENIZERS = 'pip install "tokenizers==0.23.*"'
 
 
-def refusal(files: TokenizerFiles, error: Exception) -> ConfigError:
+def load_error(files: TokenizerFiles, error: Exception) -> ConfigError:
     return ConfigError(f"Can't load the tokenizer {files.name}: {_cause(files, one_line(error))}")
 
 

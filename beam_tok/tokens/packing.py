@@ -130,12 +130,12 @@ def reorder_rows(pieces: Pieces, ranks: Ints) -> Pieces:
     return pieces._replace(row=rows).take(np.argsort(rows, kind="stable"))
 
 
-def without_lossless_end(pieces: Pieces, tokens: Tokens) -> Pieces:
+def trim_tail_without_loss(pieces: Pieces, tokens: Tokens) -> Pieces:
     """For `tail: drop`: drop further rows, until the document that the last one cuts keeps some loss."""
     end = len(pieces.row)
     while end:
         document, length = pieces.document[end - 1], pieces.offset[end - 1] + pieces.length[end - 1]
-        if tokens.stretches(tokens.offsets[[document]], np.array([length])).teaches()[0]:
+        if tokens.stretches(tokens.offsets[[document]], np.array([length])).is_learnable()[0]:
             break
         end = int(np.searchsorted(pieces.row, pieces.row[np.searchsorted(pieces.document, document)]))
     return pieces.take(slice(end))

@@ -8,9 +8,9 @@ from beam_tok.errors import ConfigError
 from beam_tok.output.folder import digest_of
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.tokens import fast_engines
-from beam_tok.tokens.documents import marker_ids
-from beam_tok.tokens.engines import Reference, SentencePiece, load_reference, refusal
+from beam_tok.tokens.engines import Reference, SentencePiece, load_error, load_reference
 from beam_tok.tokens.files import JSON_FILE, TokenizerFiles
+from beam_tok.tokens.fim import marker_ids
 from beam_tok.tokens.lost_text import skips_characters, unknown_id
 from beam_tok.tokens.special_ids import Ends, Settings, choose_ends, doubts_about_spaces
 
@@ -23,7 +23,7 @@ def resolve_tokenizer(
         reference = load_reference(files.main, files.content, config.special_tokens)
         before, after = reference.template()
     except Exception as error:  # `tokenizers` raises plain Exception
-        raise refusal(files, error) from None
+        raise load_error(files, error) from None
     if isinstance(reference, SentencePiece) and config.special_tokens == "parse":
         raise ConfigError("SentencePiece can't parse special tokens. Use a tokenizer.json, or special_tokens: text.")
     spec = files.read_spec()

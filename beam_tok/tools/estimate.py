@@ -27,7 +27,7 @@ from beam_tok.pipeline.plan.step_files import extracted
 from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.sources.sampling import sample_files
 from beam_tok.tokens.documents import Encoders
-from beam_tok.tokens.fitting import with_ids
+from beam_tok.tokens.max_tokens import with_ids
 
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
 _HTML_SAMPLE_SIZE = 36_000_000  # pages are large and unlike each other, and quick to thin out

@@ -12,7 +12,7 @@ from apache_beam.testing.util import assert_that, equal_to
 import beam_tok
 from beam_tok.config import TokenizerConfig
 from beam_tok.runners import tokenize_text as transform
-from beam_tok.tokens import strings as steps
+from beam_tok.tokens import standalone as steps
 from tests.support import GPT2_EOS, ROOT, make_texts, reference_ids, tokenizer_folder, write_jsonl
 
 TEXTS = [*make_texts(20), "a <|endoftext|> b [SEP] </s>", " two\r\nlines 🙂 "]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from beam_tok.config import PackConfig
 from beam_tok.output.parquet import unpack_documents
-from beam_tok.tokens.packing import build_rows, lay_out, without_lossless_end
+from beam_tok.tokens.packing import build_rows, lay_out, trim_tail_without_loss
 from tests.masks import pairs_of, tokens_of
 
 PAIRS = st.tuples(st.integers(1, 99), st.booleans())
@@ -40,7 +40,7 @@ def test_every_id_keeps_its_loss_and_padding_has_none(strategy, documents, seq_l
 def test_a_dropped_tail_leaves_full_rows_and_no_prompt_without_its_answer(prompts, seq_len):
     documents = [[*prompt, (7, True)] for prompt in prompts]
     tokens = tokens_of(documents)
-    pieces = without_lossless_end(lay_out(tokens.lengths, PackConfig(seq_len=seq_len, tail="drop")), tokens)
+    pieces = trim_tail_without_loss(lay_out(tokens.lengths, PackConfig(seq_len=seq_len, tail="drop")), tokens)
     assert set(np.bincount(pieces.row, pieces.length).tolist()) <= {seq_len}
     for document, written in zip(documents, np.bincount(pieces.document, pieces.length), strict=False):
         mask = [loss for _, loss in document[: int(written)]]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import beam_tok
 from beam_tok import ConfigError
 from beam_tok.block import Tokens
-from beam_tok.tokens.documents import split, truncate
+from beam_tok.tokens.max_tokens import split, truncate
 from tests.masks import pairs_of, tokens_of
 from tests.support import GPT2_EOS, make_texts, reference_ids, write_jsonl
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from beam_tok import ConfigError
 from beam_tok.config.tokenizer import FimConfig
-from beam_tok.tokens.documents import encode_fim, find_markers
 from beam_tok.tokens.engines import load_reference
+from beam_tok.tokens.fim import encode_fim, find_markers
 from beam_tok.tokens.segments import SegmentEncoder, encode_pairs
 from tests.support import GPT2_EOS, make_texts, reference_ids, tokenizer_folder, write_jsonl
 from tests.tokens.chat.support import resolved, shown

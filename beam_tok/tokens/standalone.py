@@ -20,11 +20,11 @@ from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.output.reader import read_tokenizer
 from beam_tok.storage import Storage
 from beam_tok.tokens.added_tokens import with_tokens
-from beam_tok.tokens.documents import truncate
 from beam_tok.tokens.encoder import Encoder, check_versions
 from beam_tok.tokens.engines import set_threads
 from beam_tok.tokens.files import fetch_tokenizer
 from beam_tok.tokens.lost_text import count_unknown
+from beam_tok.tokens.max_tokens import truncate
 from beam_tok.tokens.resolve import resolve_tokenizer
 
 logger = logging.getLogger(__name__)
