@@ -111,7 +111,9 @@ def check_c4(step, documents):
     assert +Counter(outcome.counts) == Counter(f"lines_{rule}" for _, _, removed in expected for rule in removed)
 
 
-C4_SETTINGS = {key: st.booleans() if isinstance(value, bool) else st.integers(0, 6) for key, value in C4()}
+C4_SETTINGS = {
+    key: st.booleans() if isinstance(value, bool) else st.integers(0, 6) for key, value in C4() if key != "when"
+}
 
 
 @given(st.builds(C4, **C4_SETTINGS | {"max_word_length": st.integers(1, 30)}), st.lists(texts, min_size=1, max_size=3))
