@@ -24,8 +24,8 @@ from beam_tok.cli.terminal import print_line
 from beam_tok.config.values import Length, Text, Texts, Whole
 from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
 from beam_tok.errors import listed, suggest
-from beam_tok.output.folder import EXPORT_RECORD, MANIFEST, PLAN, TEMPORARY, Folder, digest_of
-from beam_tok.output.ownership import LEDGER, read_ledger, written_files
+from beam_tok.output.folder import EXPORT_RECORD, MANIFEST, PLAN, RUN_RECORD, TEMPORARY, Folder, digest_of
+from beam_tok.output.ownership import RunRecord
 from beam_tok.pipeline.plan.owner import OWNER
 from beam_tok.pipeline.plan.workspace import Workspace, stored_runs
 from beam_tok.sources.hub import resolve_dataset
@@ -183,14 +183,15 @@ def shard(entry: Entry, source: dict[str, Any], tokenizer: str, **launch: Any) -
 
 def remove_run(folder: Folder) -> None:
     """Remove what the run wrote, its records last. A file that anyone else added or edited stays."""
-    ledger, written = read_ledger(folder), written_files(folder)
+    record = RunRecord.read(folder)
+    written = record.paths()
     for path in sorted(written, key=lambda path: path == MANIFEST):
-        if not ledger.digests.get(path) or ledger.has(path, folder.read_if_present(path) or b""):
+        if not record.digests.get(path) or record.is_ours(path, folder.read_if_present(path) or b""):
             folder.remove(path)
     for run in stored_runs(folder):
         Workspace(folder, run).remove()
     folder.remove_temporaries([])
-    for path in (PLAN, LEDGER, OWNER):
+    for path in (PLAN, RUN_RECORD, OWNER):
         folder.remove(path)
     for emptied in sorted({TEMPORARY, *map(posixpath.dirname, [PLAN, *written]), ""}, reverse=True):
         folder.remove_if_empty(emptied)

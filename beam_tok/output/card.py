@@ -22,19 +22,6 @@ _ROWS = """\
 _MASK_ROWS = """\
 | `loss_mask` | for each id, whether it is to be learned; false on padding |
 | `labels` | the ids, with -100 wherever there is no loss; not shifted |"""
-_ROLE = r"\w+( &#34;[\w ./,&#;-]{1,2000}?&#34;)?"  # an id, and the token if the manifest names it
-_OUR_LINE = re.compile(
-    r"|---|tags:|- beam-tok|configs:( \[\])?|- config_name: \w+|  data_files:|  - split: \w+|    path: \w+/\*\.parquet"
-    r"|# Tokenized corpus|# Normalized documents|Made by beam-tok \S+ `manifest.json` holds [\w ,]+\."
-    r"|\| Source \| Documents read [\w |]+|\| Split \| Documents [\w |]+|\| [^|]+( \| [\d,]+){4,5} \||(\| --- )+\|"
-    r"|Of the dropped documents, the mix had no room for [\d,]+, which broke no rule\."
-    r"|Dedup dropped these copies\. The largest group had [\d,]+ documents\."
-    r"|\| Copies in \| Kept in \| Dropped \||\| [^|]+ \| [^|]+ \| [\d,]+ \|"
-    rf"|The tokenizer is .*, copied to `tokenizer/`: [\d,]+ ids, BOS {_ROLE}, EOS {_ROLE}, pad {_ROLE}\."
-    r"( Its unknown rate is [\d,.]+%: [\w ,]+\.)?"
-    r"|Packing: \w+, (one document a row|[\d,]+ ids a row, tail \w+)\.|"
-    + "|".join(map(re.escape, [*_ROWS.splitlines(), *_MASK_ROWS.splitlines()]))
-)
 _PATTERN = re.compile(rb"^(    path: )(\w+)/\*\.parquet(?=\r?$)", re.MULTILINE)
 _UNTIL = b"/*.parquet once the append is finished"
 _LISTED = re.compile(rb"^(    path: )\[.*\]  # (\w+)" + re.escape(_UNTIL), re.MULTILINE)
@@ -136,7 +123,3 @@ def with_files_listed(card: bytes, paths: Collection[str]) -> bytes:
 def with_patterns(card: bytes) -> bytes:
     """Undo `with_files_listed`, and keep whatever the user has edited."""
     return _LISTED.sub(rb"\1\2/*.parquet", card)
-
-
-def has_only_our_lines(card: bytes) -> bool:
-    return all(map(_OUR_LINE.fullmatch, card.decode(errors="replace").splitlines()))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -29,11 +30,15 @@ DATA_FOLDERS = ("train", "validation", DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS
 # What a run needs in order to go on. Readers of Parquet folders pass over a hidden one.
 WORK = ".beam_tok"
 PLAN = f"{WORK}/plan.json"
+RUN_RECORD = f"{WORK}/written.json"
+RUN_FOLDER = re.compile(rf"{re.escape(WORK)}/([0-9a-f]{{16}}(?:-[0-9a-f]{{12}})?)/(.+)")  # a run's name, a path in it
 CACHE = "beam_tok_stages"  # in the folder that `cache` names
 TEMPORARY = f"{WORK}/tmp"
 
-# In an export's folder. The claim stands in for the record until the export is finished.
-EXPORT_RECORD, EXPORT_CLAIM = "export.json", f"{WORK}/export-claim.json"
+# In an export's folder. The last two take the place of export.json until the export is finished.
+EXPORT_RECORD = "export.json"
+EXPORT_CLAIM = f"{WORK}/export-claim.json"
+EXPORT_MARKERS = f"{WORK}/export-marks"
 
 
 def digest_of(content: bytes | memoryview) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from beam_tok.block import DROPPED, BlockKey, Counts
 from beam_tok.output.folder import Folder, digest_of
 from beam_tok.output.manifest import Shard, SourceTotals, StepReport, Stored, StoredFile
-from beam_tok.storage.store import unsealed_json
+from beam_tok.storage.store import from_checked_json
 
 LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
 CHECKED = "tokens_checked"  # those among which unknown ones were counted
@@ -39,7 +39,7 @@ class Receipt(Stored):
 
 def read_receipt(folder: Folder, path: str) -> Receipt | None:
     """A damaged receipt counts as none, so that its block is made again."""
-    return unsealed_json(Receipt, folder.read_if_present(path), may_lack_checksum=True)
+    return from_checked_json(Receipt, folder.read_if_present(path))
 
 
 def sum_counts(receipts: Iterable[Receipt]) -> Counts:

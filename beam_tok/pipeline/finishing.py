@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import orjson
 
@@ -9,9 +10,9 @@ import beam_tok
 from beam_tok.block import NO_LOSS, NO_TOKENS, SPLITS, TAIL, TOO_MANY_TOKENS, BlockKey, Counts
 from beam_tok.errors import InputError, RunError, listed
 from beam_tok.output.card import dataset_card, with_patterns
-from beam_tok.output.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
+from beam_tok.output.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, digest_of
 from beam_tok.output.manifest import Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals, format_version
-from beam_tok.output.ownership import Ledger, is_our_manifest, read_ledger, recorded_among
+from beam_tok.output.ownership import RunRecord, is_our_manifest
 from beam_tok.output.reader import read_tokenizer
 from beam_tok.output.receipts import Receipt, step_reports, sum_counts, sum_if_counted, totals_of
 from beam_tok.pipeline.own_steps import MASKED_BY_USER
@@ -31,12 +32,12 @@ _ADVICE = {
 
 def finish(worker: Worker, receipts: Iterable[Receipt]) -> Iterator[Manifest]:
     folder, ordered = worker.folder, _in_order(worker, receipts)
-    ledger = read_ledger(folder)
-    manifest = _manifest(worker, ordered, ledger)
+    record = RunRecord.read(folder)
+    manifest = _manifest(worker, ordered, record)
     _check_totals(manifest)
     _check_input(worker)
     folder.guard()
-    _settle_files(worker, manifest, ledger)
+    _settle_files(worker, manifest, record)
     _remove_other_receipts(worker, ordered)
     card, listing = (
         dataset_card(manifest).encode(),
@@ -45,13 +46,13 @@ def finish(worker: Worker, receipts: Iterable[Receipt]) -> Iterator[Manifest]:
     old_card, old_listing = folder.read_if_present(CARD), folder.read_if_present(MANIFEST)
     if old_listing and not is_our_manifest(old_listing):
         raise RunError(f"{folder.url_of(MANIFEST)} is not beam-tok's. Move it, then run the same command again.")
-    ledger.model_copy(update={"data": []}).with_files({CARD: card, MANIFEST: listing}).store(folder)
+    replace(record, data=()).with_files({CARD: card, MANIFEST: listing}).write()
     folder.remove_folder(worker.workspace.path("scratch"))
     worker.job.spill_folder.remove_folder("")
     restored = with_patterns(old_card or b"")
-    folder.update(CARD, card if not restored or ledger.has(CARD, restored) else restored)
+    folder.update(CARD, card if not restored or record.is_ours(CARD, restored) else restored)
     folder.update(MANIFEST, listing)
-    folder.remove(worker.workspace.before_append_path)
+    worker.workspace.end_append()
     if worker.plan.appends:
         worker.workspace.remove_other_decisions(worker.plan)
     folder.remove_if_empty(TEMPORARY)
@@ -115,7 +116,7 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
     return report
 
 
-def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manifest:
+def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Manifest:
     counts = sum_counts(receipts)
     shards = sorted((shard for receipt in receipts for shard in receipt.shards), key=lambda shard: shard.split)
     by_split = {split: [shard for shard in shards if shard.split == split] for split in SPLITS}
@@ -138,17 +139,17 @@ def _manifest(worker: Worker, receipts: list[Receipt], ledger: Ledger) -> Manife
         has_labels=is_masked,
         shards=shards,
         files=[stored for receipt in receipts for stored in receipt.files],
-        tokenizer_files=list(_tokenizer_files(worker.folder, ledger)) if worker.config.tokenizes else [],
+        tokenizer_files=list(_tokenizer_files(record)) if worker.config.tokenizes else [],
     )
     for name, step in worker.plan.deciding.items():
         manifest = step.report(manifest, counts, worker.chain.corpus(name))
     return manifest
 
 
-def _tokenizer_files(folder: Folder, ledger: Ledger) -> Iterator[StoredFile]:
+def _tokenizer_files(record: RunRecord) -> Iterator[StoredFile]:
     """Those that we wrote, and that are still as we wrote them."""
-    for path in sorted(path for path in ledger.digests if path.startswith(f"{TOKENIZER}/")):
-        if (content := folder.read_if_present(path)) and ledger.has(path, content):
+    for path in sorted(path for path in record.digests if path.startswith(f"{TOKENIZER}/")):
+        if (content := record.folder.read_if_present(path)) and record.is_ours(path, content):
             yield StoredFile(path=path, bytes=len(content), digest=digest_of(content))
 
 
@@ -189,7 +190,7 @@ def _check_input(worker: Worker) -> None:
         raise InputError(f"{listed(replaced, 3)} changed while the run read it. Start anew with --overwrite.")
 
 
-def _settle_files(worker: Worker, manifest: Manifest, ledger: Ledger) -> None:
+def _settle_files(worker: Worker, manifest: Manifest, record: RunRecord) -> None:
     """Every file is there at its size, and none of ours is left over from an earlier attempt."""
     if manifest.tokenizer:
         read_tokenizer(worker.folder, manifest.tokenizer)
@@ -197,7 +198,7 @@ def _settle_files(worker: Worker, manifest: Manifest, ledger: Ledger) -> None:
     for stored in (*manifest.shards, *manifest.files):
         if present.pop(stored.path, None) != stored.bytes:
             raise RunError(f"{worker.folder.url_of(stored.path)} was removed or replaced. Run the same command again.")
-    worker.folder.remove_all(recorded_among(worker.folder, present, ledger, manifest))
+    worker.folder.remove_all(record.data_files_among(present, manifest))
 
 
 def _remove_other_receipts(worker: Worker, receipts: list[Receipt]) -> None:

@@ -93,7 +93,7 @@ class Job:
     def note_end(self) -> None:
         """No worker is going on with this launch, so a different run may take an output that it left empty."""
         with contextlib.suppress(RunError):
-            self.workspace.folder.write(self.workspace.ended_path, self.launch.encode())
+            self.workspace.note_end(self.launch)
 
     @contextlib.contextmanager
     def noting_failure(self, *, runs_here: bool) -> Iterator[None]:

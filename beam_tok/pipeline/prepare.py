@@ -13,28 +13,21 @@ from beam_tok.errors import ConfigError, RunError
 from beam_tok.output.card import with_files_listed
 from beam_tok.output.folder import CARD, DATA_FOLDERS, MANIFEST, PLAN, TEMPORARY, TOKENIZER, Folder, digest_of
 from beam_tok.output.manifest import Manifest
-from beam_tok.output.ownership import (
-    Ledger,
-    block_name,
-    listed_in,
-    manifest_if_sound,
-    receipts_by_block,
-    recorded_among,
-)
+from beam_tok.output.ownership import RunRecord, block_name, listed_in, manifest_if_sound
 from beam_tok.pipeline.job import Job, spill_folder
 from beam_tok.pipeline.plan.cache_keys import cache_folder, report_reuse
 from beam_tok.pipeline.plan.changes import remove_readings, renew_readings
-from beam_tok.pipeline.plan.cleanup import SET_ASIDE, Clearing, plan_clearing
+from beam_tok.pipeline.plan.cleanup import SET_ASIDE, Cleanup, plan_cleanup
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.pipeline.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
 from beam_tok.pipeline.plan.resume import LaunchAction, choose_action
 from beam_tok.pipeline.plan.step_files import reading_libraries
-from beam_tok.pipeline.plan.workspace import BeforeAppend, Workspace, stored_runs
+from beam_tok.pipeline.plan.workspace import Workspace, stored_runs
 from beam_tok.pipeline.worker import Worker
 from beam_tok.storage import is_local
 from beam_tok.storage.permissions import restrict, share_with_writers
-from beam_tok.storage.store import sealed_json
+from beam_tok.storage.store import to_checked_json
 from beam_tok.tokens.training import save_model
 
 logger = logging.getLogger(__name__)
@@ -60,7 +53,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
     try:
         before = read_owner(folder)
         action = choose_action(draft, folder, overwrite=overwrite, append=append)
-        clearing = plan_clearing(draft, action, folder)
+        cleanup = plan_cleanup(draft, action, folder)
         report_reuse(action.plan, draft.units, folder.storage)
         cache = cache_folder(action.plan, folder.storage)
         is_new_cache = _check_cache(cache)
@@ -69,7 +62,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         launch = _claim(action, folder, before)
         workspace = Workspace(while_owned(folder, launch), action.plan.run)
         _protect_scratch(workspace, cache, is_new_cache=is_new_cache)
-        _store(draft, action, clearing, workspace)
+        _store(draft, action, cleanup, workspace)
         appends = folder.exists(MANIFEST) and workspace.unfinished_append() is not None
     except RunError as error:  # no work has begun, so an output that can't be written is a mistake in the command
         raise ConfigError(str(error)) from error
@@ -144,66 +137,55 @@ def _claim(action: LaunchAction, folder: Folder, before: Owner | None) -> str:
     return owner.launch
 
 
-def _store(draft: Draft, action: LaunchAction, clearing: Clearing, workspace: Workspace) -> None:
+def _store(draft: Draft, action: LaunchAction, cleanup: Cleanup, workspace: Workspace) -> None:
     """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
     folder = workspace.folder
     manifest = manifest_if_sound(folder)
-    ledger = _outlasting(manifest, clearing.ledger, folder).with_files(clearing.write)
-    ledger.store(folder)
-    for path in clearing.set_aside:
+    record = replace(cleanup.record, folder=folder).with_data_of(manifest).with_files(cleanup.write)
+    record.write()
+    for path in cleanup.set_aside:
         _set_aside(folder, path)
     if action.kind == "start":
         folder.remove(MANIFEST)
-        _remove_earlier_runs(ledger, clearing, folder, manifest)
-        kept = {path: own for path, own in ledger.digests.items() if path in clearing.write or folder.exists(path)}
-        unproven = ledger.lacks_digests and bool(folder.sizes(TOKENIZER).keys() - kept.keys())
-        Ledger(digests=kept, lacks_digests=unproven).store(folder)
+        _remove_earlier_runs(record, cleanup, folder, manifest)
+        record.after_cleanup(cleanup.write).write()
     renew_readings(workspace, action.renewed)
     if action.retracted:
-        _retract(action, ledger, workspace)
+        _retract(action, record, workspace)
     if action.continues and action.abandons:
-        folder.remove_all(clearing.remove)
-        folder.update(PLAN, sealed_json(action.continues))  # before the pages of the abandoned plan are written over
+        folder.remove_all(cleanup.remove)
+        folder.update(
+            PLAN, to_checked_json(action.continues)
+        )  # before the pages of the abandoned plan are written over
         if action.kind == "resume":
             logger.warning(f"The unfinished append to {folder.url} is abandoned, and what it wrote is removed.")
     if action.continues and action.kind == "append":
-        _begin_append(action.continues, manifest, ledger, workspace)
-    list(folder.each(lambda path: folder.write(path, clearing.write[path]), clearing.write))
+        _begin_append(action.continues, manifest, record, workspace)
+    list(folder.each(lambda path: folder.write(path, cleanup.write[path]), cleanup.write))
     workspace.store_step_files(draft.step_files)
-    folder.update(PLAN, sealed_json(workspace.with_units(action.plan, action.new_units)))
+    folder.update(PLAN, to_checked_json(workspace.with_units(action.plan, action.new_units)))
 
 
-def _retract(action: LaunchAction, ledger: Ledger, workspace: Workspace) -> None:
+def _retract(action: LaunchAction, record: RunRecord, workspace: Workspace) -> None:
     """Remove all that was stored for units which are taken back. Each record outlasts the files that it covers."""
     folder, names = workspace.folder, {unit.name for unit in action.retracted}
 
     def theirs(paths: Iterable[str]) -> list[str]:
         return [path for path in paths if block_name(path).rpartition("-")[0] in names]
 
-    folder.remove_all(recorded_among(folder, theirs(folder.data_sizes()), ledger, None))
+    folder.remove_all(record.data_files_among(theirs(folder.data_sizes()), None))
     workspace.remove_other_decisions(action.continues or action.plan)
     for path in map(workspace.path, ("receipts", "sketches")):
         folder.remove_all(theirs(folder.sizes(path)))
     remove_readings(workspace, action.retracted)
 
 
-def _begin_append(before: Plan, manifest: Manifest | None, ledger: Ledger, workspace: Workspace) -> None:
+def _begin_append(before: Plan, manifest: Manifest | None, record: RunRecord, workspace: Workspace) -> None:
     """Keep the way back, and have the card list the present files, so that its readers see no new ones too early."""
     folder = workspace.folder
-    if not workspace.unfinished_append():
-        digest = digest_of(folder.read_if_present(MANIFEST) or b"")
-        folder.write(workspace.before_append_path, sealed_json(BeforeAppend(plan=before, manifest=digest)))
-    if manifest and CARD in ledger.digests and (card := folder.read_if_present(CARD)):
+    workspace.begin_append(before)
+    if manifest and CARD in record.digests and (card := folder.read_if_present(CARD)):
         folder.update(CARD, with_files_listed(card, listed_in(manifest)))
-
-
-def _outlasting(manifest: Manifest | None, ledger: Ledger, folder: Folder) -> Ledger:
-    """The manifest is about to go, and may be the only record of some files."""
-    if not (paths := listed_in(manifest)):
-        return ledger
-    receipts = receipts_by_block(folder)
-    unreceipted = {path for path in paths if block_name(path) not in receipts}
-    return ledger.model_copy(update={"data": sorted({*ledger.data, *unreceipted})})
 
 
 def _set_aside(folder: Folder, path: str) -> None:
@@ -214,11 +196,11 @@ def _set_aside(folder: Folder, path: str) -> None:
     folder.remove(path)
 
 
-def _remove_earlier_runs(ledger: Ledger, clearing: Clearing, folder: Folder, manifest: Manifest | None) -> None:
+def _remove_earlier_runs(record: RunRecord, cleanup: Cleanup, folder: Folder, manifest: Manifest | None) -> None:
     # The files are listed anew, since a live run went on writing until our claim.
-    ours = recorded_among(folder, folder.data_sizes(), ledger, manifest)
+    ours = record.data_files_among(folder.data_sizes(), manifest)
     folder.remove(PLAN)
-    folder.remove_all([*clearing.remove, *ours])
+    folder.remove_all([*cleanup.remove, *ours])
     for run in stored_runs(folder):
         spill_folder(folder, run).remove_folder("")
         Workspace(folder, run).remove()

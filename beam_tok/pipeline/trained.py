@@ -4,10 +4,9 @@ from beam_tok.config import Config
 from beam_tok.errors import RunError
 from beam_tok.output.folder import TOKENIZER, Folder
 from beam_tok.output.manifest import Fit
-from beam_tok.output.ownership import read_ledger
+from beam_tok.output.ownership import RunRecord
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.workspace import Workspace
-from beam_tok.storage.store import sealed_json
 from beam_tok.tokens.added_tokens import with_tokens
 from beam_tok.tokens.documents import Encoders
 from beam_tok.tokens.files import MODEL_FILE, TokenizerFiles
@@ -28,16 +27,16 @@ def store_trained_tokenizer(
     warnings = [*warnings, *Encoders(config, info, model, plan.chat).check()]
     _write_files(workspace.folder, {f"{TOKENIZER}/{name}": content for name, content in files.contents.items()})
     trained = info.model_copy(update={"training": fits, "warnings": warnings})
-    workspace.folder.write(workspace.trained_path, sealed_json(trained))
+    workspace.note_trained_tokenizer(trained)
     save_model(model, config.tokenizer.path, workspace.folder.storage)
 
 
 def _write_files(folder: Folder, contents: dict[str, bytes]) -> None:
-    ledger = read_ledger(folder)
+    record = RunRecord.read(folder)
     for path, content in contents.items():
-        if (there := folder.read_if_present(path)) and there != content and not ledger.has(path, there):
+        if (there := folder.read_if_present(path)) and there != content and not record.is_ours(path, there):
             raise RunError(f"{folder.url_of(path)} is not beam-tok's. Move it, then run the same command again.")
-    ledger.with_files(contents).store(folder)
+    record.with_files(contents).write()
     for path, content in contents.items():
         folder.write(path, content)
 

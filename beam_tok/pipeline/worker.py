@@ -69,7 +69,7 @@ class Worker:
             yield
         except FileError as error:
             with contextlib.suppress(RunError):
-                self.folder.write(self.workspace.failure_path(error.path), error.path.encode())
+                self.workspace.note_failure(error.path)
             raise
 
     def exchange(self, receivers: int) -> Exchange:

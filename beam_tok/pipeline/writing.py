@@ -12,12 +12,12 @@ from beam_tok.errors import RunError
 from beam_tok.output.folder import MANIFEST, Folder, digest_of
 from beam_tok.output.manifest import StoredFile
 from beam_tok.output.ownership import (
-    block_name,
+    RunRecord,
+    digests_in_receipts,
+    is_covered_by_receipt,
     is_our_manifest,
     listed_in,
     manifest_if_sound,
-    read_ledger,
-    receipts_by_block,
 )
 from beam_tok.output.parquet import describe_shard, shard_bytes
 from beam_tok.output.receipts import LENGTH, Receipt, is_step_count, read_receipt
@@ -25,7 +25,7 @@ from beam_tok.pipeline.plan.owner import read_owner, taken_over
 from beam_tok.pipeline.worker import Worker
 from beam_tok.storage import is_local
 from beam_tok.storage.remote import in_background
-from beam_tok.storage.store import sealed_json
+from beam_tok.storage.store import to_checked_json
 
 Contents = dict[str, bytes | memoryview]
 
@@ -123,7 +123,7 @@ def publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
     if earlier != receipt:
         for path in set(earlier.paths if earlier else ()) - contents.keys():  # of an input file that was mended since
             folder.remove(path)
-        folder.write(receipt_path, sealed_json(receipt))
+        folder.write(receipt_path, to_checked_json(receipt))
     for path, content in contents.items():
         folder.write(path, content)
         if not is_local(folder.url):
@@ -138,9 +138,9 @@ def _remove_manifest(folder: Folder) -> None:
 
 def _check_ours(worker: Worker, path: str, content: bytes | memoryview, receipt_path: str) -> None:
     folder = worker.folder
-    receipt = read_receipt(folder, receipt_path)
-    is_recorded = path in receipt.paths if receipt else folder.exists(receipt_path)
-    if is_recorded or path in worker.once("unreceipted", lambda: set(read_ledger(folder).data)):
+    if is_covered_by_receipt(folder, path, receipt_path):
+        return
+    if path in worker.once("data without receipts", lambda: set(RunRecord.read(folder).data)):
         return
     there = folder.read_if_present(path) or b""
     if bytes(content[: len(there)]) != there:  # else it is all or the start of this very file, and nothing is lost
@@ -157,9 +157,7 @@ def _take_back_if_late(worker: Worker, path: str, content: bytes | memoryview) -
     owner = read_owner(folder)
     if owner is None or owner.run == worker.job.run or folder.read_if_present(path) != bytes(content):
         return
-    theirs = (read_receipt(folder, own) for own in receipts_by_block(folder).get(block_name(path), ()))
-    digests = {f.digest for own in theirs if own for f in (*own.shards, *own.files) if f.path == path}
-    if digest_of(content) not in digests or folder.sizes(worker.workspace.path("receipts")):
+    if digest_of(content) not in digests_in_receipts(folder, path) or folder.sizes(worker.workspace.path("receipts")):
         if path in listed_in(manifest_if_sound(folder)):
             folder.remove(MANIFEST)
         folder.remove(path)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from beam_tok.output.folder import DATA_FOLDERS, EXPORT_CLAIM, EXPORT_RECORD, MANIFEST, PLAN, TOKENIZER, WORK, Folder
-from beam_tok.output.ownership import LEDGER, written_files
+from beam_tok.output.folder import DATA_FOLDERS, EXPORT_RECORD, MANIFEST, PLAN, RUN_RECORD, TOKENIZER, WORK, Folder
+from beam_tok.output.ownership import PAGE_RECORD_WITHIN, Status, page_status, recorded_paths
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.selection import folders_above
 from beam_tok.storage import Entry, Storage, is_local, join
@@ -162,8 +162,6 @@ def _repository_above(folder: str) -> str | None:
 
 _OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]  # of tokenizers, cards and exports
 _SIGN = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")
-_REPORT_FOOTER = re.compile(rb"<p>Made by beam-tok \S+\. The numbers are (the manifest's|a sample's);")
-_FOOTER_SIZE = 1024
 _MOST_PAGES = 200  # more are a corpus of pages, and opening each would hold up the launch
 
 
@@ -178,7 +176,7 @@ def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, 
         suspects = {folder for folder in folders_above(filter(_may_be_ours, paths)) if len(folder) >= len(root)}
     if output and any(path.startswith(f"{output}/") for path in paths):
         suspects.add(output)
-    records = at_once(lambda url: _recorded(Folder(url, storage)), suspects)
+    records = at_once(lambda url: recorded_paths(Folder(url, storage)), suspects)
     ours = {f"{url}/{name}": url for url, names in zip(suspects, records, strict=True) for name in names}
     unrecorded = {url: _unrecorded(Folder(url, storage)) for url in set(ours.values())}
     for path in paths if ours else ():
@@ -189,12 +187,12 @@ def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, 
 
 
 def own_reports(entries: Iterable[Entry], storage: Storage) -> set[str]:
-    """Nothing records where a report was written, so it is known by its footer."""
+    """Return the paths of the reports and previews that we wrote, even if they were edited since."""
 
     def is_report(page: Entry) -> bool:
-        size = page.size or 0
+        size = min(page.size or 0, PAGE_RECORD_WITHIN)
         with contextlib.suppress(OSError):  # reading it as data will say what is wrong
-            return bool(size and _REPORT_FOOTER.search(storage.read(page.path, max(size - _FOOTER_SIZE, 0), size)))
+            return size > 0 and page_status(storage.read(page.path, 0, size)) is not Status.FOREIGN
         return False
 
     pages = [entry for entry in entries if entry.path.lower().endswith((".html", ".htm"))]
@@ -220,20 +218,10 @@ def _names(stored: Any) -> set[str]:
     return {name for name in stored if isinstance(name, str)} if isinstance(stored, list | dict) else set()
 
 
-def _recorded(folder: Folder) -> Iterable[str]:
-    record, claim = _object_at(folder, EXPORT_RECORD), _object_at(folder, EXPORT_CLAIM)
-    names = _names(claim.get("files"))
-    if "beam_tok_version" in record:
-        names |= {EXPORT_RECORD, *_names(record.get("files"))}
-    if "beam_tok_version" in _object_at(folder, MANIFEST) or folder.exists(PLAN) or folder.exists(LEDGER):
-        names |= {MANIFEST, *written_files(folder)}
-    return names
-
-
 def _unrecorded(folder: Folder) -> re.Pattern[str]:
     """What is no data, whoever wrote it. Also blocks that the first release wrote just before it was stopped."""
     never_data = rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$"
-    has_record = folder.exists(LEDGER) or folder.exists(MANIFEST)
+    has_record = folder.exists(RUN_RECORD) or folder.exists(MANIFEST)
     if has_record or not (sources := _names(_object_at(folder, PLAN).get("sources"))):
         return re.compile(never_data)
     names = "|".join(map(re.escape, [*sources, "shuffled"]))

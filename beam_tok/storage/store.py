@@ -69,6 +69,9 @@ class Store:
     def write_table(self, name: str, table: pa.Table, facts: Any = None) -> None:
         self.write(name, [memoryview(ipc_buffer(table))], facts)
 
+    def write_model(self, name: str, model: BaseModel) -> None:
+        self.write(name, [json.dumps(model.model_dump(mode="json")).encode()])
+
     def read(self, name: str) -> Entry | None:
         """Return the entry, or None if it is missing or damaged."""
         stored = self.files.read_if_present(self.prefix + name) or b""
@@ -78,6 +81,10 @@ class Store:
         start = stored.index(b"\n") + 1
         facts, sizes = orjson.loads(content[:start])
         return Entry(facts, [content[first:end] for first, end in pairwise(accumulate(sizes, initial=start))])
+
+    def read_model(self, name: str, kind: type[M]) -> M | None:
+        entry = self.read(name)
+        return None if entry is None else kind.model_validate(json.loads(bytes(entry.pieces[0])))
 
     def require(self, name: str) -> Entry:
         """Return an entry that an earlier part of the run wrote. If it is gone, the run has to stop."""
@@ -104,18 +111,23 @@ def _json_checksum(fields: dict[str, Any]) -> str:
     return _checksum("", json.dumps(fields, sort_keys=True).encode()).hex()
 
 
-def sealed_json(model: BaseModel) -> bytes:
-    """Return a record as plain JSON with one more key, its checksum. People can read these, and older releases can."""
+def to_checked_json(model: BaseModel) -> bytes:
+    """Return a model as plain JSON, with its checksum under one more key.
+
+    This form is for the few files that people and other releases read too: the plan, receipts and written.json.
+    """
     fields = model.model_dump(mode="json")
     return json.dumps({**fields, _CHECKSUM_KEY: _json_checksum(fields)}, separators=(",", ":")).encode()
 
 
-def unsealed_json(kind: type[M], stored: bytes | None, *, may_lack_checksum: bool = False) -> M | None:
-    """The first release wrote no checksums."""
+def from_checked_json(kind: type[M], stored: bytes | None) -> M | None:
+    """Parse what `to_checked_json` made, or return None if it is missing or damaged.
+
+    JSON without a checksum is accepted, since the first release's plans and receipts still show which files are ours.
+    """
     try:
         fields = dict(json.loads(stored or b""))
         stated = fields.pop(_CHECKSUM_KEY, None)
-        is_sound = may_lack_checksum if stated is None else stated == _json_checksum(fields)
-        return kind.model_validate(fields) if is_sound else None
+        return kind.model_validate(fields) if stated in (None, _json_checksum(fields)) else None
     except (ValueError, TypeError, RecursionError):
         return None

@@ -18,7 +18,7 @@ from beam_tok.output.folder import Folder
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.cache_keys import checkpoints, report_reuse, stores_ids
-from beam_tok.pipeline.plan.cleanup import plan_clearing
+from beam_tok.pipeline.plan.cleanup import plan_cleanup
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan, text_size
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
@@ -94,7 +94,7 @@ def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tu
         if not overwrite and finished_by_older_release(given):
             return "keep", []
         action = choose_action(draft, folder, overwrite=overwrite, append=append)
-        plan_clearing(draft, action, folder)
+        plan_cleanup(draft, action, folder)
     except BeamTokError as error:
         return "refuse", f"A run would be refused. {error}".split("\n")
     return action.kind, []

@@ -162,14 +162,14 @@ def test_overwrite_never_removes_what_a_filter_reads(data, tmp_path):
         go(data, output.path, overwrite=True, filter={"custom": custom})
 
 
-@pytest.mark.parametrize("ledger", ["kept", "lost", "of the first release"])
-def test_a_users_tokenizer_in_the_output_stays_theirs(data, tmp_path, ledger):
+@pytest.mark.parametrize("record", ["kept", "lost", "of the first release"])
+def test_a_users_tokenizer_in_the_output_stays_theirs(data, tmp_path, record):
     own = shutil.copytree(TINY, tmp_path / "out/tokenizer")
     before = {path: path.read_bytes() for path in own.iterdir()}
     output = go(data, own.parent, tokenizer=own)
-    if ledger != "kept":
+    if record != "kept":
         (output.path / ".beam_tok/written.json").unlink()
-    if ledger == "of the first release":
+    if record == "of the first release":
         manifest = output.manifest
         del manifest["tokenizer_files"]
         (output.path / "manifest.json").write_text(json.dumps(manifest))
@@ -257,15 +257,37 @@ def test_a_tokenizer_that_the_first_release_may_have_adopted_is_set_aside(data, 
 
 
 @pytest.mark.parametrize("edit", ["", "Licence: my notes\n"])
-def test_a_first_release_that_was_killed_without_a_receipt_or_manifest_can_be_overwritten(data, tmp_path, edit):
+def test_what_the_first_release_wrote_and_never_recorded_is_not_removed(data, tmp_path, edit):
     out = shutil.copytree(RELEASE / "mixed", tmp_path / "out")
-    card = put(out / "README.md", (out / "README.md").read_text() + edit)
+    card = put(out / "README.md", text := (out / "README.md").read_text() + edit)
     for path in (out / "manifest.json", *out.glob(".beam_tok/*/receipts/regrouped/*1-000.json")):
         path.unlink()
+    with pytest.raises(ConfigError, match=r"didn't write: train/shuffled-00001-000\.parquet\..*Move them"):
+        go(data, out, overwrite=True, shuffle=True)
+    (out / "train/shuffled-00001-000.parquet").rename(tmp_path / "moved.parquet")
     go(data, out, overwrite=True, shuffle=True)
-    assert ("| books |" in card.read_text()) == bool(edit)
-    assert len(list(out.glob(".beam_tok/set_aside/*/train/*"))) == 1
+    assert card.read_text() == text
     assert beam_tok.verify_output(out).ok
+
+
+@pytest.mark.parametrize("name", ["ead7a89/mixed", "ead7a89/stopped", "5b952bf/stopped", "5b952bf-features/masked"])
+def test_overwriting_an_older_output_removes_only_what_it_recorded(data, tmp_path, name):
+    out = shutil.copytree(RELEASE.parent / name, tmp_path / "out")
+    recorded = set(out.glob("[!.]*/*.parquet"))
+    names = [f"bad_records/{max(recorded).stem}.jsonl", "train/web-00009-000.parquet", "tokenizer/notes.txt"]
+    theirs = [put(out / name) for name in names]
+    go(data, out, overwrite=True)
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
+    assert not any(path.exists() for path in recorded)
+
+
+def test_an_older_card_that_nothing_records_stays(data, tmp_path, caplog):
+    out = shutil.copytree(RELEASE.parent / "5b952bf-features/masked", tmp_path / "out")
+    card = (out / "README.md").read_text()
+    shutil.rmtree(out / ".beam_tok")
+    go(data, out, overwrite=True)
+    assert (out / "README.md").read_text() == card
+    assert "README.md" in caplog.text
 
 
 def test_an_edited_manifest_is_set_aside(data, tmp_path):

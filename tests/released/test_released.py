@@ -141,7 +141,7 @@ def test_it_is_repacked(release, name):
 
 
 @pytest.mark.parametrize("format", ["megatron", "npy"])
-def test_it_is_exported_as_it_was_and_its_export_is_mended(release, format):
+def test_it_is_exported_as_it_was_and_its_export_is_repaired_or_replaced(release, format):
     def files(folder):
         data = (path for path in folder.rglob("*") if path.suffix in (".bin", ".idx", ".npy"))
         return {path.relative_to(folder): path.read_bytes() for path in data}
@@ -149,8 +149,14 @@ def test_it_is_exported_as_it_was_and_its_export_is_mended(release, format):
     old = release / f"export-{format}"
     stored = files(old)
     (old / min(stored)).write_bytes(b"damaged")
+    has_checksums = "checksums" in json.loads((old / "export.json").read_text())
+    if not has_checksums:
+        before = written_at(old)
+        with pytest.raises(beam_tok.ConfigError, match=r"older release.*--overwrite"):
+            beam_tok.export(release / "plain", format=format, to=old)
+        assert written_at(old) == before
     for folder in (old, release / "new"):
-        beam_tok.export(release / "plain", format=format, to=folder)
+        beam_tok.export(release / "plain", format=format, to=folder, overwrite=not has_checksums)
         assert files(folder) == stored
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import beam_tok
 from beam_tok.errors import BeamTokError, ConfigError, InputError
-from beam_tok.output.card import has_only_our_lines
 from tests.support import Output, cli, documents_in, make_texts, reference_ids, run_job, tokenizer_folder, write_jsonl
 from tests.tokens.chat.support import RESULT, TOOLS, assistant, call, user
 
@@ -92,7 +91,7 @@ def test_all_kinds_go_through_every_stage(sources, tmp_path):
     verify(output)
     assert cli("inspect", output.path).status == 0
     card = (output.path / "README.md").read_bytes()
-    assert b"| `labels` |" in card and has_only_our_lines(card)
+    assert b"| `labels` |" in card
 
     assert run_job(sources, tmp_path / "cached", **settings).digests() == output.digests()
     before = output.digests()

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 import beam_tok
-from beam_tok.tools.export.destination import checksum_of
+from beam_tok.output.ownership import checksum_of
 from tests.masks import masked_documents, run_masked
 from tests.services.environments import environment
 from tests.services.stores import s3_server

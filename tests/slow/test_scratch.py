@@ -18,7 +18,7 @@ KINDS = [
         "*/scratch/sketches/survey/*",
         "*/scratch/sketches/dedup/*",
         "*/decisions/*/*/complete",
-        "*/trained.json",
+        "*/trained",
         "plan.json",
         "*/receipts/regrouped/*",
     ],

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 
 from beam_tok.corpus.shuffle import SHUFFLED
 from beam_tok.errors import ConfigError, listed
-from beam_tok.output.card import with_patterns
 from beam_tok.output.folder import CARD, DATA_FOLDERS, MANIFEST, TOKENIZER, WORK, Folder
-from beam_tok.output.ownership import Ledger, is_our_manifest, manifest_if_sound, read_ledger, recorded_among
+from beam_tok.output.ownership import RunRecord, Status, manifest_if_sound
 from beam_tok.pipeline.plan.model import Draft
-from beam_tok.pipeline.plan.owner import OWNER, read_owner
+from beam_tok.pipeline.plan.owner import OWNER
 from beam_tok.pipeline.plan.resume import LaunchAction
 from beam_tok.pipeline.plan.workspace import Workspace
 from beam_tok.storage import absolute, join
@@ -32,10 +31,10 @@ _BLOCK_NAME = re.compile(r"[^/]+/(.+)-(\d{5,})-\d{3,}\.(parquet|jsonl)")
 
 
 @dataclass
-class Clearing:
+class Cleanup:
     """What becomes of the card, the manifest and the tokenizer's files. Paths are within the output."""
 
-    ledger: Ledger
+    record: RunRecord
     write: dict[str, bytes] = field(default_factory=dict)
     remove: list[str] = field(default_factory=list)
     set_aside: list[str] = field(default_factory=list)  # in the way, and perhaps ours: damaged, or edited
@@ -43,42 +42,38 @@ class Clearing:
     left: list[str] = field(default_factory=list)
 
 
-def plan_clearing(draft: Draft, action: LaunchAction, folder: Folder) -> Clearing:
+def plan_cleanup(draft: Draft, action: LaunchAction, folder: Folder) -> Cleanup:
     """Refuse a launch that would harm a file, and warn of the files that aren't ours."""
     _check_folders(folder, draft.plan.config.cache)
-    clearing = Clearing(read_ledger(folder))
-    is_first = not (clearing.ledger.digests or folder.exists(OWNER))
+    cleanup = Cleanup(RunRecord.read(folder))
+    is_first = not (cleanup.record.digests or folder.exists(OWNER))
     present = [path for path in folder.data_sizes() if not is_temporary(path)]
-    ours = recorded_among(folder, present, clearing.ledger, manifest_if_sound(folder))
-    is_first_releases = folder.exists(OWNER) and read_owner(folder) is None and not folder.exists(MANIFEST)
+    ours = cleanup.record.data_files_among(present, manifest_if_sound(folder))
     for path in sorted(set(present) - ours):
-        if is_first_releases and action.kind == "start" and _may_write(draft, path):
-            clearing.set_aside.append(path)  # it wrote a shard before its receipt, and may have been killed between
-            continue
         # Readers take every Parquet file in these folders for ours.
         is_clash = (is_first and path.endswith(".parquet")) or (action.kind == "start" and _may_write(draft, path))
-        (clearing.in_the_way if is_clash else clearing.left).append(path)
-    _clear_manifest(clearing, folder)
-    _clear_card(clearing, action, folder, is_first=is_first)
-    _clear_tokenizer(clearing, draft, action, folder)
-    if clearing.in_the_way:
+        (cleanup.in_the_way if is_clash else cleanup.left).append(path)
+    _decide_on_manifest(cleanup, folder)
+    _decide_on_card(cleanup, action, folder, is_first=is_first)
+    _decide_on_tokenizer(cleanup, draft, action, folder)
+    if cleanup.in_the_way:
         raise ConfigError(
-            f"{folder.url} holds files that beam-tok didn't write: {listed(clearing.in_the_way, 3)}. "
+            f"{folder.url} holds files that beam-tok didn't write: {listed(cleanup.in_the_way, 3)}. "
             "They are never replaced. Move them, or give another output."
         )
-    written = [*clearing.write, MANIFEST]
+    written = [*cleanup.write, MANIFEST]
     replaced = itertools.compress(written, folder.each(folder.exists, written))
-    changing = [*ours, *clearing.remove, *clearing.set_aside, *replaced]
+    changing = [*ours, *cleanup.remove, *cleanup.set_aside, *replaced]
     _check_unread(_files_read(draft, action), folder, changing)
     if action.kind == "start":
         _check_unmatched(draft, folder, changing)
-    if clearing.left:
-        read_along = any(path.endswith(".parquet") for path in clearing.left)
+    if cleanup.left:
+        read_along = any(path.endswith(".parquet") for path in cleanup.left)
         logger.warning(
-            f"{folder.url} holds files that beam-tok has no record of writing: {listed(clearing.left, 10)}. They stay"
+            f"{folder.url} holds files that beam-tok has no record of writing: {listed(cleanup.left, 10)}. They stay"
             + (", and a reader of *.parquet will take them for ours. Move them." if read_along else ".")
         )
-    return clearing
+    return cleanup
 
 
 def _check_folders(folder: Folder, cache: str | None) -> None:
@@ -102,23 +97,27 @@ def _may_write(draft: Draft, path: str) -> bool:
     return source is not None and int(match[2]) < source.units
 
 
-def _clear_manifest(clearing: Clearing, folder: Folder) -> None:
+def _decide_on_manifest(cleanup: Cleanup, folder: Folder) -> None:
     content = folder.read_if_present(MANIFEST)
-    is_edited = content and clearing.ledger.digests.get(MANIFEST) and not clearing.ledger.has(MANIFEST, content)
-    if content is not None and (is_edited or not is_our_manifest(content)):
-        (clearing.set_aside if MANIFEST in clearing.ledger.digests else clearing.in_the_way).append(MANIFEST)
+    if content is None:
+        return
+    status = cleanup.record.status_of(MANIFEST, content)
+    if status is Status.FOREIGN:
+        cleanup.in_the_way.append(MANIFEST)
+    elif status is Status.CHANGED or not content:
+        cleanup.set_aside.append(MANIFEST)
 
 
-def _clear_card(clearing: Clearing, action: LaunchAction, folder: Folder, *, is_first: bool) -> None:
+def _decide_on_card(cleanup: Cleanup, action: LaunchAction, folder: Folder, *, is_first: bool) -> None:
     content = folder.read_if_present(CARD)
     if content is None:
-        clearing.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
+        cleanup.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
         return
-    if clearing.ledger.has(CARD, with_patterns(content)):
-        clearing.remove += [CARD] * (action.kind == "start")
+    if cleanup.record.is_ours(CARD, content):
+        cleanup.remove += [CARD] * (action.kind == "start")
     elif is_first:
-        clearing.in_the_way.append(CARD)
-    elif action.kind != "resume" or not folder.exists(MANIFEST) or CARD not in clearing.ledger.digests:
+        cleanup.in_the_way.append(CARD)
+    elif action.kind != "resume" or not folder.exists(MANIFEST) or CARD not in cleanup.record.digests:
         logger.warning(
             f"{folder.url_of(CARD)} has text that beam-tok didn't write, so it stays as it is, and may not describe "
             "this run. For a new card, move it away and run the same command again."
@@ -136,28 +135,29 @@ def _wanted_tokenizer(draft: Draft, action: LaunchAction, folder: Folder) -> dic
     return {}
 
 
-def _clear_tokenizer(clearing: Clearing, draft: Draft, action: LaunchAction, folder: Folder) -> None:
+def _decide_on_tokenizer(cleanup: Cleanup, draft: Draft, action: LaunchAction, folder: Folder) -> None:
     wanted = {f"{TOKENIZER}/{name}": own for name, own in _wanted_tokenizer(draft, action, folder).items()}
     usual = [f"{TOKENIZER}/{name}" for name in ALL_FILES]
     needs_folder = action.plan.config.tokenizes and (action.kind == "start" or not wanted)
-    paths, ledger = list(dict.fromkeys([*wanted, *usual])), clearing.ledger
+    paths, record = list(dict.fromkeys([*wanted, *usual])), cleanup.record
     for path, content in zip(paths, folder.each(folder.read_if_present, paths), strict=True):
-        may_be_ours = ledger.lacks_digests or path in ledger.digests
         if content == wanted.get(path):
             continue
-        if not content or ledger.has(path, content):  # a power cut may have emptied both it and the ledger
+        status = record.status_of(path, content or b"")
+        may_be_ours = status is not Status.FOREIGN
+        if not content or status is Status.OURS:  # a power cut may have emptied both the file and the record
             is_obsolete = action.kind == "start" or (action.abandons and path not in wanted)
-            clearing.remove += [path] * (content is not None and is_obsolete)
-        elif (needs_folder or action.kind == "start") and ledger.lacks_digests:
-            clearing.set_aside.append(path)
+            cleanup.remove += [path] * (content is not None and is_obsolete)
+        elif (needs_folder or action.kind == "start") and status is Status.UNPROVEN:
+            cleanup.set_aside.append(path)
         elif not needs_folder and path != next(iter(wanted), None) and (_is_json(content) or not may_be_ours):
-            clearing.left.append(path)
+            cleanup.left.append(path)
             continue
         else:
-            (clearing.set_aside if may_be_ours and action.kind != "start" else clearing.in_the_way).append(path)
+            (cleanup.set_aside if may_be_ours and action.kind != "start" else cleanup.in_the_way).append(path)
         if path in wanted:
-            clearing.write[path] = wanted[path]
-    clearing.left += sorted(folder.sizes(TOKENIZER).keys() - {*wanted, *usual})
+            cleanup.write[path] = wanted[path]
+    cleanup.left += sorted(folder.sizes(TOKENIZER).keys() - {*wanted, *usual})
 
 
 def _is_json(content: bytes) -> bool:

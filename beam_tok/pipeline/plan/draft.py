@@ -11,7 +11,7 @@ from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
 from beam_tok.output.folder import CACHE, Folder, digest_of
 from beam_tok.output.manifest import TokenizerInfo
-from beam_tok.output.ownership import written_files
+from beam_tok.output.ownership import RunRecord
 from beam_tok.pipeline.plan import step_files as pages
 from beam_tok.pipeline.plan import stored_tokens
 from beam_tok.pipeline.plan.columns import (
@@ -172,7 +172,7 @@ def watch_beside(config: Config, access: Access, files: Iterable[list[File]]) ->
     """In a folder that a filter names, the input is compared on its own, and our own files change as the run goes."""
     inputs = {file.path for each in files for file in each}
     output = Folder(str(config.output), access.storage)
-    ours = functools.cache(lambda: set(map(output.url_of, written_files(output))))
+    ours = functools.cache(lambda: set(map(output.url_of, RunRecord.read(output).paths())))
 
     def passes_over(path: str) -> bool:
         return path in inputs or f"/{CACHE}/" in path or (path.startswith(f"{output.url}/") and path in ours())

@@ -13,7 +13,7 @@ from beam_tok.block import SPLITS, UNMEASURED, File, Unit
 from beam_tok.errors import ConfigError, OutputMismatchError, listed
 from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, PLAN, TOKENIZER, WORK, Folder
 from beam_tok.output.manifest import TokenizerInfo
-from beam_tok.output.ownership import is_our_manifest, read_ledger
+from beam_tok.output.ownership import RunRecord, is_our_manifest
 from beam_tok.pipeline.plan.changes import (
     InputChanges,
     StoredReadings,
@@ -125,7 +125,7 @@ def _has_ended(old: Plan, workspace: Workspace) -> bool:
         return False
     if old.is_users_pipeline:  # it doesn't tell us how it ends
         return not owner.is_another_live_process
-    return workspace.folder.read_if_present(workspace.ended_path) == owner.launch.encode()
+    return workspace.has_ended(owner.launch)
 
 
 def _without_plan(draft: Draft, folder: Folder) -> LaunchAction:
@@ -178,7 +178,7 @@ def _old_tokenizer(draft: Draft, old: Plan, workspace: Workspace) -> TokenizerIn
     if info := old.tokenizer or workspace.trained_tokenizer():
         return info
     files = draft.tokenizer_files
-    was_trained = files and read_ledger(workspace.folder).has(f"{TOKENIZER}/{files.main}", files.content)
+    was_trained = files and RunRecord.read(workspace.folder).is_ours(f"{TOKENIZER}/{files.main}", files.content)
     return draft.plan.tokenizer if was_trained else None
 
 
@@ -266,7 +266,7 @@ def _only_mends_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: 
         return False
     if _shapes(draft.plan.sources) != _shapes(old.sources):
         return False
-    return all(workspace.folder.exists(workspace.failure_path(file.path)) for file in differing)
+    return all(workspace.has_failed_on(file.path) for file in differing)
 
 
 def _shapes(sources: dict[str, SourcePlan]) -> dict[str, object]:

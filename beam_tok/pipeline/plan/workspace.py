@@ -11,15 +11,14 @@ import xxhash
 
 from beam_tok.block import UNMEASURED, BlockKey, File, Unit
 from beam_tok.errors import ConfigError, RunError
-from beam_tok.output.folder import MANIFEST, PLAN, TOKENIZER, WORK, Folder, digest_of
+from beam_tok.output.folder import MANIFEST, PLAN, RUN_FOLDER, TOKENIZER, WORK, Folder, digest_of
 from beam_tok.output.manifest import Stored, TokenizerInfo
-from beam_tok.output.ownership import RUN_FOLDER
 from beam_tok.pipeline.plan.model import WORK_VERSION, Plan, decode_unit, encode_unit, fingerprint
 from beam_tok.pipeline.plan.owner import read_owner
 from beam_tok.sources.records import measured
 from beam_tok.storage import Storage, is_local
 from beam_tok.storage.remote import at_once
-from beam_tok.storage.store import Store, lost, unsealed_json
+from beam_tok.storage.store import Store, from_checked_json, lost
 
 REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
 _UNITS_IN_PAGE = 10_000
@@ -35,7 +34,7 @@ _FOLDERS = (
     "units",
     "receipts",
 )
-_FILES = ("decision.json", "trained.json", "before_append.json", "ended")
+_FILES = ("trained", "before_append", "ended", "decision.json", "trained.json")
 
 
 class DamagedPlanError(ConfigError):
@@ -56,7 +55,7 @@ def read_plan(folder: Folder) -> Plan | None:
     stated = re.search(rb'"format_version": ?(\d+)', content)
     if stated and int(stated[1]) > WORK_VERSION:
         raise ConfigError(f"{folder.url_of(PLAN)} is from a newer beam-tok. Upgrade, or start anew with --overwrite.")
-    plan = unsealed_json(Plan, content, may_lack_checksum=True)
+    plan = from_checked_json(Plan, content)
     try:
         if plan and plan.config.sources:
             return plan
@@ -80,6 +79,10 @@ def stored_runs(folder: Folder) -> dict[str, set[str]]:
         if (name := match[2].partition("/")[0]) in (*_FOLDERS, *_FILES):
             runs[match[1]].add(name)
     return dict(runs)
+
+
+def _failure_name(input_file: str) -> str:
+    return f"failed/{xxhash.xxh3_128_hexdigest(input_file.encode())}"
 
 
 def _has_digest(file: str, name: str) -> bool:
@@ -125,27 +128,35 @@ class Workspace:
         stored = self.folder.sizes(self.path("decisions"))
         self.folder.remove_all(path for path in stored if not path.startswith(self.decisions(plan).prefix))
 
-    @property
-    def trained_path(self) -> str:
-        return self.path("trained.json")
+    def note_end(self, launch: str) -> None:
+        """Record that a launch has failed or has started no job, so that none of its workers is still writing."""
+        self.store.write("ended", facts=launch)
 
-    @property
-    def ended_path(self) -> str:
-        """It names a launch that has failed, or that started no job."""
-        return self.path("ended")
+    def has_ended(self, launch: str) -> bool:
+        entry = self.store.read("ended")
+        return entry is not None and entry.facts == launch
 
-    @property
-    def before_append_path(self) -> str:
-        return self.path("before_append.json")
+    def note_failure(self, input_file: str) -> None:
+        """Record that the run stopped on an input file, so that the next launch accepts a corrected one."""
+        self.store.write(_failure_name(input_file), facts=input_file)
+
+    def has_failed_on(self, input_file: str) -> bool:
+        return self.store.read(_failure_name(input_file)) is not None
+
+    def begin_append(self, before: Plan) -> None:
+        """Keep the finished output's plan, so that the append can be abandoned."""
+        if not self.unfinished_append():
+            manifest = digest_of(self.folder.read_if_present(MANIFEST) or b"")
+            self.store.write_model("before_append", BeforeAppend(plan=before, manifest=manifest))
+
+    def end_append(self) -> None:
+        self.folder.remove(self.path("before_append"))
 
     def unfinished_append(self) -> BeforeAppend | None:
         """Return what the output was before an append that has begun, and has not yet replaced the manifest."""
-        before = unsealed_json(BeforeAppend, self.folder.read_if_present(self.before_append_path))
+        before = self.store.read_model("before_append", BeforeAppend)
         manifest = before and self.folder.read_if_present(MANIFEST)
         return None if before and manifest and digest_of(manifest) != before.manifest else before
-
-    def failure_path(self, input_file: str) -> str:
-        return self.path(f"failed/{xxhash.xxh3_128_hexdigest(input_file.encode())}")
 
     def store_step_files(self, contents: Mapping[str, bytes]) -> None:
         for name, content in contents.items():
@@ -161,9 +172,12 @@ class Workspace:
             raise self.lost(path)
         return local
 
+    def note_trained_tokenizer(self, info: TokenizerInfo) -> None:
+        self.store.write_model("trained", info)
+
     def trained_tokenizer(self) -> TokenizerInfo | None:
         """The tokenizer that this run trained, if it is still there."""
-        info = unsealed_json(TokenizerInfo, self.folder.read_if_present(self.trained_path))
+        info = self.store.read_model("trained", TokenizerInfo)
         model = info and self.folder.read_if_present(f"{TOKENIZER}/{info.file}")
         return info if info and digest_of(model or b"") == info.sha256 else None
 

@@ -12,7 +12,8 @@ from beam_tok.config.values import Size
 from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError, RunError, listed, suggest
 from beam_tok.output.folder import MANIFEST, Folder
-from beam_tok.tools.export.destination import Contents, Destination, Export, FolderCounts
+from beam_tok.output.ownership import Contents, Export
+from beam_tok.tools.export.destination import Destination, FolderCounts
 from beam_tok.tools.export.levanter import Levanter
 from beam_tok.tools.export.megatron import Megatron
 from beam_tok.tools.export.npy import Npy

@@ -4,20 +4,17 @@ import hashlib
 import logging
 import os
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import xxhash
-from pydantic import ValidationError
 
 from beam_tok.errors import ConfigError, RunError, listed
-from beam_tok.output.folder import EXPORT_CLAIM, EXPORT_RECORD, MANIFEST, PLAN, TEMPORARY, WORK, Folder
-from beam_tok.output.manifest import InnerPath, Stored
-from beam_tok.output.ownership import is_our_manifest
+from beam_tok.output.folder import EXPORT_CLAIM, EXPORT_RECORD, MANIFEST, PLAN, TEMPORARY, Folder
+from beam_tok.output.ownership import Export, ExportRecord, Status, checksum_of, is_our_manifest
 from beam_tok.storage import absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls
 from beam_tok.storage.streaming import BUFFER, begin_file
@@ -28,44 +25,11 @@ logger = logging.getLogger(__name__)
 
 
 TRAIN_BLEND, SPLITS_BLEND = "blend.txt", "blend.json"
+_EDITED_BY_USERS = (TRAIN_BLEND, SPLITS_BLEND)
+_COPIED_AT_ONCE = 8 << 20
 
 # For each folder of an export, numbers by the names that `Contents` has.
 FolderCounts = dict[str, Counter[str]]
-
-
-class Contents(Stored):
-    sequences: int = 0  # documents; with npy, rows
-    tokens: int = 0
-    padding: int = 0
-    tokens_dropped: int = 0
-
-
-class Claim(Stored):
-    """The files that an export may have written. No others are ever replaced or removed."""
-
-    files: list[InnerPath]
-    checksums: dict[str, str] | None = None  # XXH3-128, by path; the first release kept none
-
-
-class Export(Claim):
-    """The record of a finished export."""
-
-    beam_tok_version: str
-    format: str
-    settings: dict[str, Any]
-    made_from: str  # a digest of the shards' digests
-    folders: dict[str, Contents]
-
-
-C = TypeVar("C", bound=Claim)
-
-_MARKS = f"{WORK}/export-marks"
-_MARK = re.compile(rf"{_MARKS}/[0-9a-f]{{32}}")
-_WEIGHT = re.compile(rb'^\s*"?(\d{1,18})[" ]', re.M)
-
-
-def checksum_of(content: bytes | memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
 
 
 def stored_checksum(folder: Folder, path: str) -> str | None:
@@ -80,50 +44,6 @@ def stored_checksum(folder: Folder, path: str) -> str | None:
 
 def is_link(folder: Folder, path: str) -> bool:
     return is_local(folder.url) and os.path.islink(folder.url_of(path))
-
-
-def mark_of(path: str, checksum: str) -> str:
-    """An empty file of this name is written before each file, so that a stopped export has a record of it too."""
-    return f"{_MARKS}/{checksum_of(f'{path} {checksum}'.encode())}"
-
-
-def marks_in(folder: Folder) -> set[str]:
-    return set(filter(_MARK.fullmatch, folder.sizes(_MARKS)))
-
-
-class Records:
-    """What earlier exports to a folder say that they wrote."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self.finished, self.stopped = self._stored(EXPORT_RECORD, Export), self._stored(EXPORT_CLAIM, Claim)
-        self._records = [record for record in (self.finished, self.stopped) if record]
-        self._marks = marks_in(folder)
-        self._by_name = {path for record in self._records if record.checksums is None for path in record.files}
-        self.paths = {path for record in self._records for path in record.files}
-
-    def _stored(self, path: str, kind: type[C]) -> C | None:
-        try:
-            return kind.model_validate_json(self._folder.read_if_present(path) or b"")
-        except ValidationError:  # absent, or not ours
-            return None
-
-    def vouch_for(self, path: str, checksum: str) -> bool:
-        if path in self._by_name:
-            return not self._has_other_weights(path)
-        known = [record.checksums.get(path) for record in self._records if record.checksums]
-        return checksum in known or mark_of(path, checksum) in self._marks
-
-    def _has_other_weights(self, path: str) -> bool:
-        """The first release kept no checksums. But a blend's weights, which users do edit, added up to its tokens."""
-        if path not in (TRAIN_BLEND, SPLITS_BLEND) or not self.finished:
-            return False
-        split = "train/" if path == TRAIN_BLEND else ""
-        tokens = sum(own.tokens for name, own in self.finished.folders.items() if name.startswith(split))
-        return sum(map(int, _WEIGHT.findall(self._folder.read(path)))) != tokens
-
-
-_COPIED_AT_ONCE = 8 << 20
 
 
 class StreamedFile:
@@ -172,17 +92,12 @@ class Destination:
         self.folder, self._origin, self._overwrite = folder, origin, overwrite
         self._found: dict[str, str] = {}  # checksums of the files that are there and may go
         self._kept: set[str] = set()  # files that stay, in the place of ours
-        self._sound: set[str] = set()  # files that a mend found just as the record has them
+        self._intact: set[str] = set()  # files that a mend found just as the record has them
         self._written: dict[str, str] = {}
 
     @cached_property
-    def _records(self) -> Records:
-        return Records(self.folder)
-
-    def is_asked_to_mend(self, format: str, settings: dict[str, Any]) -> bool:
-        """Whether a finished export of these shards is there, with just these settings, and is to stay."""
-        old = None if self._overwrite else self._records.finished
-        return old is not None and (old.format, old.settings, old.made_from) == (format, settings, self._origin.digest)
+    def _record(self) -> ExportRecord:
+        return ExportRecord.read(self.folder)
 
     def check_place(self) -> None:
         url = self.folder.url
@@ -218,50 +133,49 @@ class Destination:
 
     def claim(self, planned: Export) -> None:
         """Make room for the planned files, in an order that the next export understands wherever this one stops."""
-        needed, records = set(planned.files), self._records
+        needed, recorded, earlier = set(planned.files), self._record.paths(), self._record.finished
         self._check_folders(set(map(posixpath.dirname, needed)))
-        difference = records.finished and _difference(records.finished, planned)
-        mends = bool(records.finished and not difference)
-        present = self._files_beside(needed | records.paths)
-        self._refuse_foreign(((present & needed) - records.paths) | self._foreign_records(records))
+        difference = earlier and _difference(earlier, planned)
+        repairs = bool(earlier and not difference)
+        present = self._files_beside(needed | recorded)
+        self._refuse_foreign(((present & needed) - recorded) | self._foreign_records())
         if difference and not self._overwrite:
             raise ConfigError(
                 f"{self.folder.url} holds an export {difference}. Replace it with --overwrite, or give another --to."
             )
-        to_set_aside = self._sort_out(present & records.paths, needed, records, mends=mends)
+        to_set_aside = self._sort_out(present & recorded, needed, repairs=repairs)
         self.folder.remove_temporaries(present)
-        self._warn_of_foreign(present - self._found.keys() - needed, needed, records)
-        claim = Claim(files=sorted(needed | self._found.keys()), checksums=self._found)
+        self._warn_of_foreign(present - self._found.keys() - needed, needed, recorded)
         try:
             self._set_aside(to_set_aside)
-            self.folder.write(EXPORT_CLAIM, claim.model_dump_json().encode())
+            self._record.begin(needed, self._found)
         except RunError as error:  # no work has begun, so this is a mistake in the command
             raise ConfigError(str(error)) from error
-        if not mends:  # the same export again gives the same files, so those stay usable meanwhile
+        if not repairs:  # a repair writes the same files again, so there the old ones stay usable meanwhile
             self.folder.remove(EXPORT_RECORD)
             self._remove(self._found)
             self._found = {}
-        elif records.finished and records.finished.checksums:
-            self._sound = {path for path, _ in self._found.items() & records.finished.checksums.items()}
+        elif earlier and earlier.checksums:
+            self._intact = {path for path, _ in self._found.items() & earlier.checksums.items()}
 
     def write(self, path: str, content: bytes | memoryview) -> None:
         checksum = checksum_of(content)
         if path not in self._kept and self._found.get(path) != checksum:
-            self.folder.write(mark_of(path, checksum), b"")
+            self._record.add(path, checksum)
             self.folder.write(path, content)
         self._written[path] = checksum
 
     def stream(self, path: str, most_bytes: int, buffer: int = BUFFER) -> closing[StreamedFile]:
         """For a large file whose content follows from the shards and the settings. It appears on `publish`."""
-        is_there = path in self._kept or path in self._sound
+        is_there = path in self._kept or path in self._intact
         return closing(StreamedFile(self.folder, path, most_bytes, buffer, stores=not is_there))
 
     def publish(self, file: StreamedFile) -> None:
         if file.path not in self._kept and self._found.get(file.path) != file.checksum:
-            if file.path in self._sound:
+            if file.path in self._intact:
                 url = self.folder.url_of(file.path)
                 raise RunError(f"{url} is not what these shards give. Remove it, and run the same command again.")
-            self.folder.write(mark_of(file.path, file.checksum), b"")
+            self._record.add(file.path, file.checksum)
             file.publish()
         self._written[file.path] = file.checksum
 
@@ -269,34 +183,37 @@ class Destination:
         self._remove(self._found.keys() - self._written.keys())
         written = dict(sorted(self._written.items()))
         export = export.model_copy(update={"files": list(written), "checksums": written})
-        self.folder.write(EXPORT_RECORD, export.model_dump_json(indent=2).encode())
-        self._remove({EXPORT_CLAIM, *marks_in(self.folder)}, [TEMPORARY])
+        self._remove(self._record.finish(export), [TEMPORARY])
         return export
 
-    def _foreign_records(self, records: Records) -> set[str]:
-        foreign = (
-            {EXPORT_RECORD}
-            if is_link(self.folder, EXPORT_RECORD) or (not records.finished and self._is_taken(EXPORT_RECORD))
-            else set()
-        )
-        return foreign | (
-            {EXPORT_CLAIM} if not records.stopped and self.folder.read_if_present(EXPORT_CLAIM) else set()
-        )
+    def _foreign_records(self) -> set[str]:
+        """Return the paths that our record needs, and at which something else lies."""
+        foreign = set()
+        if is_link(self.folder, EXPORT_RECORD) or (not self._record.finished and self._is_taken(EXPORT_RECORD)):
+            foreign.add(EXPORT_RECORD)
+        if not self._record.unfinished and self.folder.read_if_present(EXPORT_CLAIM):
+            foreign.add(EXPORT_CLAIM)
+        return foreign
 
-    def _sort_out(self, recorded: set[str], needed: set[str], records: Records, *, mends: bool) -> dict[str, str]:
-        """Decide on each recorded file that is there. Return the changed ones that mending must replace."""
+    def _sort_out(self, recorded: set[str], needed: set[str], *, repairs: bool) -> dict[str, str]:
+        """Decide what becomes of each recorded file that is there.
+
+        Return the checksums of the files that must be replaced although they may hold a user's changes.
+        """
         paths, changed, foreign = sorted(recorded), dict[str, str](), set[str]()
         inputs = input_places(self._origin.folder) if paths else set()
         checksums = in_threads(lambda path: stored_checksum(self.folder, path), paths, self._origin.workers)
         for path, checksum in zip(paths, checksums, strict=True):
-            is_unchanged = checksum is not None and records.vouch_for(path, checksum)
+            status = self._record.status(path, checksum) if checksum else Status.FOREIGN
+            # The first release recorded only names. We trust those, except for the files that users edit.
+            is_ours = status is Status.OURS or (status is Status.UNPROVEN and path not in _EDITED_BY_USERS)
             if checksum is None or is_link(self.folder, path) or place_of(self.folder.url_of(path)) in inputs:
-                (self._kept if mends and is_unchanged else foreign).add(path)
-            elif is_unchanged or checksum == checksum_of(b""):  # a power cut can leave a file empty
+                (self._kept if repairs and is_ours else foreign).add(path)
+            elif is_ours or checksum == checksum_of(b""):  # a power cut can leave a file empty
                 self._found[path] = checksum
-            elif not mends or path not in needed:
+            elif path not in needed or not (repairs or status is Status.UNPROVEN):
                 foreign.add(path)
-            elif path in (TRAIN_BLEND, SPLITS_BLEND):
+            elif repairs and path in _EDITED_BY_USERS:
                 self._kept.add(path)
                 logger.warning(
                     f"{self.folder.url_of(path)} was edited, so it stays. Remove it to have it written anew."
@@ -314,11 +231,11 @@ class Destination:
                 copy_file(self.folder, path, copy)
             elif stored_checksum(self.folder, copy) != checksum:
                 self._refuse_foreign({copy})
-            self.folder.write(mark_of(path, checksum), b"")
+            self._record.add(path, checksum)
             self._found[path] = checksum
             logger.warning(
-                f"{self.folder.url_of(path)} was damaged or changed, so it is written anew. What it held is kept in "
-                f"{posixpath.basename(copy)}; remove that if you don't need it."
+                f"{self.folder.url_of(path)} is not on record as beam-tok wrote it, so it is written anew. What it "
+                f"held is kept in {posixpath.basename(copy)}; remove that if you don't need it."
             )
 
     def _refuse_foreign(self, in_the_way: set[str]) -> None:
@@ -329,8 +246,8 @@ class Destination:
                 "Move them, or export to another folder."
             )
 
-    def _warn_of_foreign(self, staying: set[str], needed: set[str], records: Records) -> None:
-        if changed := sorted(staying & records.paths):
+    def _warn_of_foreign(self, staying: set[str], needed: set[str], recorded: set[str]) -> None:
+        if changed := sorted(staying & recorded):
             logger.warning(
                 f"Files of the earlier export in {self.folder.url} were changed, linked or read by the run since, "
                 f"so they stay: {listed(changed, 3)}."
@@ -366,6 +283,9 @@ class Destination:
 
 
 def _difference(old: Export, new: Export) -> str | None:
+    """Describe why `new` can't be made by repairing `old`, or return None if it can."""
+    if old.checksums is None:
+        return "of an older release, which is still usable but has no checksums to check or repair it by"
     if old.format != new.format:
         return f"in the {old.format} format"
     if old.settings != new.settings:

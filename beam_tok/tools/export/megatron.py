@@ -99,19 +99,6 @@ def even_cuts(origin: Origin, counts: dict[str, int]) -> dict[str, Cuts]:
     return cuts
 
 
-def batch_cuts(origin: Origin) -> dict[str, Cuts]:
-    """Those of an export whose record has no part size."""
-    firsts: dict[str, dict[Part, Shard]] = defaultdict(dict)
-    for batch in origin.batches():
-        for part in batch.parts:
-            firsts[part.folder][part] = next(shard for shard in batch.shards if part.folder in folders_of(shard))
-    cuts = {}
-    for folder, shards in _shards_by_folder(origin).items():
-        places = _places(shards)
-        cuts[folder] = Cuts(shards, list(firsts[folder]), [places[shard.path] for shard in firsts[folder].values()])
-    return cuts
-
-
 def stretches(origin: Origin, cuts: dict[str, Cuts]) -> Iterator[Stretch]:
     """Each lane gets threads by its share of the tokens."""
     total = max(sum(shard.tokens for shard in origin.shards), 1)
@@ -201,18 +188,9 @@ class Megatron:
         self._origin, self._destination = origin, destination
         self._type = narrowest_type(origin.tokenizer.vocab_size)
         self._stopped = threading.Event()
-        self.settings: dict[str, Any] = {"dtype": self._type}
+        self.settings: dict[str, Any] = {"dtype": self._type, "part_size": part_size or PART_SIZE}
+        self._cuts = even_cuts(origin, self._count_parts(self.settings["part_size"]))
         url = destination.folder.url
-        if part_size is None and destination.is_asked_to_mend("megatron", self.settings):
-            self._cuts = batch_cuts(origin)  # a blend or a trainer's cache may name these prefixes
-            if any(len(cuts.parts) > 1 for cuts in self._cuts.values()):
-                logger.warning(
-                    f"{url} holds an export in small parts, which is mended as it is. "
-                    f"Megatron does better with parts of up to {format_size(PART_SIZE)}; --overwrite writes those."
-                )
-        else:
-            self.settings["part_size"] = part_size or PART_SIZE
-            self._cuts = even_cuts(origin, self._count_parts(self.settings["part_size"]))
         if protocol_of(url) not in _READ_BY_MEGATRON:
             logger.warning(
                 f"Megatron reads folders, s3:// and msc://, so it can't train from {url}. Export to a folder that the "

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,15 @@ from markupsafe import Markup
 
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, RunError, counted, printable, share
-from beam_tok.output.folder import Folder, digest_of
+from beam_tok.output.folder import Folder
+from beam_tok.output.ownership import Status, page_status, page_with_record
 from beam_tok.storage import Storage, absolute, is_local
 from beam_tok.storage.secrets import redact_urls
 from beam_tok.tools.inspect.output import own_places, place_of
 from beam_tok.tools.pages.examples import MEANINGS
 
 _COLOURS = 8  # as many as style.css has
+_LARGEST_PAGE = 256 * 10**6  # no page of ours is larger, so no more is read of a file that is in the way
 
 
 def render_page(package: str, names: Iterable[str], /, **values: Any) -> str:
@@ -60,30 +61,6 @@ def _per(amount: int, count: int) -> str:
     return f"{amount / count:,.2f}" if count else "–"
 
 
-LARGEST_PAGE = 256 * 10**6
-
-_DOCTYPE = b"<!doctype html>\n"
-_SEAL = re.compile(rb"<!-- beam-tok report, SHA-256 ([0-9a-f]{64}) -->\n")
-_FIRST_RELEASE = re.compile(
-    rb"<p>Made by beam-tok \S+\. The numbers are the manifest's;\s+"
-    rb"<code>beam-tok verify</code> checks them against the files\.</p>\s+</footer>\s+</body>\s+</html>\s*\Z"
-)
-
-
-def sealed(page: bytes) -> bytes:
-    """The page with its own digest in a comment."""
-    seal = f"<!-- beam-tok report, SHA-256 {digest_of(page)} -->\n".encode()
-    return page.replace(_DOCTYPE, _DOCTYPE + seal, 1)
-
-
-def is_our_report(page: bytes) -> bool:
-    """The first release sealed no page, so its pages are known by their start and end."""
-    page = page.replace(b"\r\n", b"\n")  # as git may check it out
-    if seal := _SEAL.search(page):
-        return digest_of(page.replace(seal[0], b"", 1)).encode() == seal[1]
-    return page.lstrip().startswith(_DOCTYPE) and bool(_FIRST_RELEASE.search(page))
-
-
 @dataclass(frozen=True)
 class Target:
     url: str
@@ -110,8 +87,8 @@ class Target:
             if storage.stat(self.url) is None:
                 is_free = not (is_local(self.url) and os.path.exists(self.url))
             else:
-                page = storage.read(self.url, 0, LARGEST_PAGE)
-                is_ours = is_our_report(page) if page else self.takes_empty_file
+                page = storage.read(self.url, 0, _LARGEST_PAGE)
+                is_ours = page_status(page) is Status.OURS if page else self.takes_empty_file
                 is_free = is_ours and place_of(self.url) not in inputs()
         if not is_free:
             raise ConfigError(
@@ -123,7 +100,7 @@ class Target:
         self.check_free(storage, inputs)
         url = os.path.realpath(self.url).replace(os.sep, "/") if is_local(self.url) else self.url  # a link stays one
         with self._explaining():
-            storage.write(url, sealed(page.encode()), temporary_folder=url.rpartition("/")[0] or "/")
+            storage.write(url, page_with_record(page.encode()), temporary_folder=url.rpartition("/")[0] or "/")
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

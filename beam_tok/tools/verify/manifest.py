@@ -29,7 +29,7 @@ from beam_tok.block import (
 )
 from beam_tok.output.folder import BAD_RECORDS, CARD, DOCUMENTS, DROPPED_DOCUMENTS, MANIFEST, TOKENIZER, digest_of
 from beam_tok.output.manifest import Manifest, Shard, SourceReport, SourceTotals, StoredFile
-from beam_tok.output.ownership import written_files
+from beam_tok.output.ownership import RunRecord
 from beam_tok.output.parquet import open_parquet
 from beam_tok.output.receipts import WITH_LOSS, sum_if_counted, totals_of
 from beam_tok.pipeline.plan.workspace import is_being_appended_to
@@ -131,7 +131,7 @@ def check_listing(output: InspectedOutput) -> Iterator[Problem]:
     extra = sorted(
         path for path in output.folder.data_sizes().keys() - listed if path.endswith(".parquet") or "/." not in path
     )
-    ours = written_files(output.folder) if extra else set()
+    ours = RunRecord.read(output.folder).paths() if extra else set()
     if ours and is_being_appended_to(output.folder):
         extra = [path for path in extra if path not in ours]
     for path in extra:

@@ -64,31 +64,40 @@ def test_mending_keeps_what_a_changed_file_held(output, tmp_path):
     assert files_in(tmp_path) == whole | {f"train/web/{copy.name}": b"mine"}
 
 
-@pytest.mark.parametrize("is_old", [False, True])
+def edit_weights(to, blend):
+    tokens = json.loads((to / "blend.json").read_text())["train"][0].encode()
+    return put(to / blend, (to / blend).read_bytes().replace(tokens, tokens + b"0", 1)).read_bytes()
+
+
 @pytest.mark.parametrize("blend", ["blend.txt", "blend.json"])
-def test_edited_weights_stay(output, tmp_path, blend, is_old):
+def test_edited_weights_stay(output, tmp_path, blend):
     export(output, tmp_path, "megatron")
-    tokens = json.loads((tmp_path / "blend.json").read_text())["train"][0].encode()
-    edited = (tmp_path / blend).read_bytes().replace(tokens, tokens + b"0", 1)
-    put(tmp_path / blend, edited)
-    if is_old:
-        as_first_release(tmp_path)
+    edited = edit_weights(tmp_path, blend)
     for arguments in (["megatron"], ["megatron"], ["npy", "--overwrite"]):
         result = export(output, tmp_path, *arguments)
         assert (result.status, blend in result.err, (tmp_path / blend).read_bytes()) == (0, True, edited)
     assert [path.name for path in tmp_path.glob("blend.*")] == [blend]
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_moved_export_gets_new_blends_and_is_replaced_whole(output, tmp_path, is_old):
+@pytest.mark.parametrize("format", ["megatron", "npy"])
+@pytest.mark.parametrize("blend", ["blend.txt", "blend.json"])
+def test_edited_weights_outlast_an_export_of_the_first_release(output, tmp_path, blend, format):
+    export(output, tmp_path, "megatron")
+    edited = edit_weights(tmp_path, blend)
+    as_first_release(tmp_path)
+    before, refused = files_in(tmp_path), export(output, tmp_path, format)
+    assert (refused.status, "--overwrite" in refused.err, files_in(tmp_path)) == (2, True, before)
+    result = export(output, tmp_path, format, "--overwrite")
+    (kept,) = tmp_path.glob(f"{blend}.changed-*" if format == "megatron" else blend)
+    assert (result.status, kept.name in result.err, kept.read_bytes()) == (0, True, edited)
+    assert bool(list(tmp_path.rglob("*.bin"))) == (format == "megatron")
+
+
+def test_a_moved_export_gets_new_blends_and_is_replaced_whole(output, tmp_path):
     export(output, tmp_path / "old", "megatron")
     to = (tmp_path / "old").rename(tmp_path / "new")
-    if is_old:
-        as_first_release(to)
     assert export(output, to, "megatron").err == ""
     assert f"{to}/train" in (to / "blend.txt").read_text()
-    if is_old:
-        as_first_release(to)
     export(output, tmp_path / "fresh")
     assert (export(output, to, "npy", "--overwrite").err, files_in(to)) == ("", files_in(tmp_path / "fresh"))
 

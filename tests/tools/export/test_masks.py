@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import beam_tok
-from beam_tok.tools.export.destination import checksum_of
+from beam_tok.output.ownership import checksum_of
 from tests.masks import masked_documents, run_masked
 from tests.support import GPT2_EOS, cli, make_texts, run_job, write_jsonl
 from tests.tools.export.readers import files_in, levanter_documents, npy_rows, record_of

@@ -1,18 +1,13 @@
 """The size of Megatron's parts, and streaming them."""
 
-import json
 import shutil
-import struct
 
 import fsspec
-import numpy as np
 import pytest
 
 import beam_tok
-from beam_tok.output.folder import Folder
 from beam_tok.storage.files import is_temporary
-from beam_tok.tools.export.destination import StreamedFile, checksum_of
-from beam_tok.tools.export.origin import Origin, lengths_of
+from beam_tok.tools.export.destination import StreamedFile
 from tests.support import cli
 from tests.tools.export.readers import documents_by_folder, files_in, megatron_documents, record_of
 
@@ -68,41 +63,6 @@ def test_too_many_prefixes_are_refused_with_a_size_that_works(made, tmp_path, mo
     refused = export(made("padded"), tmp_path, "--part-size", 100)
     assert (refused.status, files_in(tmp_path)) == (2, {})
     assert export(made("padded"), tmp_path, "--part-size", refused.err.split()[-3]).status == 0
-
-
-def export_in_small_parts(output, to):
-    """What an export was before it had a part size."""
-
-    def write(part, documents):
-        lengths = lengths_of(documents)
-        count, starts = len(lengths), 2 * (np.cumsum(lengths) - lengths)
-        layout = f"<9sQBQQ{count}i{count}q{count + 1}q"
-        index = struct.pack(layout, b"MMIDIDX", 1, 8, count, count + 1, *lengths, *starts, *range(count + 1))
-        (to / f"{part.path}.idx").write_bytes(index)
-        np.concatenate([tokens.ids for tokens in documents]).astype("<u2").tofile(to / f"{part.path}.bin")
-
-    export(output, to)
-    record = record_of(to)
-    for path in (*record["files"], "export.json"):
-        (to / path).unlink()
-    Origin(Folder.at(output.path), 1, None).map_parts(write)
-    checksums = {path: checksum_of(content) for path, content in files_in(to).items()}
-    record |= {"settings": {"dtype": "uint16"}, "files": sorted(checksums), "checksums": checksums}
-    (to / "export.json").write_text(json.dumps(record))
-    return {path: (to / path).read_bytes() for path in checksums}
-
-
-@pytest.mark.usefixtures("small_parts")
-@pytest.mark.parametrize("name", ["padded", "mixed"])
-def test_an_export_in_small_parts_is_mended_as_it_is_and_replaced_on_request(made, tmp_path, name):
-    output, to = made(name), tmp_path / "to"
-    wanted, old = fresh(output, to), export_in_small_parts(output, to)
-    (to / min(old)).unlink()
-    result = export(output, to)
-    assert (result.status, "--overwrite writes those" in result.err) == (0, True)
-    assert {path: content for path, content in files_in(to).items() if "/" in path} == old
-    assert "(no part_size)" in export(output, to, "--part-size", "1GB").err
-    assert (export(output, to, "--overwrite").status, files_in(to)) == (0, wanted)
 
 
 def test_mending_writes_only_what_is_damaged(made, tmp_path):

@@ -3,10 +3,10 @@ import shutil
 import pytest
 
 import beam_tok
-from beam_tok.output.card import curation_notes, dataset_card, has_only_our_lines
+from beam_tok.output.card import curation_notes, dataset_card
 from beam_tok.output.folder import CARD, Folder
 from beam_tok.output.manifest import SourceReport, read_manifest
-from beam_tok.output.ownership import read_ledger
+from beam_tok.output.ownership import RunRecord
 from beam_tok.tools.report import _dropping, _merged, funnel, unwritten
 from tests.sources.crawls import crawl
 from tests.support import ROOT, make_texts, run_job, write_jsonl
@@ -101,19 +101,19 @@ def test_examples_do_without_the_plan_and_the_index(output, tmp_path, lost):
     assert "quotes item sums-0" in page and f'"marked">{QUESTION}' not in page
 
 
-def test_a_card_that_tells_of_lost_text_is_known_as_ours(output):
+def test_the_card_tells_of_lost_text(output):
     manifest = read_manifest(Folder.at(output.path))
     totals = manifest.totals.model_copy(update={"tokens_unknown": 1200, "characters_skipped": 1})
     card = dataset_card(manifest.model_copy(update={"totals": totals}))
-    assert "1,200 unknown tokens" in card and has_only_our_lines(card.encode())
+    assert "1,200 unknown tokens" in card
 
 
 def test_the_card_shows_copies_and_is_still_known_as_ours(output, tmp_path):
     card = (output.path / CARD).read_text()
     notes = curation_notes(read_manifest(Folder.at(output.path)))
-    assert card.endswith("| web | web | 2 |\n") and has_only_our_lines(card.encode())
-    assert not has_only_our_lines(card.replace("\n\nPacking", " We chose it.\n\nPacking").encode())
+    assert card.endswith("| web | web | 2 |\n")
     shutil.copy(output.path / "manifest.json", tmp_path)
-    for ours in (card, card.removesuffix(notes)):
-        (tmp_path / CARD).write_text(ours)
-        assert read_ledger(Folder.at(tmp_path)).has(CARD, ours.encode())
+    edited = card.replace("| web | web | 2 |", "| web | web | 3 |")
+    for text, is_ours in ((card, True), (card.removesuffix(notes), True), (edited, False)):
+        (tmp_path / CARD).write_text(text)
+        assert RunRecord.read(Folder.at(tmp_path)).is_ours(CARD, text.encode()) == is_ours

@@ -114,14 +114,12 @@ def test_a_wrong_request_is_explained(output, to, rows, status, message):
     assert (result.status, message in result.err) == (status, True)
 
 
-def test_an_earlier_report_is_replaced_though_the_first_release_made_it(output, tmp_path):
+def test_an_earlier_report_is_replaced(output, tmp_path):
     to = tmp_path / "r.html"
     to.touch()
     assert cli("report", output.path, "--to", to, "--rows", 0).status == 0
     first = to.read_bytes()
-    unsealed = b"".join(line for line in first.splitlines(keepends=True) if not line.startswith(b"<!-- beam-tok"))
-    assert unsealed != first
-    for earlier in (first, first.replace(b"\n", b"\r\n"), unsealed):
+    for earlier in (first, first.replace(b"\n", b"\r\n")):
         to.write_bytes(earlier)
         assert (cli("report", output.path, "--to", to).status, to.read_bytes().decode()) == (0, report_of(output))
 
@@ -131,7 +129,9 @@ def test_a_strangers_page_and_an_edited_report_are_refused_by_name(output, tmp_p
     to = f"memory://{tmp_path}/r.html" if where == "memory" else tmp_path / "r.html"
     if where == "link":
         to.symlink_to(tmp_path / "real.html")
-    for page in ("<!doctype html>\n<p>Made by beam-tok", report_of(output).replace("<h1>", "<h1>Our ")):
+    ours = report_of(output)
+    without_record = "".join(line for line in ours.splitlines(keepends=True) if not line.startswith("<!-- beam-tok"))
+    for page in ("<!doctype html>\n<p>Made by beam-tok", ours.replace("<h1>", "<h1>Our "), without_record):
         with fsspec.open(str(to), "wb") as file:
             file.write(page.encode())
         result = cli("report", output.path, "--to", to)
