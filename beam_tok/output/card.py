@@ -28,7 +28,7 @@ _LISTED = re.compile(rb"^(    path: )\[.*\]  # (\w+)" + re.escape(_UNTIL), re.MU
 
 
 def _plain(text: object) -> str:
-    """Keep a user's text from being read as Markdown or HTML."""
+    """Escape a user's text, so that it isn't read as Markdown or HTML."""
     return re.sub(r"[^\w ./,-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", str(text))
 
 
@@ -49,7 +49,11 @@ def _header(manifest: Manifest) -> str:
 
 
 def _roles(info: TokenizerInfo) -> str:
-    """The first release kept no digest of its card, so it is known only by being made again to the letter."""
+    """Describe BOS, EOS and pad.
+
+    An output of the first release gets that release's wording. It recorded no digest of its card, so the card is known
+    as ours only if it can be made again byte for byte.
+    """
     return _plain(info.roles) if info.counts_losses else f"BOS {info.bos_id}, EOS {info.eos_id}, pad {info.pad_id}"
 
 
@@ -63,6 +67,7 @@ def _with_loss(part: SourceTotals | SplitTotals) -> list[int]:
 
 
 def dataset_card(manifest: Manifest) -> str:
+    """Return the text of the output's README.md."""
     tokens = ["Tokens", "With loss"] if manifest.has_loss_mask else ["Tokens"]
     sources: list[list[object]] = [
         [
@@ -97,7 +102,7 @@ def dataset_card(manifest: Manifest) -> str:
 
 
 def curation_notes(manifest: Manifest) -> str:
-    """The end of the card. Earlier releases wrote none, and their cards are known by the rest alone."""
+    """Return the end of the card, which says what the mix and dedup left out."""
     parts = []
     if left_out := manifest.totals.dropped.get(NOT_IN_MIX):
         parts.append(f"Of the dropped documents, the mix had no room for {left_out:,}, which broke no rule.")
@@ -111,7 +116,10 @@ def curation_notes(manifest: Manifest) -> str:
 
 
 def with_files_listed(card: bytes, paths: Collection[str]) -> bytes:
-    """Replace each pattern that we wrote in the card's header with those of the paths that it matches."""
+    """Replace each pattern in the card's header with a list of those `paths` that it matches.
+
+    During an append, this keeps `datasets.load_dataset` from reading the new shards before they are all there.
+    """
 
     def listing(line: re.Match[bytes]) -> bytes:
         own = sorted(glob.escape(path) for path in paths if path.startswith(f"{line[2].decode()}/"))
@@ -121,5 +129,5 @@ def with_files_listed(card: bytes, paths: Collection[str]) -> bytes:
 
 
 def with_patterns(card: bytes) -> bytes:
-    """Undo `with_files_listed`, and keep whatever the user has edited."""
+    """Undo `with_files_listed`. The rest of the card stays as it is, with any edits."""
     return _LISTED.sub(rb"\1\2/*.parquet", card)

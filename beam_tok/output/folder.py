@@ -1,4 +1,4 @@
-"""An output folder, and where things lie in it."""
+"""An output folder: the names of its files, and access to them."""
 
 import contextlib
 import hashlib
@@ -27,7 +27,7 @@ DROPPED_DOCUMENTS = "dropped"
 BAD_RECORDS = "bad_records"
 DATA_FOLDERS = ("train", "validation", DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS)
 
-# What a run needs in order to go on. Readers of Parquet folders pass over a hidden one.
+# This folder holds what a run needs in order to resume. It is hidden, so that readers of Parquet folders skip it.
 WORK = ".beam_tok"
 PLAN = f"{WORK}/plan.json"
 RUN_RECORD = f"{WORK}/written.json"
@@ -42,16 +42,17 @@ EXPORT_MARKERS = f"{WORK}/export-marks"
 
 
 def digest_of(content: bytes | memoryview) -> str:
+    """Return the SHA-256 in hex, which is how the manifest and the receipts identify a file's content."""
     return hashlib.sha256(content).hexdigest()
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Files by their path in the output. A failure names the file and the fix."""
+    """Reads and writes files by their path within a folder. A failure is a `RunError` that names the file."""
 
     url: str
     storage: Storage
-    guard: Guard = unguarded  # called before each change
+    guard: Guard = unguarded  # called before each change; it raises an error if another launch owns the output
     private_root: str = ""  # a local folder that holds this one, and that no other user may enter
 
     @classmethod
@@ -63,10 +64,11 @@ class Folder:
 
     @contextlib.contextmanager
     def explaining(self, action: str, path: str) -> Iterator[None]:
+        """Turn an OSError into a `RunError` that says what couldn't be done to which file."""
         try:
             yield
         except OSError as error:
-            if isinstance(error, FileNotFoundError):  # as when a new owner has removed our files
+            if isinstance(error, FileNotFoundError):  # a launch that took over the output may have removed the file
                 self.guard()
             raise RunError(
                 f"Can't {action} {self.url_of(path)}: {error.strerror or error}. "
@@ -86,27 +88,28 @@ class Folder:
             return self.storage.stat(self.url_of(path)) is not None
 
     def sizes(self, path: str) -> dict[str, int]:
-        """The size of each file below a folder, by its path in the output."""
+        """Return the size of each file below `path`, by its path within this folder."""
         with self.explaining("list", path):
             entries = self.storage.find(self.url_of(path))
         return {entry.path[len(self.url) + 1 :]: entry.size or 0 for entry in entries}
 
     def data_sizes(self) -> dict[str, int]:
-        """The files that really lie in the data folders."""
+        """Return the size of each file in the data folders, whether or not we wrote it."""
         return {path: size for sizes in self.each(self.sizes, DATA_FOLDERS) for path, size in sizes.items()}
 
     def each(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Like `map`. Requests to a store go side by side."""
+        """Map a request over the items, in order. Requests to a remote store run concurrently."""
         return map(request, items) if is_local(self.url) else at_once(request, items)
 
     def write(self, path: str, content: bytes | memoryview) -> None:
+        """Write a file atomically."""
         with self.explaining("write", path):
             if self.private_root:
                 make_private(self.private_root)
             self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY), guard=self.guard)
 
     def update(self, path: str, content: bytes) -> None:
-        """Write a file unless it already holds this."""
+        """Write a file, unless it already has this content."""
         if self.read_if_present(path) != content:
             self.write(path, content)
 
@@ -128,5 +131,8 @@ class Folder:
         self.storage.remove_if_empty(self.url_of(path))
 
     def remove_temporaries(self, beside: Iterable[str]) -> None:
-        """Those in their own folder, and those among these paths. A write that still needs its own then fails."""
+        """Remove the temporary files in our folder for them, and those among the paths `beside`.
+
+        A write that is still under way loses its temporary file, and fails.
+        """
         self.remove_all(filter(is_temporary, (*self.sizes(TEMPORARY), *beside)))

@@ -1,4 +1,8 @@
-"""Receipts: the proof that a block was written. They drive resume, progress and the manifest."""
+"""Receipts, and the totals that are made from their counts.
+
+Each block that is written leaves a receipt. A resumed run skips the blocks that have one, and the manifest is made from
+them.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -10,17 +14,19 @@ from beam_tok.output.manifest import Shard, SourceTotals, StepReport, Stored, St
 from beam_tok.storage.store import from_checked_json
 
 LENGTH = "length_"  # prefix of the counts that make the histogram of document lengths
-CHECKED = "tokens_checked"  # those among which unknown ones were counted
+CHECKED = "tokens_checked"  # the tokens that were searched for unknown ones
 WITH_LOSS = "tokens_with_loss"
 OMITTED = "omitted_"  # prefix of the counts of what chat.omit left out, by kind
 _STEP = "step "
 
 
 class Receipt(Stored):
+    """Lists the files that one block made, and what was counted on the way."""
+
     key: BlockKey
-    last: bool  # of its unit
+    last: bool  # whether it is the last block of its unit
     made_from: str  # fingerprint of its unit
-    tokenizer: str | None  # its SHA-256
+    tokenizer: str | None  # the SHA-256 of the tokenizer's file
     counts: list[tuple[str, str, int]]  # source, name, number
     shards: list[Shard]
     files: list[StoredFile]
@@ -30,7 +36,7 @@ class Receipt(Stored):
         return [stored.path for stored in (*self.shards, *self.files)]
 
     def is_intact(self, folder: Folder) -> bool:
-        """Whether every file that it names is there, with the same content."""
+        """Return whether every file that the receipt names is there, with the recorded content."""
         return all(
             digest_of(folder.read_if_present(stored.path) or b"") == stored.digest
             for stored in (*self.shards, *self.files)
@@ -38,7 +44,7 @@ class Receipt(Stored):
 
 
 def read_receipt(folder: Folder, path: str) -> Receipt | None:
-    """A damaged receipt counts as none, so that its block is made again."""
+    """Return the receipt, or None if it is missing or damaged. Its block is then made again."""
     return from_checked_json(Receipt, folder.read_if_present(path))
 
 
@@ -51,12 +57,13 @@ def sum_counts(receipts: Iterable[Receipt]) -> Counts:
 
 
 def sum_if_counted(numbers: Iterable[int | None]) -> int | None:
+    """Return the sum of the numbers that aren't None, or None if all are."""
     counted = [number for number in numbers if number is not None]
     return sum(counted) if counted else None
 
 
 def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
-    """The fields of `SourceTotals` and the unknown rate, for one source or for all."""
+    """Return the fields of `SourceTotals` and the unknown rate, for one source or for all."""
     numbers: Counter[str] = Counter()
     for (owner, name), number in sorted(counts.items()):
         if source in (None, owner):
@@ -74,7 +81,7 @@ def totals_of(counts: Counts, source: str | None = None) -> dict[str, Any]:
 
 
 def step_count(position: int, label: str, name: str) -> str:
-    """The name under which a block counts something for one of its document steps."""
+    """Return the name under which a block stores one count of one of its steps."""
     return f"{_STEP}{position:04}\t{label}\t{name}"
 
 
@@ -83,6 +90,7 @@ def is_step_count(name: str) -> bool:
 
 
 def step_reports(counts: Counts, source: str) -> list[StepReport]:
+    """Return what each of a source's steps counted, in the order of the steps."""
     by_step: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for (owner, name), number in sorted(counts.items()):
         if owner == source and is_step_count(name):
@@ -93,7 +101,7 @@ def step_reports(counts: Counts, source: str) -> list[StepReport]:
 
 def _step_report(label: str, numbers: Counter[str]) -> StepReport:
     dropped = {name.removeprefix(DROPPED): numbers.pop(name) for name in list(numbers) if name.startswith(DROPPED)}
-    del numbers["blocks"]  # it only shows that the step ran, where no document reached it
+    del numbers["blocks"]  # this count only gets a step listed even if no document reached it
     came, changed = numbers.pop("documents_in", 0), numbers.pop("documents_changed", 0)
     went = came - sum(dropped.values())
     return StepReport(

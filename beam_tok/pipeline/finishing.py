@@ -1,4 +1,4 @@
-"""The last step: check that nothing is missing, tidy up, and write the card and the manifest."""
+"""The end of a run: checking that nothing is missing, cleaning up, and writing the card and the manifest."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ from beam_tok.pipeline.plan.workspace import REGROUPED
 from beam_tok.pipeline.worker import Worker
 
 DEFAULT_BAD_SHARE = 0.1
-_FEW_BAD_RECORDS = 5  # the default share doesn't apply to so few
+_FEW_BAD_RECORDS = 5  # up to this many never exceed the default share
 _ADVICE = {
     TAIL: "lower pack.seq_len or set pack.tail: pad",
     NO_TOKENS: "use a tokenizer that covers the text",
@@ -31,27 +31,28 @@ _ADVICE = {
 
 
 def finish(worker: Worker, receipts: Iterable[Receipt]) -> Iterator[Manifest]:
+    """Make the manifest from the receipts of all blocks, and write it last, since it marks the output as finished."""
     folder, ordered = worker.folder, _in_order(worker, receipts)
     record = RunRecord.read(folder)
     manifest = _manifest(worker, ordered, record)
     _check_totals(manifest)
     _check_input(worker)
     folder.guard()
-    _settle_files(worker, manifest, record)
+    _check_files(worker, manifest, record)
     _remove_other_receipts(worker, ordered)
-    card, listing = (
+    card, manifest_json = (
         dataset_card(manifest).encode(),
         orjson.dumps(manifest.model_dump(mode="json"), option=orjson.OPT_INDENT_2),
     )
-    old_card, old_listing = folder.read_if_present(CARD), folder.read_if_present(MANIFEST)
-    if old_listing and not is_our_manifest(old_listing):
+    old_card, old_manifest_json = folder.read_if_present(CARD), folder.read_if_present(MANIFEST)
+    if old_manifest_json and not is_our_manifest(old_manifest_json):
         raise RunError(f"{folder.url_of(MANIFEST)} is not beam-tok's. Move it, then run the same command again.")
-    replace(record, data=()).with_files({CARD: card, MANIFEST: listing}).write()
+    replace(record, data=()).with_files({CARD: card, MANIFEST: manifest_json}).write()
     folder.remove_folder(worker.workspace.path("scratch"))
     worker.job.spill_folder.remove_folder("")
     restored = with_patterns(old_card or b"")
     folder.update(CARD, card if not restored or record.is_ours(CARD, restored) else restored)
-    folder.update(MANIFEST, listing)
+    folder.update(MANIFEST, manifest_json)
     worker.workspace.end_append()
     if worker.plan.appends:
         worker.workspace.remove_other_decisions(worker.plan)
@@ -60,7 +61,7 @@ def finish(worker: Worker, receipts: Iterable[Receipt]) -> Iterator[Manifest]:
 
 
 def _in_order(worker: Worker, receipts: Iterable[Receipt]) -> list[Receipt]:
-    """Every block's receipt, once. A gap is refused."""
+    """Return each block's receipt once, in the order of the corpus. Raise an error if a block has none."""
     by_key: dict[tuple[BlockKey, bool], Receipt] = {}
     for receipt in receipts:
         if by_key.setdefault((receipt.key, receipt.made_from == REGROUPED), receipt) != receipt:
@@ -95,6 +96,7 @@ def _split_totals(shards: list[Shard]) -> SplitTotals:
 
 
 def _has_loss_mask(worker: Worker, shards: list[Shard]) -> bool:
+    """Return whether the shards have a loss mask. Raise an error if one that should have it doesn't."""
     bare = [shard.path for shard in shards if shard.tokens_with_loss is None]
     if bare and (worker.plan.has_loss_mask or len(bare) < len(shards)):
         raise RunError(
@@ -147,24 +149,25 @@ def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Man
 
 
 def _tokenizer_files(record: RunRecord) -> Iterator[StoredFile]:
-    """Those that we wrote, and that are still as we wrote them."""
+    """Yield the tokenizer's files that we wrote, and that are unchanged since."""
     for path in sorted(path for path in record.digests if path.startswith(f"{TOKENIZER}/")):
         if (content := record.folder.read_if_present(path)) and record.is_ours(path, content):
             yield StoredFile(path=path, bytes=len(content), digest=digest_of(content))
 
 
 def _check_bad_share(worker: Worker, name: str, bad: int, read: int) -> None:
-    """`read` leaves out the records that held no document."""
+    """Raise an error if too many records are bad. `read` doesn't count the records that held no document."""
     share = worker.config.max_bad_share
     if bad > (max(DEFAULT_BAD_SHARE * read, _FEW_BAD_RECORDS) if share is None else share * read):
         raise InputError(
             f'{bad:,} of the {read:,} records of source "{name}" are bad, which is more than '
             f"{DEFAULT_BAD_SHARE if share is None else share:.2%}. They are listed in "
-            f"{worker.folder.url_of(BAD_RECORDS)}. Mend them, or raise max_bad_share and run the same command again."
+            f"{worker.folder.url_of(BAD_RECORDS)}. Correct them, or raise max_bad_share and run the same command again."
         )
 
 
 def _check_totals(manifest: Manifest) -> None:
+    """Raise an error if no document was written, or if a document or a token is unaccounted for."""
     totals = manifest.totals
     if not totals.documents_written:
         reasons = listed(f"{number:,} {reason}" for reason, number in Counter(totals.dropped).most_common())
@@ -185,13 +188,16 @@ def _check_totals(manifest: Manifest) -> None:
 
 
 def _check_input(worker: Worker) -> None:
-    """A file that is replaced by one of the same size and time during the run passes each worker's own check."""
+    """Raise an error if an input file had different content in two passes.
+
+    A worker's own check misses a file that was replaced by one of the same size and time.
+    """
     if replaced := replaced_between_readings(worker.workspace, worker.workspace.units(worker.plan)):
         raise InputError(f"{listed(replaced, 3)} changed while the run read it. Start anew with --overwrite.")
 
 
-def _settle_files(worker: Worker, manifest: Manifest, record: RunRecord) -> None:
-    """Every file is there at its size, and none of ours is left over from an earlier attempt."""
+def _check_files(worker: Worker, manifest: Manifest, record: RunRecord) -> None:
+    """Check that every file in the manifest is there with its size, and remove ours that it doesn't list."""
     if manifest.tokenizer:
         read_tokenizer(worker.folder, manifest.tokenizer)
     present = worker.folder.data_sizes()
@@ -202,7 +208,7 @@ def _settle_files(worker: Worker, manifest: Manifest, record: RunRecord) -> None
 
 
 def _remove_other_receipts(worker: Worker, receipts: list[Receipt]) -> None:
-    """Those of blocks that are no more, since an input file was mended. Their paths are free again."""
+    """Remove the receipts of blocks that no longer exist, because an input file was corrected."""
     if worker.job.resumes:
         current = {worker.workspace.receipt_path(receipt.key, receipt.made_from) for receipt in receipts}
         worker.folder.remove_all(worker.folder.sizes(worker.workspace.path("receipts")).keys() - current)

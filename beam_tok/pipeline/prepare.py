@@ -1,4 +1,4 @@
-"""Claiming the output and storing the plan there."""
+"""Preparing an output for a run: claiming it, removing what an earlier run left, and storing the plan."""
 
 import logging
 import os
@@ -49,6 +49,7 @@ def prepare(config: ConfigSource = None, *, overwrite: bool = False, record_grou
 
 
 def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
+    """Make this launch the output's owner, store the plan there, and return the job that workers need."""
     folder = Folder(str(draft.plan.config.output), draft.access.storage)
     try:
         before = read_owner(folder)
@@ -92,7 +93,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
 
 
 def _check_cache(cache: Folder | None) -> bool:
-    """See that the cache can be written to, and return whether its local folder is new. That starts private."""
+    """Check that the cache can be written to. Return whether its local folder had to be made; it starts private."""
     is_new = cache is not None and is_local(cache.url) and not os.path.isdir(cache.url)
     if cache and is_new:
         with cache.explaining("write", ""):
@@ -106,7 +107,7 @@ def _protect_scratch(workspace: Workspace, cache: Folder | None, *, is_new_cache
     """Make the cache and the output's scratch folders no more readable than the output and its data folders."""
     folder = workspace.folder
     places = [url for url in map(folder.url_of, ("", *DATA_FOLDERS)) if is_local(url) and os.path.isdir(url)]
-    for path in (TEMPORARY, workspace.path("scratch")) if places[1:] else ():  # a data folder may be the stricter
+    for path in (TEMPORARY, workspace.path("scratch")) if places[1:] else ():  # a data folder may be stricter
         with folder.explaining("set the permissions of", path):
             os.makedirs(folder.url_of(path), exist_ok=True)
             restrict(folder.url_of(path), places)
@@ -121,24 +122,30 @@ def _protect_scratch(workspace: Workspace, cache: Folder | None, *, is_new_cache
             f"The cache {cache.url} can be read by users who can't read {folder.url}, and that can't be changed: "
             f"{error.strerror}. Set cache to a folder of your own."
         ) from error
-    if is_new_cache:  # only now, so that what lies in it gets its group
+    if is_new_cache:  # the note is written last, so that it gets the folder's group
         cache.write(*_CACHE_NOTE)
 
 
 def _claim(action: LaunchAction, folder: Folder, before: Owner | None) -> str:
-    """Return the launch's name. One that only checks a finished output keeps the last, and so writes nothing."""
+    """Claim the output, and return the launch's name.
+
+    A launch that only checks a finished output takes the previous launch's name, so that it has nothing to write.
+    """
     is_finished = folder.exists(MANIFEST) and not Workspace(folder, action.plan.run).unfinished_append()
     if before and before.run == action.plan.run and action.kind == "resume" and is_finished:
         return before.launch
     owner = Owner.this_launch(action.plan.run)
     folder.write(OWNER, owner.model_dump_json().encode())
-    # On a disk, this also cuts off the writes that the launch before us has under way.
+    # On a local disk, this also makes the previous launch's unfinished writes fail.
     while_owned(folder, owner.launch).remove_temporaries(folder.data_sizes())
     return owner.launch
 
 
 def _store(draft: Draft, action: LaunchAction, cleanup: Cleanup, workspace: Workspace) -> None:
-    """In an order that leaves a folder which the next launch understands, wherever this one is killed."""
+    """Carry out the cleanup, and write the tokenizer, the steps' files and the plan.
+
+    The order matters: wherever this launch is killed, the next one must understand the folder and know our files.
+    """
     folder = workspace.folder
     manifest = manifest_if_sound(folder)
     record = replace(cleanup.record, folder=folder).with_data_of(manifest).with_files(cleanup.write)
@@ -167,7 +174,10 @@ def _store(draft: Draft, action: LaunchAction, cleanup: Cleanup, workspace: Work
 
 
 def _retract(action: LaunchAction, record: RunRecord, workspace: Workspace) -> None:
-    """Remove all that was stored for units which are taken back. Each record outlasts the files that it covers."""
+    """Remove all that was stored for the units that the plan no longer has.
+
+    The data files go before their receipts, so that a kill leaves no file unrecorded.
+    """
     folder, names = workspace.folder, {unit.name for unit in action.retracted}
 
     def theirs(paths: Iterable[str]) -> list[str]:
@@ -181,7 +191,7 @@ def _retract(action: LaunchAction, record: RunRecord, workspace: Workspace) -> N
 
 
 def _begin_append(before: Plan, manifest: Manifest | None, record: RunRecord, workspace: Workspace) -> None:
-    """Keep the way back, and have the card list the present files, so that its readers see no new ones too early."""
+    """Keep the earlier plan, and make the card list the present files, so that its readers see no new ones yet."""
     folder = workspace.folder
     workspace.begin_append(before)
     if manifest and CARD in record.digests and (card := folder.read_if_present(CARD)):
@@ -189,6 +199,7 @@ def _begin_append(before: Plan, manifest: Manifest | None, record: RunRecord, wo
 
 
 def _set_aside(folder: Folder, path: str) -> None:
+    """Move a file into the hidden folder, where the user can still get it back."""
     if content := folder.read(path):
         kept = f"{SET_ASIDE}/{digest_of(content)[:8]}/{path}"
         folder.write(kept, content)
@@ -197,7 +208,8 @@ def _set_aside(folder: Folder, path: str) -> None:
 
 
 def _remove_earlier_runs(record: RunRecord, cleanup: Cleanup, folder: Folder, manifest: Manifest | None) -> None:
-    # The files are listed anew, since a live run went on writing until our claim.
+    """Remove the plan, the data files and the folders of all earlier runs."""
+    # The files are listed again, since a live run may have written more before we claimed the output.
     ours = record.data_files_among(folder.data_sizes(), manifest)
     folder.remove(PLAN)
     folder.remove_all([*cleanup.remove, *ours])

@@ -17,6 +17,7 @@ from beam_tok.tokens.training import save_model, transformers_files
 def store_trained_tokenizer(
     plan: Plan, workspace: Workspace, model: bytes, fits: dict[str, Fit], warnings: list[str]
 ) -> None:
+    """Add the config's extra tokens to a trained model, check it, and store it with its settings files."""
     config = plan.config
     model = with_tokens(
         TokenizerFiles(_name(config), MODEL_FILE, {MODEL_FILE: model}), config.tokenizer.add_tokens
@@ -32,6 +33,7 @@ def store_trained_tokenizer(
 
 
 def _write_files(folder: Folder, contents: dict[str, bytes]) -> None:
+    """Record the files and write them. Raise an error if that would replace a file that isn't ours."""
     record = RunRecord.read(folder)
     for path, content in contents.items():
         if (there := folder.read_if_present(path)) and there != content and not record.is_ours(path, there):

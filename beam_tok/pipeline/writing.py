@@ -1,4 +1,4 @@
-"""Publishing a block's receipt and files."""
+"""Writing a block: its receipt first, and then its shards and other files."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -31,6 +31,7 @@ Contents = dict[str, bytes | memoryview]
 
 
 def _by_split(rows: pa.Table) -> dict[str, pa.Table]:
+    """Divide packed rows into the train and validation splits. An empty split is left out."""
     if not len(rows):
         return {}
     if "seq_lengths" not in rows.column_names:
@@ -48,7 +49,7 @@ class WriteBehind:
         self._uploads: list[tuple[Receipt, Future[None]]] = []
 
     def take(self, block: Block | Receipt) -> Iterator[Receipt]:
-        if isinstance(block, Receipt):  # it was written before
+        if isinstance(block, Receipt):  # an earlier launch wrote this block
             yield block
             return
         receipt, contents = files_of(self._worker, block)
@@ -67,6 +68,7 @@ class WriteBehind:
 
 
 def _document_lengths(block: Block) -> list[int]:
+    """Return the number of tokens of each document in a packed block."""
     if not len(block):
         return []
     documents, lengths = (pc.list_flatten(block.array(name)).to_numpy() for name in ("doc_indices", "seq_lengths"))
@@ -85,13 +87,14 @@ def count_written(worker: Worker, receipt: Receipt) -> None:
 
 
 def write_block(worker: Worker, block: Block) -> Receipt:
-    """Writing the same block again, even at the same time, gives the same files."""
+    """Write a block and return its receipt. Writing it again, even at the same time, gives the same files."""
     receipt, contents = files_of(worker, block)
     publish(worker, receipt, contents)
     return receipt
 
 
 def files_of(worker: Worker, block: Block) -> tuple[Receipt, Contents]:
+    """Return a block's receipt, and the content of each of its files by path."""
     contents: Contents = dict(block.side_files)
     files = [StoredFile(path=path, bytes=len(content), digest=digest_of(content)) for path, content in contents.items()]
     shards = []
@@ -112,7 +115,10 @@ def files_of(worker: Worker, block: Block) -> tuple[Receipt, Contents]:
 
 
 def publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
-    """The receipt goes first, as the record that the files are ours. It counts only beside files with its digests."""
+    """Write the receipt and then the files, so that a kill leaves no file of ours unrecorded.
+
+    A resumed run trusts a receipt only if its files are there with the digests that it gives.
+    """
     folder, receipt_path = worker.folder, worker.workspace.receipt_path(receipt.key, receipt.made_from)
     worker.job.check_not_stopped()
     for path in filter(folder.exists, contents):
@@ -121,7 +127,7 @@ def publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
     if worker.job.resumes and not worker.job.appends:
         worker.once("unfinished", lambda: _remove_manifest(folder))
     if earlier != receipt:
-        for path in set(earlier.paths if earlier else ()) - contents.keys():  # of an input file that was mended since
+        for path in set(earlier.paths if earlier else ()) - contents.keys():  # its input was corrected since
             folder.remove(path)
         folder.write(receipt_path, to_checked_json(receipt))
     for path, content in contents.items():
@@ -131,19 +137,20 @@ def publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
 
 
 def _remove_manifest(folder: Folder) -> None:
-    """A finished output is being mended, and isn't finished meanwhile."""
+    """Remove the manifest of an output that is being repaired, so that it doesn't look finished meanwhile."""
     if is_our_manifest(folder.read_if_present(MANIFEST) or b""):
         folder.remove(MANIFEST)
 
 
 def _check_ours(worker: Worker, path: str, content: bytes | memoryview, receipt_path: str) -> None:
+    """Raise an error if the file that is already at `path` may not be replaced."""
     folder = worker.folder
     if is_covered_by_receipt(folder, path, receipt_path):
         return
     if path in worker.once("data without receipts", lambda: set(RunRecord.read(folder).data)):
         return
     there = folder.read_if_present(path) or b""
-    if bytes(content[: len(there)]) != there:  # else it is all or the start of this very file, and nothing is lost
+    if bytes(content[: len(there)]) != there:  # replacing a copy of this file, or of its start, loses nothing
         folder.guard()
         raise RunError(
             f"{folder.url_of(path)} is in the way, and beam-tok has no record of writing it. "
@@ -152,7 +159,11 @@ def _check_ours(worker: Worker, path: str, content: bytes | memoryview, receipt_
 
 
 def _take_back_if_late(worker: Worker, path: str, content: bytes | memoryview) -> None:
-    """An upload can't be cut off. If it landed in another run's output, that run must not pass for finished."""
+    """Remove an upload that arrived after another run took over the output, and raise an error.
+
+    An upload can't be cancelled, and it may have replaced one of the other run's files. Then that run's manifest is
+    removed too, so that its output doesn't look finished.
+    """
     folder = Folder(worker.folder.url, worker.folder.storage)
     owner = read_owner(folder)
     if owner is None or owner.run == worker.job.run or folder.read_if_present(path) != bytes(content):

@@ -1,6 +1,7 @@
-"""The store for everything that a run keeps for itself: cache entries, sketches, verdicts and decisions.
+"""The store for what a run keeps for itself: cache entries, sketches, verdicts, decisions and notes of its state.
 
-Every entry has a checksum. One that fails its check counts as missing, so the work that made it is done again.
+Every entry has a checksum. One that fails its check counts as missing, so the work that made it is done again. An
+entry's file holds one line of JSON (its facts, and the sizes of its pieces), then the pieces, then the checksum.
 """
 
 import json
@@ -39,6 +40,8 @@ class Files(Protocol):
 
 
 class Entry(NamedTuple):
+    """What is stored under one name: a small JSON value, and any number of byte strings."""
+
     facts: Any  # a JSON value
     pieces: list[memoryview]
 
@@ -49,12 +52,13 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
-    """Entries by name. Writing one is all or nothing, so any number of workers and runs may share a store."""
+    """Reads and writes entries by name. Writes are atomic, so any number of workers and runs may share a store."""
 
     files: Files
     prefix: str = ""
 
     def below(self, name: str) -> Self:
+        """Return the part of the store whose names start with `name/`."""
         return replace(self, prefix=f"{self.prefix}{name}/")
 
     def names(self) -> list[str]:
@@ -83,6 +87,7 @@ class Store:
         return Entry(facts, [content[first:end] for first, end in pairwise(accumulate(sizes, initial=start))])
 
     def read_model(self, name: str, kind: type[M]) -> M | None:
+        """Return what `write_model` stored, or None if it is missing or damaged."""
         entry = self.read(name)
         return None if entry is None else kind.model_validate(json.loads(bytes(entry.pieces[0])))
 

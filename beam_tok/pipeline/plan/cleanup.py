@@ -1,4 +1,4 @@
-"""Which of an output's files a launch removes, replaces, leaves or refuses. Nothing is written here."""
+"""Deciding which of an output's files a launch removes, replaces or leaves. Nothing is written here."""
 
 import contextlib
 import itertools
@@ -32,29 +32,35 @@ _BLOCK_NAME = re.compile(r"[^/]+/(.+)-(\d{5,})-\d{3,}\.(parquet|jsonl)")
 
 @dataclass
 class Cleanup:
-    """What becomes of the card, the manifest and the tokenizer's files. Paths are within the output."""
+    """What a launch will do with the files that are in the output. Paths are relative to the output.
+
+    Our own data files aren't listed here, because a live run may add more until the output is claimed.
+    """
 
     record: RunRecord
-    write: dict[str, bytes] = field(default_factory=dict)
-    remove: list[str] = field(default_factory=list)
-    set_aside: list[str] = field(default_factory=list)  # in the way, and perhaps ours: damaged, or edited
-    in_the_way: list[str] = field(default_factory=list)
-    left: list[str] = field(default_factory=list)
+    write: dict[str, bytes] = field(default_factory=dict)  # the tokenizer's files that are missing or differ
+    remove: list[str] = field(default_factory=list)  # ours, and no longer needed
+    set_aside: list[str] = field(default_factory=list)  # in the way, and ours but for damage or an edit
+    in_the_way: list[str] = field(default_factory=list)  # not ours, so they stop the launch
+    left: list[str] = field(default_factory=list)  # not ours and not in the way, so they stay with a warning
 
 
 def plan_cleanup(draft: Draft, action: LaunchAction, folder: Folder) -> Cleanup:
-    """Refuse a launch that would harm a file, and warn of the files that aren't ours."""
+    """Decide what to do with each file, and warn of those that aren't ours.
+
+    Raise an error if the launch would replace a user's file, or remove one that the run reads.
+    """
     _check_folders(folder, draft.plan.config.cache)
     cleanup = Cleanup(RunRecord.read(folder))
-    is_first = not (cleanup.record.digests or folder.exists(OWNER))
+    is_first_run = not (cleanup.record.digests or folder.exists(OWNER))
     present = [path for path in folder.data_sizes() if not is_temporary(path)]
     ours = cleanup.record.data_files_among(present, manifest_if_sound(folder))
     for path in sorted(set(present) - ours):
-        # Readers take every Parquet file in these folders for ours.
-        is_clash = (is_first and path.endswith(".parquet")) or (action.kind == "start" and _may_write(draft, path))
+        # Readers take every Parquet file in these folders for a shard, so a new output must hold no others.
+        is_clash = (is_first_run and path.endswith(".parquet")) or (action.kind == "start" and _may_write(draft, path))
         (cleanup.in_the_way if is_clash else cleanup.left).append(path)
     _decide_on_manifest(cleanup, folder)
-    _decide_on_card(cleanup, action, folder, is_first=is_first)
+    _decide_on_card(cleanup, action, folder, is_first_run=is_first_run)
     _decide_on_tokenizer(cleanup, draft, action, folder)
     if cleanup.in_the_way:
         raise ConfigError(
@@ -68,15 +74,16 @@ def plan_cleanup(draft: Draft, action: LaunchAction, folder: Folder) -> Cleanup:
     if action.kind == "start":
         _check_unmatched(draft, folder, changing)
     if cleanup.left:
-        read_along = any(path.endswith(".parquet") for path in cleanup.left)
+        has_parquet = any(path.endswith(".parquet") for path in cleanup.left)
         logger.warning(
             f"{folder.url} holds files that beam-tok has no record of writing: {listed(cleanup.left, 10)}. They stay"
-            + (", and a reader of *.parquet will take them for ours. Move them." if read_along else ".")
+            + (", and a reader of *.parquet will take them for ours. Move them." if has_parquet else ".")
         )
     return cleanup
 
 
 def _check_folders(folder: Folder, cache: str | None) -> None:
+    """Raise an error if one of the output's folders is a broken link, is linked to another, or holds the cache."""
     urls = [folder.url_of(name) for name in (*DATA_FOLDERS, TOKENIZER)]
     places = real_places(urls)
     for url, place in zip(urls, places, strict=True):
@@ -89,6 +96,7 @@ def _check_folders(folder: Folder, cache: str | None) -> None:
 
 
 def _may_write(draft: Draft, path: str) -> bool:
+    """Return whether one of the planned blocks could have a file with this path."""
     if not (match := _BLOCK_NAME.fullmatch(path)):
         return False
     source = draft.plan.sources.get(match[1])
@@ -108,24 +116,26 @@ def _decide_on_manifest(cleanup: Cleanup, folder: Folder) -> None:
         cleanup.set_aside.append(MANIFEST)
 
 
-def _decide_on_card(cleanup: Cleanup, action: LaunchAction, folder: Folder, *, is_first: bool) -> None:
+def _decide_on_card(cleanup: Cleanup, action: LaunchAction, folder: Folder, *, is_first_run: bool) -> None:
     content = folder.read_if_present(CARD)
     if content is None:
-        cleanup.in_the_way += [CARD] * os.path.islink(folder.url_of(CARD))
+        if os.path.islink(folder.url_of(CARD)):  # a broken link is the user's too
+            cleanup.in_the_way.append(CARD)
         return
     if cleanup.record.is_ours(CARD, content):
-        cleanup.remove += [CARD] * (action.kind == "start")
-    elif is_first:
+        if action.kind == "start":
+            cleanup.remove.append(CARD)
+    elif is_first_run:
         cleanup.in_the_way.append(CARD)
     elif action.kind != "resume" or not folder.exists(MANIFEST) or CARD not in cleanup.record.digests:
         logger.warning(
-            f"{folder.url_of(CARD)} has text that beam-tok didn't write, so it stays as it is, and may not describe "
-            "this run. For a new card, move it away and run the same command again."
+            f"{folder.url_of(CARD)} has text that beam-tok didn't write or has no record of, so it stays as it is, "
+            "and may not describe this run. For a new card, move it away and run the same command again."
         )
 
 
 def _wanted_tokenizer(draft: Draft, action: LaunchAction, folder: Folder) -> dict[str, bytes]:
-    """The main file comes first. There is none yet if the run has still to train it."""
+    """Return the files that belong in `tokenizer/`, the main one first. A run that has yet to train has none."""
     if action.plan.tokenizer and (files := draft.tokenizer_files):
         converts = files.main == MODEL_FILE and (SETTINGS_FILE not in files.contents or files.is_ours)
         return {files.main: files.content} | files.contents | (transformers_files(files.content) if converts else {})
@@ -147,11 +157,12 @@ def _decide_on_tokenizer(cleanup: Cleanup, draft: Draft, action: LaunchAction, f
         may_be_ours = status is not Status.FOREIGN
         if not content or status is Status.OURS:  # a power cut may have emptied both the file and the record
             is_obsolete = action.kind == "start" or (action.abandons and path not in wanted)
-            cleanup.remove += [path] * (content is not None and is_obsolete)
+            if content is not None and is_obsolete:
+                cleanup.remove.append(path)
         elif (needs_folder or action.kind == "start") and status is Status.UNPROVEN:
             cleanup.set_aside.append(path)
-        elif not needs_folder and path != next(iter(wanted), None) and (_is_json(content) or not may_be_ours):
-            cleanup.left.append(path)
+        elif not needs_folder and path != next(iter(wanted), None) and (_is_json_object(content) or not may_be_ours):
+            cleanup.left.append(path)  # a settings file that the user added or edited
             continue
         else:
             (cleanup.set_aside if may_be_ours and action.kind != "start" else cleanup.in_the_way).append(path)
@@ -160,14 +171,15 @@ def _decide_on_tokenizer(cleanup: Cleanup, draft: Draft, action: LaunchAction, f
     cleanup.left += sorted(folder.sizes(TOKENIZER).keys() - {*wanted, *usual})
 
 
-def _is_json(content: bytes) -> bool:
-    """Then it was edited, not damaged."""
+def _is_json_object(content: bytes) -> bool:
+    """Return whether the content is a JSON object. A changed settings file that is one was edited, not damaged."""
     with contextlib.suppress(ValueError, RecursionError):
         return isinstance(json.loads(content), dict)
     return False
 
 
 def _files_read(draft: Draft, action: LaunchAction) -> list[str]:
+    """Return the paths of the input files, the steps' files and the tokenizer's files."""
     paths = [file.path for found in draft.found.values() for file in found.files]
     paths += draft.also_reads if action.kind == "start" else ()
     if (files := draft.tokenizer_files) and (given := draft.plan.config.tokenizer.path):
@@ -178,7 +190,10 @@ def _files_read(draft: Draft, action: LaunchAction) -> list[str]:
 
 
 def _check_unmatched(draft: Draft, folder: Folder, changing: Iterable[str]) -> None:
-    """A source passes over the output's own files, but one that it matches may be the only copy of wanted text."""
+    """Raise an error if a source's path matches a file that is about to be removed.
+
+    A source skips the output's own files, but such a file may be the only copy of text that the user meant to read.
+    """
     at_risk = set(real_places(map(folder.url_of, changing)))
     for name, found in draft.found.items():
         places = real_places(each.path for each in found.passed_over)
@@ -193,7 +208,7 @@ def _check_unmatched(draft: Draft, folder: Folder, changing: Iterable[str]) -> N
 
 
 def _check_unread(read: list[str], folder: Folder, changing: Iterable[str]) -> None:
-    """However a file was named, and through whichever links, it is known by the place where it really lies."""
+    """Raise an error if the run reads a file that it would remove or replace. Paths are compared without links."""
     hidden, set_aside, *places = real_places(map(folder.url_of, [WORK, SET_ASIDE, *changing]))
     if not (places or folder.exists(OWNER)):
         return

@@ -1,4 +1,8 @@
-"""Which launch may write to an output. The claim is no lock, so a kill leaves nothing to clean up."""
+"""Which launch may write to an output.
+
+A launch claims the output by writing its name to a file, and every writer checks that file before each change. So the
+latest launch wins, and a killed one leaves no lock to clean up.
+"""
 
 import contextlib
 import socket
@@ -22,11 +26,13 @@ def _this_machine() -> str:
 
 
 class Owner(Stored):
+    """The launch that claimed the output last."""
+
     run: InnerPath
-    launch: str
-    machine: str
+    launch: str  # a random name for one command; a run that is resumed has several launches
+    machine: str  # a hash of the host name
     process: int
-    started: float
+    started: float  # when the process started, since its id may be used again
 
     @classmethod
     def this_launch(cls, run: str) -> Self:
@@ -35,7 +41,7 @@ class Owner(Stored):
 
     @property
     def is_another_live_process(self) -> bool:
-        """It can only be told on the launcher's own machine."""
+        """Whether the launcher is another process that still runs. This is always false on another machine."""
         with contextlib.suppress(psutil.Error):
             theirs = psutil.Process(self.process)
             is_alive = abs(theirs.create_time() - self.started) < 2 and theirs.status() != psutil.STATUS_ZOMBIE
@@ -46,11 +52,12 @@ class Owner(Stored):
 def read_owner(folder: Folder) -> Owner | None:
     try:
         return Owner.model_validate_json(folder.read_if_present(OWNER) or b"")
-    except ValidationError:  # absent, damaged, or from the first release
+    except ValidationError:  # it is missing or damaged
         return None
 
 
 def taken_over(folder: Folder) -> RunError:
+    """Return the error for a launch whose output has been claimed by another."""
     return RunError(f"Another run has taken over {folder.url}, so this one stops. Give each run its own output.")
 
 
@@ -61,5 +68,5 @@ def check_owned(folder: Folder, launch: str) -> None:
 
 
 def while_owned(folder: Folder, launch: str) -> Folder:
-    """The same folder, in which nothing can be changed once another launch owns it."""
+    """Return the same folder, with a guard that stops every change once another launch has claimed it."""
     return replace(folder, guard=lambda: check_owned(folder, launch))

@@ -1,4 +1,8 @@
-"""The hidden folder in which a run keeps its plan, its receipts, and the sizes and versions of listed files."""
+"""The hidden folder in which a run keeps its plan, its units, its receipts and its store.
+
+Most things there are entries of the `Store`. The plan, the pages of units and the receipts are plain JSON, because
+those of older outputs must stay readable. The steps' files are plain too, because libraries open them by path.
+"""
 
 import contextlib
 import hashlib
@@ -20,8 +24,9 @@ from beam_tok.storage import Storage, is_local
 from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Store, from_checked_json, lost
 
-REGROUPED = "regrouped"  # what a bucket is made from, in place of a unit's fingerprint
+REGROUPED = "regrouped"  # a bucket's receipt has this in `made_from`, where a block's has its unit's fingerprint
 _UNITS_IN_PAGE = 10_000
+# The names at the top of a run's folder. Those of older releases are included, so that --overwrite removes them.
 _FOLDERS = (
     "scratch",
     "sketches",
@@ -38,17 +43,18 @@ _FILES = ("trained", "before_append", "ended", "decision.json", "trained.json")
 
 
 class DamagedPlanError(ConfigError):
-    """The next launch may be able to store it again."""
+    """The plan or its list of units can't be read. The same command may be able to store it again."""
 
 
 class BeforeAppend(Stored):
     """What an output was before an append. It is kept until the append is finished, so that it can be abandoned."""
 
     plan: Plan
-    manifest: str  # its digest
+    manifest: str  # the digest of the manifest at that time
 
 
 def read_plan(folder: Folder) -> Plan | None:
+    """Return the stored plan, or None if there is none. Raise an error if it is damaged or too new."""
     content = folder.read_if_present(PLAN)
     if content is None:
         return None
@@ -67,13 +73,13 @@ def read_plan(folder: Folder) -> Plan | None:
 
 
 def is_being_appended_to(folder: Folder) -> bool:
-    """Whether the data folders may hold files of an unfinished append, beside those that the manifest lists."""
+    """Return whether the data folders may hold files of an unfinished append, which the manifest doesn't list."""
     owner = read_owner(folder)
     return owner is not None and Workspace(folder, owner.run).unfinished_append() is not None
 
 
 def stored_runs(folder: Folder) -> dict[str, set[str]]:
-    """Each run that has files here, and the names at the top of its folder."""
+    """Return the name of each run that has files in the output, with the names at the top of its folder."""
     runs = defaultdict(set)
     for match in filter(None, map(RUN_FOLDER.fullmatch, folder.sizes(WORK))):
         if (name := match[2].partition("/")[0]) in (*_FOLDERS, *_FILES):
@@ -86,6 +92,7 @@ def _failure_name(input_file: str) -> str:
 
 
 def _has_digest(file: str, name: str) -> bool:
+    """Return whether a step's file is there, and has the digest that its stored name starts with."""
     with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
         return name.startswith(f"{hashlib.file_digest(stream, 'sha256').hexdigest()}/")
     return False
@@ -93,7 +100,7 @@ def _has_digest(file: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Workspace:
-    """Each run has a folder of its own, so that it never takes another run's files for its own."""
+    """One run's folder below `.beam_tok/`. Each run has its own, so that it never uses another run's files."""
 
     folder: Folder
     run: str
@@ -120,7 +127,7 @@ class Workspace:
         return (self.scratch if plan.append_obstacles else self.store).below("sketches").below(own)
 
     def decisions(self, plan: Plan) -> Store:
-        """Return what the corpus steps decided. An append decides anew, beside what the finished output rests on."""
+        """Return what the corpus steps decided. An append decides anew, and keeps its decisions apart."""
         return self.store.below("decisions").below(str(plan.units))
 
     def remove_other_decisions(self, plan: Plan) -> None:
@@ -163,7 +170,7 @@ class Workspace:
             self.folder.update(self.path(f"files/{name}"), content)
 
     def step_file(self, name: str, copies: Folder) -> str:
-        """A local path to a step's file, whose name starts with its digest. A remote one is fetched into `copies`."""
+        """Return a local path to a step's file. If the output is remote, the file is fetched into `copies`."""
         path = self.path(f"files/{name}")
         local = self.folder.url_of(path) if is_local(self.folder.url) else copies.url_of(f"files/{name}")
         if not is_local(self.folder.url) and not _has_digest(local, name):
@@ -176,7 +183,7 @@ class Workspace:
         self.store.write_model("trained", info)
 
     def trained_tokenizer(self) -> TokenizerInfo | None:
-        """The tokenizer that this run trained, if it is still there."""
+        """Return the tokenizer that this run trained, or None if there is none or its file has changed."""
         info = self.store.read_model("trained", TokenizerInfo)
         model = info and self.folder.read_if_present(f"{TOKENIZER}/{info.file}")
         return info if info and digest_of(model or b"") == info.sha256 else None
@@ -185,7 +192,7 @@ class Workspace:
         return self.path(f"units/{page:05}.jsonl")
 
     def with_units(self, plan: Plan, units: Iterable[Unit]) -> Plan:
-        """Store the units, the largest first, and return the plan with their pages."""
+        """Store the units in pages, the largest unit first, and return the plan with those pages added."""
         lines = [encode_unit(unit) for unit in sorted(units, key=lambda unit: -unit.size)]
         starts = range(0, len(lines), _UNITS_IN_PAGE)
         digests = dict(plan.page_digests)
@@ -196,6 +203,7 @@ class Workspace:
         return plan.model_copy(update={"pages": plan.pages + len(starts), "page_digests": digests})
 
     def units(self, plan: Plan) -> Iterator[Unit]:
+        """Yield the plan's units. Raise `DamagedPlanError` if a page is missing or damaged."""
         count = 0
         for page in range(plan.first_page, plan.pages):
             units = self._page(page, plan.page_digests.get(page))
@@ -207,7 +215,7 @@ class Workspace:
     def _page(self, page: int, digest: str | None) -> list[Unit]:
         content = self.folder.read_if_present(self._page_path(page)) or b""
         try:
-            if digest in (None, digest_of(content)):
+            if digest in (None, digest_of(content)):  # a plan of the first release has no digests
                 return list(map(decode_unit, content.split(b"\n")))
         except (ValueError, TypeError):
             pass
@@ -220,44 +228,53 @@ class Workspace:
         return lost(self.folder, path)
 
     def remove(self) -> None:
+        """Remove the run's folder."""
         self.folder.remove_all(map(self.path, _FILES))
         for name in _FOLDERS:
             self.folder.remove_folder(self.path(name))
         self.folder.remove_if_empty(self.path(""))
 
 
+# The launcher doesn't look up each file of a long list. The first worker to read a unit looks up the sizes and versions
+# of its files, and stores them, so that every later reading can check that the files haven't changed.
+
+
 def _is_unmeasured(unit: Unit) -> bool:
     return any(span.file.version == UNMEASURED for span in unit.spans)
 
 
-def _name(unit: Unit) -> str:
+def _measures_name(unit: Unit) -> str:
     return f"measured/{fingerprint(unit)}"
 
 
-def _noted(unit: Unit, workspace: Workspace) -> Unit:
-    entry = workspace.store.read(_name(unit)) if _is_unmeasured(unit) else None
+def _with_stored_measures(unit: Unit, workspace: Workspace) -> Unit:
+    """Return the unit as a worker stored it, or unchanged if none has."""
+    entry = workspace.store.read(_measures_name(unit)) if _is_unmeasured(unit) else None
     return decode_unit(bytes(entry.pieces[0])) if entry else unit
 
 
 def as_first_read(units: list[Unit], workspace: Workspace) -> list[Unit]:
-    """Each unit with what a worker has noted of its files, if one has."""
-    noted = at_once(lambda unit: _noted(unit, workspace), filter(_is_unmeasured, units))
+    """Return the units with the sizes and versions that their files had when a worker first read them."""
+    noted = at_once(lambda unit: _with_stored_measures(unit, workspace), filter(_is_unmeasured, units))
     return [next(noted) if _is_unmeasured(unit) else unit for unit in units]
 
 
 def noting_measures(unit: Unit, workspace: Workspace, storage: Storage) -> Unit:
-    unit = _noted(unit, workspace)
+    """Return the unit with the sizes and versions of its files, and store those if this is its first reading."""
+    unit = _with_stored_measures(unit, workspace)
     if not _is_unmeasured(unit):
         return unit
     exact = with_files(unit, measured_files([span.file for span in unit.spans], storage))
-    workspace.store.write(_name(unit), [encode_unit(exact)])
+    workspace.store.write(_measures_name(unit), [encode_unit(exact)])
     return exact
 
 
 def measured_files(files: list[File], storage: Storage) -> dict[str, File]:
+    """Look up the size and version of each file that lacks them, and return those files by path."""
     unmeasured = (file for file in files if file.version == UNMEASURED)
     return {file.path: file for file in at_once(lambda file: measured(file, storage), unmeasured)}
 
 
 def with_files(unit: Unit, files: Mapping[str, File]) -> Unit:
+    """Return the unit with its files replaced by those in `files` that have the same path."""
     return replace(unit, spans=tuple(span._replace(file=files.get(span.file.path, span.file)) for span in unit.spans))

@@ -1,4 +1,4 @@
-"""An export from start to finish, whatever its format."""
+"""Exporting a finished output to another trainer's format. Each format has a module with a `Writer`."""
 
 import os
 from collections.abc import Callable
@@ -21,16 +21,24 @@ from beam_tok.tools.export.origin import Origin
 
 
 class Writer(Protocol):
-    settings: dict[str, Any]  # all that the files depend on, beside the shards
+    """Writes the files of one format."""
+
+    settings: dict[str, Any]  # everything but the shards that the files depend on
 
     def paths(self) -> list[str]:
-        """Every file that `write` may write."""
+        """Return the path of every file that `write` may write."""
 
-    def write(self) -> FolderCounts: ...
+    def write(self) -> FolderCounts:
+        """Write the files, and return what each folder holds."""
 
 
 _WRITERS: dict[str, Callable[..., Writer]] = {"megatron": Megatron, "npy": Npy, "levanter": Levanter}
-_FORMAT_OF = {"sequences_per_shard": "npy", "flat": "npy", "write_batch_size": "levanter", "part_size": "megatron"}
+_FORMAT_OF_OPTION = {
+    "sequences_per_shard": "npy",
+    "flat": "npy",
+    "write_batch_size": "levanter",
+    "part_size": "megatron",
+}
 
 
 def export(
@@ -89,11 +97,12 @@ def _check(format: str, to: str, numbers: dict[str, int]) -> None:
         flag = "--" + name.replace("_", "-")
         if number < 1:
             raise ConfigError(f"{flag} is {number}; set it to 1 or more.")
-        if _FORMAT_OF.get(name, format) != format:
-            raise ConfigError(f"{flag} belongs to the {_FORMAT_OF[name]} format. Leave it out for {format}.")
+        if _FORMAT_OF_OPTION.get(name, format) != format:
+            raise ConfigError(f"{flag} belongs to the {_FORMAT_OF_OPTION[name]} format. Leave it out for {format}.")
 
 
 def _planned(origin: Origin, format: str, writer: Writer) -> Export:
+    """Return what export.json will hold, except for the counts and the checksums."""
     try:
         return Export(
             beam_tok_version=beam_tok.__version__,

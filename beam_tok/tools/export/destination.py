@@ -1,4 +1,4 @@
-"""The folder that an export writes, and export.json. Only unchanged files of an earlier export are replaced."""
+"""The folder that an export writes to. Only unchanged files of an earlier export are replaced there."""
 
 import hashlib
 import logging
@@ -28,12 +28,12 @@ TRAIN_BLEND, SPLITS_BLEND = "blend.txt", "blend.json"
 _EDITED_BY_USERS = (TRAIN_BLEND, SPLITS_BLEND)
 _COPIED_AT_ONCE = 8 << 20
 
-# For each folder of an export, numbers by the names that `Contents` has.
+# The counts for each folder of an export, named like the fields of `Contents`.
 FolderCounts = dict[str, Counter[str]]
 
 
 def stored_checksum(folder: Folder, path: str) -> str | None:
-    """None for what is no file, such as a broken link."""
+    """Return a file's checksum, or None if the path is no file, as with a folder or a broken link."""
     url = folder.url_of(path)
     with folder.explaining("read", path):
         if (entry := folder.storage.stat(url)) is None:
@@ -47,7 +47,7 @@ def is_link(folder: Folder, path: str) -> bool:
 
 
 class StreamedFile:
-    """Unless it `stores`, it only takes the checksum."""
+    """A file that is written in pieces while its checksum is computed. If `stores` is false, nothing is written."""
 
     def __init__(self, folder: Folder, path: str, most_bytes: int, buffer: int = BUFFER, stores: bool = True) -> None:
         self._folder, self.path, self._hash, self._file = folder, path, xxhash.xxh3_128(), None
@@ -71,7 +71,7 @@ class StreamedFile:
                 self._file.publish()
 
     def close(self) -> None:
-        """What has not been published is dropped."""
+        """Discard the file, unless it has been published."""
         if self._file:
             self._file.discard()
 
@@ -88,11 +88,13 @@ def copy_file(folder: Folder, path: str, to: str) -> None:
 
 
 class Destination:
+    """Writes an export's files and records them. Call `check_place`, `claim`, `write` or `stream`, then `finish`."""
+
     def __init__(self, folder: Folder, origin: Origin, *, overwrite: bool) -> None:
         self.folder, self._origin, self._overwrite = folder, origin, overwrite
-        self._found: dict[str, str] = {}  # checksums of the files that are there and may go
-        self._kept: set[str] = set()  # files that stay, in the place of ours
-        self._intact: set[str] = set()  # files that a mend found just as the record has them
+        self._found: dict[str, str] = {}  # the checksums of our files that are there already, which may be replaced
+        self._kept: set[str] = set()  # edited or linked files that stay, and take the place of ours
+        self._intact: set[str] = set()  # files that a repair found unchanged, and needn't write again
         self._written: dict[str, str] = {}
 
     @cached_property
@@ -100,6 +102,7 @@ class Destination:
         return ExportRecord.read(self.folder)
 
     def check_place(self) -> None:
+        """Raise an error if the folder can't take an export, and warn if it lies in the run's input."""
         url = self.folder.url
         if redact_urls(url) != url:
             raise ConfigError("The URL after --to holds a password or signature. Give it through the environment.")
@@ -118,7 +121,7 @@ class Destination:
                 )
 
     def _check_folders(self, folders: Iterable[str]) -> None:
-        """Any of them may be a link."""
+        """Raise an error if a folder leads into the output's own folders, or if two are linked to one place."""
         output, seen = self._origin.folder, dict[str, str]()
         reserved = own_places(output)
         for url in map(self.folder.url_of, sorted(folders)):
@@ -159,6 +162,7 @@ class Destination:
             self._intact = {path for path, _ in self._found.items() & earlier.checksums.items()}
 
     def write(self, path: str, content: bytes | memoryview) -> None:
+        """Record and write a small file, unless it is there already."""
         checksum = checksum_of(content)
         if path not in self._kept and self._found.get(path) != checksum:
             self._record.add(path, checksum)
@@ -166,7 +170,11 @@ class Destination:
         self._written[path] = checksum
 
     def stream(self, path: str, most_bytes: int, buffer: int = BUFFER) -> closing[StreamedFile]:
-        """For a large file whose content follows from the shards and the settings. It appears on `publish`."""
+        """Open a large file, which appears when it is given to `publish`.
+
+        Its content must follow from the shards and the settings alone, because a repair doesn't write an intact file
+        again.
+        """
         is_there = path in self._kept or path in self._intact
         return closing(StreamedFile(self.folder, path, most_bytes, buffer, stores=not is_there))
 
@@ -180,6 +188,7 @@ class Destination:
         self._written[file.path] = file.checksum
 
     def finish(self, export: Export) -> Export:
+        """Remove the earlier export's files that weren't written again, and write export.json."""
         self._remove(self._found.keys() - self._written.keys())
         written = dict(sorted(self._written.items()))
         export = export.model_copy(update={"files": list(written), "checksums": written})
@@ -224,7 +233,7 @@ class Destination:
         return changed
 
     def _set_aside(self, changed: dict[str, str]) -> None:
-        """Nothing tells damage from a user's change, so a copy is kept under a name that no loader reads."""
+        """Copy files to names that no loader reads, before they are replaced. A user's edit looks like damage."""
         for path, checksum in changed.items():
             copy = f"{path}.changed-{checksum[:8]}"
             if not self._is_taken(copy):
@@ -263,18 +272,18 @@ class Destination:
         return os.path.lexists(self.folder.url_of(path)) if is_local(self.folder.url) else self.folder.exists(path)
 
     def _files_beside(self, paths: set[str]) -> set[str]:
-        """The files that are there, among these paths and in their folders."""
+        """Return the files that exist at these paths, and all others in their folders."""
         on_top = {path for path in paths if "/" not in path}
-        is_flat = any(path.endswith(".npy") for path in on_top)  # then one listing, not a request for each file
+        is_flat = any(path.endswith(".npy") for path in on_top)  # then one listing saves a request for each file
         folders = {""} if is_flat else {path.partition("/")[0] for path in paths - on_top}
         found = {path for folder in folders for path in self.folder.sizes(folder)}
-        # A local listing passes over folders and links to them.
+        # A local listing leaves out folders and links to folders, which can be in the way too.
         unlisted = paths - found if is_local(self.folder.url) else set() if is_flat else on_top
         return found | set(filter(self._is_taken, unlisted))
 
     def _remove(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
         """Remove the files, and the folders that this leaves empty."""
-        # The shallowest go first: they are the ledgers and blends that would point at the others.
+        # Blends and Levanter's ledgers point at the files below them, so the paths nearest the top are removed first.
         ordered = sorted(paths, key=lambda path: path.count("/"))
         list(in_threads(self.folder.remove, ordered, self._origin.workers))
         above = {path[:end] for path in ordered for end, character in enumerate(path) if character == "/"}

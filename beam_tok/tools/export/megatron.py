@@ -1,4 +1,8 @@
-"""Exporting to Megatron's indexed format: a few .bin and .idx files for each source, and blend files that list them."""
+"""Exporting to Megatron's indexed format.
+
+Each source is cut into parts. A part is a .bin file of ids and an .idx file, whose common path Megatron calls a prefix.
+The blend files list the prefixes with their weights.
+"""
 
 import itertools
 import logging
@@ -27,42 +31,57 @@ from beam_tok.tools.export.origin import Origin, Part, folders_of, in_threads, p
 
 logger = logging.getLogger(__name__)
 
+PART_SIZE = 10**10
+MOST_PREFIXES = 32_766  # the most that Megatron takes in one blend
+_READ_BY_MEGATRON = ("file", "s3", "msc")
+
+_TYPE_CODES = {"uint8": 1, "uint16": 8, "int32": 4}  # narrowest first
+_HEADER = struct.Struct("<9sQBQQ")
+_INDEX_BYTES = 20  # for each document
+AT_ONCE = 1 << 18  # the number of documents whose index entries are in memory at a time
+
 
 class Cuts:
-    """Those of one source in one split."""
+    """Where the documents of one source and split are cut into parts.
+
+    A position counts the tokens of all shards that hold the source, other sources' tokens included, so the manifest
+    alone decides the cuts. `starts` holds the position at which each part starts.
+    """
 
     def __init__(self, shards: list[Shard], parts: list[Part], starts: list[int]) -> None:
         self.parts, self._starts = parts, np.array(starts, np.int64)
-        self._places = _places(shards)
+        self._positions = _positions(shards)
         self.most_tokens = int(np.diff([*starts, sum(shard.tokens for shard in shards)]).max())
         self.most_tokens += max(shard.tokens for shard in shards)  # a document may reach past its part's end
 
-    def _numbers(self, places: Ints) -> Ints:
-        return np.searchsorted(self._starts, places, side="right") - 1
+    def _numbers(self, positions: Ints) -> Ints:
+        """Return the number of the part that each position falls in."""
+        return np.searchsorted(self._starts, positions, side="right") - 1
 
     def reach(self, shard: Shard) -> range:
-        """The numbers of the parts that may get documents of this shard."""
-        first, last = self._numbers(self._places[shard.path] + np.array([0, shard.tokens - 1])).tolist()
+        """Return the numbers of the parts that may get documents of this shard."""
+        first, last = self._numbers(self._positions[shard.path] + np.array([0, shard.tokens - 1])).tolist()
         return range(first, last + 1)
 
     def divide(self, shard: Shard, tokens: Tokens) -> Iterator[tuple[int, Tokens]]:
-        """The shard's documents of this source, by the number of their part."""
-        places = self._places[shard.path] + tokens.offsets[:-1] * shard.tokens // max(len(tokens.ids), 1)
-        numbers, firsts = np.unique(self._numbers(places), return_index=True)
-        for number, (first, end) in zip(numbers.tolist(), itertools.pairwise([*firsts, len(places)]), strict=True):
+        """Divide this source's documents in a shard among the parts, and yield each part's number and documents."""
+        positions = self._positions[shard.path] + tokens.offsets[:-1] * shard.tokens // max(len(tokens.ids), 1)
+        numbers, firsts = np.unique(self._numbers(positions), return_index=True)
+        for number, (first, end) in zip(numbers.tolist(), itertools.pairwise([*firsts, len(positions)]), strict=True):
             offsets = tokens.offsets[first : end + 1]
             yield number, Tokens(tokens.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
-class Stretch(NamedTuple):
-    """Parts that one thread writes, by their numbers, and the shards that it needs for them."""
+class Task(NamedTuple):
+    """The parts that one thread writes, and the shards that it needs for them."""
 
     shards: list[Shard]
-    numbers: range
-    readers: int
+    numbers: range  # of the parts
+    readers: int  # the threads that read those shards
 
 
-def _places(shards: list[Shard]) -> dict[str, int]:
+def _positions(shards: list[Shard]) -> dict[str, int]:
+    """Return the position of each shard's first token, by the shard's path."""
     starts = itertools.accumulate((shard.tokens for shard in shards), initial=0)
     return {shard.path: start for shard, start in zip(shards, starts, strict=False)}
 
@@ -76,7 +95,7 @@ def _shards_by_folder(origin: Origin) -> dict[str, list[Shard]]:
 
 
 def count_parts(origin: Origin, part_tokens: int) -> dict[str, int]:
-    """By folder, the fewest parts that hold at most about so many tokens each."""
+    """Return, for each folder, the fewest parts that hold no more than about `part_tokens` tokens each."""
     room = Counter[str]()
     for shard in origin.shards:
         room.update(dict.fromkeys(shard.sources, shard.tokens))
@@ -90,7 +109,7 @@ def count_parts(origin: Origin, part_tokens: int) -> dict[str, int]:
 
 
 def even_cuts(origin: Origin, counts: dict[str, int]) -> dict[str, Cuts]:
-    """Megatron can't blend a prefix that is shorter than a sample, so no part is a small remainder."""
+    """Cut each folder into equal parts. Megatron can't blend a small remainder that is shorter than one sample."""
     cuts = {}
     for folder, shards in _shards_by_folder(origin).items():
         count, total = counts[folder], sum(shard.tokens for shard in shards)
@@ -99,25 +118,19 @@ def even_cuts(origin: Origin, counts: dict[str, int]) -> dict[str, Cuts]:
     return cuts
 
 
-def stretches(origin: Origin, cuts: dict[str, Cuts]) -> Iterator[Stretch]:
-    """Each lane gets threads by its share of the tokens."""
+def divide_work(origin: Origin, cuts: dict[str, Cuts]) -> Iterator[Task]:
+    """Yield the tasks. Each group of shards with folders of its own gets threads by its share of the tokens."""
     total = max(sum(shard.tokens for shard in origin.shards), 1)
     for lane in origin.lanes():
         threads = max(1, math.ceil(origin.workers * sum(shard.tokens for shard in lane) / total))
         own, *others = [cuts[folder] for folder in {folder for shard in lane for folder in folders_of(shard)}]
-        if others:  # its sources are cut in different places
-            yield Stretch(lane, range(max(len(each.parts) for each in (own, *others))), threads)
+        if others:  # the sources of mixed shards are cut at different positions, so one task writes them all
+            yield Task(lane, range(max(len(each.parts) for each in (own, *others))), threads)
             continue
         count, reaches = min(threads, len(own.parts)), [own.reach(shard) for shard in lane]
         for first, end in itertools.pairwise(len(own.parts) * n // count for n in range(count + 1)):
             shards = [s for s, reach in zip(lane, reaches, strict=True) if reach.start < end and first < reach.stop]
-            yield Stretch(shards, range(first, end), math.ceil(threads / count))
-
-
-_TYPE_CODES = {"uint8": 1, "uint16": 8, "int32": 4}  # narrowest first
-_HEADER = struct.Struct("<9sQBQQ")
-_INDEX_BYTES = 20  # for each document
-AT_ONCE = 1 << 18  # documents whose entries are in memory
+            yield Task(shards, range(first, end), math.ceil(threads / count))
 
 
 def narrowest_type(vocab_size: int) -> str:
@@ -125,7 +138,7 @@ def narrowest_type(vocab_size: int) -> str:
 
 
 def index_pieces(lengths: IO[bytes], count: int, id_type: str) -> Iterator[bytes]:
-    """The .idx of documents that are one sequence each. `lengths` holds theirs as int32."""
+    """Yield the bytes of an .idx file in which each document is one sequence. `lengths` holds int32 values."""
 
     def stored_lengths() -> Iterator[bytes]:
         lengths.seek(0)
@@ -143,7 +156,10 @@ def index_pieces(lengths: IO[bytes], count: int, id_type: str) -> Iterator[bytes
 
 
 class Prefix:
-    """Its documents' lengths wait in a temporary file, since a part of short texts has hundreds of millions."""
+    """Writes the .bin and .idx files of one part.
+
+    The documents' lengths wait in a temporary file, since a part of short texts has hundreds of millions of them.
+    """
 
     def __init__(self, destination: Destination, path: str, id_type: str, *, most_tokens: int, buffer: int) -> None:
         self.path, self.counts = path, Counter[str]()
@@ -168,13 +184,8 @@ class Prefix:
         self.close()
 
     def close(self) -> None:
-        """Unless it was finished, this leaves no file."""
+        """Discard the part's files, unless `finish` has published them."""
         self._open.close()
-
-
-PART_SIZE = 10**10
-MOST_PREFIXES = 32_766  # in one blend of Megatron's
-_READ_BY_MEGATRON = ("file", "s3", "msc")
 
 
 class Megatron:
@@ -217,7 +228,7 @@ class Megatron:
         parts: dict[Part, Counter[str]] = {}
         with ThreadPoolExecutor(self._origin.workers) as pool:
             try:
-                work = [pool.submit(self._write_stretch, each) for each in stretches(self._origin, self._cuts)]
+                work = [pool.submit(self._write_task, each) for each in divide_work(self._origin, self._cuts)]
                 for done in as_completed(work):
                     parts |= done.result()
             finally:  # after a failure or Ctrl-C, nobody should wait for gigabytes
@@ -228,16 +239,16 @@ class Megatron:
             by_folder[part.folder].update(counts)
         return by_folder
 
-    def _write_stretch(self, stretch: Stretch) -> dict[Part, Counter[str]]:
-        """Each source has one prefix open at a time."""
+    def _write_task(self, task: Task) -> dict[Part, Counter[str]]:
+        """Write a task's parts, and return their counts. Each source has only one part open at a time."""
         current: dict[str, Prefix] = {}
         parts: dict[Part, Counter[str]] = {}
-        buffer = BUFFER // max(1, len({folder for shard in stretch.shards for folder in folders_of(shard)}))
+        buffer = BUFFER // max(1, len({folder for shard in task.shards for folder in folders_of(shard)}))
 
         def add(shard: Shard, folder: str, tokens: Tokens) -> None:
             cuts = self._cuts[folder]
             for number, piece in cuts.divide(shard, tokens):
-                if number not in stretch.numbers:
+                if number not in task.numbers:
                     continue
                 if (part := cuts.parts[number]) not in parts:
                     if folder in current:
@@ -249,10 +260,10 @@ class Megatron:
                 current[folder].add(piece)
 
         try:
-            with closing(in_threads(self._read, stretch.shards, stretch.readers)) as read:
-                for shard, documents in zip(stretch.shards, read, strict=True):
+            with closing(in_threads(self._read, task.shards, task.readers)) as read:
+                for shard, documents in zip(task.shards, read, strict=True):
                     pieces = [(shard, *each) for each in documents.items()]
-                    list(in_threads(lambda piece: add(*piece), pieces, stretch.readers))
+                    list(in_threads(lambda piece: add(*piece), pieces, task.readers))
             for prefix in current.values():
                 prefix.finish()
         finally:
@@ -274,7 +285,7 @@ class Megatron:
         return tokens._replace(ids=tokens.ids.astype(np.dtype(self._type).newbyteorder("<"), copy=False))
 
     def _write_blends(self, tokens: dict[str, int]) -> None:
-        """A prefix weighs as much as its tokens, which keeps the output's own mix."""
+        """Write both blend files. A prefix's weight is its number of tokens, which keeps the output's own mix."""
         folder = self._destination.folder
         train, validation = (
             [(str(count), folder.url_of(prefix)) for prefix, count in tokens.items() if prefix.startswith(split)]

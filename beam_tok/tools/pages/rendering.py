@@ -18,12 +18,12 @@ from beam_tok.storage.secrets import redact_urls
 from beam_tok.tools.inspect.output import own_places, place_of
 from beam_tok.tools.pages.examples import MEANINGS
 
-_COLOURS = 8  # as many as style.css has
+_COLOURS = 8  # the number of colours in style.css
 _LARGEST_PAGE = 256 * 10**6  # no page of ours is larger, so no more is read of a file that is in the way
 
 
 def render_page(package: str, names: Iterable[str], /, **values: Any) -> str:
-    """Fill the package's page.html. `names` are the sources', in the order in which they get their colours."""
+    """Render the package's page.html. `names` are the sources' names, in the order in which they get colours."""
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (package, __package__)]),
         autoescape=True,
@@ -40,10 +40,12 @@ def render_page(package: str, names: Iterable[str], /, **values: Any) -> str:
 
 
 def _visible(value: Any) -> Any:
+    """Replace the characters that a page can't show, in every string that isn't markup."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _brief(number: float) -> str:
+    """Format a number with three digits and a unit, as in 12.3M. One below 10,000 is shown in full."""
     if number < 10_000:
         return f"{number:,}"
     for unit in ("", "k", "M", "B", "T"):
@@ -63,9 +65,11 @@ def _per(amount: int, count: int) -> str:
 
 @dataclass(frozen=True)
 class Target:
+    """The file that a page is written to."""
+
     url: str
-    noun: str  # what the page is
-    takes_empty_file: bool
+    noun: str  # "report" or "preview", for messages
+    takes_empty_file: bool  # whether an empty file may be replaced
 
     @classmethod
     def at(cls, to: str | os.PathLike[str], noun: str, *, takes_empty_file: bool = False) -> "Target":
@@ -75,6 +79,7 @@ class Target:
         return cls(url, noun, takes_empty_file)
 
     def check_outside(self, output: Folder) -> None:
+        """Raise an error if the file would lie in one of the output's own folders."""
         if place_of(self.url).startswith(own_places(output)):
             raise ConfigError(
                 f"{redact_urls(self.url)} lies among the data files, where readers would trip over it. "
@@ -82,7 +87,11 @@ class Target:
             )
 
     def check_free(self, storage: Storage, inputs: Callable[[], Collection[str]]) -> None:
-        """`inputs` gives the places of the files that the run reads."""
+        """Raise an error if there is a file that may not be replaced.
+
+        Only an unchanged page of ours may be, and only if the run doesn't read it. `inputs` returns the real paths of
+        the files that the run reads.
+        """
         with self._explaining():
             if storage.stat(self.url) is None:
                 is_free = not (is_local(self.url) and os.path.exists(self.url))
@@ -98,7 +107,8 @@ class Target:
 
     def write(self, page: str, storage: Storage, inputs: Callable[[], Collection[str]]) -> None:
         self.check_free(storage, inputs)
-        url = os.path.realpath(self.url).replace(os.sep, "/") if is_local(self.url) else self.url  # a link stays one
+        # The file that a link points to is replaced, so that the link stays.
+        url = os.path.realpath(self.url).replace(os.sep, "/") if is_local(self.url) else self.url
         with self._explaining():
             storage.write(url, page_with_record(page.encode()), temporary_folder=url.rpartition("/")[0] or "/")
 
