@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from beam_tok.config.declarations import Affects
 from beam_tok.config.values import (
     AnyCase,
     Conditions,
@@ -30,7 +31,7 @@ class NormalizeConfig(Section):
 class CustomFilter(Section):
     path: Text
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    unwatched: Words = ()
+    unwatched: Annotated[Words, Affects.NOTHING] = ()
 
     @model_validator(mode="before")
     @classmethod

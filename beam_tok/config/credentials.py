@@ -1,4 +1,4 @@
-"""Splitting a config into what may be stored and shown, and the means to reach its files."""
+"""Separating a config's secrets and storage options from the settings that may be stored and shown."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class Access:
         return self.by_source.get(name, self.storage)
 
     def step_source(self, name: str) -> Storage:
-        """That of a source in a step's settings, such as a benchmark."""
+        """Return the storage of a source inside a step's settings, such as a benchmark."""
         return self.source(_OF_STEP + name)
 
 
@@ -58,7 +58,7 @@ def separate_access(config: Config) -> tuple[Config, Access]:
             own[name] = _stashed(shared, f"{label} all") | _stashed(dict(options), f"{label} {name}")
 
     def without_access(value: Any) -> Any:
-        """A built-in step's settings, in which any text may be a URL, and any section a source."""
+        """Remove the secrets from a built-in step's settings, where any text may be a URL and any section a source."""
         if isinstance(value, dict):
             take_options(value, f"{_OF_STEP}{value.get('name')}")
             return {key: without_access(item) for key, item in value.items()}
@@ -94,7 +94,7 @@ def separate_access(config: Config) -> tuple[Config, Access]:
 
 
 def storage_with(options: StorageOptions | None) -> Storage:
-    """The storage for reading a finished output."""
+    """Return the storage for reading a finished output."""
     return Storage({canonical_protocol(protocol): given for protocol, given in (options or {}).items()})
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from beam_tok.config.declarations import is_declared_path, section_in
 from beam_tok.config.settings import Config
-from beam_tok.config.values import Section, is_dotted
+from beam_tok.config.values import is_dotted
 from beam_tok.config.yaml_text import MAX_CHARACTERS, MAX_DEPTH, parse_yaml
 from beam_tok.errors import ConfigError, listed, suggest
 from beam_tok.storage import Storage, absolute
@@ -17,13 +18,6 @@ from beam_tok.storage.secrets import HIDDEN, hide_secret, redact_urls
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _SECRET_VARIABLE = re.compile(r"(secret|password|passwd|token|signature|(api|access|secret|private)_?key)$", re.I)
-# The settings that hold paths, as dotted keys without list positions. A source may be given as its path alone.
-_OF_SOURCE = r"(\.(path|path_list|dataset|exclude|data_files(\..+)?))?"
-_PATH_KEYS = re.compile(
-    rf"output|cache|tokenizer(\.path|\.chat_template)?|sources{_OF_SOURCE}"
-    rf"|(sources\.)?curate\.(blocklist\.(domains|values)|fasttext\.model|decontaminate\.against{_OF_SOURCE})",
-    re.I,
-)
 
 
 def expand_path(path: str, setting: str) -> str:
@@ -54,21 +48,21 @@ def expand_path(path: str, setting: str) -> str:
 
 
 def expand_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    return dict(_changed(settings, (), expand_path))
+    return dict(_with_paths_changed(settings, (), expand_path))
 
 
 def escape_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """Return settings that `expand_paths` turns back into these."""
-    return dict(_changed(settings, (), lambda path, _: path.replace("${", "$${")))
+    return dict(_with_paths_changed(settings, (), lambda path, _: path.replace("${", "$${")))
 
 
-def _changed(value: Any, keys: tuple[Any, ...], change: Callable[[str, str], str]) -> Any:
+def _with_paths_changed(value: Any, keys: tuple[Any, ...], change: Callable[[str, str], str]) -> Any:
     if len(keys) > MAX_DEPTH:
         return value
     if isinstance(value, Mapping):
-        return {key: _changed(item, (*keys, key), change) for key, item in value.items()}
+        return {key: _with_paths_changed(item, (*keys, key), change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_changed(item, (*keys, index), change) for index, item in enumerate(value)]
+        return [_with_paths_changed(item, (*keys, index), change) for index, item in enumerate(value)]
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if isinstance(text, str) and "${" in text and _is_path([key for key in keys if isinstance(key, str)], text):
         return change(text, hide_secret(".".join(map(str, keys))))
@@ -76,12 +70,20 @@ def _changed(value: Any, keys: tuple[Any, ...], change: Callable[[str, str], str
 
 
 def _is_path(names: list[str], text: str) -> bool:
+    """Whether the text is a path. `names` are the parts of its dotted key, without positions in lists."""
     own = names[1:] if names[:1] == ["sources"] else names
-    if own[:3] == ["filter", "custom", "args"] or (own[:1] == ["curate"] and len(own) > 2 and is_dotted(own[1])):
+    step = own[1] if own[:1] == ["curate"] and len(own) > 2 else None
+    if own[:3] == ["filter", "custom", "args"] or (step and is_dotted(step)):
         # Nothing declares which arguments of the user's code are paths, so these are the ones that look like it.
         return "/" in text and text.split() == [text]
+    if step:
+        # The steps import the config, so they can only be imported here, once a step's setting holds a variable.
+        from beam_tok.pipeline.steps import STEPS, step_class
+
+        known = step.strip().lower().replace("-", "_")
+        return known in STEPS and is_declared_path(step_class(known), own[2:])
     is_jinja = names[-1:] == ["chat_template"] and ("{{" in text or "{%" in text)
-    return bool(_PATH_KEYS.fullmatch(".".join(names))) and not is_jinja
+    return is_declared_path(Config, names) and not is_jinja
 
 
 Path = str | os.PathLike[str]
@@ -112,7 +114,7 @@ def load_config(
     or maps dotted keys to values. `${NAME}` in a path becomes that environment variable's value, except within a
     `Config`, whose paths are final.
     """
-    # These come first: after `--set KEY VALUE`, the value stands where the config's path would.
+    # The overrides are checked first: after a mistaken `--set KEY VALUE`, VALUE would be taken for the config's path.
     parsed = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     settings = _as_dict(config)
     if input:
@@ -132,14 +134,17 @@ def load_config(
 
 
 def explained(error: ValidationError, root: type[BaseModel], where: str) -> ConfigError:
-    """A line for each wrong setting. `where` starts the first."""
+    """Return an error with one line for each wrong setting. `where` is put before the first line."""
     problems = dict(reversed([_explain(problem, root) for problem in error.errors()]))
     first, *others = list(reversed(problems.values()))[:10]
     return ConfigError(where + first, *others)
 
 
 def _keys_with_secrets(value: Any, above: list[str]) -> Iterator[str]:
-    """YAML reads `{api_key:abc}` as one key. Where any key is allowed, it would be stored and shown like any other."""
+    """Yield the keys that hold a secret because a space is missing: YAML reads `{api_key:abc}` as one key.
+
+    In a section that allows any key, that secret would otherwise be stored and shown.
+    """
     if len(above) <= MAX_DEPTH and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if (
@@ -176,7 +181,7 @@ def _as_dict(config: ConfigSource) -> dict[str, Any]:
 
 
 def _with_paths(sources: Any, paths: list[Path]) -> dict[str, Any]:
-    """The config's only source keeps its settings and reads these paths. Several sources are replaced."""
+    """Return the source for `--input`. It has the settings of the config's source, if there is just one."""
     only = sources[0] if isinstance(sources, list | tuple) and len(sources) == 1 else sources
     kept = dict(only) if isinstance(only, Mapping) else {}
     if kept.pop("dataset", None):
@@ -193,13 +198,14 @@ def _parse_override(override: str) -> tuple[str, Any]:
 
 
 def _key_part(override: str) -> str:
-    """As much as is surely a key. Without "=", nothing else tells where a value starts."""
+    """Return the start of a malformed override that is certainly a key. The rest is hidden: it may be a secret."""
     key = re.split(r"[^\w.]", override)[0]
     shown = key if key.partition(".")[0] in Config.model_fields else ""
     return shown if shown == override else shown + override[len(shown) :][: bool(shown)] + HIDDEN
 
 
 def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> Any:
+    """Return a copy of `holder` with the value set under these keys. `above` are the keys that led to `holder`."""
     if not keys:
         return value
     key, dotted = keys[0], ".".join(above)
@@ -208,7 +214,8 @@ def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> A
     if isinstance(holder, Mapping) and above[-2:-1] == ["curate"]:
         key = next((name for name in holder if f"{'.'.join(keys)}.".startswith(f"{name}.")), key)
         keys = [key, *keys[key.count(".") + 1 :]]
-    if above == ["sources"] or above[-1:] == ["curate"] or isinstance(holder, list | tuple):
+    is_list = above == ["sources"] or above[-1:] == ["curate"] or (above[-1:] == ["custom"] and key.isdecimal())
+    if is_list or isinstance(holder, list | tuple):
         items = list(holder) if isinstance(holder, list | tuple) else [holder] if holder else []
         names = [_name_of(item, is_step=above[-1] == "curate") for item in items]
         if above[-1] == "curate" and not key.isdecimal():  # by its name, which may hold dots
@@ -271,7 +278,7 @@ def _locate(location: tuple[Any, ...], root: type[BaseModel] = Config) -> tuple[
     for part in location:
         if part in section.model_fields:
             keys.append(part)
-            inner = _section_in(section.model_fields[part].annotation)
+            inner = section_in(section.model_fields[part].annotation)
             if inner is None:
                 break
             section = inner
@@ -280,17 +287,11 @@ def _locate(location: tuple[Any, ...], root: type[BaseModel] = Config) -> tuple[
     return keys, section
 
 
-def _section_in(annotation: Any) -> type[Section] | None:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
-
-
 def setting_keys(section: type[BaseModel] = Config) -> list[str]:
-    """The dotted key of every setting, shallow ones first."""
+    """Return the dotted key of every setting, shallow ones first."""
     keys = list(section.model_fields)
     for name, field in section.model_fields.items():
-        if inner := _section_in(field.annotation):
+        if inner := section_in(field.annotation):
             prefix = f"{name}.0" if typing.get_origin(field.annotation) is tuple else name
             keys += [f"{prefix}.{key}" for key in setting_keys(inner)]
     return sorted(keys, key=lambda key: key.count("."))

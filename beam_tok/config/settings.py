@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from beam_tok.config.cleaning import FilterConfig, NormalizeConfig
+from beam_tok.config.declarations import IS_PATH, Affects, Compared
 from beam_tok.config.source import BlockSize, Epochs, SourceConfig, StorageOptions
 from beam_tok.config.tokenizer import TokenizerConfig
 from beam_tok.config.values import (
@@ -81,26 +82,31 @@ class PackConfig(Section):
 
 
 class Config(Section):
-    output: Text | None = None
-    cache: Text | None = None
-    seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] = 0
-    block_size: BlockSize | None = None
-    sources: tuple[SourceConfig, ...] = ()
-    on_bad_record: Annotated[Literal["fail", "skip"], AnyCase] = "fail"
-    max_bad_share: Share | None = None
-    max_record_size: Annotated[Size, Field(le=2 * 10**9)] = 256 * 10**6
-    normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
-    filter: FilterConfig = Field(default_factory=FilterConfig)
-    curate: Steps = ()
-    dedup: Dedup = "none"
-    save_documents: Annotated[Literal[False, True, "only"], AnyCase] = False
-    save_dropped: bool = False
-    tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
-    mix: MixConfig | None = None
-    validation: ValidationConfig = Field(default_factory=ValidationConfig)
-    shuffle: bool = False
-    pack: PackConfig = Field(default_factory=PackConfig)
-    storage_options: StorageOptions = Field(default_factory=dict, repr=False)
+    output: Annotated[Text | None, Affects.NOTHING, IS_PATH] = None
+    cache: Annotated[Text | None, Affects.NOTHING, IS_PATH] = None
+    seed: Annotated[
+        Whole,
+        Field(ge=0, le=2**63 - 1),
+        Affects.CURATION | Affects.TOKENS | Affects.LAYOUT,
+        Compared.BY_RESULT_IN_CACHE,
+    ] = 0
+    block_size: Annotated[BlockSize | None, Affects.READING | Affects.LAYOUT, Compared.BY_RESULT_IN_CACHE] = None
+    sources: Annotated[tuple[SourceConfig, ...], Affects.READING, Compared.BY_RESULT] = ()
+    on_bad_record: Annotated[Literal["fail", "skip"], AnyCase, Affects.READING] = "fail"
+    max_bad_share: Annotated[Share | None, Affects.NOTHING] = None
+    max_record_size: Annotated[Size, Field(le=2 * 10**9), Affects.READING] = 256 * 10**6
+    normalize: Annotated[NormalizeConfig, Affects.CURATION, Compared.BY_RESULT] = Field(default_factory=NormalizeConfig)
+    filter: Annotated[FilterConfig, Affects.CURATION, Compared.BY_RESULT] = Field(default_factory=FilterConfig)
+    curate: Annotated[Steps, Affects.CURATION, Compared.BY_RESULT] = ()
+    dedup: Annotated[Dedup, Affects.CURATION, Compared.BY_RESULT] = "none"
+    save_documents: Annotated[Literal[False, True, "only"], AnyCase, Affects.LAYOUT] = False
+    save_dropped: Annotated[bool, Affects.CURATION] = False
+    tokenizer: Annotated[TokenizerConfig, Affects.TOKENS | Affects.LAYOUT] = Field(default_factory=TokenizerConfig)
+    mix: Annotated[MixConfig | None, Affects.LAYOUT] = None
+    validation: Annotated[ValidationConfig, Affects.LAYOUT] = Field(default_factory=ValidationConfig)
+    shuffle: Annotated[bool, Affects.LAYOUT] = False
+    pack: Annotated[PackConfig, Affects.LAYOUT] = Field(default_factory=PackConfig)
+    storage_options: Annotated[StorageOptions, Affects.NOTHING] = Field(default_factory=dict, repr=False)
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -131,7 +137,7 @@ class Config(Section):
         return self
 
     def check_output(self) -> None:
-        """A plan can do without an output, but a run can't."""
+        """Raise an error unless there is an output that a run can write to. `plan` and `preview` need none."""
         if not self.output:
             raise ConfigError("No output is given. Add --output DIR, or output in the config.")
         for name, url in (("output", self.output), ("cache", self.cache or "")):
@@ -142,7 +148,7 @@ class Config(Section):
         return next(source for source in self.sources if source.name == name)
 
     def filter_for(self, source: SourceConfig) -> FilterConfig:
-        """The filter for all sources, with the keys that this source sets in their place."""
+        """Return the top-level filter, overridden by the keys that this source's own filter sets."""
         own = source.filter or FilterConfig()
         return self.filter.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
@@ -166,8 +172,10 @@ class Config(Section):
 
     @property
     def deduplication(self) -> DedupConfig | None:
-        """`dedup` in its long form, if it is on."""
+        """`dedup` as a section with its threshold filled in, or None if it is off."""
         settings = DedupConfig(method=self.dedup) if isinstance(self.dedup, str) else self.dedup
+        if settings.method == "near":
+            return settings.model_copy(update={"threshold": settings.similarity})
         return None if settings.method == "none" else settings
 
 

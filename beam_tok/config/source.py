@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
 
 from beam_tok.config.cleaning import FilterConfig, NormalizeConfig
+from beam_tok.config.declarations import IS_PATH, Affects, Compared
 from beam_tok.config.tokenizer import FimConfig
 from beam_tok.config.values import (
     AnyCase,
@@ -45,7 +46,7 @@ class Template(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def parse_template(text: str) -> Template:
-    """All between two braces is a field's name, colons and the like too. A fault is a ValueError."""
+    """Split a template into texts and fields, or raise ValueError. Everything between two braces is a field's name."""
     literals, fields, at = [""], [], 0
     for mark in _MARK.finditer(text):
         literals[-1] += text[at : mark.start()]
@@ -79,7 +80,7 @@ def check_layout(source: "SourceConfig") -> None:
             raise ValueError('template names no field; write each in single braces, as in "Q: {question}"')
 
 
-# What a record holds for the model, beside the words of the user and the assistant.
+# What a conversation may hold beside the texts of the user and the assistant. `omit` chooses among these.
 KINDS = ("system", "tools", "tool_calls", "text_beside_calls", "tool_results", "reasoning", "variables")
 
 
@@ -92,7 +93,7 @@ class ChatConfig(Section):
 
     @field_validator("variables")
     @classmethod
-    def _are_free(cls, variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _are_not_reserved(cls, variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise ValueError(f"{taken[0]} is set for each conversation; remove it")
         return variables
@@ -141,49 +142,51 @@ _SURELY_A_SUFFIX = re.compile(r"[*.].*|([a-z\d+]{1,5}|parquet|ndjson|feather)(\.
 
 
 class SourceConfig(Section):
-    name: Text
-    path: Texts = ()
-    path_list: Text | None = None
-    dataset: Text | None = None
-    subset: Text | None = None
-    split: Text | None = None
-    revision: Text | None = None
-    data_files: Texts | dict[str, Texts] | None = None
-    extensions: Words = ()
-    exclude: Texts = ()
-    gitignore: bool = False
-    format: FormatName | None = None
-    compression: Annotated[Literal["auto", "none", "gzip", "zstd", "bz2", "xz"], AnyCase] = "auto"
-    encoding: Encoding = "utf-8"
-    document: Annotated[Literal["file", "line", "paragraph"], AnyCase] = "file"
-    separator: str | None = None
-    records: Texts = ()
-    delimiter: Delimiter | None = None
-    quotes: bool = True
-    escape: Escape | None = None
-    text_field: Annotated[Texts, Field(min_length=1)] = ("text",)
-    text_separator: str = "\n\n"
-    template: str | None = None
-    chat: ChatConfig | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    fim: FimConfig | None = None
-    extract: Annotated[Literal["resiliparse", "trafilatura", "none"], AnyCase] | None = None
-    id_field: Text | None = None
-    keep_columns: Texts = ()
-    column_types: dict[str, ColumnType] = Field(default_factory=dict)
-    limit: Count | None = None
-    sample: Annotated[Share, Field(gt=0)] | None = None
-    sample_limit: Count | None = None
-    weight: Positive | None = None
-    max_epochs: Epochs | None = None
-    to_split: Annotated[Literal["train", "validation"], AnyCase] | None = None
-    normalize: NormalizeConfig | None = None
-    filter: FilterConfig | None = None
-    curate: Steps | None = None
-    block_size: BlockSize | None = None
-    memory: Size | None = None
-    storage_options: StorageOptions = Field(default_factory=dict, repr=False)
+    name: Annotated[Text, Affects.READING]
+    path: Annotated[Texts, Affects.READING, Compared.BY_RESULT, IS_PATH] = ()
+    path_list: Annotated[Text | None, Affects.READING, Compared.BY_RESULT, IS_PATH] = None
+    dataset: Annotated[Text | None, Affects.READING, Compared.BY_RESULT_IN_CACHE, IS_PATH] = None
+    subset: Annotated[Text | None, Affects.READING] = None
+    split: Annotated[Text | None, Affects.READING, Compared.BY_RESULT_IN_CACHE] = None
+    revision: Annotated[Text | None, Affects.READING, Compared.BY_RESULT_IN_CACHE] = None
+    data_files: Annotated[Texts | dict[str, Texts] | None, Affects.READING, Compared.BY_RESULT, IS_PATH] = None
+    extensions: Annotated[Words, Affects.READING, Compared.BY_RESULT] = ()
+    exclude: Annotated[Texts, Affects.READING, Compared.BY_RESULT, IS_PATH] = ()
+    gitignore: Annotated[bool, Affects.READING, Compared.BY_RESULT] = False
+    format: Annotated[FormatName | None, Affects.READING] = None
+    compression: Annotated[Literal["auto", "none", "gzip", "zstd", "bz2", "xz"], AnyCase, Affects.READING] = "auto"
+    encoding: Annotated[Encoding, Affects.READING] = "utf-8"
+    document: Annotated[Literal["file", "line", "paragraph"], AnyCase, Affects.READING] = "file"
+    separator: Annotated[str | None, Affects.READING] = None
+    records: Annotated[Texts, Affects.READING] = ()
+    delimiter: Annotated[Delimiter | None, Affects.READING] = None
+    quotes: Annotated[bool, Affects.READING] = True
+    escape: Annotated[Escape | None, Affects.READING] = None
+    text_field: Annotated[Texts, Field(min_length=1), Affects.READING] = ("text",)
+    text_separator: Annotated[str, Affects.READING] = "\n\n"
+    template: Annotated[str | None, Affects.READING] = None
+    chat: Annotated[ChatConfig | None, Affects.READING] = None
+    prompt: Annotated[str | None, Affects.READING] = None
+    completion: Annotated[str | None, Affects.READING] = None
+    fim: Annotated[FimConfig | None, Affects.TOKENS] = None
+    extract: Annotated[Annotated[Literal["resiliparse", "trafilatura", "none"], AnyCase] | None, Affects.READING] = None
+    id_field: Annotated[Text | None, Affects.READING] = None
+    keep_columns: Annotated[Texts, Affects.READING | Affects.LAYOUT] = ()
+    column_types: Annotated[dict[str, ColumnType], Affects.READING | Affects.LAYOUT] = Field(default_factory=dict)
+    limit: Annotated[Count | None, Affects.READING] = None
+    sample: Annotated[Annotated[Share, Field(gt=0)] | None, Affects.CURATION, Compared.BY_RESULT] = None
+    sample_limit: Annotated[Count | None, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = None
+    weight: Annotated[Positive | None, Affects.LAYOUT] = None
+    max_epochs: Annotated[Epochs | None, Affects.LAYOUT] = None
+    to_split: Annotated[Annotated[Literal["train", "validation"], AnyCase] | None, Affects.LAYOUT] = None
+    normalize: Annotated[NormalizeConfig | None, Affects.CURATION, Compared.BY_RESULT] = None
+    filter: Annotated[FilterConfig | None, Affects.CURATION, Compared.BY_RESULT] = None
+    curate: Annotated[Steps | None, Affects.CURATION, Compared.BY_RESULT] = None
+    block_size: Annotated[BlockSize | None, Affects.READING | Affects.LAYOUT, Compared.BY_RESULT_IN_CACHE] = None
+    memory: Annotated[Size | None, Affects.NOTHING] = None
+    storage_options: Annotated[StorageOptions, Affects.READING, Compared.BY_RESULT] = Field(
+        default_factory=dict, repr=False
+    )
 
     @field_validator("name")
     @classmethod
@@ -194,13 +197,13 @@ class SourceConfig(Section):
 
     @field_serializer("encoding")
     def _only_if_given(self, encoding: str) -> str | None:
-        """An HTML file is read differently once UTF-8 is given, so a rerun must see that as a change."""
+        """Dump an unset encoding as None. An HTML file is read differently once UTF-8 is given, so that is a change."""
         return encoding if "encoding" in self.model_fields_set else None
 
     @field_validator("extensions")
     @classmethod
     def _with_dots(cls, extensions: tuple[str, ...]) -> tuple[str, ...]:
-        """An entry that stays without a dot, such as Makefile, is a whole name as well as a suffix."""
+        """Give each clear suffix its dot. An entry without one, such as Makefile, also matches a whole name."""
         dotted = {f".{each.lower().lstrip('*.')}" if _SURELY_A_SUFFIX.fullmatch(each) else each for each in extensions}
         return tuple(sorted(dotted))
 

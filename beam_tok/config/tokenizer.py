@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from beam_tok.config.declarations import IS_PATH, Affects, Compared
 from beam_tok.config.values import (
     AnyCase,
     Count,
@@ -17,9 +18,11 @@ from beam_tok.config.values import (
     Texts,
 )
 
+Token = Annotated[int, Field(strict=True, ge=0)] | Text  # its id, or its text
+
 
 def _unlisted(token: Any) -> Any:
-    """YAML reads a bare [SEP] as a list."""
+    """Return a token such as [SEP] as text, since YAML reads it as a list unless it is in quotes."""
     return f"[{token[0]}]" if isinstance(token, list) and len(token) == 1 else token
 
 
@@ -48,19 +51,19 @@ class FimConfig(Section):
 
 
 class TokenizerConfig(Section):
-    path: Text | None = None
-    revision: Text | None = None
-    train: TrainConfig | None = None
-    bos: Annotated[int, Field(strict=True, ge=0)] | Text = "auto"
-    eos: Annotated[int, Field(strict=True, ge=0)] | Text = "auto"
-    pad: Annotated[int, Field(strict=True, ge=0)] | Text = "auto"
-    special_tokens: Annotated[Literal["text", "parse"], AnyCase] = "text"
-    add_tokens: Texts = ()
-    chat_template: Text | None = None
-    chat_date: datetime.date = datetime.date(2024, 7, 26)
-    max_tokens: Length | None = None
-    overflow: Annotated[Literal["truncate", "drop", "split"], AnyCase] = "truncate"
-    engine: Annotated[Literal["auto", "reference"], AnyCase] = "auto"
+    path: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT, IS_PATH] = None
+    revision: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT] = None
+    train: Annotated[TrainConfig | None, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = None
+    bos: Annotated[Token, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = "auto"
+    eos: Annotated[Token, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = "auto"
+    pad: Annotated[Token, Affects.LAYOUT] = "auto"
+    special_tokens: Annotated[Literal["text", "parse"], AnyCase, Affects.TOKENS] = "text"
+    add_tokens: Annotated[Texts, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = ()
+    chat_template: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT, IS_PATH] = None
+    chat_date: Annotated[datetime.date, Affects.TOKENS, Compared.BY_RESULT] = datetime.date(2024, 7, 26)
+    max_tokens: Annotated[Length | None, Affects.LAYOUT] = None
+    overflow: Annotated[Literal["truncate", "drop", "split"], AnyCase, Affects.LAYOUT] = "truncate"
+    engine: Annotated[Literal["auto", "reference"], AnyCase, Affects.NOTHING] = "auto"
 
     @model_validator(mode="before")
     @classmethod

@@ -32,7 +32,9 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
-_ALL_UNITS = _SIZE_UNITS | _COUNT_UNITS | {"%": Decimal("0.01")}  # so B is a billion
+_ALL_UNITS = (
+    _SIZE_UNITS | _COUNT_UNITS | {"%": Decimal("0.01")}
+)  # the later units win, so B is a billion and not a byte
 _LIKE_A_NUMBER = re.compile(r"\W*\d")
 _DATE_OR_TIME = re.compile(r"\d{4}[-/]\w|\d{8}T|\d\d?:\d\d")
 _OPERATOR = re.compile(r"(<=|>=|==|!=|<|>|=| not in | in )")
@@ -165,7 +167,7 @@ def _condition(text: str) -> str:
 
 
 def _steps(given: Any) -> Any:
-    """A list of names and {name: settings}, with each in the second form."""
+    """Turn a list of names and {name: settings} into one in which every step has the second form."""
     items = [dict([pair]) for pair in given.items()] if isinstance(given, Mapping) else _comma_list(given)
     steps = []
     for item in items:
@@ -185,7 +187,7 @@ def is_dotted(step: str) -> bool:
     return "." in step or ":" in step
 
 
-# "2k" is no length: it could mean 2000 or 2048.
+# A length takes no unit, since "2k" could mean 2000 or 2048.
 Whole = Annotated[int, _whole_number({"": 1}, "2048")]
 Length = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
 Count = Annotated[int, _whole_number(_COUNT_UNITS, "1000, 1e9 or 10B"), Field(ge=1, le=10**18)]

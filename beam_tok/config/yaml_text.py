@@ -12,7 +12,7 @@ MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
-# PyYAML quotes what it found, which may be a secret. Its names for tokens, and single marks, give none away.
+# PyYAML quotes what it found, which may be a secret. Only its names for tokens, and single marks, are kept.
 _QUOTED = re.compile(r""" (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _HARMLESS = re.compile(r" '(?:<[a-z ]+>|\W|\\t)'")
 _HINTS = {
@@ -80,7 +80,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{origin} line {line} holds a control character. Save it as UTF-8 text.") from None
-    # PyYAML lets these out, with the value in them, when it doesn't fit its explicit tag, as in `!!int x`.
+    # PyYAML raises these when a value doesn't fit its explicit tag, as in `!!int x`. Their texts would show the value.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError):
         raise ConfigError(f"{origin} is not valid YAML: a value doesn't fit its tag. {_HINTS['tag']}") from None
 
@@ -97,7 +97,7 @@ def _complaint(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 def _check_size(root: yaml.Node, origin: str) -> None:
-    """Aliases can make a small file stand for an endless or enormous value."""
+    """Raise an error if the value is too deep or too large. Aliases can make it so even in a small file."""
     pending, seen = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from beam_tok.block import COLUMN_TYPES
 from beam_tok.config import Config, ConfigSource, SourceConfig, load_config
+from beam_tok.config.declarations import Affects, keys_affecting
+from beam_tok.config.values import Section
 from beam_tok.errors import BeamTokError, ConfigError, OutputMismatchError, RunError, import_extra, listed
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, Folder
 from beam_tok.output.manifest import Manifest, StoredFile, read_manifest
@@ -17,22 +19,22 @@ from beam_tok.pipeline.plan.columns import saved_types, settings_to_read
 logger = logging.getLogger(__name__)
 
 
-_FOR_DOCUMENTS = {"normalize", "filter", "curate", "dedup", "save_documents", "save_dropped"}
-_FOR_BAD_RECORDS = {"on_bad_record", "max_bad_share"}
-_FOR_TOKENS = {"tokenizer", "mix", "validation", "shuffle", "pack"}
-_SOURCE_FOR_TOKENS = {"weight", "max_epochs", "sample_limit", "fim"}
-_SOURCE_FOR_BOTH = {"name", "to_split", "block_size", "memory"}
+def _settings_for(section: Section, parts: Affects) -> dict[str, Any]:
+    """Return the given settings that affect these parts of a run, and those that affect nothing."""
+    others = keys_affecting(type(section), ~parts) - keys_affecting(type(section), parts)
+    return section.model_dump(exclude_unset=True, exclude=others)
 
 
 def documents_config(config: Config, output: str) -> Config:
-    """It holds no setting of the second run, so that changing one leaves the documents as they are."""
-    settings = config.model_dump(exclude_unset=True, exclude=_FOR_TOKENS)
-    sources = [source.model_dump(exclude_unset=True, exclude=_SOURCE_FOR_TOKENS) for source in config.sources]
-    return Config.model_validate(settings | {"sources": sources, "save_documents": "only", "output": output})
+    """Return the config of the first run. It lacks the second run's settings, so changing one keeps the documents."""
+    parts = Affects.READING | Affects.CURATION
+    sources = [_settings_for(source, parts) for source in config.sources]
+    own = {"sources": sources, "save_documents": "only", "output": output}
+    return Config.model_validate(_settings_for(config, parts) | own)
 
 
 def tokens_config(config: Config, documents: Folder, output: str) -> Config:
-    """Each source keeps its name, weight and columns, but reads its part of the saved documents."""
+    """Return the config of the second run, in which each source reads its own saved documents, with all columns."""
     files: dict[str, list[StoredFile]] = defaultdict(list)
     for stored in document_files(read_manifest(documents)):
         files[stored.path.removeprefix(f"{DOCUMENTS}/").rsplit("-", 2)[0]].append(stored)
@@ -49,12 +51,11 @@ def tokens_config(config: Config, documents: Folder, output: str) -> Config:
         raise RunError(
             f'{documents.url} holds source "{min(files)}", which the config lacks. Make the documents again.'
         )
-    # A conversation may turn out bad only when its template renders it.
-    may_be_bad = any(source.has_segments for source in config.sources)
-    settings = config.model_dump(
-        exclude_unset=True, exclude=_FOR_DOCUMENTS | (set() if may_be_bad else _FOR_BAD_RECORDS)
-    )
-    return Config.model_validate(settings | {"sources": sources, "output": output})
+    settings = _settings_for(config, Affects.READING | Affects.TOKENS | Affects.LAYOUT)
+    # Saved plain text has no bad records, but a conversation may turn out bad when its template renders it.
+    if not any(source.has_segments for source in config.sources):
+        settings["on_bad_record"] = "fail"
+    return Config.model_validate(settings | {"sources": sources, "save_documents": False, "output": output})
 
 
 def document_files(manifest: Manifest) -> list[StoredFile]:
@@ -62,14 +63,16 @@ def document_files(manifest: Manifest) -> list[StoredFile]:
 
 
 def _kept_columns(folder: Folder, stored: StoredFile, parts: Iterable[str]) -> dict[str, str]:
+    """Return the types of the columns that the sources kept or the steps added."""
     names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
     fields = [field for field in Output(folder).schema_of(stored) if field.name not in ("id", "text", "source", *parts)]
     return {field.name: names.get(field.type, "string") for field in fields}
 
 
 def _reading(source: SourceConfig, paths: list[str], columns: dict[str, str]) -> dict[str, Any]:
-    settings = source.model_dump(exclude_unset=True, include=_SOURCE_FOR_TOKENS | _SOURCE_FOR_BOTH)
-    settings |= settings_to_read(source.model_dump(include={"chat", "prompt", "completion"}))
+    """Return the source's settings for the second run, where it reads these files of saved documents."""
+    settings = {"name": source.name} | _settings_for(source, Affects.TOKENS | Affects.LAYOUT)
+    settings |= settings_to_read(source.model_dump())
     return settings | {"path": paths, "id_field": "id", "keep_columns": list(columns), "column_types": columns}
 
 
@@ -78,6 +81,7 @@ if TYPE_CHECKING:
 else:
     dg = import_extra("dagster", feature="beam_tok.integrations.dagster", extra="dagster")
 
+# These describe the config's tokenizer, so they are reset when the run config gives another.
 _OF_ONE_TOKENIZER = ("revision", "train", "bos", "eos", "pad")
 
 
@@ -94,7 +98,7 @@ def corpus_assets(
     beam_args: Sequence[str] = (),
     **flags: Any,
 ) -> CorpusAssets:
-    """The assets NAME_documents and NAME_tokens, stored in folders of those names below the config's output.
+    """Return the assets NAME_documents and NAME_tokens, stored in folders of those names below the config's output.
 
     `config` and `flags` are those of `load_config`. An asset downstream of either receives a `datasets.Dataset`.
     """
@@ -107,7 +111,7 @@ def corpus_assets(
 
     @dg.asset(name=f"{name}_documents", io_manager_def=_DatasetReader(documents_folder), **shared)
     def documents() -> dg.Output:
-        """The documents after normalizing, filters and deduplication."""
+        """The documents after all curation steps, with the columns that those add."""
         with _as_failure():
             manifest = _make(documents_config(checked, documents_folder.url), workers, beam_args)
         return _output(documents_folder, manifest)
@@ -142,7 +146,7 @@ def _with_choices(config: Config, tokenizer: str | None = None, seq_len: int | N
 
 @contextlib.contextmanager
 def _as_failure() -> Iterator[None]:
-    """Dagster shows a Failure's description as the reason, and doesn't retry a wrong config."""
+    """Raise our errors as Dagster's Failure, whose text its UI shows. A wrong config is not retried."""
     try:
         yield
     except BeamTokError as error:
@@ -150,7 +154,7 @@ def _as_failure() -> Iterator[None]:
 
 
 def _make(config: Config, workers: int | None, beam_args: Sequence[str]) -> Manifest:
-    """Keep the finished work if the input and the settings are the same, and else start anew."""
+    """Run the config. Finished work is kept if the input and the settings are the same, and else overwritten."""
     from beam_tok.runners.launch import run  # listing the assets shouldn't load Beam
 
     try:
@@ -164,7 +168,7 @@ def _make(config: Config, workers: int | None, beam_args: Sequence[str]) -> Mani
 
 
 def _output(folder: Folder, manifest: Manifest, *earlier: Manifest) -> dg.Output:
-    """Drops count from the source on, so they include those of the `earlier` run."""
+    """Return an asset's value and metadata. Its counts of drops include those of the `earlier` run."""
     dropped = sum((Counter(each.totals.dropped) for each in (*earlier, manifest)), Counter[str]())
     totals, tokenizer = manifest.totals, manifest.tokenizer
     rows = totals.sequences if tokenizer else totals.documents_written
@@ -195,7 +199,7 @@ class _DatasetReader(dg.IOManager):
         self._folder = folder
 
     def handle_output(self, context: dg.OutputContext, obj: Manifest) -> None:
-        """The run has written the files itself."""
+        """Do nothing, since the run has written the files itself."""
 
     def load_input(self, context: dg.InputContext) -> Any:
         from beam_tok.integrations.arrow_cache import load_files  # `datasets` is slow to import

@@ -7,6 +7,7 @@ import pytest
 
 from beam_tok.config import load_config
 from beam_tok.config.credentials import separate_access
+from beam_tok.config.values import Condition
 from beam_tok.errors import ConfigError
 from tests.sources.reading import put
 from tests.support import cli
@@ -78,7 +79,7 @@ def test_values_as_typed(override, expected):
     ],
 )
 def test_conditions(text, expected):
-    assert load_config({"filter": {"where": text}}).filter.conditions == [expected]
+    assert list(map(Condition.parse, load_config({"filter": {"where": text}}).filter.where)) == [expected]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def facts_of(release):
     return json.loads((release / "facts.json").read_text())
 
 
-def go_on(release, name, **choices):
+def run_again(release, name, **choices):
     beam_tok.run(CONFIGS[name], output=release / name, workers=1, **choices)
     return Output(release / name)
 
@@ -70,7 +71,7 @@ def test_the_same_command_changes_nothing(release, name, append, caplog):
 def test_a_default_that_has_changed_is_no_other_setting_unless_the_command_names_it(release):
     path = release / "plain/manifest.json"
     path.write_text(path.read_text().replace('"strategy": "concat"', '"strategy": "tight"'))
-    go_on(release, "plain")
+    run_again(release, "plain")
     beam_tok.run(CONFIGS["plain"], output=release / "plain", overrides={"pack.strategy": "tight"})
     with refused(release / "plain", 'pack.strategy was "tight" and is now "concat"'):
         beam_tok.run(CONFIGS["plain"], output=release / "plain", overrides={"pack.strategy": "concat"})
@@ -96,12 +97,12 @@ def test_it_is_not_repaired(release, name):
     Output(release / name).shards()[-1].write_bytes(b"damaged")
     assert all("--overwrite" in problem.fix for problem in beam_tok.verify_output(release / name).problems)
     with refused(release / name, "parquet is damaged or missing"):
-        go_on(release, name)
+        run_again(release, name)
 
 
 def test_a_stopped_run_is_not_resumed(release):
     with refused(release / "stopped", "unfinished"):
-        go_on(release, "stopped")
+        run_again(release, "stopped")
     with refused(release / "stopped", ""):
         beam_tok.prepare(CONFIGS["stopped"], output=release / "stopped")
 
@@ -109,13 +110,13 @@ def test_a_stopped_run_is_not_resumed(release):
 def test_it_is_not_appended_to(release):
     fsspec.filesystem("memory").pipe_file(f"{ROOT}/input/web/c.jsonl", b'{"text": "more"}\n')
     with refused(release / "plain", "c.jsonl is new"):
-        go_on(release, "plain", append=True)
+        run_again(release, "plain", append=True)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_same_config_gives_the_same_rows_today(release, name):
     rows = contents(Output(release / ("mixed" if name == "stopped" else name)))
-    assert contents(go_on(release, name, overwrite=True)) == rows
+    assert contents(run_again(release, name, overwrite=True)) == rows
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -160,7 +161,7 @@ def test_it_is_exported_as_it_was_and_its_export_is_repaired_or_replaced(release
         assert files(folder) == stored
 
 
-def test_a_saved_stream_goes_on(release):
+def test_a_saved_stream_resumes(release):
     facts, stream = facts_of(release), beam_tok.open_dataset(release / "mixed").stream(seed=7, epochs=2)
     stream.load_state_dict(facts["stream_state"])
     assert [row["input_ids"].tolist()[:12] for row in itertools.islice(stream, 5)] == facts["next_rows"]
@@ -170,7 +171,11 @@ def test_its_names_flags_and_keys_are_still_there(release):
     old, new = facts_of(release)["interface"], interface()
     for kind in ("names", "keys"):
         assert set(old[kind]) <= set(new[kind])
-    for kind in ("members", "flags", "parameters"):
+    manual = "".join(page.read_text(encoding="utf-8") for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    for name, members in old["members"].items():  # those that the manual doesn't show are internal
+        shown = {member for member in members if re.search(rf"(?:`|\b{name.lower()}\.){member}\b", manual)}
+        assert shown and shown <= set(new["members"][name]), name
+    for kind in ("flags", "parameters"):
         for name, items in old[kind].items():
             assert set(items) <= set(new[kind][name]), name
     for name, parameters in old["parameters"].items():

@@ -66,6 +66,21 @@ def test_curate_runs_once_in_the_first_asset(config, materialize, tmp_path):
     assert folder(config, "tokens").totals["documents_written"] == 59
 
 
+def test_corpus_steps_run_in_the_first_asset_and_their_columns_reach_the_tokens(config, materialize, tmp_path):
+    top_half = {"percentile": {"column": "stars", "keep_top": 0.5, "into": "rank"}}
+    config["sources"][0]["curate"] = [top_half, {"where": ["rank < 0.9"]}]
+    config["curate"] = [{"repeated_lines": {"max_documents": 1}}, {"dedup": {"method": "exact"}}]
+    config["sources"][1]["to_split"] = "validation"
+    materialize(corpus_assets(config, workers=1))
+    direct, tokens = run_job(**config | {"output": tmp_path / "direct"}), folder(config, "tokens")
+    assert folder(config, "documents").totals["dropped"] == direct.totals["dropped"]
+    assert tokens.manifest["sources"]["web"]["documents_read"] == 16
+    for split in ("train", "validation"):
+        assert tokens.rows(split) == direct.rows(split) != []
+    assert all(0.5 <= rank < 0.9 for row in tokens.rows() for rank in row["rank"] if rank is not None)
+    assert tokens.rows()[0]["rank"][0] is not None
+
+
 def test_two_assets_give_the_rows_of_one_run(config, materialize, tmp_path):
     config["validation"] = {"fraction": 0.2}
     readers = [receiver("corpus_documents"), receiver("corpus_tokens"), receiver("corpus_tokens", "validation")]

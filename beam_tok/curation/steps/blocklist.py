@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 from urllib.parse import unquote
 
 import idna
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from beam_tok.arrays import Ints, Mask
+from beam_tok.config.declarations import IS_PATH
 from beam_tok.config.values import Text
 from beam_tok.curation.columns import as_mask
 from beam_tok.curation.step import Judge, Launch, Outcome, Step, field_column
@@ -214,8 +215,8 @@ class Blocklist(Step):
     name = "blocklist"
     needs_text = False
 
-    domains: Text | None = None
-    values: Text | None = None
+    domains: Annotated[Text | None, IS_PATH] = None
+    values: Annotated[Text | None, IS_PATH] = None
     column: Text = Field(default_factory=lambda given: "id" if given.get("values") else "url")
 
     @model_validator(mode="after")

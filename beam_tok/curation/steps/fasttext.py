@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
+from beam_tok.config.declarations import IS_PATH
 from beam_tok.config.values import Length, Share, Text, Texts
 from beam_tok.curation.columns import texts_of
 from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Step
@@ -108,7 +109,7 @@ class FastText(Step):
     holds_gil = True
     libraries = ("fasttext-community",)
 
-    model: Text
+    model: Annotated[Text, IS_PATH]
     label: Annotated[Texts, Field(min_length=1)]
     min: Share | None = None
     max: Share | None = None

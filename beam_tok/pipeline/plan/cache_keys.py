@@ -1,4 +1,4 @@
-"""The names of cache entries. A name is a digest of all that went into the entry, so any runs may share a cache."""
+"""Cache keys. A key is a digest of everything that went into its entry, so any runs may share a cache."""
 
 import logging
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ import xxhash
 import beam_tok
 from beam_tok.block import PARTS, PLACE, UNMEASURED, Block, Unit
 from beam_tok.config import NormalizeConfig, SourceConfig
+from beam_tok.config.declarations import Affects, Compared, Declaration, values_where
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.columns import utf8_of
 from beam_tok.curation.steps.normalize import Normalize
@@ -21,12 +22,6 @@ from beam_tok.storage import Storage, join, protocol_of
 logger = logging.getLogger(__name__)
 
 _NO_NORMALIZING = Normalize(settings=NormalizeConfig())
-# The unit's fingerprint covers the first line, the steps cover the second, and the third comes after curation.
-_NOT_FOR_READING = {
-    *("path", "dataset", "split", "revision", "data_files", "extensions", "exclude", "block_size", "storage_options"),
-    *("sample", "normalize", "filter", "curate"),
-    *("weight", "max_epochs", "to_split", "sample_limit", "memory"),
-}
 
 
 def _digest(facts: Any) -> str:
@@ -42,8 +37,8 @@ def cache_folder(plan: Plan, storage: Storage) -> Folder | None:
 def checkpoints(plan: Plan, source: str, *, has_main_pass: bool = True) -> list[int]:
     """Return the positions in a source's list at which its blocks are stored, so that no step runs twice.
 
-    That is after the last step with real work before each pass that reads the corpus and, with a cache, at the end.
-    Where there is no such step, reading the source again costs about as much as storing it would.
+    Blocks are stored after the last expensive step before each pass over the corpus. With a cache, they are also
+    stored after the last expensive step of all. Cheap steps are run again, since storing would cost as much.
     """
     found, due = list[int](), 0
     for position, each in enumerate(plan.listed(source).values()):
@@ -55,6 +50,7 @@ def checkpoints(plan: Plan, source: str, *, has_main_pass: bool = True) -> list[
 
 
 def stores_ids(plan: Plan, source: str) -> bool:
+    """Whether a source's ids are stored, for a later pass or for another run."""
     is_text = plan.config.tokenizes and not plan.sources[source].bytes_per_token
     return is_text and bool(plan.config.cache or plan.counts_tokens or plan.regroups)
 
@@ -62,46 +58,58 @@ def stores_ids(plan: Plan, source: str) -> bool:
 def text_folder(plan: Plan, source: str, position: int) -> str:
     """Return where a source's blocks are stored after so many steps. Later steps make no difference to it."""
     labels = list(plan.steps(source))[:position]
-    return f"text/{_digest([_facts(plan, source, labels), plan.config.save_dropped])}"
+    return f"text/{_digest(_facts(plan, source, labels, Affects.READING | Affects.CURATION))}"
 
 
-def _facts(plan: Plan, name: str, labels: Iterable[str]) -> dict[str, Any]:
-    """Return all that decides how a source is read, and what these steps make of it."""
+def _facts(plan: Plan, name: str, labels: Iterable[str], parts: Affects) -> dict[str, Any]:
+    """Return the settings that affect these parts of a source's run, and the keys of these steps.
+
+    A setting that only leads to files, steps or a tokenizer is left out, since the keys hold those.
+    """
+
+    def is_in_key(declaration: Declaration) -> bool:
+        return bool(declaration.affects & parts) and declaration.compared == Compared.BY_VALUE
+
     config, source = plan.config, plan.sources[name]
     read_with = {"block_size", "columns", "bytes_per_token", "holds_mask", "holds_windows", "reading_versions"}
     return {
-        "reading": config.source(name).model_dump(mode="json", exclude=_NOT_FOR_READING),
+        "settings": [values_where(config, is_in_key), values_where(config.source(name), is_in_key)],
+        "has_segments": config.source(name).has_segments,  # such a source has another reader
         "plan": source.model_dump(mode="json", include=read_with),
-        "shared": [config.on_bad_record, config.max_record_size],
         "steps": [source.step_keys[label] for label in labels],
     }
 
 
 def unit_mark(plan: Plan, unit: Unit) -> str:
-    """A web server that gives no version can't tell a later run that its file has changed. Nor can a long list."""
+    """Return the part of a cache key that stands for a unit's input.
+
+    If a later run couldn't tell that a file has changed, the key is for this run alone. That holds for a web server
+    that gives no version, and for the files of a long path list, which are not looked up at launch.
+    """
     files = (span.file for span in unit.spans)
     is_unsure = any(f.version == UNMEASURED or (protocol_of(f.path) == "https" and not f.version) for f in files)
     return _digest([fingerprint(unit), plan.run]) if is_unsure else fingerprint(unit)
 
 
 def block_name(unit: str, part: int, piece_size: int | None) -> str:
-    """Name a block as it is read. Once its columns may fill a block, where it ends depends on the rows' length."""
+    """Return the name of a block as it is read. `piece_size` is given if the rows' length decides where it ends."""
     return f"{unit}-{part}{'' if piece_size is None else f'-{piece_size}'}"
 
 
 def ids_folder(plan: Plan, source: str, tokenizer: TokenizerInfo) -> str:
-    facts = tokenizer.model_dump(mode="json", include={"sha256", "bos_id", "eos_id", "special_tokens", "versions"})
+    """Return where the ids of a source's blocks are stored."""
+    facts = tokenizer.model_dump(mode="json", include={"sha256", "bos_id", "eos_id", "versions"})
     settings = plan.config.source(source)
     if settings.chat and plan.chat:
         facts["chat"] = plan.chat.model_dump(mode="json")
     if settings.fim:
         facts["seed"] = plan.config.seed
     labels = [label for label, step in plan.steps(source).items() if not isinstance(step, CorpusStep)]
-    return f"ids/{_digest([facts, _facts(plan, source, labels)])}"
+    return f"ids/{_digest([facts, _facts(plan, source, labels, Affects.READING | Affects.TOKENS)])}"
 
 
 def ids_name(folder: str, block: Block, source: SourceConfig) -> str:
-    """Named after the very texts, so it holds whatever dedup or a user's pipeline made of the block."""
+    """Return the key of a block's ids. It is a digest of the texts, so it is right whatever any step did to them."""
     utf8, offsets = utf8_of(block.array(PARTS if source.has_parts else "text").cast("large_string"))
     digest = xxhash.xxh3_128((offsets - offsets[0]).data)
     digest.update(utf8[offsets[0] : offsets[-1]].data)
@@ -111,6 +119,7 @@ def ids_name(folder: str, block: Block, source: SourceConfig) -> str:
 
 
 def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
+    """Log how much of each source the cache already holds."""
     if (cache := cache_folder(plan, storage)) is None:
         return
     own: dict[str, set[str]] = {name: set() for name in plan.sources}

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,83 +10,142 @@ import orjson
 import xxhash
 
 from beam_tok.block import UNMEASURED, File, Unit
+from beam_tok.config import Config
+from beam_tok.config.declarations import Affects, Compared, Declaration, values_where
+from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.dependencies import FILE_OF
+from beam_tok.curation.step import Step
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.pipeline.plan.model import Plan, fingerprint
 from beam_tok.pipeline.plan.workspace import Workspace, with_files
-from beam_tok.pipeline.steps import named_steps
+from beam_tok.pipeline.steps import list_steps
 from beam_tok.sources.fields import partition_of
 from beam_tok.sources.fingerprints import Reading, confirmed, decode_readings, encode_readings, stamp_of
 from beam_tok.storage import is_local
 from beam_tok.storage.remote import at_once
 
-# These can't change a shard. What says where files lie is left out too: the files themselves are compared.
-_FREE = ("output", "cache", "dedup", "sources", "normalize", "filter", "curate", "storage_options", "max_bad_share")
-_FREE_IN_SOURCE = (
-    *("name", "path", "path_list", "extensions", "exclude", "gitignore", "data_files"),
-    *("memory", "storage_options"),
-)
-_FREE_IN_TOKENIZER = ("path", "revision", "engine", "chat_template", "chat_date")
-_FREE_IN_FILTER: Any = {"custom": {"__all__": {"unwatched"}}}
 _ARGUMENT = re.compile(rf"{FILE_OF}filter\.custom\.(\d+)\.args\.([^. ]+)")
 _COMMIT = re.compile(r"(?<=@)[0-9a-f]{40}(?=/)")
 
 
-def flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each value in nested dictionaries, with its dotted key."""
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from flat(item, f"{prefix}.{key}" if prefix else key)
-    else:
-        yield prefix, value
+class Difference(NamedTuple):
+    key: str  # dotted, as the user writes it
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {_shown(self.before)} and is now {_shown(self.after)}"
 
 
-def settings_that_matter(plan: Plan, sources: Iterable[str]) -> dict[str, Any]:
-    config = plan.config
-    settings = config.model_dump(mode="json", exclude=set(_FREE))
-    settings["tokenizer"] = config.tokenizer.model_dump(mode="json", exclude=set(_FREE_IN_TOKENIZER))
-    dedup = config.deduplication
-    settings["dedup"] = dedup.method if dedup else "none"
-    settings["dedup.within"] = dedup and dedup.within
-    settings["dedup.threshold"] = dedup.similarity if dedup and dedup.method == "near" else None
-    for name in sources:
-        source = config.source(name)
-        settings[f"sources.{name}"] = source.model_dump(mode="json", exclude=set(_FREE_IN_SOURCE))
-        settings[f"sources.{name}"]["extract"] = source.extract or "none"
-        filters = config.filter_for(source)
-        settings[f"sources.{name}"]["filter"] = filters.model_dump(mode="json", exclude=_FREE_IN_FILTER)
-        settings[f"sources.{name}"]["normalize"] = config.normalize_for(source).model_dump(mode="json")
-        steps = named_steps(config.curate_for(source))
-        settings[f"sources.{name}"]["curate"] = [step.title for step in steps]
-        for number, step in enumerate(steps):
-            settings[f"sources.{name}.curate.{number}.{step.title}"] = step.model_dump(mode="json")
-        for custom in filters.custom:
-            settings[f"the code of the filter {custom.path}"] = plan.filter_code[custom.path]
-    if plan.judges_together:
-        settings["the order of the sources"] = list(sources)
-    settings["a pipeline of your own"] = plan.is_users_pipeline
-    return dict(flat(settings))
+def _shown(value: Any) -> str:
+    return "not set" if value is None else orjson.dumps(value).decode()[:100]
+
+
+def differences(before: Any, after: Any, keys: tuple[str, ...] = ()) -> Iterator[Difference]:
+    """Yield the innermost places where two nested JSON values differ."""
+    if isinstance(before, dict) and isinstance(after, dict) and (not keys or before.keys() == after.keys()):
+        for key in before | after:
+            yield from differences(before.get(key), after.get(key), (*keys, key))
+    elif _is_list_of_sections(before) and _is_list_of_sections(after) and len(before) == len(after):
+        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+            yield from differences(old, new, (*keys, str(index)))
+    elif before != after:
+        yield Difference(".".join(keys), before, after)
+
+
+def _is_list_of_sections(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _is_compared_by_value(declaration: Declaration) -> bool:
+    return bool(declaration.affects) and declaration.compared != Compared.BY_RESULT
+
+
+def _is_compared_as_steps(declaration: Declaration) -> bool:
+    return Affects.CURATION in declaration.affects and declaration.compared == Compared.BY_RESULT
+
+
+def _settings(config: Config, sources: Iterable[str], is_wanted: Callable[[Declaration], bool]) -> dict[str, Any]:
+    """Return the wanted settings of the config and of these sources."""
+    by_source = {name: values_where(config.source(name), is_wanted) for name in sources}
+    return values_where(config, is_wanted) | {"sources": by_source}
+
+
+def step_settings(step: Step) -> list[Any]:
+    """Return a step's kind, and those of its settings that can change its results."""
+    return [type(step).__name__, values_where(step, lambda each: bool(each.affects), Declaration(Affects.CURATION))]
+
+
+def _steps(config: Config, sources: Collection[str]) -> dict[str, list[Any]]:
+    """Return the curation steps that each of these sources passes. Other steps are compared by their settings."""
+    by_source: dict[str, list[Any]] = {name: [] for name in sources}
+    for each in (each for each in list_steps(config) if each.step.curates):
+        spanned = [name for name in each.sources if name in by_source]
+        # A corpus step's results depend on all sources that it spans, and they are stored under its name.
+        scope = [each.name, sorted(spanned)] if isinstance(each.step, CorpusStep) else []
+        for name in spanned:
+            by_source[name].append([*step_settings(each.step), *scope])
+    return by_source
+
+
+def changed_config(old: Config, new: Config) -> list[Difference]:
+    """Return the changed settings that can change a shard, for the sources that both configs have.
+
+    Settings that only lead to steps count if the steps differ, however they are written. Those that only lead to
+    files are left out, and the caller compares the files.
+    """
+    sources = [source.name for source in old.sources if source.name in {each.name for each in new.sources}]
+    found = list(differences(*(_settings(config, sources, _is_compared_by_value) for config in (old, new))))
+    # Dropped documents are saved with a column of details as soon as the config has a `curate`.
+    has_details = [
+        config.save_dropped and any(config.curate_for(config.source(n)) for n in sources) for config in (old, new)
+    ]
+    if _steps(old, sources) != _steps(new, sources) or has_details[0] != has_details[1]:
+        found += differences(*(_settings(config, sources, _is_compared_as_steps) for config in (old, new)))
+        if not found:  # a new source has a corpus step of its own, which takes the name of an earlier one
+            names = [[each.name for each in list_steps(config) if each.step.curates] for config in (old, new)]
+            found.append(Difference("the list of steps", *names))
+    return found
+
+
+def settings_that_matter(plan: Plan) -> list[Any]:
+    """Return the settings and steps of a plan that `changed_settings` compares, as JSON values."""
+    config, sources = plan.config, list(plan.sources)
+    return [_settings(config, sources, _is_compared_by_value), _steps(config, sources), _other_facts(plan, sources)]
+
+
+def _other_facts(plan: Plan, sources: list[str]) -> dict[str, Any]:
+    """Return what can change the shards of these sources, beside settings and files."""
+    titles = {step.title for name in sources for step in plan.steps(name).values()}
+    facts: dict[str, Any] = {
+        f"the code of the filter {title}": digest for title, digest in plan.filter_code.items() if title in titles
+    }
+    if plan.judges_together and len(sources) > 1:
+        facts["the order of the sources"] = sources
+    return facts | {"a pipeline of your own": plan.is_users_pipeline}
 
 
 def tokenizer_facts(info: TokenizerInfo) -> dict[str, Any]:
-    facts = info.model_dump(include={"sha256", "bos_id", "eos_id", "pad_id", "engine", "versions"})
-    return dict(flat(facts, "tokenizer"))
+    """Return what the tokenizer's settings led to, by dotted keys."""
+    facts = info.model_dump(include={"sha256", "bos_id", "eos_id", "pad_id", "engine"})
+    facts |= {f"versions.{library}": version for library, version in info.versions.items()}
+    return {f"tokenizer.{key}": value for key, value in facts.items()}
 
 
 def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, *, appending: bool) -> list[str]:
-    """One phrase for each setting that would make new shards differ from the old ones."""
-    gone = [f'source "{name}" is gone' for name in old.sources if name not in new.sources]
+    """Return one phrase for each change that would make new shards differ from the old ones."""
+    phrases = [f'source "{name}" is gone' for name in old.sources if name not in new.sources]
     if old.chat and new.chat:
         facts = {
             "templates": "the chat template",
             "variables": "a token of the chat template",
             "date": "tokenizer.chat_date",
         }
-        gone += [
+        phrases += [
             f"{shown} has changed" for key, shown in facts.items() if getattr(old.chat, key) != getattr(new.chat, key)
         ]
-    before = settings_that_matter(old, [each.name for each in old.config.sources if each.name in new.sources])
-    after = settings_that_matter(new, [each.name for each in new.config.sources if each.name in old.sources])
+    before = _other_facts(old, [each.name for each in old.config.sources if each.name in new.sources])
+    after = _other_facts(new, [each.name for each in new.config.sources if each.name in old.sources])
     if old_tokenizer and new.tokenizer:
         before |= tokenizer_facts(old_tokenizer)
         after |= tokenizer_facts(new.tokenizer)
@@ -94,20 +153,26 @@ def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, 
         before["tokenizer.path"], after["tokenizer.path"] = (
             plan.tokenizer and plan.tokenizer.name for plan in (old, new)
         )
-    if before["on_bad_record"] == "fail":  # then no finished block met a bad record, and leniency changes none
-        before["on_bad_record"] = after["on_bad_record"]
-        before["max_record_size"] = max(before["max_record_size"], after["max_record_size"])
-    if appending and new.has_loss_mask > old.has_loss_mask:  # the mask is the obstacle; it also changes this default
-        before["pack.strategy"] = after["pack.strategy"]
-    settings = [
-        changed(key, before, after)
-        for key in before | after
-        if before.get(key) != after.get(key) and not (appending and key.endswith(".revision"))
-    ]
-    return gone + settings or list(dict.fromkeys(_changed_dependencies(old, new)))
+    found = [*changed_config(old.config, new.config), *differences(before, after)]
+    phrases += [str(each) for each in found if not _is_allowed(each, old, new, appending=appending)]
+    return phrases or list(dict.fromkeys(_changed_dependencies(old, new)))
+
+
+def _is_allowed(change: Difference, old: Plan, new: Plan, *, appending: bool) -> bool:
+    """Whether this change leaves the finished shards valid, although its setting could change them."""
+    if change.key == "on_bad_record":
+        return old.config.on_bad_record == "fail"  # then no finished block has met a bad record
+    if change.key == "max_record_size":
+        return old.config.on_bad_record == "fail" and change.after > change.before
+    if change.key == "pack.strategy":  # a new mask changes its default, and the error should name the mask
+        return appending and new.has_loss_mask > old.has_loss_mask
+    if change.key.endswith(".extract"):
+        return {change.before, change.after} == {None, "none"}
+    return appending and change.key.endswith(".revision")
 
 
 def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
+    """Yield a phrase for each file, module or library that a step or a reader uses, and that has changed."""
     for name, source in old.sources.items():
         before, after = source.depends_on, new.sources[name].depends_on
         filters = new.config.filter_for(new.config.source(name)).custom
@@ -117,7 +182,7 @@ def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
             if before.get(fact) == after.get(fact) or is_newly_used:
                 continue
             if not fact.startswith(FILE_OF):
-                yield changed(fact, before, after)
+                yield str(Difference(fact, before.get(fact), after.get(fact)))
             elif not (argument := _ARGUMENT.match(fact)):
                 yield f"{fact} has changed"
             elif argument.groups() not in unwatched:
@@ -125,14 +190,6 @@ def _changed_dependencies(old: Plan, new: Plan) -> Iterator[str]:
                     f"{fact} has changed (if the filter only writes there, "
                     f"set filter.custom.{argument[1]}.unwatched: [{argument[2]}])"
                 )
-
-
-def changed(key: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    return f"{key} was {_shown(before.get(key))} and is now {_shown(after.get(key))}"
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else orjson.dumps(value).decode()[:100]
 
 
 class InputChanges(NamedTuple):
@@ -148,7 +205,7 @@ def _differs(old: File, new: File) -> bool:
 
 
 def changed_input(old: Iterable[File], new: Iterable[File]) -> InputChanges:
-    """A Hub file that is still there at a later commit counts as the same: the plan goes on with the old commit."""
+    """Compare two lists of files. A Hub file's commit is ignored, since a resumed run keeps reading the old commit."""
     before, after = ({_COMMIT.sub("", file.path): file for file in files} for files in (old, new))
     return InputChanges(
         changed=[file for path, file in before.items() if path in after and _differs(file, after[path])],
@@ -161,6 +218,8 @@ _FOLDER = "readings"
 
 
 class StoredReadings(NamedTuple):
+    """The checksums of what a worker read for a unit, and the files' stamps at that time."""
+
     path: str  # in the output
     unit: Unit
     readings: list[Reading]
@@ -170,7 +229,10 @@ class StoredReadings(NamedTuple):
 
 
 def store_readings(workspace: Workspace, made_from: str, readings: list[Reading]) -> None:
-    """The file is named after its content, so a later reading of a replaced input never hides an earlier one."""
+    """Store the checksums of what was read for a unit.
+
+    The entry's name is a digest of its content, so reading a replaced input never overwrites the earlier record.
+    """
     if readings:
         content = encode_readings(readings)
         name = f"{_FOLDER}/{made_from}-{xxhash.xxh3_64_hexdigest(content)}"
@@ -198,7 +260,7 @@ def find_replaced(
 ) -> tuple[set[str], list[StoredReadings]]:
     """Return the files that no longer hold what was read from them, and the readings of touched files that still do.
 
-    Only touched files are read, and none of those that are `known` to differ.
+    A file is touched if its stamp has changed. Only those are read, and none that is already `known` to differ.
     """
 
     def is_touched(stored: StoredReadings) -> bool:
@@ -255,7 +317,7 @@ def find_moved(changes: InputChanges) -> dict[str, File]:
 
 
 def with_moved_files(unit: Unit, moved: Mapping[str, File]) -> Unit:
-    """The unit keeps its fingerprint, by which its receipts and cache entries are found."""
+    """Return the unit with the new paths. It keeps its fingerprint, which names its receipts and cache entries."""
     if not any(span.file.path in moved for span in unit.spans):
         return unit
     return replace(with_files(unit, moved), first_fingerprint=fingerprint(unit))

@@ -26,11 +26,12 @@ logger = logging.getLogger(__name__)
 
 
 def kept_name(field: str) -> str:
+    """Return the name of a kept field in the output, which is changed if it clashes with one of our columns."""
     return f"original_{field}" if field.lower() in OUR_COLUMNS or field.startswith("_") else field
 
 
 def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
-    """Each field that the source's steps read from its records, and the setting that names it."""
+    """Return each field that the source's steps read from its records, and the setting that names it."""
     fields: dict[str, str] = {}
     added: set[str] = set()
     for step in curation_steps(config, source).values():
@@ -43,7 +44,7 @@ def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
 
 
 def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
-    """The types of the kept columns, followed by those that steps add. One source may keep what another's step adds."""
+    """Return the types of the kept columns, then of those that steps add. One source may keep what another adds."""
     types = dict(kept)
     for source in config.sources:
         taken = {*(kept_name(field).lower() for field in source.keep_columns), *OUR_COLUMNS, DETAIL, KEEPER, "drop"}
@@ -60,9 +61,9 @@ def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
 
 
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
-    """Each field that the source's records must have, and the setting that names it."""
+    """Return each field that the source's records must have, and the setting that names it."""
     others = step_fields(config, source)
-    # A column whose type is given may be too rare for the launch to see.
+    # A column whose type is given may be too rare to be in the sample.
     others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
     if source.id_field and source.id_field != "id":  # records without the usual id get a hash
         others[source.id_field] = "id_field"
@@ -71,7 +72,7 @@ def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
 
 
 def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> dict[str, tuple[Column, ...]]:
-    """`seen` holds, for each source and field, the types of the values that the launch saw."""
+    """Return the columns to read for each source. `seen` holds the sampled types, by source and field."""
     types: dict[str, set[str]] = {}
     for source in config.sources:
         for condition in (each for step in curation_steps(config, source).values() for each in step.tested):
@@ -94,7 +95,7 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
     columns = {}
     for source in config.sources:
         own = {kept_name(field): field for field in source.keep_columns}
-        # Every source has them all; one that neither keeps nor adds a column has nulls in it.
+        # All sources have the same columns. A source that neither keeps nor adds one has nulls in it.
         kept = [Column(name, own.get(name), type) for name, type in written.items()]
         steps = curation_steps(config, source).values()
         fields = step_fields(config, source)
@@ -105,7 +106,7 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
 
 
 def with_max_tokens(config: Config) -> Config:
-    """Where `overflow` is to drop or split and no limit is given, a document must fit a row."""
+    """Set `max_tokens` to the length of a row, if `overflow` is drop or split and no limit is given."""
     tokenizer = config.tokenizer
     if tokenizer.overflow == "truncate" or tokenizer.max_tokens or not config.tokenizes:
         return config
@@ -142,7 +143,7 @@ def check_masks(plan: Plan) -> None:
 
 
 def obstacles_to_appending(old: Plan, new: Plan) -> list[str]:
-    """A plain source may join a masked output, but nothing that is there can gain a mask or windows."""
+    """Return why masks or windows prevent an append. Plain text may join a masked output, but not the reverse."""
     obstacles = []
     for name, source in new.sources.items():
         before = old.sources.get(name)
@@ -157,6 +158,7 @@ _MESSAGES, _FIELDS = "messages", "fields"
 
 
 def check_parts(plan: Plan) -> None:
+    """Raise an error if a step or a column's name doesn't suit a source of conversations or prompts."""
     config = plan.config
     for source in (source for source in config.sources if source.has_parts):
         for step in plan.steps(source.name).values():
@@ -176,7 +178,7 @@ def check_parts(plan: Plan) -> None:
 
 
 def saved_types(config: Config) -> dict[str, pa.DataType]:
-    """The saved documents of all sources share one schema."""
+    """Return the columns in which saved documents hold conversations and prompts. All sources share them."""
     has_chat = any(source.chat for source in config.sources)
     types = dict.fromkeys((_MESSAGES, TOOLS, VARIABLES), pa.large_string()) if has_chat else {}
     if fields := sorted({field for s in config.sources if s.prompt is not None for field in text_fields(s)}):
@@ -200,7 +202,7 @@ def with_saved_parts(documents: pa.Table, config: Config) -> pa.Table:
 
 
 def reading_saved_parts(source: SourceConfig, origins: list[dict[str, Any]]) -> SourceConfig:
-    """Unless the source says what its text is, saved conversations and prompts are read as what they were."""
+    """Set a source to read saved conversations or prompts as such, unless it says itself what its text is."""
     if source.has_segments or source.template is not None or "text_field" in source.model_fields_set or not origins:
         return source
     first, *others = map(settings_to_read, origins)
@@ -214,6 +216,7 @@ def reading_saved_parts(source: SourceConfig, origins: list[dict[str, Any]]) -> 
 
 
 def settings_to_read(origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that read the saved conversations or prompts of a source that had these settings."""
     if chat := origin.get("chat"):
         # The saved messages already hold the system prompt. A kept column of that name has not been curated.
         return {"chat": ChatConfig.model_validate({**chat, "field": _MESSAGES, "system_field": ""})}

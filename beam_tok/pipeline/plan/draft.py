@@ -12,8 +12,8 @@ from beam_tok.errors import ConfigError
 from beam_tok.output.folder import CACHE, Folder, digest_of
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.output.ownership import RunRecord
-from beam_tok.pipeline.plan import step_files as pages
 from beam_tok.pipeline.plan import stored_tokens
+from beam_tok.pipeline.plan.changes import step_settings
 from beam_tok.pipeline.plan.columns import (
     check_masks,
     check_parts,
@@ -23,7 +23,14 @@ from beam_tok.pipeline.plan.columns import (
     with_max_tokens,
 )
 from beam_tok.pipeline.plan.model import Draft, Found, Plan, SourcePlan, cut_units, default_block_size, text_size
-from beam_tok.pipeline.plan.step_files import StepFiles, filter_code
+from beam_tok.pipeline.plan.step_files import (
+    StepFiles,
+    block_size_for,
+    filter_code,
+    reading_versions,
+    text_share,
+    with_extractor,
+)
 from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps, named_steps
 from beam_tok.sources.conversations import reader_class, with_chat_field
 from beam_tok.sources.fields import Column
@@ -43,13 +50,16 @@ from beam_tok.tokens.resolve import resolve_tokenizer
 logger = logging.getLogger(__name__)
 
 _SHORT_RECORD = 1000  # bytes
-_GLANCE_SIZE = 1_500_000
-_MARGIN = 1.1  # a unit a little under its block size gives one shard; a little over, a tiny second one
+_SAMPLE_SIZE = 1_500_000
+_MARGIN = 1.1  # sizes are overestimated, since a unit just over its block size would give a tiny second shard
 
 
 @one_commit_each()
 def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokenizer: bool = True) -> Draft:
-    """`record_groups` marks a user's own pipeline: a source with no path is then fed by it, in that many units."""
+    """List and sample the input, load the tokenizer, prepare the steps, and return the plan that follows from them.
+
+    `record_groups` is given for a user's own pipeline, which then feeds each source without a path, in that many units.
+    """
     config, access, stored = settle_config(config, record_groups)
     code = filter_code(config)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
@@ -59,7 +69,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
     found, seen, settled = {}, {}, {}
     for source in config.sources:
         name = source.name
-        settled[name], found[name], seen[name] = _look_at(source, config, access, stored.get(name))
+        settled[name], found[name], seen[name] = _sample_source(source, config, access, stored.get(name))
     config = config.model_copy(update={"sources": tuple(settled.values())})
     all_outputs = [output for each in stored.values() for output in each]
     tokenizer_files, tokenizer = _tokenizer(config, access, all_outputs) if config.tokenizes else (None, None)
@@ -78,7 +88,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
     units: list[Unit] = []
     sources = {}
     for source in config.sources:
-        default_size = pages.block_size_for(source, default_block_size(input_size))
+        default_size = block_size_for(source, default_block_size(input_size))
         block_size = source.block_size or config.block_size or default_size
         if files := found[source.name].files:
             own = cut_units(files, source, found[source.name].expansion, block_size)
@@ -86,7 +96,7 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
             own = [Unit(source.name, number, (), 0) for number in range(record_groups or 0)]
         units += own
         parts = stored_tokens.parts_read(source, stored.get(source.name, []))
-        facts, reading_versions = step_files.dependencies_of(source), pages.reading_versions(files, source)
+        facts, versions = step_files.dependencies_of(source), reading_versions(files, source)
         sources[source.name] = SourcePlan(
             units=len(own),
             size=sum(unit.size for unit in own),
@@ -98,12 +108,12 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
             else None,
             holds_mask=any(part.masks_loss for part in parts),
             holds_windows=any(part.has_windows for part in parts),
-            depends_on={fact: value for own in facts.values() for fact, value in own.items()} | reading_versions,
+            depends_on={fact: value for own in facts.values() for fact, value in own.items()} | versions,
             step_keys={
-                label: digest_of(repr([step.identity, code.get(step.title), facts[label]]).encode())[:32]
+                label: digest_of(repr([step_settings(step), code.get(step.title), facts[label]]).encode())[:32]
                 for label, step in curation_steps(config, source).items()
             },
-            reading_versions=reading_versions,
+            reading_versions=versions,
             step_files=step_files.files_of(source),
         )
     plan = Plan(
@@ -140,9 +150,8 @@ def _with_sources(config: Config, record_groups: int | None) -> Config:
             continue
         if not record_groups:
             raise ConfigError(f'Source "{source.name}" has no path or dataset. Give it one.')
-        if whole := [step.title for step in deciding_steps(list_steps(config)).values()] + ["limit"] * bool(
-            source.limit
-        ):
+        titles = [step.title for step in deciding_steps(list_steps(config)).values()]
+        if whole := [*titles, *(["limit"] if source.limit else [])]:
             raise ConfigError(
                 f"{whole[0]} needs to read the corpus ahead, which records from a pipeline don't allow. "
                 "Write them with save_documents: only, and run again on that output."
@@ -155,7 +164,7 @@ def _with_sources(config: Config, record_groups: int | None) -> Config:
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """Workers may run in another folder."""
+    """Make the paths that workers write to absolute, since they may run in another folder."""
     tokenizer = config.tokenizer
     if tokenizer.train and tokenizer.path:
         tokenizer = tokenizer.model_copy(update={"path": absolute(tokenizer.path)})
@@ -169,7 +178,10 @@ def _as_cards_say(config: Config, access: Access, stored: Mapping[str, stored_to
 
 
 def watch_beside(config: Config, access: Access, files: Iterable[list[File]]) -> Watch:
-    """In a folder that a filter names, the input is compared on its own, and our own files change as the run goes."""
+    """Return a `Watch` for the files that steps name.
+
+    In a folder, it skips the input, which is compared separately, and our own files, which change during the run.
+    """
     inputs = {file.path for each in files for file in each}
     output = Folder(str(config.output), access.storage)
     ours = functools.cache(lambda: set(map(output.url_of, RunRecord.read(output).paths())))
@@ -180,10 +192,10 @@ def watch_beside(config: Config, access: Access, files: Iterable[list[File]]) ->
     return Watch(access.storage, passes_over)
 
 
-def _look_at(
+def _sample_source(
     source: SourceConfig, config: Config, access: Access, stored: stored_tokens.Outputs | None
 ) -> tuple[SourceConfig, Found, Mapping[str, set[str]]]:
-    """List a source's files, and see which types its fields hold. They settle its default for `extract`."""
+    """List and sample a source's files. Return it with its defaults set, the files, and the types of its fields."""
     storage = access.source(source.name)
     if stored:
         found = stored_tokens.stored_files(source, stored)
@@ -198,12 +210,12 @@ def _look_at(
     columns = tuple(Column(field, field, "string") for field in named)
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
-    seen = sample_files(files, reader, named, _GLANCE_SIZE)
+    seen = sample_files(files, reader, named, _SAMPLE_SIZE)
     restart_warnings(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
     record_size = seen.text_size / max(len(seen.records), 1)
-    source = pages.with_extractor(source, files, seen)
-    share = pages.text_share(source, reader, seen)
+    source = with_extractor(source, files, seen)
+    share = text_share(source, reader, seen)
     return source, Found(files, skipped, expansion, record_size, passed_over, share), seen.types
 
 
@@ -224,6 +236,7 @@ def _check_encoding(
 def _tokenizer(
     config: Config, access: Access, stored: stored_tokens.Outputs
 ) -> tuple[TokenizerFiles | None, TokenizerInfo | None]:
+    """Load the given tokenizer, or else that of the stored tokens. Both results are None if there is none yet."""
     settings = config.tokenizer
     inherits = bool(stored) and not settings.path
     if inherits:
@@ -234,7 +247,7 @@ def _tokenizer(
             raise ConfigError("A trained tokenizer can't parse special tokens. Set tokenizer.special_tokens: text.")
         return None, None
     before = [output.tokenizer for output in stored]
-    # Stored tokens need the very file that made them, even if it lacks tokens that its settings declare.
+    # Stored tokens need exactly the file that made them, even if it lacks tokens that its settings declare.
     if settings.add_tokens or _renders_chat(config) or digest_of(files.content) not in [t.sha256 for t in before]:
         is_plain = not (_renders_chat(config) or any(source.has_segments for source in config.sources))
         files = with_tokens(files, settings.add_tokens, for_plain_text=is_plain)

@@ -52,13 +52,13 @@ class SourcePlan(Stored):
 
 
 class Plan(Stored):
-    """All that workers need but the units, which are stored in pages beside it."""
+    """Everything that workers need, apart from the units, which are stored in pages beside it."""
 
     format_version: int = WORK_VERSION  # under this name, so that older releases refuse a newer plan too
     run: str = ""
     first_page: int = 0  # the pages before it list the units as they were before their files were moved
-    pages: int = 0  # the number of the next one
-    page_digests: dict[int, str] = Field(default_factory=dict)  # the first release kept none
+    pages: int = 0  # the number of the next page
+    page_digests: dict[int, str] = Field(default_factory=dict)  # by the pages' numbers
     settings: dict[str, Any]  # the config, without secrets or storage options
     sources: dict[str, SourcePlan]
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
@@ -67,10 +67,10 @@ class Plan(Stored):
     is_users_pipeline: bool
     inherits_cut_documents: bool
     chat: Chat | None = None  # None if the run renders no conversations
-    has_short_records: bool  # then Python's cost for each record outweighs the tokenizer's
+    has_short_records: bool  # whether handling records in Python costs more than tokenizing them
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Copy the fields alone, since what was derived from them may not hold for the copy."""
+        """Copy only the fields, since the cached properties may be wrong for the copy."""
         return self.model_construct(
             **{name: getattr(self, name) for name in type(self).model_fields} | dict(update or {})
         )
@@ -80,7 +80,7 @@ class Plan(Stored):
         return Config.model_validate(self.settings)
 
     def masks_loss(self, name: str) -> bool:
-        """Whether a source's ids come with a loss mask. All that follows from a mask is decided by this."""
+        """Whether a source's ids come with a loss mask. Every decision about masks starts from this."""
         return self.sources[name].holds_mask or self.config.source(name).has_parts
 
     @property
@@ -137,7 +137,7 @@ class Plan(Stored):
 
     @property
     def append_obstacles(self) -> list[str]:
-        """The steps because of which new files would change the old shards."""
+        """The titles of the steps that prevent an append, since new files would change their earlier decisions."""
         return [step.title for step in self.deciding.values() if not step.allows_append]
 
     @property
@@ -174,34 +174,39 @@ class Plan(Stored):
         )
 
     def origin_of(self, key: BlockKey) -> int:
-        """A number for a block that follows the order of the corpus."""
+        """Return a number for a block that rises in the order of the sources, their units and their blocks."""
         return (list(self.sources).index(key.source) << 50) + (key.unit << _PART_BITS) + key.part
 
     @property
     def blocks(self) -> int:
-        """An estimate: a unit that can't be split may give many."""
+        """The estimated number of blocks. A unit that can't be split may give many."""
         return sum(max(source.units, source.size // source.block_size) for source in self.sources.values())
 
     @cached_property
-    def _stretches(self) -> list[tuple[int, str, int]]:
-        """Runs of one source's units, in the order in which they came: the first one's turn, source and number."""
-        stretches, turn, before = [], 0, dict[str, int]()
+    def _unit_groups(self) -> list[tuple[int, str, int]]:
+        """The groups of units that each launch added for each source, in order.
+
+        A group is given by its first unit: that unit's position among all units, its source, and its own number.
+        """
+        groups, position, before = [], 0, dict[str, int]()
         for units in (*self.appends, {name: source.units for name, source in self.sources.items()}):
             for name in (name for name in units if units[name] > before.get(name, 0)):
-                stretches.append((turn, name, before.get(name, 0)))
-                turn += units[name] - before.get(name, 0)
+                groups.append((position, name, before.get(name, 0)))
+                position += units[name] - before.get(name, 0)
             before = units
-        return stretches
+        return groups
 
     def number_of(self, key: BlockKey) -> int:
         """Return a block's number for corpus steps. Unlike in `origin_of`, appended blocks come after all others."""
-        turn, _, first = max(each for each in self._stretches if each[1] == key.source and each[2] <= key.unit)
-        return (turn + key.unit - first << _PART_BITS) + key.part
+        position, _, first = max(each for each in self._unit_groups if each[1] == key.source and each[2] <= key.unit)
+        return (position + key.unit - first << _PART_BITS) + key.part
 
     def key_of(self, number: int) -> BlockKey:
         unit = number >> _PART_BITS
-        turn, source, first = self._stretches[bisect.bisect_right(self._stretches, unit, key=lambda each: each[0]) - 1]
-        return BlockKey(source, first + unit - turn, number % (1 << _PART_BITS))
+        position, source, first = self._unit_groups[
+            bisect.bisect_right(self._unit_groups, unit, key=lambda each: each[0]) - 1
+        ]
+        return BlockKey(source, first + unit - position, number % (1 << _PART_BITS))
 
 
 @dataclass(frozen=True)
@@ -237,23 +242,24 @@ _SMALLEST_RANGE = 4096
 
 
 def default_block_size(input_size: int) -> int:
-    """Doubles as the input does, so that a large corpus doesn't become millions of shards."""
+    """Return a size that grows with the input, so that a large corpus doesn't become millions of shards."""
     doublings = math.ceil(math.log2(max(input_size / _GROWS_PAST, 1)))
     return int(min(DEFAULT_BLOCK_SIZE * 2**doublings, LARGEST_DEFAULT_BLOCK_SIZE))
 
 
 def text_size(file: File, expansion: float) -> int:
+    """Estimate the bytes of text in a file. `expansion` is the sample's ratio of text to stored bytes."""
     if file.members:  # the start of an archive may hold none of its text
         is_plain = (file.format, file.compression) == ("tar", "none")
         return int(file.size * max(expansion, 0.05 if is_plain else COMPRESSION_RATIO))
     if has_lines(file):
         return int(file.size * (min(max(expansion, 0.05), 1) if file.compression == "none" else COMPRESSION_RATIO))
-    if file.compression != "none":  # read-ahead hides the ratio from a short look
+    if file.compression != "none":  # the decompressor reads ahead, so a small sample understates the ratio
         return int(file.size * max(expansion, COMPRESSION_RATIO))
     return int(file.size * expansion)
 
 
-def _splits(file: File, source: SourceConfig) -> bool:
+def _can_be_split(file: File, source: SourceConfig) -> bool:
     format = FORMATS.get(file.format)
     if format is None or file.download or file.compression != "none" or file.version == UNMEASURED:
         return False
@@ -270,7 +276,7 @@ def _groups(
         if group and (group_size + size > block_size or len(group) == _FILES_IN_UNIT):
             yield group, group_size
             group, group_size = [], 0
-        if size <= block_size or not _splits(file, source):
+        if size <= block_size or not _can_be_split(file, source):
             group.append(Span(file))
             group_size += size
             continue
@@ -290,7 +296,7 @@ def cut_units(files: list[File], source: SourceConfig, expansion: float, block_s
 
 
 def _encode_span(span: Span) -> tuple[Any, ...]:
-    """Only an archive has a last item for its members, so that other units keep their fingerprints."""
+    """Return a span as JSON values. Only the span of an archive has a last item, for the choice of its members."""
     *file, members, _ = span.file
     return (*file, span.start, span.end, *([tuple(members)] if isinstance(members, Members) else []))
 

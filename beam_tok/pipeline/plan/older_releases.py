@@ -14,7 +14,7 @@ from beam_tok.output.folder import CARD, MANIFEST, TOKENIZER, Folder, digest_of
 from beam_tok.output.manifest import Manifest
 from beam_tok.output.ownership import manifest_if_sound
 from beam_tok.pipeline.plan import stored_tokens
-from beam_tok.pipeline.plan.changes import changed, changed_input, flat
+from beam_tok.pipeline.plan.changes import changed_config, changed_input
 from beam_tok.pipeline.plan.draft import settle_config, watch_beside
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.step_files import StepFiles, filter_code
@@ -26,10 +26,6 @@ from beam_tok.tokens.added_tokens import with_tokens
 from beam_tok.tokens.files import fetch_tokenizer
 
 logger = logging.getLogger(__name__)
-
-# These can't change a shard, or only say where files lie; the files themselves are compared.
-_FREE = ("output.", "cache.", "storage_options.", "max_bad_share.", "tokenizer.path.", "tokenizer.revision.")
-_FREE_IN_SOURCE = ("path", "path_list", "exclude", "revision", "memory", "storage_options")
 
 
 class OlderOutput(NamedTuple):
@@ -85,32 +81,26 @@ def finished_by_older_release(given: Config) -> OlderOutput | None:
     return OlderOutput(folder.url, old.run, access, manifest)
 
 
-def _by_key(settings: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """Return the settings that can change a shard, by their dotted keys. `names` are those of the sources."""
-    sources = {
-        name: {key: value for key, value in source.items() if key not in _FREE_IN_SOURCE}
-        for name, source in zip(names, settings["sources"], strict=True)
-    }
-    values = {key: own for key, own in flat({**settings, "sources": sources}) if not f"{key}.".startswith(_FREE)}
-    # A section such as `mix: {}` has an effect by being there, whatever it holds.
-    return values | {key.rpartition(".")[0]: "set" for key in values if "." in key}
+def _keys_in(value: Any, above: str = "") -> Iterator[str]:
+    """Yield the dotted key of every section and setting, with each source under its name."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, item in items:
+        dotted = f"{above}{item['name'] if above == 'sources.' else key}"
+        yield dotted
+        yield from _keys_in(item, f"{dotted}.")
 
 
 def _changed_settings(old: Plan, manifest: Manifest, given: Config, config: Config) -> Iterator[str]:
-    """A setting that neither command names is the same, even if its default has changed since."""
-    names = [source.name for source in config.sources]
-    if old.is_users_pipeline or list(old.sources) != names:
+    """Compare the settings as a resume does, but only those that either command gives, since defaults may change."""
+    if old.is_users_pipeline or list(old.sources) != [source.name for source in config.sources]:
         yield "it has other sources or steps"
         return
-    named_then = _by_key(old.settings, names)
-    named_now = _by_key(given.model_dump(mode="json", exclude_unset=True), [source.name for source in given.sources])
-    as_parsed_now = _by_key(old.config.model_dump(mode="json"), names)
-    before = as_parsed_now | {key: own for key, own in _by_key(manifest.config, names).items() if key not in named_then}
-    after = _by_key(config.model_dump(mode="json"), names)
-    for key in named_then | named_now:
-        was_chosen_for_pages = key.endswith(".extract") and (before.get(key), after.get(key)) == ("resiliparse", None)
-        if before.get(key) != after.get(key) and not was_chosen_for_pages:
-            yield changed(key, before, after)
+    named = {*_keys_in(old.settings), *_keys_in(given.model_dump(mode="json", exclude_unset=True))}
+    # Unlike the plan, the manifest holds every setting, with that release's defaults.
+    for change in changed_config(Config.model_validate(manifest.config), config):
+        is_default_extractor = change.key.endswith(".extract") and change[1:] == ("resiliparse", None)
+        if change.key in named and not is_default_extractor:
+            yield str(change)
 
 
 def _changed_input(old: Plan, folder: Folder, files: Mapping[str, list[File]], access: Access) -> Iterator[str]:
@@ -129,7 +119,7 @@ def _changed_input(old: Plan, folder: Folder, files: Mapping[str, list[File]], a
 
 
 def _is_same(file: File, storage: Storage) -> bool:
-    """The first release knew a Cloud Storage object by another version than a listing now gives."""
+    """Whether a file is unchanged. The first release recorded a Cloud Storage object's ETag as its version."""
     try:
         entry = storage.stat(file.path)
         etag = storage.metadata(file.path).get("etag") if entry and protocol_of(file.path) == "gs" else None
@@ -148,6 +138,9 @@ def _changed_dependencies(
         is_as_given = digest_of(tokenizer.content) == info.sha256
         if not is_as_given and digest_of(with_tokens(tokenizer, config.tokenizer.add_tokens).content) != info.sha256:
             yield "it was made with another tokenizer"
+    then, now = old.config.tokenizer, config.tokenizer
+    if (then.chat_template, then.chat_date) != (now.chat_template, now.chat_date):
+        yield "it was made with another tokenizer.chat_template or chat_date"
     if filter_code(config) != old.filter_code:
         yield "the code of a filter has changed"
     step_files = StepFiles(config, access, watch_beside(config, access, files.values()))
@@ -161,6 +154,7 @@ def _changed_dependencies(
 
 
 def _damage(folder: Folder, manifest: Manifest) -> Iterator[str]:
+    """Yield a phrase for each file of the output that is missing or doesn't match its digest."""
     digests = {stored.path: stored.digest for stored in (*manifest.shards, *manifest.files)}
     if info := manifest.tokenizer:
         digests[f"{TOKENIZER}/{info.file}"] = info.sha256

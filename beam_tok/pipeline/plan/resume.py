@@ -44,16 +44,19 @@ HOW_TO_ABANDON = "To abandon it, take the new files or sources away and run the 
 
 @dataclass(frozen=True)
 class LaunchAction:
+    """What a launch does with the output: start anew, resume the stored run, or append to it."""
+
     kind: Literal["start", "resume", "append"]
-    plan: Plan  # with its run, and the pages that stay
+    plan: Plan  # with the run's name, and the stored pages of units that stay valid
     new_units: list[Unit]
-    retracted: tuple[Unit, ...] = ()  # all that was stored for these must go
-    renewed: tuple[StoredReadings, ...] = ()  # those of files that were moved or copied
+    retracted: tuple[Unit, ...] = ()  # everything that was stored for these units must be removed
+    renewed: tuple[StoredReadings, ...] = ()  # the readings of files that were moved or copied, with new stamps
     continues: Plan | None = None  # the plan that an append adds to, or that an abandoned append returns to
-    abandons: bool = False  # an unfinished append
+    abandons: bool = False  # whether an unfinished append is given up
 
 
 def choose_action(draft: Draft, folder: Folder, *, overwrite: bool, append: bool) -> LaunchAction:
+    """Compare a draft with what the output holds. Raise an error if they don't fit and work would be lost."""
     if overwrite and append:
         raise ConfigError("--overwrite and --append contradict each other. Give one.")
     if any(folder.each(folder.exists, ("", TOKENIZER, WORK, *_needed_folders(draft)))):
@@ -84,7 +87,7 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
             raise ConfigError(f"{folder.url} holds a {state} run. Pass overwrite=True, or give another output.")
         return _start(draft)
     try:
-        return _go_on(draft, old, workspace, append=append)
+        return _resume_or_append(draft, old, workspace, append=append)
     except OutputMismatchError as error:
         if before := workspace.unfinished_append():
             return _after_abandoning(draft, old, before.plan, workspace, append=append)
@@ -98,7 +101,7 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
 def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspace, *, append: bool) -> LaunchAction:
     """Continue from the plan `before` an unfinished append, whose files are no longer the ones that are given."""
     try:
-        action = _go_on(draft, before, workspace, append=append)
+        action = _resume_or_append(draft, before, workspace, append=append)
     except OutputMismatchError as error:
         raise OutputMismatchError(f"{error} An append there is unfinished. {HOW_TO_ABANDON}") from None
     if (owner := read_owner(workspace.folder)) and owner.is_another_live_process:
@@ -108,7 +111,7 @@ def _after_abandoning(draft: Draft, old: Plan, before: Plan, workspace: Workspac
         for unit in workspace.units(old)
         if unit.source not in before.sources or unit.number >= before.sources[unit.source].units
     ]
-    # Dedup judges a block by those before it, so then no appended block outlasts a change to another.
+    # A corpus step judges each block by the others, so with one, no appended block can be kept.
     kept = set() if old.judges_together else set(appended) & set(action.new_units)
     replaced, renewed = find_replaced(workspace, kept)
     retracted = _not_kept(appended, kept, replaced)
@@ -123,16 +126,19 @@ def _has_ended(old: Plan, workspace: Workspace) -> bool:
     owner = read_owner(workspace.folder)
     if owner is None:
         return False
-    if old.is_users_pipeline:  # it doesn't tell us how it ends
+    if old.is_users_pipeline:  # such a pipeline leaves no record of its end
         return not owner.is_another_live_process
     return workspace.has_ended(owner.launch)
 
 
 def _without_plan(draft: Draft, folder: Folder) -> LaunchAction:
-    """A run's name starts with a hash of its plan, so a lost plan can be stored again by the same command."""
+    """Choose the action for an output that has no readable plan.
+
+    A run's name starts with a hash of its plan, so the same command can recognize the run and store the plan again.
+    """
     owner, is_finished = read_owner(folder), is_our_manifest(folder.read_if_present(MANIFEST) or b"")
     runs = [run for run, names in stored_runs(folder).items() if names - {"units", "files", "readings", "ended"}]
-    if owner and owner.run not in runs and not is_finished:  # it was stopped as it cleared the output
+    if owner and owner.run not in runs and not is_finished:  # that launch was stopped while it was emptying the output
         runs = []
     # A run that trained its tokenizer finds it at tokenizer.path the next time.
     untrained = replace(draft, plan=draft.plan.model_copy(update={"tokenizer": None}))
@@ -154,10 +160,11 @@ def _without_plan(draft: Draft, folder: Folder) -> LaunchAction:
 
 
 def _identity(draft: Draft) -> str:
+    """Return a hash of everything in the draft that decides the shards."""
     plan = draft.plan
     facts = [
         plan.format_version,
-        settings_that_matter(plan, plan.sources),
+        settings_that_matter(plan),
         plan.tokenizer and tokenizer_facts(plan.tokenizer),
         [source.model_dump(mode="json") for source in plan.sources.values()],
     ]
@@ -168,13 +175,13 @@ def _identity(draft: Draft) -> str:
 
 
 def _start(draft: Draft) -> LaunchAction:
-    """Even the same command gets a new name, so that no late file of the run before it counts."""
+    """Start a run under a new name, so that files which an earlier run's workers write late are ignored."""
     run = f"{_identity(draft)}-{secrets.token_hex(6)}"
     return LaunchAction("start", draft.plan.model_copy(update={"run": run}), draft.units)
 
 
 def _old_tokenizer(draft: Draft, old: Plan, workspace: Workspace) -> TokenizerInfo | None:
-    """A run that trained its tokenizer finds it at tokenizer.path the next time."""
+    """Return the stored run's tokenizer. If that run trained it, this launch may have loaded it from tokenizer.path."""
     if info := old.tokenizer or workspace.trained_tokenizer():
         return info
     files = draft.tokenizer_files
@@ -182,7 +189,7 @@ def _old_tokenizer(draft: Draft, old: Plan, workspace: Workspace) -> TokenizerIn
     return draft.plan.tokenizer if was_trained else None
 
 
-def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> LaunchAction:
+def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> LaunchAction:
     url = workspace.folder.url
     if changes := changed_settings(old, draft.plan, _old_tokenizer(draft, old, workspace), appending=append):
         raise OutputMismatchError(
@@ -192,11 +199,12 @@ def _go_on(draft: Draft, old: Plan, workspace: Workspace, *, append: bool) -> La
     planned = list(workspace.units(old))
     old_units, inputs, exact, renewed = _compare_input(draft, planned, workspace)
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
-    if _only_mends_failures(draft, old, workspace, inputs):
-        # Receipts name their units, so those that still fit are kept. One of a long list must show its mended file.
+    if _only_repairs_failures(draft, old, workspace, inputs):
+        # Receipts are found by their units' fingerprints, so those of unchanged units stay valid. Files of a long
+        # path list have no size in a draft, so the repaired ones get theirs here, which changes those fingerprints.
         changed = {file.path for each in inputs.values() for file in each.changed}
-        mended = changed | {s.file.path for unit in old_units for s in unit.spans if s.file.version != UNMEASURED}
-        shown = {name: {path: own[path] for path in mended & own.keys()} for name, own in exact.items()}
+        repaired = changed | {s.file.path for unit in old_units for s in unit.spans if s.file.version != UNMEASURED}
+        shown = {name: {path: own[path] for path in repaired & own.keys()} for name, own in exact.items()}
         units = [with_files(unit, shown[unit.source]) for unit in draft.units]
         return LaunchAction("resume", plan, units, _not_kept(old_units, set(units), changed), renewed)
     for each in inputs.values():
@@ -235,6 +243,7 @@ class _Input(NamedTuple):
 
 
 def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _Input:
+    """Compare the files that the draft found with those of the stored units, allowing for moved files."""
     old_files: dict[str, set[File]] = defaultdict(set)
     for unit in as_first_read(units, workspace):
         old_files[unit.source].update(span.file for span in unit.spans)
@@ -257,7 +266,7 @@ def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _In
     return _Input(units, inputs, exact, tuple(renewed))
 
 
-def _only_mends_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: dict[str, InputChanges]) -> bool:
+def _only_repairs_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: dict[str, InputChanges]) -> bool:
     """Whether the only files that differ are ones on which the run stopped."""
     differing = [file for each in inputs.values() for file in each.changed + each.removed]
     if not differing or old.judges_together or any(each.added for each in inputs.values()):

@@ -12,6 +12,7 @@ import pyarrow as pa
 from beam_tok.block import Block, File, Span, Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.credentials import Access
+from beam_tok.config.declarations import Affects, keys_affecting
 from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
 from beam_tok.curation.run_step import Link, run_chain
 from beam_tok.curation.step import Step
@@ -38,19 +39,22 @@ from beam_tok.storage.urls import base_name
 logger = logging.getLogger(__name__)
 
 
-_FOR_PAGES = ("w3lib", "frostwork", "resiliparse")  # w3lib decodes with frostwork
-_LIBRARIES = {"warc": ("fastwarc", "zlib-ng", *_FOR_PAGES), "wet": ("fastwarc",), "html": _FOR_PAGES}
+_HTML_LIBRARIES = ("w3lib", "frostwork", "resiliparse")  # w3lib decodes with frostwork
+_LIBRARIES = {"warc": ("fastwarc", "zlib-ng", *_HTML_LIBRARIES), "wet": ("fastwarc",), "html": _HTML_LIBRARIES}
 _USUAL_TEXT_SHARE = 0.03
 _BLOCKS_IN_ONE = 4  # 30 would give shards of the usual size, but take a gigabyte for each block
 
 
 def with_extractor(source: SourceConfig, files: list[File], seen: FileSample) -> SourceConfig:
-    """The source with its default spelled out. The step takes all of a source's documents for HTML, or none."""
+    """Return the source with the default extractor set if it holds web pages.
+
+    The extractor treats all of a source's documents as HTML, so a source that mixes pages and text is an error.
+    """
     formats = {file.format: file for file, _, record in seen.records if not isinstance(record, BadRecord)}
     formats = formats_in(files, source) | formats
     page = next((file for format, file in formats.items() if format in PAGE_FORMATS), None)
     others = [format for format in formats if format not in PAGE_FORMATS]
-    if extraction_for(source):  # which says that they are HTML, as a WET file never is
+    if extraction_for(source):  # the user says that the documents are HTML, but those of a WET file never are
         others = [format for format in others if format == "wet"]
     if page and others and source.extract != "none":
         raise ConfigError(
@@ -68,7 +72,7 @@ def extracted(blocks: Iterable[Block], source: SourceConfig) -> Iterable[Block]:
 
 
 def text_share(source: SourceConfig, reader: Reader, seen: FileSample) -> float:
-    """About how much of what is read is left after extraction. The quick extractor tells that for both."""
+    """Estimate the share of the read text that extraction leaves. The faster extractor stands in for either one."""
     if not extraction_for(source):
         return 1
     lenient = replace(reader, block_size=DEFAULT_BLOCK_SIZE, skips_bad_records=True)
@@ -79,7 +83,7 @@ def text_share(source: SourceConfig, reader: Reader, seen: FileSample) -> float:
 
 
 def block_size_for(source: SourceConfig, usual: int) -> int:
-    """A block is measured as it is read, and most of a page is markup."""
+    """Return a source's default block size. It is larger for web pages, since their markup counts towards it."""
     return min(_BLOCKS_IN_ONE * usual, LARGEST_DEFAULT_BLOCK_SIZE) if extraction_for(source) else usual
 
 
@@ -94,16 +98,18 @@ def reading_versions(files: Iterable[File], source: SourceConfig) -> dict[str, s
         raise missing_extra("Reading web pages", Extract.extra) from None
 
 
-_GLANCE_SIZE = 100_000
-_NOT_IN_A_STEP = {
-    *("sample", "normalize", "filter", "curate", "keep_columns", "column_types"),
-    *("weight", "max_epochs", "to_split", "sample_limit", "block_size", "memory"),
-}
+_SAMPLE_SIZE = 100_000
+
+
+def _settings_without_effect(source: SourceConfig) -> list[str]:
+    """Return the settings that make no sense for a source inside a step, which is read but never written."""
+    usable = keys_affecting(SourceConfig, Affects.READING) - keys_affecting(SourceConfig, Affects.LAYOUT)
+    return sorted(source.model_fields_set - usable)
 
 
 @dataclass
 class _Launch:
-    """What one step reads."""
+    """Reads files and sources for one step at launch, and records which ones."""
 
     config: Config
     access: Access
@@ -136,7 +142,7 @@ class _Launch:
     def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
         if not (source.path or source.dataset):
             raise ConfigError(f'"{source.name}" of the step {self.step} has no path or dataset. Give it one.')
-        if unused := sorted(source.model_fields_set & _NOT_IN_A_STEP):
+        if unused := _settings_without_effect(source):
             raise ConfigError(
                 f'"{source.name}" of the step {self.step} is read as it is, so {unused[0]} has no effect there. '
                 "Remove it; to read only a part, set split, data_files, exclude or limit."
@@ -149,35 +155,35 @@ class _Launch:
         most = self.config.max_record_size
         reader = reader_class(source)(source, storage, (), DEFAULT_BLOCK_SIZE, most, skips_bad_records=False)
         own_id = {source.id_field: "id_field"} if source.id_field else {}
-        seen = sample_files(files, reader, text_fields(source) | own_id, _GLANCE_SIZE)
+        seen = sample_files(files, reader, text_fields(source) | own_id, _SAMPLE_SIZE)
         blocks = reader.blocks(Unit(source.name, 0, tuple(map(Span, files)), DEFAULT_BLOCK_SIZE))
         for block in extracted(blocks, with_extractor(source, files, seen)):
             yield block.table.select(["id", "text"])
 
 
-class _Ready(NamedTuple):
+class _Packed(NamedTuple):
     files: dict[str, str]
-    named: list[str]  # what the user called those that it was made from
+    named: list[str]  # the user's names for the files and sources that were read
 
 
 class StepFiles:
-    """Each distinct step is got ready once, however many sources share it."""
+    """Collects the files that steps need on the workers. Each distinct step is asked once, for all sources."""
 
     def __init__(self, config: Config, access: Access, watch: Watch) -> None:
         self._config, self._access, self._watch = config, access, watch
-        self._ready: dict[str, _Ready] = {}
+        self._packed: dict[str, _Packed] = {}
         self.contents: dict[str, bytes] = {}  # by their stored names, each of which starts with its digest
 
     def files_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
-        """For each step that has files, the stored name of each."""
+        """Return, for each step that has files, the stored name of each file."""
         steps = curation_steps(self._config, source)
-        return {label: files for label, step in steps.items() if (files := self._get_ready(step).files)}
+        return {label: files for label, step in steps.items() if (files := self._pack(step).files)}
 
     def dependencies_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
         """Return, for each step, all that decides its results beside its settings."""
         by_step = {}
         for label, step in curation_steps(self._config, source).items():
-            files, named = self._get_ready(step)
+            files, named = self._pack(step)
             facts = {f"the version of the step {label}": str(step.version)}
             if files:
                 digest = digest_of(repr(sorted(files.items())).encode())
@@ -185,14 +191,14 @@ class StepFiles:
             by_step[label] = facts | _library_versions(step) | step.depends_on(self._watch)
         return by_step
 
-    def _get_ready(self, step: Step) -> _Ready:
-        if step.identity not in self._ready:
+    def _pack(self, step: Step) -> _Packed:
+        if step.identity not in self._packed:
             launch, files = _Launch(self._config, self._access, self._watch, step.title), {}
             for name, content in step.pack_files(launch).items():
-                files[name] = f"{digest_of(content)}/{_plain(base_name(name))}"
+                files[name] = f"{digest_of(content)}/{_safe_file_name(base_name(name))}"
                 self.contents[files[name]] = content
-            self._ready[step.identity] = _Ready(files, launch.named)
-        return self._ready[step.identity]
+            self._packed[step.identity] = _Packed(files, launch.named)
+        return self._packed[step.identity]
 
 
 def _library_versions(step: Step) -> dict[str, str]:
@@ -202,10 +208,11 @@ def _library_versions(step: Step) -> dict[str, str]:
         raise missing_extra(f"The step {step.title}", step.extra) from None
 
 
-def _plain(name: str) -> str:
+def _safe_file_name(name: str) -> str:
     return re.sub(r"[^\w.+-]|^\.", "_", name[-100:])
 
 
 def filter_code(config: Config) -> dict[str, str]:
+    """Return a digest of the code of each of the user's own filters, by its dotted path."""
     steps = (step for source in config.sources for step in curation_steps(config, source).values())
     return {step.title: code_digest(step.target) for step in steps if isinstance(step, Custom)}
