@@ -5,7 +5,8 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-# Each name is imported on first use, so that reading an output never loads Beam.
+# The module of each name, and after a colon its name there, if that differs. Each is imported on first use, so that
+# reading an output never loads Beam.
 _PUBLIC = {
     "run": "runners.launch",
     "train_tokenizer": "runners.launch",
@@ -29,6 +30,14 @@ _PUBLIC = {
     "verify_output": "tools.verify",
     "export": "tools.export",
     "write_report": "tools.report",
+    "remove_output": "pipeline.prepare",
+    "resolve_dataset": "sources.hub",
+    "read_yaml": "config.loading",
+    "holds_secret": "config.credentials",
+    "redact_urls": "storage.secrets",
+    "run_command": "cli:main",
+    "print_line": "cli.terminal",
+    "showing_progress": "cli.progress",
     "Manifest": "output.manifest",
     "BeamTokError": "errors",
     "ConfigError": "errors",
@@ -41,7 +50,8 @@ __all__ = list(_PUBLIC)
 def __getattr__(name: str) -> Any:
     if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+    module, _, own_name = _PUBLIC[name].partition(":")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), own_name or name)
 
 
 def __dir__() -> list[str]:

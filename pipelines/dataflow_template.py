@@ -5,6 +5,7 @@ the program only submits: the job writes its own manifest.
 """
 
 import argparse
+import difflib
 import json
 import logging
 import os
@@ -12,17 +13,16 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from beam_tok import BeamTokError, Config, ConfigError, load_config
-from beam_tok.cli.terminal import print_error, print_line
-from beam_tok.errors import suggest
-from beam_tok.runners.launch import launch
-from beam_tok.runners.options import beam_flags
+from apache_beam.options.pipeline_options import PipelineOptions
+
+import beam_tok
+from beam_tok import BeamTokError, Config, ConfigError
 
 logger = logging.getLogger(__name__)
 
 
 def one_or_many(value: str) -> list[str]:
-    """A parameter can't be repeated, and a path or a setting may hold any separator."""
+    """Parse one value, or a JSON list. A parameter can't be repeated, and a path may hold any separator."""
     if not value.startswith("["):
         return [value]
     try:
@@ -78,22 +78,36 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     return given, [*_in_beams_spelling(others), *([f"--sdk_container_image={image}"] if image else [])]
 
 
-def _in_beams_spelling(arguments: Sequence[str]) -> Iterator[str]:
-    """Google's pages spell an option as workerMachineType or worker-machine-type too.
+def _beam_parser() -> argparse.ArgumentParser:
+    parsers: list[argparse.ArgumentParser] = []
+    PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)  # Beam passes its parser to this function
+    parsers[0].allow_abbrev = parsers[0].exit_on_error = False
+    return parsers[0]
 
-    A newer launcher may add options that this Beam lacks, and that must not make the template useless.
+
+def _knows(parser: argparse.ArgumentParser, argument: str) -> bool:
+    try:
+        return not parser.parse_known_args([argument])[1]
+    except argparse.ArgumentError:  # it knows the option; the run will say what is wrong with the value
+        return True
+
+
+def _in_beams_spelling(arguments: Sequence[str]) -> Iterator[str]:
+    """Respell options such as workerMachineType or worker-machine-type, which Google's pages use too.
+
+    Unknown options are left out, since a newer launcher may add some that this Beam lacks.
     """
-    known = beam_flags()
+    parser = _beam_parser()
     for argument in arguments:
         flag, equals, value = argument.partition("=")
         name = flag.lstrip("-")
         respelled = "--" + re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-        if not equals or flag in known:
+        if not equals or _knows(parser, argument):
             yield argument
-        elif respelled in known and respelled[2:] not in PARAMETERS:
+        elif respelled[2:] not in PARAMETERS and _knows(parser, f"{respelled}={value}"):
             yield f"{respelled}={value}"
-        elif meant := suggest(name, PARAMETERS):
-            raise ConfigError(f"Unknown parameter {name}.{meant}")
+        elif meant := difflib.get_close_matches(name.lower(), PARAMETERS, n=1):
+            raise ConfigError(f'Unknown parameter {name}. Did you mean "{meant[0]}"?')
         else:
             logger.warning(f"{flag} is neither a parameter of the template nor an option of Beam's, so it is left out.")
 
@@ -101,18 +115,24 @@ def _in_beams_spelling(arguments: Sequence[str]) -> Iterator[str]:
 def config_of(given: argparse.Namespace) -> Config:
     flags = {name: getattr(given, name) for name in ("input", "output", "tokenizer", "seq_len")}
     token = [f"storage_options.hf.token=secret:{given.hf_token_secret}"] if given.hf_token_secret else []
-    return load_config(given.config, overrides=[*(given.set or ()), *token], **flags)
+    return beam_tok.load_config(given.config, overrides=[*(given.set or ()), *token], **flags)
 
 
 def main(arguments: Sequence[str]) -> int:
     try:
         given, beam_args = parse(arguments)
         choices = {"workers": given.workers, "overwrite": bool(given.overwrite), "append": bool(given.append)}
-        launched = launch(config_of(given), beam_args, wait=False, **choices)
+        config = config_of(given)
+        manifest = beam_tok.run(config, beam_args=beam_args, wait=False, **choices)
     except BeamTokError as error:
-        print_error(str(error))
+        for line in beam_tok.redact_urls(f"Error: {error}").split("\n"):
+            beam_tok.print_line(line, err=True)
         return error.exit_status
-    print_line(launched.when_finished)
+    if manifest:
+        beam_tok.print_line(f"{config.output} is finished.")
+    else:
+        sign = "changes" if given.append else "appears"
+        beam_tok.print_line(f"The run is finished when {config.output}/manifest.json {sign}.")
     return 0
 
 

@@ -6,39 +6,32 @@ docs/exports.md lists the keys, and where the result differs from that project's
 """
 
 import contextlib
+import difflib
+import hashlib
 import logging
-import posixpath
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Self
 
 import click
+import fsspec
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 import beam_tok
-from beam_tok import ConfigError, RunError
-from beam_tok.cli import main
-from beam_tok.cli.progress import showing_progress
-from beam_tok.cli.terminal import print_line
-from beam_tok.config.values import Length, Text, Texts, Whole
-from beam_tok.config.yaml_text import MAX_CHARACTERS, parse_yaml
-from beam_tok.errors import listed, suggest
-from beam_tok.output.folder import EXPORT_RECORD, MANIFEST, PLAN, RUN_RECORD, TEMPORARY, Folder, digest_of
-from beam_tok.output.ownership import RunRecord
-from beam_tok.pipeline.plan.owner import OWNER
-from beam_tok.pipeline.plan.workspace import Workspace, stored_runs
-from beam_tok.sources.hub import resolve_dataset
-from beam_tok.storage import Storage, absolute, is_local, join
-from beam_tok.storage.secrets import hide_secret, redact_urls
-from beam_tok.tools.inspect.output import place_of
+from beam_tok import ConfigError, RunError, print_line, redact_urls
 
 logger = logging.getLogger("beam_tok.mixture")
 
 # The loaders of `datasets` that read data_files, and our format for each. JSON's kind is told by the file's name.
 LOADERS = {"text": "text", "json": None, "csv": "csv", "parquet": "parquet", "arrow": "arrow"}
 USUAL_SPLITS = ("train", "validation", "test")
-TOKENS = ".beam_tok_tokens"  # in an output_dir: the run that a stopped command goes on with
+TOKENS = ".beam_tok_tokens"  # the folder in an output_dir that holds the run, so that a stopped command resumes
+LARGEST_LOG = 4_000_000  # bytes
+
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Files = Text | list[Text]
 
 
 class Entry(BaseModel):
@@ -48,14 +41,14 @@ class Entry(BaseModel):
     dataset: Text
     subset: Text | None = None
     split: Text = "train"
-    data_files: Texts | dict[str, Texts] | None = None
+    data_files: Files | dict[str, Files] | None = None
     text_column: Text = "text"
-    seq_len: Annotated[Length, Field(le=2**24)] = 2048
-    sequences_per_shard: Length = 1024
+    seq_len: Annotated[PositiveInt, Field(le=2**24)] = 2048
+    sequences_per_shard: PositiveInt = 1024
     output_dir: Text | None = None
-    eos_id: Whole = -1
-    max_records: Annotated[Whole, Field(ge=0)] | None = None
-    sample_limit: Whole | None = 100_000
+    eos_id: int = -1
+    max_records: NonNegativeInt | None = None
+    sample_limit: int | None = 100_000
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -67,36 +60,51 @@ class Entry(BaseModel):
     def shards_folder(self) -> str:
         return self.output_dir or f"data/shards/{self.name}"
 
+    @property
+    def tokens_folder(self) -> str:
+        return f"{self.shards_folder.rstrip('/')}/{TOKENS}"
+
 
 class Mixture(BaseModel):
     datasets: Annotated[list[Entry], Field(min_length=1)]
     tokenizer_output_dir: Text = "artifacts/tokenizer"
 
 
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Return the file system of a path or URL, and the absolute path within it."""
+    return fsspec.url_to_fs(path)  # type: ignore[no-any-return]
+
+
 def read_mixture(url: str) -> Mixture:
-    path = redact_urls(url)
+    path, given = redact_urls(url), beam_tok.read_yaml(url)
     try:
-        given = parse_yaml(Storage().read(absolute(url), 0, 4 * MAX_CHARACTERS).decode("utf-8-sig"), path)
         mixture = Mixture.model_validate(given if isinstance(given, dict) else {"datasets": given})
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"Can't read the mixture {path}: {error}. Give a YAML file in UTF-8.") from None
     except ValidationError as error:
         first = error.errors()[0]
         key, problem = ".".join(map(str, first["loc"][:3])), first["msg"].removeprefix("Value error, ")
         raise ConfigError(f"{path}: {key}: {problem}. See the keys in docs/exports.md.") from None
     folders: dict[str, str] = {}
     for entry in mixture.datasets:
-        if (folder := absolute(entry.shards_folder)) in folders:
+        if (folder := os.path.normpath(locate(entry.shards_folder)[1])) in folders:
             raise ConfigError(f'{path}: "{folders[folder]}" and "{entry.name}" share an output_dir. Give each its own.')
         folders[folder] = entry.name
         for key in entry.model_extra or ():
-            hint = suggest(key, Entry.model_fields)
-            logger.warning(f'{path}: the key "{hide_secret(key)}" of "{entry.name}" is ignored.{hint}')
+            name = re.split(r"[:=]", key)[
+                0
+            ]  # without a space after the colon, YAML takes the value for part of the key
+            logger.warning(
+                f'{path}: the key "{name}" of "{entry.name}" is ignored.{did_you_mean(name, Entry.model_fields)}'
+            )
     return mixture
 
 
 def source_of(entry: Entry, number: int) -> dict[str, Any]:
-    """The entry as one of our sources. Its name is numbered, since entries may have any name, even the same."""
+    """Return the entry as a source. Its name is numbered, since entries may have any name, even the same."""
     name = f"{number}-{re.sub(r'[^A-Za-z0-9.-]', '_', entry.name)[:60]}"
     source = {"name": name, "text_field": entry.text_column, "document": "line"}
     files = entry.data_files
@@ -109,10 +117,10 @@ def source_of(entry: Entry, number: int) -> dict[str, Any]:
 
 
 def hub_split(entry: Entry) -> str | None:
-    """The entry's split, else the first of the usual ones that the dataset has. None leaves the choice to the run."""
+    """Return the entry's split, else the first usual one that the dataset has. None leaves the choice to the run."""
     for split in dict.fromkeys((entry.split, *USUAL_SPLITS)):
         try:
-            resolve_dataset(entry.dataset, subset=entry.subset, split=split, revision=None, data_files=None, token=None)
+            beam_tok.resolve_dataset(entry.dataset, subset=entry.subset, split=split)
         except ConfigError:  # if more than the split is wrong, the run says so
             continue
         if split != entry.split:
@@ -124,13 +132,14 @@ def hub_split(entry: Entry) -> str | None:
 def train_if_missing(
     path: str, entries: list[Entry], sources: list[dict[str, Any]], recipe: dict[str, Any], workers: int | None
 ) -> None:
-    if Folder.at(path).exists(""):
+    files, place = locate(path)
+    if files.exists(place):
         return
     print_line(f"{redact_urls(path)} is missing, so it is trained first.", err=True)
     # The first records, not a sample of all: that would read the whole of a dataset like FineWeb.
     limits = [max(entry.sample_limit or 0, 0) or None for entry in entries]
     limited = [{**source, "limit": limit} for source, limit in zip(sources, limits, strict=True)]
-    with showing_progress() as report:
+    with beam_tok.showing_progress() as report:
         config = {"sources": limited, "tokenizer": {"train": recipe}}
         beam_tok.train_tokenizer(config, to=path, workers=workers, on_progress=report)
 
@@ -139,7 +148,7 @@ def shard(entry: Entry, source: dict[str, Any], tokenizer: str, **launch: Any) -
     """Write an entry's .npy files, and return its statistics."""
     config = {
         "sources": [{**source, "limit": entry.max_records or None}],
-        "output": join(entry.shards_folder, TOKENS),
+        "output": entry.tokens_folder,
         # Without a pad id, the export joins the documents end to end and drops only the last partial sequence.
         "tokenizer": {
             "path": tokenizer,
@@ -149,7 +158,7 @@ def shard(entry: Entry, source: dict[str, Any], tokenizer: str, **launch: Any) -
         },
         "pack": {"strategy": "none", "seq_len": entry.seq_len},
     }
-    with showing_progress() as report:
+    with beam_tok.showing_progress() as report:
         manifest = beam_tok.run(config, on_progress=report, **launch)
     if manifest is None:
         raise ConfigError("These Beam options only hand the job over. Leave them out, so that its end can be awaited.")
@@ -164,7 +173,7 @@ def shard(entry: Entry, source: dict[str, Any], tokenizer: str, **launch: Any) -
     )
     totals = manifest.totals
     sequences, tail = divmod(totals.tokens, entry.seq_len)
-    skipped = listed(f"{count:,} {reason}" for reason, count in totals.dropped.items())
+    skipped = ", ".join(f"{count:,} {reason}" for reason, count in totals.dropped.items()) or "none"
     print_line(
         f"{entry.name}: {totals.documents_written:,} records (skipped: {skipped}), {sequences:,} sequences "
         f"({tail:,} last tokens dropped), {len(exported.files):,} shard(s) in {entry.shards_folder}"
@@ -181,59 +190,53 @@ def shard(entry: Entry, source: dict[str, Any], tokenizer: str, **launch: Any) -
     }
 
 
-def remove_run(folder: Folder) -> None:
-    """Remove what the run wrote, its records last. A file that anyone else added or edited stays."""
-    record = RunRecord.read(folder)
-    written = record.paths()
-    for path in sorted(written, key=lambda path: path == MANIFEST):
-        if not record.digests.get(path) or record.is_ours(path, folder.read_if_present(path) or b""):
-            folder.remove(path)
-    for run in stored_runs(folder):
-        Workspace(folder, run).remove()
-    folder.remove_temporaries([])
-    for path in (PLAN, RUN_RECORD, OWNER):
-        folder.remove(path)
-    for emptied in sorted({TEMPORARY, *map(posixpath.dirname, [PLAN, *written]), ""}, reverse=True):
-        folder.remove_if_empty(emptied)
-    if left := folder.sizes(""):
-        logger.warning(f"{folder.url} holds files that beam-tok didn't write, so they stay: {listed(sorted(left), 3)}.")
-
-
-def digests_of_logs(url: str) -> str:
-    """A log has that project's keys and no others, so a hidden file beside it records which ones we wrote."""
-    folder, _, name = url.rpartition("/")
+def record_of(log: str) -> str:
+    """Return the path of the hidden file that holds the digests of our logs, since a log has no key to spare."""
+    folder, _, name = log.rpartition("/")
     return f"{folder}/.{name}.beam_tok"
 
 
-def is_our_log(url: str, content: bytes) -> bool:
-    if digests := Storage().read_if_present(digests_of_logs(url)):
-        return digest_of(content).encode() in digests.split()
-    with contextlib.suppress(ValueError, LookupError, TypeError):  # the first release recorded none
-        log = orjson.loads(content)
-        is_as_written = list(log) == ["manifest", "stats"] and orjson.dumps(log, option=orjson.OPT_INDENT_2) == content
-        return is_as_written and any(Folder.at(each["output_dir"]).exists(EXPORT_RECORD) for each in log["stats"])
-    return False
+def digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def read_if_present(files: fsspec.AbstractFileSystem, path: str) -> bytes:
+    return files.cat_file(path, 0, LARGEST_LOG) if files.exists(path) else b""
 
 
 def check_log_file(path: str) -> None:
-    url = absolute(path)
+    """Raise an error if the file exists and is not an unedited log of this command."""
     with explaining_log_file(path):
-        content = Storage().stat(url) and Storage().read(url, 0, MAX_CHARACTERS)
-        if content and not is_our_log(url, content):
+        files, log = locate(path)
+        content = read_if_present(files, log)
+        if content and digest_of(content) not in read_if_present(files, record_of(log)).split():
             raise ConfigError(
                 f"{redact_urls(path)} is not a log that this command wrote, or was edited since, so it is not "
                 "replaced. Move it, or give another --log-file."
             )
 
 
-def write_log(path: str, log: dict[str, Any]) -> None:
+def write_log(path: str, statistics: dict[str, Any]) -> None:
     check_log_file(path)
-    url, content, storage = absolute(path), orjson.dumps(log, option=orjson.OPT_INDENT_2), Storage()
+    content = orjson.dumps(statistics, option=orjson.OPT_INDENT_2)
     with explaining_log_file(path):
-        digests = [digest_of(each) for each in (storage.read_if_present(url), content) if each]
-        for target, own in ((digests_of_logs(url), "\n".join(digests).encode()), (url, content)):
-            target = place_of(target).rstrip("/") if is_local(target) else target  # a link stays one
-            storage.write(target, own, temporary_folder=target.rpartition("/")[0] or "/")
+        files, log = locate(path)
+        # The old log's digest stays in the record, in case the command stops before the new log is written.
+        digests = [digest_of(each) for each in (read_if_present(files, log), content) if each]
+        write_whole(files, record_of(log), b"\n".join(digests))
+        write_whole(files, log, content)
+
+
+def write_whole(files: fsspec.AbstractFileSystem, path: str, content: bytes) -> None:
+    """Write a file so that it is never seen half written. An object store does that by itself."""
+    if "file" not in files.protocol:
+        files.pipe_file(path, content)
+        return
+    target = os.path.realpath(path)  # a symbolic link stays one
+    temporary = f"{target}.{os.getpid()}.tmp"
+    files.makedirs(os.path.dirname(target), exist_ok=True)
+    files.pipe_file(temporary, content)
+    os.replace(temporary, target)
 
 
 @contextlib.contextmanager
@@ -245,11 +248,14 @@ def explaining_log_file(path: str) -> Iterator[None]:
 
 
 def check_options(others: Sequence[str]) -> None:
-    """A misspelled option must stop the command before the tokenizer is trained, not after."""
-    if others:
-        from beam_tok.runners.options import parse_options
-
-        parse_options(others, [flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"])
+    """Check Beam's options now, so that a misspelled one stops the command before the tokenizer is trained."""
+    try:
+        beam_tok.pipeline_options(others)
+    except ConfigError as error:
+        own = [flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"]
+        if (unknown := re.match(r"Unknown option ([\w-]+)", str(error))) and (hint := did_you_mean(unknown[1], own)):
+            raise ConfigError(f"{unknown[0]}.{hint}") from None
+        raise
 
 
 @click.command(
@@ -275,13 +281,14 @@ def command(
     **recipe: Any,
 ) -> None:
     """Shard the datasets of a nested_learning mixture file. The tokenizer is trained first if it is missing."""
-    check_options([manifest, *beam_args] if manifest.startswith("-") else beam_args)
+    if others := [manifest, *beam_args] if manifest.startswith("-") else beam_args:
+        check_options(others)
     mixture = read_mixture(manifest)
     check_log_file(log_file)
     entries = mixture.datasets
     sources = [source_of(entry, number) for number, entry in enumerate(entries)]
     usual_name = f"spm_{recipe['vocab_size']}_{recipe['model_type']}.model"
-    tokenizer = tokenizer_path or join(mixture.tokenizer_output_dir, usual_name)
+    tokenizer = tokenizer_path or f"{mixture.tokenizer_output_dir.rstrip('/')}/{usual_name}"
     if tokenizer.endswith(".model"):
         train_if_missing(tokenizer, entries, sources, recipe, workers)
     stats = [
@@ -290,9 +297,9 @@ def command(
     ]
     write_log(log_file, {"manifest": redact_urls(manifest), "stats": stats})
     for entry in entries:
-        remove_run(Folder.at(join(entry.shards_folder, TOKENS)))
+        beam_tok.remove_output(entry.tokens_folder)
     print_line(f"Statistics: {redact_urls(log_file)}")
 
 
 if __name__ == "__main__":
-    main(command)
+    beam_tok.run_command(command)

@@ -1,4 +1,4 @@
-"""The standard job with a Beam transform of your own: it masks mail addresses, and drops placeholder text.
+"""The standard job with a Beam transform of your own: it masks email addresses, and drops placeholder text.
 
 A step that needs only the document is better named under `curate`, where it resumes and is verified.
 

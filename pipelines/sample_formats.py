@@ -1,4 +1,4 @@
-"""Dress the standard library's text up as a small crawl and as conversations, to try those formats offline.
+"""Write the standard library's text as a small crawl and as conversations, to try those formats offline.
 
 python pipelines/sample_formats.py out/stdlib out/formats    # after sample_corpus.py
 """
@@ -35,7 +35,7 @@ def response(url: str, status: str, text: str) -> bytes:
 
 
 def crawl(prose: list[tuple[str, str]]) -> Iterator[bytes]:
-    """As on the web, some links are dead, and some pages have a mirror that adds a line."""
+    """Yield the WARC records. As on the web, some links are dead, and some pages have a mirror that adds a line."""
     for number, (name, text) in enumerate(document for document in prose if len(document[1]) > 300):
         yield response(f"https://docs.example/{name}", "200 OK", text)
         if number % 10 == 0:

@@ -1,4 +1,4 @@
-"""Train a tiny language model on an output, and go on from its checkpoint. Needs torch and transformers.
+"""Train a tiny language model on an output, and resume from its checkpoint. Needs torch and transformers.
 
 python pipelines/train_tiny_model.py OUT --steps 50 --checkpoint tiny.pt
 """

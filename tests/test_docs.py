@@ -1,3 +1,4 @@
+import ast
 import re
 import subprocess
 import sys
@@ -29,6 +30,22 @@ def test_every_public_name_exists_and_is_in_the_manual():
     assert [
         name for name in beam_tok.__all__ if not callable(getattr(beam_tok, name)) or f"`{name}" not in manual
     ] == []
+
+
+@pytest.mark.parametrize(
+    "example", [*ROOT.glob("pipelines/*.py"), *ROOT.glob("templates/**/*.py")], ids=lambda path: path.name
+)
+def test_an_example_uses_only_public_names(example):
+    used = set()
+    for node in ast.walk(ast.parse(example.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            used |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            used.add(f"{node.value.id}.{node.attr}")
+    public = {f"beam_tok.{name}" for name in [*beam_tok.__all__, "integrations.dagster.corpus_assets"]}
+    assert {name for name in used if name.startswith("beam_tok.")} - public == set()
 
 
 def test_importing_the_package_loads_neither_beam_nor_torch():

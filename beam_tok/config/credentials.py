@@ -8,6 +8,7 @@ from typing import Any
 from beam_tok.config.settings import Config
 from beam_tok.config.source import StorageOptions
 from beam_tok.config.values import is_dotted
+from beam_tok.config.yaml_text import parse_yaml
 from beam_tok.errors import ConfigError
 from beam_tok.storage import Storage
 from beam_tok.storage.filesystems import check_protocol
@@ -91,6 +92,14 @@ def separate_access(config: Config) -> tuple[Config, Access]:
         {name: Storage(options, signed) for name, options in own.items()},
     )
     return Config.model_validate(settings), access
+
+
+def holds_secret(override: str) -> bool:
+    """Whether a "dotted.key=YAML value" override spells out a secret, rather than refer to one with env: or secret:."""
+    key, _, text = override.partition("=")
+    settings = {key.rpartition(".")[2]: parse_yaml(text, f"The value of {key}")}
+    secret_key = SECRET_OPTION if "storage_options" in override else SECRET_ARGUMENT
+    return redact_urls(override) != override or stash_secrets(settings, key, secret_key) != settings
 
 
 def storage_with(options: StorageOptions | None) -> Storage:

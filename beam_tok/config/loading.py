@@ -161,23 +161,27 @@ def _as_dict(config: ConfigSource) -> dict[str, Any]:
         return escape_paths(config.model_dump(exclude_unset=True))
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
-    path = os.fspath(config)
-    shown = hide_secret(path)
+    if not isinstance(settings := read_yaml(config), dict | None):
+        shown = hide_secret(os.fspath(config))
+        raise ConfigError(f"{shown} must hold keys and values, such as `output: out/corpus`. Data goes after --input.")
+    return settings or {}
+
+
+def read_yaml(path: Path) -> Any:
+    """Return what a YAML file or URL holds, by the rules and within the limits of a config."""
+    shown = hide_secret(os.fspath(path))
     try:
-        storage, url = Storage(), absolute(path)
+        storage, url = Storage(), absolute(os.fspath(path))
         entry = storage.stat(url)
         if entry is None:
             raise ConfigError(f"There is no config file at {shown}. Check the path; data goes after --input.")
         if (entry.size or 0) > MAX_CHARACTERS:
             raise ConfigError(f"{shown} is over 4 MB. Is it data? Pass data with --input.")
-        settings = parse_yaml(storage.read(url).decode("utf-8-sig"), shown)
+        return parse_yaml(storage.read(url).decode("utf-8-sig"), shown)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{shown} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except OSError as error:
         raise ConfigError(f"Can't read the config {shown}: {redact_urls(str(error))}") from None
-    if not isinstance(settings, dict | None):
-        raise ConfigError(f"{shown} must hold keys and values, such as `output: out/corpus`. Data goes after --input.")
-    return settings or {}
 
 
 def _with_paths(sources: Any, paths: list[Path]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""Preparing an output for a run: claiming it, removing what an earlier run left, and storing the plan."""
+"""Preparing an output for a run (claiming it, cleaning it up and storing the plan), and removing an output."""
 
 import logging
 import os
+import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib.metadata import version
@@ -9,9 +10,20 @@ from typing import Any
 
 import beam_tok
 from beam_tok.config import ConfigSource, load_config
-from beam_tok.errors import ConfigError, RunError
+from beam_tok.config.source import StorageOptions
+from beam_tok.errors import ConfigError, RunError, listed
 from beam_tok.output.card import with_files_listed
-from beam_tok.output.folder import CARD, DATA_FOLDERS, MANIFEST, PLAN, TEMPORARY, TOKENIZER, Folder, digest_of
+from beam_tok.output.folder import (
+    CARD,
+    DATA_FOLDERS,
+    MANIFEST,
+    PLAN,
+    RUN_RECORD,
+    TEMPORARY,
+    TOKENIZER,
+    Folder,
+    digest_of,
+)
 from beam_tok.output.manifest import Manifest
 from beam_tok.output.ownership import RunRecord, block_name, listed_in, manifest_if_sound
 from beam_tok.pipeline.job import Job, spill_folder
@@ -216,3 +228,25 @@ def _remove_earlier_runs(record: RunRecord, cleanup: Cleanup, folder: Folder, ma
     for run in stored_runs(folder):
         spill_folder(folder, run).remove_folder("")
         Workspace(folder, run).remove()
+
+
+def remove_output(output: str | os.PathLike[str], *, storage_options: StorageOptions | None = None) -> None:
+    """Remove the files that a run wrote to an output. A file that anyone else added, or an edited card, stays."""
+    folder = Folder.at(os.fspath(output), storage_options)
+    if (owner := read_owner(folder)) and owner.is_another_live_process:
+        raise ConfigError(f"Process {owner.process} is writing to {folder.url}. Wait for it, or stop it.")
+    record = RunRecord.read(folder)
+    written = record.paths()
+    # The records go last, so that a call that was stopped can be repeated.
+    for path in sorted(written, key=lambda path: path == MANIFEST):
+        if not record.digests.get(path) or record.is_ours(path, folder.read_if_present(path) or b""):
+            folder.remove(path)
+    for run in stored_runs(folder):
+        Workspace(folder, run).remove()
+    folder.remove_temporaries([])
+    for path in (PLAN, RUN_RECORD, OWNER):
+        folder.remove(path)
+    for emptied in sorted({TEMPORARY, *map(posixpath.dirname, [PLAN, *written]), ""}, reverse=True):
+        folder.remove_if_empty(emptied)
+    if left := folder.sizes(""):
+        logger.warning(f"{folder.url} holds files that beam-tok didn't write, so they stay: {listed(sorted(left), 3)}.")

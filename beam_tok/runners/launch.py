@@ -64,15 +64,19 @@ def run(
     append: bool = False,
     beam_args: Sequence[str] = (),
     on_progress: Report | None = None,
+    wait: bool = True,
     **flags: Any,
 ) -> Manifest | None:
     """Run a job, or go on with one that was stopped, and return its manifest.
 
     `config` and `flags` (`input`, `output`, `tokenizer`, `seq_len`, `overrides`) are those of `load_config`.
-    `beam_args` are Beam's own options. The result is None only where those merely submit or save the job.
+    `beam_args` are Beam's own options. The result is None only where those merely submit or save the job, or
+    where a Dataflow job was submitted with `wait=False`.
     """
     checked = load_config(config, **flags)
-    return launch(checked, beam_args, workers=workers, overwrite=overwrite, append=append, report=on_progress).manifest
+    return launch(
+        checked, beam_args, workers=workers, overwrite=overwrite, append=append, report=on_progress, wait=wait
+    ).manifest
 
 
 def launch(

@@ -12,10 +12,7 @@ from typing import Any
 
 import click
 
-from beam_tok.cli.terminal import print_line
-from beam_tok.config.yaml_text import parse_yaml
-from beam_tok.errors import ConfigError, printable
-from beam_tok.storage.secrets import SECRET_ARGUMENT, SECRET_OPTION, redact_urls, stash_secrets
+import beam_tok
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -69,7 +66,7 @@ def build(project: str, image: str, template: str, docker: bool, only_print: boo
         steps = [["gcloud", "builds", "submit", str(ROOT), *options]]
     options = [f"--project={project}", f"--image={image}", f"--metadata-file={HERE / 'metadata.json'}"]
     steps.append(["gcloud", "dataflow", "flex-template", "build", template, *options, "--sdk-language=PYTHON"])
-    carry_out(steps, only_print)
+    run_commands(steps, only_print)
 
 
 def parameter(name: str, **settings: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -114,11 +111,11 @@ def launch(
     name = job_name or f"beam-tok-{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}"
     options = [f"--project={project}", f"--region={region}", f"--template-file-gcs-location={template}"]
     options.append(f"--parameters={gcloud_dict({key: as_text(value) for key, value in given.items() if value})}")
-    carry_out([["gcloud", "dataflow", "flex-template", "run", name, *options, *gcloud_flags]], only_print)
+    run_commands([["gcloud", "dataflow", "flex-template", "run", name, *options, *gcloud_flags]], only_print)
 
 
 def check(given: Mapping[str, Any]) -> None:
-    """Find here what would otherwise show only minutes later, in the launcher's log."""
+    """Check the parameters now, since the launcher would report a mistake only minutes later, in its log."""
     if not (given["config"] or (given["output"] and (given["input"] or given["set"]))):
         raise click.UsageError("Give --config, or --input, --output and --tokenizer.")
     if given["overwrite"] and given["append"]:
@@ -128,20 +125,18 @@ def check(given: Mapping[str, Any]) -> None:
         for text in map(as_text, filter(None, value if isinstance(value, tuple) else [value])):
             if not re.fullmatch(PARAMETERS[name]["regexes"][0], text):
                 raise click.UsageError(f"{flag} has a value that the template refuses. {PARAMETERS[name]['helpText']}")
-            if redact_urls(text) != text or (name == "set" and spells_out_a_secret(text)):
+            if holds_secret(name, text):
                 raise click.UsageError(
                     f"{flag} holds a secret, and Dataflow shows a job's parameters to whoever can see the job. "
                     "Write secret:projects/PROJECT/secrets/NAME in its place."
                 )
 
 
-def spells_out_a_secret(setting: str) -> bool:
-    key, _, text = setting.partition("=")
+def holds_secret(name: str, text: str) -> bool:
     try:
-        settings = {key.rpartition(".")[2]: parse_yaml(text, f"The value of {key}")}
-    except ConfigError as error:
-        raise click.UsageError(printable(error)) from None
-    return stash_secrets(settings, key, SECRET_OPTION if "storage_options" in setting else SECRET_ARGUMENT) != settings
+        return beam_tok.redact_urls(text) != text or (name == "set" and beam_tok.holds_secret(text))
+    except beam_tok.ConfigError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def as_text(value: bool | str | tuple[str, ...]) -> str:
@@ -151,7 +146,7 @@ def as_text(value: bool | str | tuple[str, ...]) -> str:
 
 
 def gcloud_dict(values: Mapping[str, str]) -> str:
-    """gcloud splits at every comma, unless the value starts with another separator between carets."""
+    """Join the values for a gcloud flag. It splits at commas, unless another separator comes first, between carets."""
     pairs = [f"{key}={value}" for key, value in values.items()]
     text = "".join(pairs)
     if "," not in text:
@@ -160,17 +155,17 @@ def gcloud_dict(values: Mapping[str, str]) -> str:
     return f"^{separator}^{separator.join(pairs)}"
 
 
-def carry_out(steps: Sequence[Sequence[str]], only_print: bool) -> None:
+def run_commands(steps: Sequence[Sequence[str]], only_print: bool) -> None:
     words = [word for step in steps for word in step]
-    if unprintable := [word for word in words if printable(word) != word]:
-        raise click.UsageError(f"{printable(unprintable[0])} holds a control character. Remove it.")
+    if unprintable := [word for word in words if not word.isprintable()]:
+        raise click.UsageError(f"{unprintable[0]!r} holds a control character. Remove it.")
     programs = {step[0]: shutil.which(step[0]) for step in steps}
     if not only_print and (missing := [name for name, path in programs.items() if path is None]):
         raise click.UsageError(
             f"{missing[0]} is not on PATH. Install it, or add --print and run the commands elsewhere."
         )
     for name, *arguments in steps:
-        print_line(shlex.join([name, *arguments]), err=not only_print)
+        beam_tok.print_line(shlex.join([name, *arguments]), err=not only_print)
         if not only_print and subprocess.run([str(programs[name]), *arguments], check=False).returncode:
             raise click.ClickException(f"{name} failed; its own message is above.")
 

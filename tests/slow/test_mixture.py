@@ -152,7 +152,7 @@ def test_shards_of_another_program_are_never_replaced(model, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, "Can't read the mixture mix.yaml"),
+        (None, "no config file at mix.yaml"),
         ("datasets: [", "mix.yaml line 1 is not valid YAML"),
         ("name: x", "mix.yaml: datasets: Field required"),
         ("datasets: [{name: a}]", "datasets.0.dataset: Field required"),
@@ -207,7 +207,6 @@ def test_a_log_file_that_is_not_ours_is_refused_before_any_work(model, capsys, n
 def test_an_earlier_log_is_replaced_unless_it_was_edited(model):
     log = Path("data/mixtures/mixture_stats.json")
     assert shard(model, max_records=9) == 0
-    log.with_name(f".{log.name}.beam_tok").unlink()  # as the first release left it
     assert shard(model, max_records=8) == 0
     edited = log.read_text().replace('"records": 8', '"records": 80')
     log.write_text(edited)

@@ -140,11 +140,11 @@ class HubFiles:
 def resolve_dataset(
     dataset: str,
     *,
-    subset: str | None,
-    split: str | None,
-    revision: str | None,
-    data_files: DataFiles | None,
-    token: str | None,
+    subset: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    data_files: DataFiles | None = None,
+    token: str | None = None,
 ) -> HubFiles:
     """List the files that `datasets.load_dataset` would read, fetching none. No `token` means the user's saved one."""
     with looking_at("dataset", dataset, revision, token) as repo:
