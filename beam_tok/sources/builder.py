@@ -117,7 +117,7 @@ class BlockBuilder:
         self._ids: list[str] = []
         self._values: list[list[Any]] = [[] for _ in self._columns]
         self._places = array("Q")
-        self._bad: list[dict[str, Any]] = []
+        self._bad: list[bytes] = []
         self._drops: Counter[str] = Counter()
         self._file: File | None = None
         self._file_place = 0
@@ -132,8 +132,7 @@ class BlockBuilder:
             self._drops[DROPPED + document.reason] += 1
             if isinstance(document, NoDocument):
                 return
-            where = {"byte": position} if has_lines(file) else {"row": position + 1}
-            self._bad.append({"file": file.path, **where, "reason": document.reason, "problem": document.problem})
+            self._bad.append(bad_record_line(file, position, document))
             return
         text, id, values = document
         end = self._append(text)
@@ -187,8 +186,14 @@ class BlockBuilder:
         )
         if not self._bad:
             return block
-        listing = b"".join(orjson.dumps(bad, option=orjson.OPT_APPEND_NEWLINE) for bad in self._bad)
-        return block.with_side_file(f"{BAD_RECORDS}/{self.key.name}.jsonl", listing)
+        return block.with_side_file(f"{BAD_RECORDS}/{self.key.name}.jsonl", b"".join(self._bad))
+
+
+def bad_record_line(file: File, position: int, bad: BadRecord) -> bytes:
+    """Return the record's line in the output's list of bad records."""
+    where = {"byte": position} if has_lines(file) else {"row": position + 1}
+    entry = {"file": file.path, **where, "reason": bad.reason, "problem": bad.problem}
+    return orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def file_place(source: str, file: File) -> int:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 from pydantic import TypeAdapter
 
@@ -19,10 +18,9 @@ from beam_tok.config.source import ChatConfig, parse_template
 from beam_tok.errors import ConfigError, InputError
 from beam_tok.output.folder import BAD_RECORDS
 from beam_tok.output.receipts import OMITTED
-from beam_tok.sources.builder import file_place
+from beam_tok.sources.builder import bad_record_line, file_place
 from beam_tok.sources.fields import ABSENT, TextMaker, field_values, is_nan, lookup, missing
 from beam_tok.sources.formats.base import BadLayout, BadRecord, Request
-from beam_tok.sources.formats.registry import has_lines
 from beam_tok.sources.reader import Reader, bad_record_error
 from beam_tok.sources.records import LocatedRecord
 from beam_tok.sources.sampling import sample_files
@@ -53,7 +51,7 @@ def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, A
     elif beside(COMPLETION) and _ends_with_question(messages):
         messages, prompt = _as_messages(beside(COMPLETION), "assistant"), messages
     if messages is ABSENT:
-        raise missing(record, chat.field, "chat.field", source)
+        raise missing(record, chat.field, "chat.field")
     try:
         parsed = parse_conversation(
             messages,
@@ -196,9 +194,7 @@ def without_bad_records(block: Block, found: Mapping[int, BadRecord], reader: Re
         position = int(places[row]) - file_place(block.key.source, file)
         if not reader.skips_bad_records:
             raise bad_record_error(bad, file, position, reader.source, reader.storage)
-        where = {"byte": position} if has_lines(file) else {"row": position + 1}
-        entry = {"file": file.path, **where, "reason": bad.reason, "problem": bad.problem}
-        lines.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+        lines.append(bad_record_line(file, position, bad))
         block = block.counted(bad_records=1, **{DROPPED + bad.reason: 1})
     stays = ~np.isin(np.arange(len(block)), list(found))
     return block.with_table(block.table.filter(stays)).with_side_file(path, b"".join(lines))

@@ -5,11 +5,9 @@ import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import orjson
-
-from beam_tok.output.folder import DATA_FOLDERS, EXPORT_RECORD, MANIFEST, PLAN, RUN_RECORD, TOKENIZER, WORK, Folder
+from beam_tok.output.folder import DATA_FOLDERS, EXPORT_RECORD, MANIFEST, TOKENIZER, WORK, Folder
 from beam_tok.output.ownership import PAGE_RECORD_WITHIN, Status, page_status, recorded_paths
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.selection import folders_above
@@ -162,6 +160,7 @@ def _repository_above(folder: str) -> str | None:
 
 _OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]  # of tokenizers, cards and exports
 _SIGN = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")
+_NEVER_DATA = re.compile(rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$")  # in an output, whoever wrote it
 _MOST_PAGES = 200  # more are a corpus of pages, and opening each would hold up the launch
 
 
@@ -178,10 +177,10 @@ def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, 
         suspects.add(output)
     records = at_once(lambda url: recorded_paths(Folder(url, storage)), suspects)
     ours = {f"{url}/{name}": url for url, names in zip(suspects, records, strict=True) for name in names}
-    unrecorded = {url: _unrecorded(Folder(url, storage)) for url in set(ours.values())}
+    outputs = set(ours.values())
     for path in paths if ours else ():
         url = path.partition(f"/{WORK}/")[0] if f"/{WORK}/" in path else path.rsplit("/", 2)[0]
-        if url in unrecorded and unrecorded[url].match(path, len(url) + 1):
+        if url in outputs and _NEVER_DATA.match(path, len(url) + 1):
             ours[path] = url
     return {path: ours[path] for path in paths if path in ours}
 
@@ -205,24 +204,3 @@ def _may_be_ours(path: str) -> bool:
     """Spares a glob over a corpus the requests for each of its folders."""
     folder, _, name = path.rpartition("/")
     return folder.rpartition("/")[2] in DATA_FOLDERS or describe_name(name)[1:] in _OTHER_KINDS
-
-
-def _object_at(folder: Folder, path: str) -> dict[str, Any]:
-    with contextlib.suppress(OSError, orjson.JSONDecodeError):
-        stored = orjson.loads(folder.storage.read(folder.url_of(path)))
-        return stored if isinstance(stored, dict) else {}
-    return {}
-
-
-def _names(stored: Any) -> set[str]:
-    return {name for name in stored if isinstance(name, str)} if isinstance(stored, list | dict) else set()
-
-
-def _unrecorded(folder: Folder) -> re.Pattern[str]:
-    """What is no data, whoever wrote it. Also blocks that the first release wrote just before it was stopped."""
-    never_data = rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$"
-    has_record = folder.exists(RUN_RECORD) or folder.exists(MANIFEST)
-    if has_record or not (sources := _names(_object_at(folder, PLAN).get("sources"))):
-        return re.compile(never_data)
-    names = "|".join(map(re.escape, [*sources, "shuffled"]))
-    return re.compile(rf"{never_data}|({'|'.join(DATA_FOLDERS)})/({names})-\d{{5}}-\d{{3}}\.(parquet|jsonl)$")

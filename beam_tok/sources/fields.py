@@ -13,110 +13,14 @@ import orjson
 from beam_tok.config import SourceConfig
 from beam_tok.config.source import Template, parse_template
 from beam_tok.errors import listed, suggest
-from beam_tok.sources.formats.base import BadLayout, BadRecord, Record, Request, invalid_text
-
-_LOOKED_AT = 20  # entries
-_LABEL = 40  # characters; a longer string may be the text that was meant
-_FEW = 3  # paths, which are named one by one
-_DEEPEST = 4  # levels at which wrapped records are looked for
-# One in quotes is more likely code, or talk of it. The short ones are HTML too, unless they have a line to themselves.
-_SEPARATOR = re.compile(
-    rb"""<\|(?<!["'`]<\|)(?:endoftext|end_of_text|endofdoc|eos|eod)\|>(?!["'`])"""
-    rb"|<(?<![^\r\n]<)(?:/s|eos|eod|EOS|EOD)>(?![^\r\n])"
-)
-
-
-def separator_advice(text: bytes, source: SourceConfig) -> str | None:
-    """The fix for plain text that plainly has a mark between its documents."""
-    marks = [] if source.separator else list(itertools.islice(_SEPARATOR.finditer(text), 2))
-    if not marks or (len(marks) == 1 and text[marks[0].end() : marks[0].end() + 1] not in b"\r\n"):
-        return None
-    instead = "" if source.document == "file" else " in place of document"
-    return f'If {marks[0][0].decode()} stands between documents, set separator: "{marks[0][0].decode()}"{instead}.'
-
-
-def set_records(source: SourceConfig, *paths: str) -> str:
-    """The paths start at a record as it is read now. An empty one is the record itself."""
-    above = [path.strip(".") for path in source.records]
-    whole = [f"{top}.{path or '*'}".lstrip(".") for top in above for path in paths] or [path or "." for path in paths]
-    return f"set records: {orjson.dumps(whole if len(whole) > 1 else whole[0]).decode()}"
-
-
-def _items(value: Any) -> list[Any]:
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-    return list(itertools.islice(items, _LOOKED_AT))
-
-
-def is_numbered(value: Any) -> bool:
-    """As pandas writes a column, or with orient="index" a table."""
-    keys = list(itertools.islice(value, _LOOKED_AT)) if isinstance(value, Mapping) else []
-    return bool(keys) and all(str(key).isdecimal() for key in keys)
-
-
-def _holds_objects(value: Any) -> bool:
-    items = _items(value)
-    return any(items) and all(isinstance(item, dict | None) for item in items)
-
-
-def is_table(value: Any) -> bool:
-    """Whether it has columns that each map the same index to values, as pandas writes by default."""
-    columns = _items(value) if isinstance(value, Mapping) else []
-    if not columns or not all(isinstance(column, dict) for column in columns):
-        return False
-    return all(map(is_numbered, columns)) or (len(columns) > 1 and all(c.keys() == columns[0].keys() for c in columns))
-
-
-def _paths_to(value: Any, field: str, depth: int = 0) -> list[str]:
-    """The paths to lists of objects that have the field, and to several such objects under their ids."""
-    is_many = isinstance(value, list) or len(_items(value)) > 1
-    if is_many and _holds_objects(value) and any(field in item for item in _items(value) if item):
-        return [""]
-    if depth == _DEEPEST:
-        return []
-    if isinstance(value, list):
-        return list(dict.fromkeys(path for item in value[:3] for path in _paths_to(item, field, depth + 1) if path))
-    entries = itertools.islice(value.items(), _LOOKED_AT) if isinstance(value, Mapping) else ()
-    return [f"{key}.{path}".rstrip(".") for key, item in entries for path in _paths_to(item, field, depth + 1)]
-
-
-def unwrapping(record: Mapping[str, Any], field: str, source: SourceConfig) -> str | None:
-    """The fix for a record that lacks the text field because it wraps the real records."""
-    if paths := _paths_to(record, field.partition(".")[0]):
-        tails = {path.partition(".")[2] for path in paths}
-        nested = [value for value in _items(record) if value and isinstance(value, dict | list)]
-        if len(tails) == 1 and len(paths) == len(nested) > _FEW:
-            paths = [f"*.{min(tails)}".rstrip(".")]
-        return f"It wraps the records. To read them all, {set_records(source, *paths)}."
-    is_split = isinstance(record.get("data", record.get("index")), list) and {"columns", "index", "schema"} & {*record}
-    if is_split:
-        return f"It is a whole table. To read its rows, {set_records(source, 'data')}."
-    if is_table(record) or (is_numbered(record) and not source.records):
-        return f"It is a whole table. To read its rows, {set_records(source, '')}."
-    lists = [key for key, value in record.items() if isinstance(value, list) and _holds_objects(value)]
-    if len(lists) == 1 and not any(isinstance(value, str) and len(value) > _LABEL for value in record.values()):
-        fix = set_records(source, str(lists[0]))
-        return f'If each object in "{lists[0]}" is a document, {fix}. If not, name a field of text that it has.'
-    return None
-
-
-def splitting(record: Mapping[str, Any], value: Any, field: str, source: SourceConfig) -> str | None:
-    """The fix for a field that should hold text, and holds many things."""
-    if is_numbered(value) or (isinstance(value, dict) and is_table(record)):
-        table = set_records(source, field.rpartition(".")[0])
-        return f"That is a whole column of a table. To read its rows from JSON, {table}."
-    if isinstance(value, list) and (_holds_objects(value) or isinstance(value[0], list)):
-        return (
-            f"If each item is a document, {set_records(source, field)} and name the items' own field of text; "
-            "in other formats than JSON, write one item a row."
-        )
-    return None
-
+from beam_tok.sources.formats.base import BadField, BadRecord, Record, Request, invalid_text
 
 ABSENT: Any = object()
+ENTRIES_EXAMINED = 20  # of a list or an object, to recognize its shape
 _KEPT_DEPTH = 254  # what orjson writes
-_USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
-_USUAL_CHAT_FIELDS = ("messages", "conversations", "conversation", "completion")
-_USUAL_FIELDS = {"text_field": _USUAL_TEXT_FIELDS, "chat.field": _USUAL_CHAT_FIELDS}
+USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
+USUAL_CHAT_FIELDS = ("messages", "conversations", "conversation", "completion")
+_USUAL_FIELDS = {"text_field": USUAL_TEXT_FIELDS, "chat.field": USUAL_CHAT_FIELDS}
 
 
 class Column(NamedTuple):
@@ -192,7 +96,7 @@ def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
     fix = f"Set {setting} to one of those."
     if setting in ("template", "prompt", "completion"):
         fix = f"In {setting}, put only the name of one of those in braces, and write other braces as {{{{ and }}}}."
-    elif setting == "text_field" and (chat := [name for name in _USUAL_FIELDS["chat.field"] if name in names]):
+    elif setting == "text_field" and (chat := [name for name in USUAL_CHAT_FIELDS if name in names]):
         fix += f" For conversations, set chat: {{field: {chat[0]}}} instead."
     return f'has no field "{field}" (found: {listed(names, 40)}). {fix}{hint}'
 
@@ -201,21 +105,10 @@ def missing_text(source: SourceConfig, found: Iterable[str]) -> str:
     return missing_field(*next(iter(text_fields(source).items())), found)
 
 
-def wrapping_advice(record: Mapping[str, Any], field: str, source: SourceConfig) -> str | None:
-    own = (*_USUAL_TEXT_FIELDS, *text_fields(source))
-    has_text = any(isinstance(lookup(record, name), str) for name in own)  # as a post beside its comments
-    speakers = (f"{name}.0.{key}" for name in _USUAL_FIELDS["chat.field"] for key in ("role", "from"))
-    has_chat = any(isinstance(lookup(record, speaker), str) for speaker in speakers)
-    return None if has_text or has_chat else unwrapping(record, field, source)
-
-
-def absent_field(
-    field: str, setting: str, found: Iterable[str], record: Mapping[str, Any], source: SourceConfig
-) -> str:
-    """Naming a field of a record that wraps a whole table would read one of its rows."""
-    if field in text_fields(source) and (fix := wrapping_advice(record, field, source)):
-        return f'has no field "{field}" (found: {listed(record, 40)}). {fix}'
-    return missing_field(field, setting, found)
+def is_numbered(value: Any) -> bool:
+    """As pandas writes a column, or with orient="index" a table."""
+    keys = list(itertools.islice(value, ENTRIES_EXAMINED)) if isinstance(value, Mapping) else []
+    return bool(keys) and all(str(key).isdecimal() for key in keys)
 
 
 def is_nan(value: Any) -> bool:
@@ -267,7 +160,7 @@ def column_value(value: Any, column: Column) -> Any:
 
 
 def _not_keepable(error: Exception, column: Column) -> BadRecord:
-    fix = "Mend the value, or name a field inside it in its place."
+    fix = "Correct the value, or name a field inside it in its place."
     if "Recursion" in str(error):
         return BadRecord("too_deep", f'nests more than {_KEPT_DEPTH} levels deep in "{column.field}". {fix}')
     return BadRecord("wrong_type", f'holds a value in "{column.field}" that can\'t be kept as JSON ({error}). {fix}')
@@ -321,9 +214,9 @@ def field_values(template: Template, setting: str, source: SourceConfig, record:
     for field in template.fields:
         if type(value := record.get(field)) is not str:
             if (value := lookup(record, field)) is ABSENT:
-                raise missing(record, field, setting, source)
+                raise missing(record, field, setting)
             if (value := _as_text(value, source, takes_scalars=True)) is None:
-                raise _not_text(record, field, setting, source)
+                raise _not_text(record, field, setting)
         values[field] = value
     return values
 
@@ -334,10 +227,10 @@ def _joined(record: Mapping[str, Any], source: SourceConfig) -> str:
         if (value := lookup(record, field)) is not ABSENT:
             text = _as_text(value, source, takes_scalars=False)
             if text is None:
-                raise _not_text(record, field, "text_field", source)
+                raise _not_text(record, field, "text_field")
             parts.append(text)
     if not parts:
-        raise missing(record, source.text_field[0], "text_field", source)
+        raise missing(record, source.text_field[0], "text_field")
     return source.text_separator.join(filter(None, parts))
 
 
@@ -360,22 +253,13 @@ def _as_text(value: Any, source: SourceConfig, *, takes_scalars: bool) -> str | 
     return as_string(value) if takes_scalars and not isinstance(value, dict | tuple) else None
 
 
-def missing(record: Mapping[str, Any], field: str, setting: str, source: SourceConfig) -> BadRecord:
-    kind = BadLayout if wrapping_advice(record, field, source) else BadRecord
-    return kind("missing_field", absent_field(field, setting, field_names(record), record, source))
+def missing(record: Mapping[str, Any], field: str, setting: str) -> BadField:
+    return BadField("missing_field", missing_field(field, setting, field_names(record)), field, setting)
 
 
-def _not_text(record: Mapping[str, Any], field: str, setting: str, source: SourceConfig) -> BadRecord:
-    value = lookup(record, field)
-    problem = f'holds {type(value).__name__} in "{field}", not text'
-    if value and (fix := splitting(record, value, field, source)):
-        return BadLayout("wrong_type", f"{problem}. {fix}")
-    fix = "Set text_field to a field of text." if setting == "text_field" else f"In {setting}, name a plain value."
-    if value and isinstance(value, dict):
-        table = set_records(source, field.rpartition(".")[0])
-        problem += f" (found: {listed(f'{field}.{key}' for key in value)})"
-        fix = f"If those are the rows of a table in JSON, {table}. If not: {fix}"
-    return BadRecord("wrong_type", f"{problem}. {fix}")
+def _not_text(record: Mapping[str, Any], field: str, setting: str) -> BadField:
+    problem = f'holds {type(lookup(record, field)).__name__} in "{field}", not text.'
+    return BadField("wrong_type", problem, field, setting)
 
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -14,9 +14,10 @@ import orjson
 from beam_tok.block import UNMEASURED, File
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
-from beam_tok.errors import ConfigError, InputError, listed, suggest
+from beam_tok.errors import ConfigError, InputError, listed
 from beam_tok.output.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS
 from beam_tok.sources import hub
+from beam_tok.sources.advice import why_empty
 from beam_tok.sources.archives.selection import with_members, with_tars_marked
 from beam_tok.sources.exclusions import IgnoreFiles, own_files, own_reports
 from beam_tok.sources.formats.registry import describe_name
@@ -32,7 +33,7 @@ from beam_tok.sources.selection import (
     select_files,
     selection_warnings,
 )
-from beam_tok.sources.streams import LFS_POINTER, is_lfs_pointer
+from beam_tok.sources.streams import LFS_POINTER, is_lfs_pointer, read_up_to
 from beam_tok.storage import Entry, Storage, absolute, is_local, join, protocol_of
 from beam_tok.storage.remote import at_once
 from beam_tok.storage.secrets import redact_urls
@@ -76,12 +77,10 @@ def _read_lines(url: str, source: SourceConfig, storage: Storage) -> dict[str, i
     name = base_name(url)
     file = File(url, name, entry.size or 0, entry.version, "text", describe_name(name)[2], not is_local(url))
     with open_file(file, SourceConfig(name=source.name), storage) as (stream, _):
-        content = io.BytesIO()
-        while content.tell() <= LARGEST_LIST and (piece := stream.read(1 << 20)):
-            content.write(piece)
-    if content.tell() > LARGEST_LIST:
+        content = read_up_to(stream, LARGEST_LIST)
+    if len(content) > LARGEST_LIST:
         raise InputError(f"{url} is over {format_size(LARGEST_LIST)}, the limit for a list of paths. Split it up.")
-    text = content.getvalue().decode("utf-8-sig", "replace")
+    text = content.decode("utf-8-sig", "replace")
     lines: dict[str, int] = {}
     for number, line in enumerate(map(str.strip, io.StringIO(text, newline=None)), 1):
         if "\ufffd" in line or _CONTROL.search(line):
@@ -188,20 +187,6 @@ def _split_folder(folder: str, source: SourceConfig, storage: Storage) -> str:
     if not source.split and splits != ["train"]:
         logger.warning(f'{folder} has the splits {listed(splits)}; reading "{chosen}". Set split to choose.')
     return join(folder, chosen)
-
-
-def why_empty(given: str, url: str) -> str:
-    if protocol_of(url) == "https":
-        return " A web address must name a file; list several in path."
-    if not is_local(url):
-        return " Check the path."
-    if os.path.exists(url) and not os.path.isdir(url):
-        return " A pipe or a device can't be read; save its data to a file."
-    parent, _, name = url.rpartition("/")
-    if os.path.isdir(parent) and not os.path.exists(url) and (nearest := suggest(name, os.listdir(parent))):
-        return nearest
-    hub_name = " For a Hub dataset, set dataset instead." if re.fullmatch(r"[\w.-]+/[\w.-]+", given) else ""
-    return f" Paths are relative to the working folder.{hub_name}"
 
 
 _POINTERS_TRIED = 3  # of each format

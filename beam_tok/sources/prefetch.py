@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, Any, cast
 
 from beam_tok.block import File, Span, Unit
@@ -35,22 +35,15 @@ class _Holding(Storage):
 
     content: bytes = b""
     entry: Entry | None = None
+    error: OSError | None = None  # raised when the file's turn comes, so that errors come in the files' order
 
     def stat(self, url: str) -> Entry | None:
-        return self.entry
+        return super().stat(url) if self.error else self.entry
 
     def open(self, url: str, size: int, *_: Any, **__: Any) -> IO[bytes]:
+        if self.error:
+            raise self.error
         return io.BufferedReader(cast("io.RawIOBase", io.BytesIO(self.content)), _SMALL_FILE)
-
-
-@dataclass(frozen=True)
-class _Failing(Storage):
-    """For one file that could not be fetched. The failure waits for its turn, and is explained as any other."""
-
-    error: OSError = field(default_factory=OSError)
-
-    def open(self, url: str, size: int, *_: Any, **__: Any) -> IO[bytes]:
-        raise self.error
 
 
 @dataclass(frozen=True)
@@ -94,7 +87,7 @@ def _whole(file: File, storage: Storage) -> Storage:
         content = storage.fetcher(file.path)(0, file.size) if file.size else b""
         entry = None if file.path.startswith("hf://") else storage.stat(file.path)  # the Hub's are pinned to a commit
     except OSError as error:
-        return _Failing(storage.options, storage.signed_urls, error)
+        return _Holding(storage.options, storage.signed_urls, error=error)
     return _Holding(storage.options, storage.signed_urls, content, entry)
 
 
@@ -107,13 +100,10 @@ def rehearsed(
         file = measured(file, storage)
         if file.download or is_local(file.path):
             return file, storage
-        remembering = _Remembering(storage.options, storage.signed_urls, _remembered(storage, file))
+        fetch = functools.lru_cache(4)(storage.fetcher(file.path))
+        remembering = _Remembering(storage.options, storage.signed_urls, fetch)
         with contextlib.suppress(BeamTokError):  # the real look meets it again, in its turn
             look(file, remembering)
         return file, remembering
 
     return at_once(rehearse, files, room=8 * PIECE, cost=lambda file: min(file.size, PIECE))
-
-
-def _remembered(storage: Storage, file: File) -> Fetch:
-    return functools.lru_cache(4)(storage.fetcher(file.path))

@@ -12,6 +12,7 @@ import xxhash
 
 from beam_tok.block import Block, BlockKey, File, Span, Unit
 from beam_tok.config import SourceConfig
+from beam_tok.sources.advice import as_text_advice, with_advice
 from beam_tok.sources.archives.members import Walk, read_archive
 from beam_tok.sources.builder import BlockBuilder, Document, Documents, Weights, documents_of
 from beam_tok.sources.fields import (
@@ -34,7 +35,7 @@ from beam_tok.sources.records import (
     FileError,
     LocatedRecord,
     Read,
-    as_text_advice,
+    binary_text,
     check_head,
     check_unchanged,
     is_binary_file,
@@ -42,7 +43,6 @@ from beam_tok.sources.records import (
     read_records,
     stored_path,
 )
-from beam_tok.sources.streams import FULL_OF_NULS, HEAD_SIZE, is_binary
 from beam_tok.storage import Storage, absolute, is_local
 from beam_tok.storage.secrets import redact_urls
 
@@ -219,9 +219,10 @@ class Reader:
             try:
                 document = self._document(record, file, text_of)
             except BadRecord as bad:
+                # The traceback's frames would keep the block in memory, through a reference cycle.
+                document = with_advice(bad.with_traceback(None), record, file, self.source)
                 if not (self.skips_bad_records or isinstance(bad, NoDocument)):
-                    raise bad_record_error(bad, file, position, self.source, self.storage) from None
-                document = bad.with_traceback(None)  # in a cycle, its frames would keep the block in memory
+                    raise bad_record_error(document, file, position, self.source, self.storage) from None
             size = 0 if isinstance(document, BadRecord) else len(document[0])
             if builder.records and (builder.is_full or size >= self.block_size):
                 yield builder.finish(last=False)
@@ -233,12 +234,6 @@ class Reader:
         reached = started.index(last) + 1 if self.source.limit and last in started else len(started)
         yield builder.finish(last=True).counted(files=reached)
 
-    def binary_text(self, text: bytes, file: File) -> BadRecord | None:
-        if file.format == "text":  # the header of a binary file may be all that shows
-            return BadRecord("binary_text", FULL_OF_NULS) if is_binary(text[:HEAD_SIZE]) or is_binary(text) else None
-        problem = "holds text that is full of NUL characters, as misread UTF-16 or binary data is. Write it again."
-        return BadRecord("binary_text", problem) if is_binary(text) and not self.removes_nuls else None
-
     def _documents(self, batch: Batch) -> Documents | None:
         return documents_of(batch, self.source.text_field[0], self.source.id_field or "id", self.columns)
 
@@ -249,7 +244,7 @@ class Reader:
             text = text_of(record).encode()
         except UnicodeEncodeError:
             raise BadRecord("invalid_utf8", "holds a lone surrogate, which is no character. Remove it.") from None
-        if 0 in text and (bad := self.binary_text(text, file)):
+        if 0 in text and (bad := binary_text(text, file, removes_nuls=self.removes_nuls)):
             raise bad
         values = [column_value(lookup(record, c.field), c) if c.field else None for c in self.columns]
         return text, id_of(record, self.source) or xxhash.xxh3_128_hexdigest(text), values

@@ -2,22 +2,20 @@
 
 import contextlib
 import io
-import lzma
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, cast
-
-import pyarrow as pa
 
 from beam_tok.block import UNMEASURED, File
 from beam_tok.config import SourceConfig
 from beam_tok.errors import InputError
+from beam_tok.sources.advice import as_text_advice, explain_failure
 from beam_tok.sources.formats.base import BadFile, BadRecord, Record, Request
-from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, has_lines, is_streamed
+from beam_tok.sources.formats.registry import FORMATS, describe_name, has_lines, is_streamed
 from beam_tok.sources.selection import has_extension
 from beam_tok.sources.streams import (
     BINARY_HEAD_SIZE,
     FULL_OF_NULS,
+    HEAD_SIZE,
     LFS_POINTER,
     POINTER_SIZES,
     TAR_ARCHIVE,
@@ -31,7 +29,6 @@ from beam_tok.sources.streams import (
     starts_as_binary,
 )
 from beam_tok.storage import Entry, Storage
-from beam_tok.storage.remote import StoreError
 
 # The file or member that a record came from, its position there, and the record.
 LocatedRecord = tuple[File, int, Mapping[str, Any] | BadRecord]
@@ -61,20 +58,11 @@ def explained(file: File, source: SourceConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        problem = _explain(error, file, source)
+        problem = explain_failure(error, file, source)
         if problem is None:
             raise
         advice = as_text_advice(file, source) if isinstance(error, BadFile) else ""
         raise FileError(f"{file.path} {problem}{advice}", stored_path(file)) from error
-
-
-def as_text_advice(file: File, source: SourceConfig) -> str:
-    """For a file such as package.json, which is read as records although it lies among source files."""
-    names = (f"name.{extension.lstrip('.')}" for extension in source.extensions)
-    is_tree = source.gitignore or any(describe_name(n)[1] in (None, "text") and not archive_named(n) for n in names)
-    if is_tree and not source.format and has_lines(file) and file.format != "text":
-        return " If it is a source file, set format: text, which reads each file whole as plain text."
-    return ""
 
 
 @contextlib.contextmanager
@@ -124,32 +112,12 @@ def is_binary_file(stream: IO[bytes], request: Request) -> bool:
     return True
 
 
-def _explain(error: Exception, file: File, source: SourceConfig) -> str | None:
-    if isinstance(error, BadFile):
-        return str(error)
-    if isinstance(error, FileNotFoundError):
-        return "is gone, or is a broken link. Put it back, or leave it out."
-    if isinstance(error, StoreError | PermissionError) or (isinstance(error, OSError) and error.errno):
-        may_be_unpacked = isinstance(error, StoreError) and file.compression == "gzip"
-        hint = " If the store unpacks it on the way, set compression: none." if may_be_unpacked else ""
-        return f"can't be read: {error}. Check your access to it, then run the same command again.{hint}"
-    if not is_streamed(file):
-        if isinstance(error, MemoryError):
-            return "is damaged, or has a batch too large for the memory. Fetch it again, or write smaller batches."
-        if isinstance(error, OSError | pa.ArrowException | UnicodeError):
-            return f"is cut short, damaged or not {file.format} ({str(error).strip()}). Fetch it again, or set format."
-        return None
-    if isinstance(error, UnicodeError):
-        byte_order = ": without a byte-order mark, name the order, as in utf-16-le" if "BOM" in str(error) else ""
-        return f"is not valid {source.encoding} ({error}). Set encoding to the file's own{byte_order}."
-    # Each decompressor's library has an error class of its own.
-    from_library = type(error).__name__ in ("ZstdError", "IsalError", "error")
-    if file.compression != "none" and (
-        from_library or isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError)
-    ):
-        unpacked = "" if file.within else "; or, if it comes already unpacked, set compression: none"
-        return f"is cut short, damaged or not {file.compression} ({error}). Fetch it again{unpacked}."
-    return None
+def binary_text(text: bytes, file: File, *, removes_nuls: bool) -> BadRecord | None:
+    """Return the fault if a document's text is binary data. `removes_nuls` says that a later step removes NULs."""
+    if file.format == "text":  # a binary file may have NULs in its header only
+        return BadRecord("binary_text", FULL_OF_NULS) if is_binary(text[:HEAD_SIZE]) or is_binary(text) else None
+    problem = "holds text that is full of NUL characters, as misread UTF-16 or binary data is. Write it again."
+    return BadRecord("binary_text", problem) if is_binary(text) and not removes_nuls else None
 
 
 def _stat(file: File, storage: Storage) -> Entry | None:

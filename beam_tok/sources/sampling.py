@@ -11,16 +11,14 @@ from beam_tok.block import File, Span
 from beam_tok.config import SourceConfig
 from beam_tok.config.source import FORMATS_FOR
 from beam_tok.errors import ConfigError
+from beam_tok.sources.advice import absent_field, separator_advice, set_records
 from beam_tok.sources.builder import LIGHT
 from beam_tok.sources.fields import (
     ABSENT,
     TextMaker,
-    absent_field,
     field_names,
     lookup,
     partition_of,
-    separator_advice,
-    set_records,
     text_fields,
     type_of,
 )
@@ -28,7 +26,7 @@ from beam_tok.sources.formats.base import BadRecord, MissingField, NoDocument, R
 from beam_tok.sources.formats.registry import FORMATS, has_lines
 from beam_tok.sources.prefetch import rehearsed
 from beam_tok.sources.reader import Reader, bad_record_error, open_records
-from beam_tok.sources.records import FileError, LocatedRecord
+from beam_tok.sources.records import FileError, LocatedRecord, binary_text
 from beam_tok.sources.selection import formats_in
 from beam_tok.storage import Storage
 
@@ -150,7 +148,8 @@ def _look_into(request: Request, reader: Reader, seen: FileSample, wanted_size: 
             documents += not isinstance(record, NoDocument)
             seen.records.append((origin, position, record))
             text = b"" if isinstance(record, BadRecord) else _note(record, request, seen, text_of)
-            if 0 in text and not reader.skips_bad_records and (bad := reader.binary_text(text, origin)):
+            may_be_binary = 0 in text and not reader.skips_bad_records
+            if may_be_binary and (bad := binary_text(text, origin, removes_nuls=reader.removes_nuls)):
                 raise bad_record_error(bad, origin, position, reader.source, reader.storage)
             size += len(text)
             if not (has_lines(file) or isinstance(record, BadRecord)):

@@ -12,9 +12,11 @@ from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, listed
 from beam_tok.output.folder import CACHE
+from beam_tok.sources.advice import how_to_pick, nothing_left
 from beam_tok.sources.formats.registry import (
     ARCHIVES,
     FORMATS,
+    UNREADABLE_ARCHIVES,
     WEB_FORMATS,
     archive_named,
     describe_name,
@@ -37,7 +39,6 @@ _USUALLY_BESIDE_DATA = re.compile(
     r"|(meta|metadata|stats|statistics|info|index|config|schema|croissant)\.json|(md5|sha\d+|check)sums?(\.txt)?"
     r"|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|[\w-]+\.paths\.gz"
 )
-_OTHER_ARCHIVES = (".7z", ".rar")
 _WORK_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__MACOSX", CACHE}
 
 
@@ -152,16 +153,6 @@ def select_files(candidates: list[Listed], source: SourceConfig, where: str) -> 
     return Selection([_as_file(candidate, source) for candidate in files + archives], skipped)
 
 
-def nothing_left(skipped: list[tuple[str, str]], where: str) -> ConfigError:
-    if not skipped:
-        return ConfigError(f"No file was found in {where}. Check the path.")
-    found = Counter(describe_name(name.rpartition("/")[2])[0] or "no extension" for name, _ in skipped)
-    return ConfigError(
-        f"No data file is left at {where}. Skipped: {listed(f'{n} {ext}' for ext, n in found.most_common())}, "
-        f"such as {skipped[0][0]} ({skipped[0][1]}). Check extensions and exclude."
-    )
-
-
 def exclusion(source: SourceConfig) -> Callable[[Listed], bool]:
     if not source.exclude:
         return lambda candidate: False
@@ -231,25 +222,7 @@ def main_kind(by_kind: dict[str, list[Listed]], where: str) -> str:
     for member in (member for members in by_kind.values() for member in members):
         stored[describe_name(member.name.rpartition("/")[2])[0] or "no extension"] += member.entry.size or 0
     kinds = listed((f"{extension} ({format_size(size)})" for extension, size in stored.most_common()), 8)
-    raise ConfigError(f"It is not clear which files at {where} are the data: it holds {kinds}. {_how_to_pick(stored)}")
-
-
-def _how_to_pick(stored: Counter[str]) -> str:
-    """`stored` has the bytes for each extension."""
-    largest = stored.most_common(1)[0][0]
-    set_format = f"format to what they hold, one of {listed(FORMATS)}"
-    if largest == "no extension" or largest.split(".")[1].isdecimal():  # as in wiki_00 and part.00001
-        others = " All files are then read, so set exclude for any others." if len(stored) > 1 else ""
-        return f"Their names don't tell, so set {set_format}, as in --set sources.0.format=jsonl.{others}"
-    advice = f"Set extensions, as in --set 'sources.0.extensions=[{largest}]'."
-    if largest in _OTHER_ARCHIVES:
-        return f"Of archives, only tar and zip can be read, so unpack these. For other files: {advice}"
-    _, format, packing = describe_name(f"name{largest}")
-    if format or archive_named(f"name{largest}"):
-        return advice
-    if packing != "none" and largest.count(".") == 1:
-        return f"{advice} Also set {set_format}."
-    return f"{advice} They are then read as plain text; if they hold records, set format too."
+    raise ConfigError(f"It is not clear which files at {where} are the data: it holds {kinds}. {how_to_pick(stored)}")
 
 
 def format_of(base: str, source: SourceConfig) -> str | None:
@@ -276,7 +249,7 @@ def formats_in(files: Iterable[File], source: SourceConfig) -> dict[str, File]:
 def _as_file(candidate: Listed, source: SourceConfig) -> File:
     entry = candidate.entry
     extension, _, packing = describe_name(candidate.base)
-    if extension in _OTHER_ARCHIVES and not source.format:
+    if extension in UNREADABLE_ARCHIVES and not source.format:
         raise ConfigError(f"{entry.path} is an archive, but neither tar nor zip. Unpack it.")
     if not entry.path.isascii() and re.search("[\ud800-\udfff]", entry.path):
         raise ConfigError(f"The name of {entry.path} is not valid UTF-8. Rename it, or set exclude.")

@@ -81,6 +81,7 @@ def is_binary(content: bytes) -> bool:
 
 _XOPEN_FORMATS: dict[str, Literal["gz", "zst", "bz2", "xz"]] = {"gzip": "gz", "zstd": "zst", "bz2": "bz2", "xz": "xz"}
 _CHUNK = 1 << 18
+_SMALL_READ = 1 << 16  # each read allocates its full size, and most files are small
 _COLUMNAR_BUFFER = 1 << 16  # Arrow asks for large pieces, and seeks between them
 _DICTIONARY_FRAME, _DICTIONARY, _ZSTD_FRAME = b"\x5d\x2a\x4d\x18", b"\x37\xa4\x30\xec", b"\x28\xb5\x2f\xfd"
 _LARGEST_DICTIONARY = 32 << 20  # the standard for .warc.zst asks readers for 8 MiB
@@ -110,6 +111,14 @@ def from_chunks(next_chunk: Callable[[], bytes], first: bytes = b"") -> IO[bytes
 def with_head(head: bytes, rest: IO[bytes]) -> io.RawIOBase:
     """Put back what was read from a stream that can't seek."""
     return _Chunks(lambda: rest.read(_CHUNK), head)
+
+
+def read_up_to(stream: IO[bytes], limit: int) -> bytearray:
+    """Read to the end of the stream, or until there are more than `limit` bytes."""
+    content = bytearray()
+    while len(content) <= limit and (piece := stream.read(_SMALL_READ)):
+        content += piece
+    return content
 
 
 def open_stored(file: File, storage: Storage, *, is_text: bool) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -23,6 +23,15 @@ from beam_tok.storage.urls import is_local, join, protocol_of
 
 Guard = Callable[[], None]  # raises an error if a change may not be made
 
+T = TypeVar("T")
+
+PIECE = 4 << 20  # what one request fetches of a remote file, unless the reader asks for more
+_LOCAL_BUFFER = 1 << 20
+_REMOTE_BUFFER = 1 << 16
+_REMOVED_AT_ONCE = 1000  # S3 takes so many in a request
+_ATOMIC_UPLOADS = ("s3", "gs", "az", "abfs", "memory")
+# A Cloud Storage object's ETag changes with its metadata, and its generation with its content alone.
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "Last-Modified", "last_modified")
 _COPIED_AT_ONCE = 1 << 20
 
 
@@ -36,46 +45,60 @@ def temporary_in(folder: str) -> str:
 
 def is_temporary(path: str) -> bool:
     """Whether a write that was cut short left this file. The first release's had no prefix."""
-    return bool(re.search(r"(^|/)\.beam_tok(-|/tmp/)[0-9a-f]{32}\.tmp$", path))
+    return bool(re.search(r"(^|/)\.beam_tok-[0-9a-f]{32}\.tmp$", path))
+
+
+class PendingLocalFile:
+    """A local file that is written under a temporary name, and then moved to its path."""
+
+    def __init__(self, path: str, temporary_folder: str) -> None:
+        os.makedirs(temporary_folder, exist_ok=True)
+        self._path, self._temporary_folder = path, temporary_folder
+        self._stream = open(temporary_in(temporary_folder), "xb")  # noqa: SIM115
+
+    def write(self, piece: bytes | memoryview) -> None:
+        self._stream.write(piece)
+
+    def publish(self, guard: Guard = unguarded) -> None:
+        """Move the file to its path, replacing any that is there. `guard` is called just before."""
+        self._stream.close()
+        folder = os.path.dirname(self._path)
+        guard()
+        os.makedirs(folder, exist_ok=True)
+        try:
+            os.replace(self._stream.name, self._path)
+        except OSError as error:
+            if error.errno != errno.EXDEV or self._temporary_folder == folder:
+                raise
+            with open(self._stream.name, "rb") as stream:  # the folder is a link to another disk, or a mount
+                write_local(self._path, iter(lambda: stream.read(_COPIED_AT_ONCE), b""), folder, guard)
+
+    def discard(self) -> None:
+        """Remove the temporary file, if it is still there."""
+        with contextlib.suppress(OSError):
+            self._stream.close()
+        with contextlib.suppress(OSError):
+            os.remove(self._stream.name)
 
 
 def write_local(
-    path: str, parts: Iterable[bytes | memoryview], temporary_folder: str, guard: Guard = unguarded
+    path: str, pieces: Iterable[bytes | memoryview], temporary_folder: str, guard: Guard = unguarded
 ) -> None:
-    os.makedirs(temporary_folder, exist_ok=True)
-    temporary, folder = temporary_in(temporary_folder), os.path.dirname(path)
+    """Write a local file atomically."""
+    file = PendingLocalFile(path, temporary_folder)
     try:
-        with open(temporary, "wb") as stream:
-            stream.writelines(parts)
-        guard()
-        os.makedirs(folder, exist_ok=True)
-        os.replace(temporary, path)
-    except OSError as error:
-        if error.errno != errno.EXDEV or temporary_folder == folder:
-            raise
-        with open(temporary, "rb") as stream:  # the folder is a link to another disk, or a mount
-            write_local(path, iter(lambda: stream.read(_COPIED_AT_ONCE), b""), folder, guard)
+        for piece in pieces:
+            file.write(piece)
+        file.publish(guard)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(temporary)
+        file.discard()
 
 
-def upload_and_move(filesystem: Any, path: str, content: bytes | memoryview, temporary: str) -> None:
+def _upload_and_move(filesystem: Any, path: str, content: bytes | memoryview, temporary: str) -> None:
     for target in (temporary, path):
         filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
     filesystem.pipe_file(temporary, bytes(content))
     filesystem.mv(temporary, path)
-
-
-T = TypeVar("T")
-
-PIECE = 4 << 20  # what one request fetches of a remote file, unless the reader asks for more
-_LOCAL_BUFFER = 1 << 20
-_REMOTE_BUFFER = 1 << 16
-_REMOVED_AT_ONCE = 1000  # S3 takes so many in a request
-_ATOMIC_UPLOADS = ("s3", "gs", "az", "abfs", "memory")
-# A Cloud Storage object's ETag changes with its metadata, and its generation with its content alone.
-_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "Last-Modified", "last_modified")
 
 
 class Entry(NamedTuple):
@@ -214,7 +237,7 @@ class Storage:
             self._call(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(content)))
         else:
             temporary = temporary_in(temporary_folder)
-            self._call(url, lambda filesystem, path: upload_and_move(filesystem, path, content, temporary))
+            self._call(url, lambda filesystem, path: _upload_and_move(filesystem, path, content, temporary))
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(FileNotFoundError):

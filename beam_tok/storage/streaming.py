@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-import uuid
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from beam_tok.storage.files import Storage
+from beam_tok.storage.files import PendingLocalFile, Storage, temporary_in
 from beam_tok.storage.filesystems import filesystem_for
 from beam_tok.storage.remote import StoreError, retrying
 from beam_tok.storage.secrets import redact_urls, reveal
-from beam_tok.storage.urls import is_local, join, protocol_of
+from beam_tok.storage.urls import is_local, protocol_of
 
 BUFFER = 32 << 20
 _LEAST_CHUNK, _MOST_CHUNKS = 5 << 20, 9000  # S3 takes an upload in at most 10,000 chunks of at least 5 MiB
@@ -31,33 +30,9 @@ class PendingFile(Protocol):
 
 def begin_file(storage: Storage, url: str, *, most_bytes: int, buffer: int = BUFFER) -> PendingFile:
     """An upload holds about `buffer` bytes in memory, or more if a file of `most_bytes` needs larger chunks."""
-    if is_local(url):
-        return _LocalFile(url)
+    if is_local(url):  # the folder may be a link to another disk, and a move from elsewhere would copy the whole file
+        return PendingLocalFile(url, os.path.dirname(url))
     return _Upload(storage, url, max(buffer, _LEAST_CHUNK, most_bytes // _MOST_CHUNKS))
-
-
-def _temporary_beside(url: str) -> str:
-    """The folder may be a link to another disk, and a move from elsewhere would then copy it all."""
-    return join(url.rpartition("/")[0], f".beam_tok-{uuid.uuid4().hex}.tmp")
-
-
-class _LocalFile:
-    def __init__(self, path: str) -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._path, self._stream = path, open(_temporary_beside(path), "xb")  # noqa: SIM115
-
-    def write(self, piece: bytes | memoryview) -> None:
-        self._stream.write(piece)
-
-    def publish(self) -> None:
-        self._stream.close()
-        os.replace(self._stream.name, self._path)
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._stream.close()
-        with contextlib.suppress(OSError):
-            os.remove(self._stream.name)
 
 
 class _Upload:
@@ -67,7 +42,7 @@ class _Upload:
         protocol = protocol_of(url)
         self._filesystem = filesystem_for(url, reveal(storage.options.get(protocol, {})))
         self._url, self._chunk = url, chunk
-        self._temporary = None if protocol in _HIDDEN_UNTIL_CLOSED else _temporary_beside(url)
+        self._temporary = None if protocol in _HIDDEN_UNTIL_CLOSED else temporary_in(url.rpartition("/")[0])
         self._stream = retrying(self._open)
 
     def _open(self) -> Any:

@@ -16,7 +16,7 @@ from beam_tok.config.values import format_size
 from beam_tok.errors import listed
 from beam_tok.sources import streams
 from beam_tok.sources.archives.tar_zip import CHUNK, Allowance, NextChunk, Part, drain, read_tar, read_zip
-from beam_tok.sources.formats.base import BadFile, BadRecord, NoDocument, Request
+from beam_tok.sources.formats.base import BadFile, BadRecord, FileTooLarge, NoDocument, Request
 from beam_tok.sources.formats.json_parser import parse_object
 from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, is_streamed, may_hide_tar
 from beam_tok.sources.records import LocatedRecord, Read, encoding_of, explained
@@ -300,10 +300,9 @@ def _read_half(member: Member, kind: str, request: Request, read: Read) -> tuple
         if kind == "txt":
             position, record = next(read(stream, own))
             size = 0 if isinstance(record, Exception) else len(record[request.source.text_field[0]])
+            size += len(record.head) if isinstance(record, FileTooLarge) else 0
             return (member.file, position, record), size
-        content = bytearray()
-        while len(content) <= request.max_record_size and (piece := stream.read(1 << 16)):
-            content += piece
+        content = streams.read_up_to(stream, request.max_record_size)
     fields = request.too_large() if len(content) > request.max_record_size else parse_object(bytes(content), own)
     return (member.file, 0, fields), len(content)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from beam_tok.block import File, Members
 from beam_tok.config import SourceConfig
+from beam_tok.sources.advice import nothing_left
 from beam_tok.sources.archives.members import HEAD_SIZE, LINK, OTHER_KIND, Walk, are_samples, as_listed, starts_a_tar
 from beam_tok.sources.formats.registry import ARCHIVES, archive_named, describe_name, may_hide_tar
 from beam_tok.sources.records import measured, open_file
@@ -18,7 +19,6 @@ from beam_tok.sources.selection import (
     has_extension,
     kind_of,
     main_kind,
-    nothing_left,
     sort_out,
 )
 from beam_tok.storage import Entry, Storage

@@ -28,6 +28,22 @@ class BadLayout(BadRecord):
     """A bad record that probably stands for many good ones, so that skipping it is no fix."""
 
 
+class BadField(BadRecord):
+    """A record whose text field is missing or holds no text. `setting` is the config key that names the field."""
+
+    def __init__(self, reason: str, problem: str, field: str = "", setting: str = "") -> None:
+        super().__init__(reason, problem)
+        self.field, self.setting = field, setting
+
+
+class FileTooLarge(BadRecord):
+    """A record that starts its file and is too large. `head`, the file's first bytes, may show many documents."""
+
+    def __init__(self, reason: str, problem: str, head: bytes = b"") -> None:
+        super().__init__(reason, problem)
+        self.head = head
+
+
 class NoDocument(BadRecord):
     """A sound record that holds no document, such as a failed response. It is counted, and is no fault."""
 

@@ -11,10 +11,10 @@ import numpy as np
 import orjson
 
 from beam_tok.arrays import Ints, starts_of
-from beam_tok.sources.fields import lookup_or_none, match_key, text_fields, unwrapping
+from beam_tok.sources.fields import lookup_or_none, match_key
 from beam_tok.sources.formats import json_parser
-from beam_tok.sources.formats.base import BadFile, BadLayout, BadRecord, Batch, Format, Record, Request, read_runs
-from beam_tok.sources.formats.json_parser import Scanner, not_an_object, parse_object, partial_value
+from beam_tok.sources.formats.base import BadFile, BadRecord, Batch, FileTooLarge, Format, Record, Request, read_runs
+from beam_tok.sources.formats.json_parser import Scanner, not_an_object, parse_object
 from beam_tok.sources.streams import with_head
 
 
@@ -107,21 +107,11 @@ def _holds_lines(head: bytes) -> bool:
     return first.startswith(b"{") and b"\r" not in first.rstrip() and (is_cut or first.rstrip().endswith(b"}"))
 
 
-def _advised(records: Iterator[Record], head: bytes, request: Request) -> Iterator[Record]:
-    """A first record that is too large may wrap the real ones."""
+def _first_with_head(records: Iterator[Record], head: bytes) -> Iterator[Record]:
+    """Yield the first record. If it is too large it may wrap the real records, so it carries the file's head."""
     for position, record in itertools.islice(records, 1):
-        if (
-            isinstance(record, BadRecord)
-            and record.reason == "too_large"
-            and isinstance(start := partial_value(head), dict)
-        ):
-            fix = unwrapping(start, next(iter(text_fields(request.source))), request.source)
-            general = f"{record.problem} If it wraps many records, set records to the path of their list."
-            record = (
-                BadLayout("too_large", f"is too large for one record. {fix}")
-                if fix
-                else BadRecord("too_large", general)
-            )
+        if isinstance(record, BadRecord) and record.reason == "too_large":
+            record = FileTooLarge(record.reason, record.problem, head)
         yield position, record
 
 
@@ -133,7 +123,7 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
         return JSONL.read(stream, request) if _holds_lines(head) else iter(())
     whole = io.BufferedReader(with_head(head, stream), _CHUNK)
     records = JSONL.read(whole, request) if _holds_lines(head) else _read_objects(whole, request)
-    return itertools.chain(_advised(records, head, request), records)
+    return itertools.chain(_first_with_head(records, head), records)
 
 
 JSON = Format("json", (".json",), read, splits=lambda source: not source.records)

@@ -72,7 +72,9 @@ def _diagnose(content: bytes, complaint: str) -> BadRecord:
         return BadLayout("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
     if b"}\r{" in content:
         return BadLayout("invalid_json", "has records that end in a carriage return alone. Set format: json.")
-    return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Mend it, or fetch the file again if it is cut.")
+    return BadRecord(
+        "invalid_json", f"is not valid JSON ({complaint}). Repair it, or fetch the file again if it is cut."
+    )
 
 
 def not_an_object(value: Any) -> BadRecord:
@@ -173,7 +175,7 @@ class Scanner:
             return BadFile(f"ends where {expected} should come. Fetch the file again.")
         return BadFile(
             f"has {repr(byte)[1:]} at byte {self.position:,}, where {expected} should start. "
-            "Mend it, or set format, encoding or compression to what the file is."
+            "Repair it, or set format, encoding or compression to what the file is."
         )
 
     def _fill(self, size: int) -> None:
@@ -232,7 +234,7 @@ class Scanner:
         try:
             key: str = orjson.loads(self.value() or b"")
         except orjson.JSONDecodeError:
-            raise BadFile(f"has a key at byte {position:,} that is too long, or not valid text. Mend it.") from None
+            raise BadFile(f"has a key at byte {position:,} that is too long, or not valid text. Repair it.") from None
         if self.peek() != b":":
             raise self.unexpected("a colon and a value")
         self.step()
@@ -347,7 +349,7 @@ class _Walk:
         if not isinstance(value, list):
             return not_an_object(value)
         if names and len(names) != len(value):
-            return BadRecord("wrong_cell_count", f"has {len(value)} cells, but {len(names)} columns. Mend the row.")
+            return BadRecord("wrong_cell_count", f"has {len(value)} cells, but {len(names)} columns. Repair the row.")
         return dict(zip(names or map(str, range(len(value))), value, strict=True))
 
     def _has_text(self, value: Any) -> bool:

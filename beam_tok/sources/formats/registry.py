@@ -47,6 +47,7 @@ def reads_markup_as_text(source: SourceConfig) -> bool:
 
 
 ARCHIVES = ("tar", "zip")
+UNREADABLE_ARCHIVES = (".7z", ".rar")
 _SHORT_SUFFIXES = {".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
 
 

@@ -6,10 +6,11 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import IO
 
-from beam_tok.sources.fields import separator_advice
-from beam_tok.sources.formats.base import Format, Record, Request, invalid_text, read_lines, split_line
+from beam_tok.sources.formats.base import FileTooLarge, Format, Record, Request, invalid_text, read_lines, split_line
+from beam_tok.sources.streams import read_up_to
 
 _CHUNK = 1 << 18
+_HEAD_FOR_ADVICE = 1 << 20
 _LINE_END = rb"(?:\r\n?+|\n(?<!\r\n))"
 
 
@@ -63,10 +64,6 @@ def read_pieces(
         yield piece, bytes(buffer[piece - base :])
 
 
-_PIECE = 1 << 16
-_MANY_DOCUMENTS = "For many documents in a file, set document to line or paragraph, or set separator."
-
-
 def _record(position: int, content: bytes, request: Request) -> Record:
     try:
         return position, {request.source.text_field[0]: content.decode()}
@@ -75,14 +72,10 @@ def _record(position: int, content: bytes, request: Request) -> Record:
 
 
 def _read_file(stream: IO[bytes], request: Request) -> Iterator[Record]:
-    content = bytearray()
-    while len(content) <= request.max_record_size and (piece := stream.read(_PIECE)):
-        content += piece
+    content = read_up_to(stream, request.max_record_size)
     if len(content) > request.max_record_size:
-        problem = request.too_large()
-        advice = separator_advice(bytes(content[: 16 * _PIECE]), request.source)
-        problem.problem += f" {advice or _MANY_DOCUMENTS}"
-        yield 0, problem
+        bad = request.too_large()
+        yield 0, FileTooLarge(bad.reason, bad.problem, bytes(content[:_HEAD_FOR_ADVICE]))
         return
     try:
         text = content.decode().removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
