@@ -41,10 +41,11 @@ from beam_tok.sources.formats.registry import (
 from beam_tok.storage import is_local, protocol_of
 from beam_tok.storage.remote import StoreError
 
-_LONGEST_LABEL = 40  # characters; a longer string may be the text that was meant
-_MOST_PATHS_NAMED = 3  # paths, which are named one by one
-_SEARCH_DEPTH = 4  # levels at which wrapped records are looked for
-# One in quotes is more likely code, or talk of it. The short ones are HTML too, unless they have a line to themselves.
+_LONGEST_LABEL = 40  # characters; a longer string may be the document's text
+_MOST_PATHS_NAMED = 3
+_SEARCH_DEPTH = 4  # levels that are searched for wrapped records
+# Usual separators between documents. One in quotes is more likely code, or text about separators. The short ones are
+# also HTML tags, so they count only on a line of their own.
 _SEPARATOR = re.compile(
     rb"""<\|(?<!["'`]<\|)(?:endoftext|end_of_text|endofdoc|eos|eod)\|>(?!["'`])"""
     rb"|<(?<![^\r\n]<)(?:/s|eos|eod|EOS|EOD)>(?![^\r\n])"
@@ -109,7 +110,7 @@ def _wraps_records(record: Mapping[str, Any], field: str, source: SourceConfig) 
 
 
 def set_records(source: SourceConfig, *paths: str) -> str:
-    """The paths start at a record as it is read now. An empty one is the record itself."""
+    """Word the advice to set `records`. The paths start at the current record, and "" is that record itself."""
     above = [path.strip(".") for path in source.records]
     whole = [f"{top}.{path or '*'}".lstrip(".") for top in above for path in paths] or [path or "." for path in paths]
     return f"set records: {orjson.dumps(whole if len(whole) > 1 else whole[0]).decode()}"
@@ -126,7 +127,7 @@ def _holds_objects(value: Any) -> bool:
 
 
 def _is_table(value: Any) -> bool:
-    """Whether it has columns that each map the same index to values, as pandas writes by default."""
+    """Return whether the value is a table of columns that map the same index to values, as pandas writes by default."""
     columns = _items(value) if isinstance(value, Mapping) else []
     if not columns or not all(isinstance(column, dict) for column in columns):
         return False
@@ -134,7 +135,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _paths_to(value: Any, field: str, depth: int = 0) -> list[str]:
-    """The paths to lists of objects that have the field, and to several such objects under their ids."""
+    """Return the paths to groups of objects that have the field. A group is a list, or an object keyed by ids."""
     is_many = isinstance(value, list) or len(_items(value)) > 1
     if is_many and _holds_objects(value) and any(field in item for item in _items(value) if item):
         return [""]
@@ -147,7 +148,7 @@ def _paths_to(value: Any, field: str, depth: int = 0) -> list[str]:
 
 
 def _unwrapping_fix(record: Mapping[str, Any], field: str, source: SourceConfig) -> str | None:
-    """The fix for a record that lacks the text field because it wraps the real records."""
+    """Return the fix for a record that wraps the real records, or None if it doesn't seem to."""
     if paths := _paths_to(record, field.partition(".")[0]):
         tails = {path.partition(".")[2] for path in paths}
         nested = [value for value in _items(record) if value and isinstance(value, dict | list)]
@@ -167,7 +168,7 @@ def _unwrapping_fix(record: Mapping[str, Any], field: str, source: SourceConfig)
 
 
 def _splitting_fix(record: Mapping[str, Any], value: Any, field: str, source: SourceConfig) -> str | None:
-    """The fix for a field that should hold text, and holds many things."""
+    """Return the fix for a text field that holds many documents, or None if it doesn't seem to."""
     if is_numbered(value) or (isinstance(value, dict) and _is_table(record)):
         table = set_records(source, field.rpartition(".")[0])
         return f"That is a whole column of a table. To read its rows from JSON, {table}."
@@ -180,7 +181,7 @@ def _splitting_fix(record: Mapping[str, Any], value: Any, field: str, source: So
 
 
 def separator_advice(text: bytes, source: SourceConfig) -> str | None:
-    """The fix for plain text that plainly has a mark between its documents."""
+    """Return the fix for plain text that has a usual separator between its documents, or None."""
     marks = [] if source.separator else list(itertools.islice(_SEPARATOR.finditer(text), 2))
     if not marks or (len(marks) == 1 and text[marks[0].end() : marks[0].end() + 1] not in b"\r\n"):
         return None
@@ -189,6 +190,7 @@ def separator_advice(text: bytes, source: SourceConfig) -> str | None:
 
 
 def explain_failure(error: Exception, file: File, source: SourceConfig) -> str | None:
+    """Word an exception from reading a file, to follow the file's name. Return None if the file isn't its cause."""
     if isinstance(error, BadFile):
         return str(error)
     if isinstance(error, FileNotFoundError):
@@ -217,7 +219,7 @@ def explain_failure(error: Exception, file: File, source: SourceConfig) -> str |
 
 
 def as_text_advice(file: File, source: SourceConfig) -> str:
-    """For a file such as package.json, which is read as records although it lies among source files."""
+    """Return a further fix for a file such as package.json, which is read as records but lies among source code."""
     names = (f"name.{extension.lstrip('.')}" for extension in source.extensions)
     is_tree = source.gitignore or any(describe_name(n)[1] in (None, "text") and not archive_named(n) for n in names)
     if is_tree and not source.format and has_lines(file) and file.format != "text":
@@ -226,6 +228,7 @@ def as_text_advice(file: File, source: SourceConfig) -> str:
 
 
 def why_empty(given: str, url: str) -> str:
+    """Return advice for a source path at which no file was found. `url` is the absolute form of `given`."""
     if protocol_of(url) == "https":
         return " A web address must name a file; list several in path."
     if not is_local(url):
@@ -240,6 +243,7 @@ def why_empty(given: str, url: str) -> str:
 
 
 def nothing_left(skipped: list[tuple[str, str]], where: str) -> ConfigError:
+    """Return the error for a path whose files were all skipped. `skipped` has their names and the reasons."""
     if not skipped:
         return ConfigError(f"No file was found in {where}. Check the path.")
     found = Counter(describe_name(name.rpartition("/")[2])[0] or "no extension" for name, _ in skipped)
@@ -250,7 +254,7 @@ def nothing_left(skipped: list[tuple[str, str]], where: str) -> ConfigError:
 
 
 def how_to_pick(stored: Counter[str]) -> str:
-    """`stored` has the bytes for each extension."""
+    """Return advice for a folder that holds several kinds of file. `stored` has the bytes for each extension."""
     largest = stored.most_common(1)[0][0]
     set_format = f"format to what they hold, one of {listed(FORMATS)}"
     if largest == "no extension" or largest.split(".")[1].isdecimal():  # as in wiki_00 and part.00001

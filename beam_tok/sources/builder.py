@@ -1,4 +1,7 @@
-"""Gathering documents and bad records into one block, and estimating its size."""
+"""Collecting documents and bad records into one block, and deciding when it is full.
+
+A block is full when its text reaches `block_size`, or when the weight of its other columns does (see `Weights`).
+"""
 
 from array import array
 from collections import Counter
@@ -18,48 +21,54 @@ from beam_tok.sources.fields import Column, column_value
 from beam_tok.sources.formats.base import BadRecord, Batch, NoDocument
 from beam_tok.sources.formats.registry import has_lines
 
-LIGHT = 256  # bytes of a document's columns that never count, so that an id, a URL and a score move no block's end
-_NUMBER = 8
+LIGHT = 256  # bytes of each document's columns that don't count, so that an id, a URL and a score don't end a block
+_NUMBER_SIZE = 8
 
 
 def size_of(values: Iterable[Any]) -> int:
+    """Return the approximate bytes that a document's column values take."""
     size = 0
     for value in values:
         if type(value) is not str:
-            size += _NUMBER
+            size += _NUMBER_SIZE
         else:
             size += len(value) if value.isascii() else len(value.encode(errors="replace"))
     return size
 
 
 def most_size_of(column: list[Any]) -> int:
-    """No less than `size_of` gives for any one value of a column."""
+    """Return an upper bound on `size_of` for any one value of a column."""
     texts = list(filter(None, column)) if str in map(type, column) else []
     measured = texts if all(map(str.isascii, texts)) else (text.encode(errors="replace") for text in texts)
-    return max(_NUMBER, max(map(len, measured), default=0))
+    return max(_NUMBER_SIZE, max(map(len, measured), default=0))
 
 
 class Weights(NamedTuple):
-    piece_size: int | None = None  # bytes of text in a packed row. Each piece of a document repeats its columns
+    """Computes how much a document's id and other columns add to the size of its block."""
+
+    piece_size: int | None = None  # bytes of text in a packed row; each row repeats the document's columns
 
     def of(self, column_size: Any, text_size: Any) -> Any:
-        """For columns that are past `LIGHT`. It takes numbers, or arrays of them."""
+        """Return the weight of columns that take at least `LIGHT` bytes. The arguments are numbers or arrays."""
         return (column_size - LIGHT) * (1 + text_size // self.piece_size if self.piece_size else 1)
 
     def of_rows(self, columns: pa.Table, text_sizes: Ints) -> Ints:
+        """Return the weight of each row of a table of columns."""
         sizes = np.zeros(len(columns), np.int64)
         for column in columns.columns:
             is_text = pa.types.is_large_string(column.type)
-            sizes += pc.fill_null(pc.binary_length(column), _NUMBER).to_numpy() if is_text else _NUMBER
+            sizes += pc.fill_null(pc.binary_length(column), _NUMBER_SIZE).to_numpy() if is_text else _NUMBER_SIZE
         return np.asarray(self.of(np.maximum(sizes, LIGHT), text_sizes))
 
 
 _ID = Column("id", "id", "string")
-_AS_THEY_ARE = {"string": str, "bool": bool, "float": float}  # a whole number may be too large
+_PYTHON_TYPES = {"string": str, "bool": bool, "float": float}  # int is left out, since a value may not fit 64 bits
 
 
 class Documents(NamedTuple):
-    text: bytes  # end to end
+    """Many documents, stored column by column."""
+
+    text: bytes  # all the texts, concatenated
     sizes: Ints
     ids: list[str]
     columns: list[list[Any]]
@@ -67,14 +76,17 @@ class Documents(NamedTuple):
 
 
 def documents_of(batch: Batch, text_field: str, id_field: str, columns: Sequence[Column]) -> Documents | None:
-    """None unless each record is good, and light in all but its text."""
+    """Convert a whole batch of records to documents, which is much faster than converting them one by one.
+
+    Return None if any record is bad, holds a NUL or has large columns. The reader then takes the records one by one.
+    """
     if (texts := batch.texts(text_field)) is None or 0 in (text := b"".join(texts)):
         return None
     given = batch.values(id_field)
-    if given is None or float in map(type, given):  # a float may stand for a long whole number
+    if given is None or float in map(type, given):  # orjson parses an integer of over 64 bits as a float
         return None
-    ids = _fitted(given, _ID)
-    values = [_fitted(batch.values(each.field), each) if each.field else [None] * len(texts) for each in columns]
+    ids = _converted(given, _ID)
+    values = [_converted(batch.values(each.field), each) if each.field else [None] * len(texts) for each in columns]
     if ids is None or None in values:
         return None
     if not any(ids):
@@ -87,8 +99,9 @@ def documents_of(batch: Batch, text_field: str, id_field: str, columns: Sequence
     return Documents(text, np.fromiter(map(len, texts), np.int64, len(texts)), ids, kept, batch.positions)
 
 
-def _fitted(values: list[Any] | None, column: Column) -> list[Any] | None:
-    if values is None or set(map(type, values)) <= {_AS_THEY_ARE.get(column.type), type(None)}:
+def _converted(values: list[Any] | None, column: Column) -> list[Any] | None:
+    """Convert values to the column's type. Return None if one of them doesn't fit."""
+    if values is None or set(map(type, values)) <= {_PYTHON_TYPES.get(column.type), type(None)}:
         return values
     try:
         return [column_value(value, column) for value in values]
@@ -97,13 +110,13 @@ def _fitted(values: list[Any] | None, column: Column) -> list[Any] | None:
 
 
 MAX_RECORDS_IN_BLOCK = 500_000  # bounds the memory that very short records take
-_SURELY_LIGHT = LIGHT // 4  # characters
+_SURELY_LIGHT = LIGHT // 4  # characters, which take up to four bytes each
 
 Document = tuple[bytes, str, list[Any]]  # text, id and kept columns
 
 
 class BlockBuilder:
-    """A block in the making."""
+    """Collects the records of one block. `room` is the first size of the buffer for its text."""
 
     def __init__(
         self, key: BlockKey, columns: tuple[Column, ...], weights: Weights, block_size: int, room: int
@@ -123,6 +136,7 @@ class BlockBuilder:
         self._file_place = 0
 
     def add(self, file: File, position: int, document: Document | BadRecord) -> None:
+        """Add a document, or count a record that gave none."""
         self.records += 1
         if self.records >= MAX_RECORDS_IN_BLOCK:
             self.is_full = True
@@ -147,7 +161,11 @@ class BlockBuilder:
         self._places.append(self._file_place + position)
 
     def add_all(self, file: File, documents: Documents | None) -> bool:
-        """Whether they were added. The records around a block's end must come one by one."""
+        """Add a batch of documents, and return whether that was possible.
+
+        A batch that would fill the block is not added: its records must come one by one, so that the block ends at the
+        right one.
+        """
         if documents is None or self.is_full or self.size + len(documents.text) >= self._block_size:
             return False
         if self.records + len(documents.ids) >= MAX_RECORDS_IN_BLOCK:
@@ -197,6 +215,9 @@ def bad_record_line(file: File, position: int, bad: BadRecord) -> bytes:
 
 
 def file_place(source: str, file: File) -> int:
-    """A number for the file that is the same wherever the corpus lies. A record's place is this plus its position."""
+    """Return a number for the file that doesn't change when the corpus is moved.
+
+    A record's `PLACE` is this number plus its position in the file.
+    """
     member = f" {file.within.number}" if file.within else ""
     return xxhash.xxh3_64_intdigest(f"{source} {file.name} {file.size}{member}".encode()) >> 1

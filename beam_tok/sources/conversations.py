@@ -1,4 +1,4 @@
-"""Reading the sources whose documents are tokenized in segments: conversations, prompts, and code for fim."""
+"""Reading sources that are tokenized in segments: conversations, prompts, and code for fill-in-the-middle."""
 
 import contextlib
 import functools
@@ -37,30 +37,32 @@ _FILE = TypeAdapter(File, config={"defer_build": True})
 
 
 class _Row(dict[str, Any]):
-    """A record of Arrow's, in which each object has the keys of all others."""
+    """A record from Parquet or Arrow. Its nested objects have a null for every key that only other rows have."""
 
 
 def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, Any]) -> str:
-    def beside(field: str) -> Any:
+    """Return the record's conversation as JSON, or raise BadRecord."""
+
+    def other_field(field: str) -> Any:
         return None if not field or is_nan(value := record.get(field)) else value
 
     messages, prompt = lookup(record, chat.field), None
     is_pair = chat.field in (_PROMPT, COMPLETION) or (chat.field == "messages" and messages in (ABSENT, None))
-    if is_pair and (completion := beside(COMPLETION)) and beside(_PROMPT):
-        messages, prompt = _as_messages(completion, "assistant"), _as_messages(beside(_PROMPT), "user")
-    elif beside(COMPLETION) and _ends_with_question(messages):
-        messages, prompt = _as_messages(beside(COMPLETION), "assistant"), messages
+    if is_pair and (completion := other_field(COMPLETION)) and other_field(_PROMPT):
+        messages, prompt = _as_messages(completion, "assistant"), _as_messages(other_field(_PROMPT), "user")
+    elif other_field(COMPLETION) and _ends_with_question(messages):
+        messages, prompt = _as_messages(other_field(COMPLETION), "assistant"), messages
     if messages is ABSENT:
         raise missing(record, chat.field, "chat.field")
     try:
         parsed = parse_conversation(
             messages,
-            beside(TOOLS),
-            next(filter(None, map(beside, _system_fields(chat))), None),
+            other_field(TOOLS),
+            next(filter(None, map(other_field, _system_fields(chat))), None),
             prompt=prompt,
-            functions=beside(_FUNCTIONS),
-            variables=beside(VARIABLES),
-            documents=documents if _are_passages(documents := beside(_DOCUMENTS)) else None,
+            functions=other_field(_FUNCTIONS),
+            variables=other_field(VARIABLES),
+            documents=documents if _are_passages(documents := other_field(_DOCUMENTS)) else None,
             from_structs=type(record) is _Row,
         )
         return parsed.to_json().decode()
@@ -85,7 +87,7 @@ def _are_passages(given: Any) -> bool:
 
 
 def _as_messages(given: Any, role: str) -> Any:
-    """A prompt or a completion is a list of messages, the JSON of one, or the text of a single message."""
+    """Convert a prompt or a completion to messages. It may be a list of them, the JSON of a list, or plain text."""
     return [{"role": role, "content": given}] if isinstance(given, str) and not _MESSAGES.match(given) else given
 
 
@@ -97,7 +99,8 @@ def _with_omissions(block: Block, kinds: Collection[str]) -> Block:
     return block.with_column("text", kept).counted(**{OMITTED + kind: number for kind, number in counts.items()})
 
 
-def _pair(source: SourceConfig, record: Mapping[str, Any]) -> str:
+def _prompt_and_completion(source: SourceConfig, record: Mapping[str, Any]) -> str:
+    """Return the values for the record's prompt and completion as JSON, or raise BadRecord."""
     try:
         prompt = field_values(parse_template(source.prompt or ""), "prompt", source, record)
         completion = field_values(parse_template(source.completion or ""), "completion", source, record)
@@ -114,51 +117,57 @@ def _pair(source: SourceConfig, record: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class SegmentReader(Reader):
-    """Its documents may still turn out bad when they are tokenized, so each one names its file."""
+    """A reader whose documents may still turn out to be bad when they are tokenized.
+
+    Each document therefore names its file in the column `FILE`, for the error message.
+    """
 
     def text_maker(self) -> TextMaker:
-        """Parts are read as their JSON. So all that they hold counts towards a block's size and a missing id."""
+        """Use the JSON of a conversation or a prompt as its text while the block is built.
+
+        All its content then counts towards the block's size, and towards the hash that stands in for a missing id.
+        """
         if self.source.chat:
             return functools.partial(_conversation, self.source, self.source.chat)
-        return functools.partial(_pair, self.source) if self.source.has_parts else super().text_maker()
+        return functools.partial(_prompt_and_completion, self.source) if self.source.has_parts else super().text_maker()
 
     def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
         request = super().request(span, warn)
         if (chat := self.source.chat) is None:
             return request
         pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else (COMPLETION,)
-        beside = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, _DOCUMENTS, *_system_fields(chat), *pair))
-        return replace(request, wanted=(*request.wanted, *beside))
+        others = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, _DOCUMENTS, *_system_fields(chat), *pair))
+        return replace(request, wanted=(*request.wanted, *others))
 
     def blocks_of(self, records: Iterable[Any], unit: Unit) -> Iterator[Block]:
         files: list[File] = []
 
-        def noted() -> Iterator[LocatedRecord]:
+        def tracking_files() -> Iterator[LocatedRecord]:
             for file, position, record in records:
                 if not files or file is not files[-1]:
                     files.append(file)
                 is_row = file.format in ("parquet", "arrow") and not isinstance(record, BadRecord)
                 yield file, position, _Row(record) if is_row else record
 
-        for block in super().blocks_of(noted(), unit):
+        for block in super().blocks_of(tracking_files(), unit):
             block = block.with_column(FILE, _files_of(block, files))
             del files[:-2]  # the next block's first record has been read already
             if self.source.chat and self.source.chat.omit:
                 block = _with_omissions(block, self.source.chat.omit)
             if self.source.has_parts:
-                parts = block.array("text")
-                block = block.with_column(PARTS, parts).with_column("text", joined_texts(parts))
+                as_json = block.array("text")
+                block = block.with_column(PARTS, as_json).with_column("text", joined_texts(as_json))
             yield block
 
 
 def with_chat_field(source: SourceConfig, files: list[File], storage: Storage, max_record_size: int) -> SourceConfig:
-    """If the source names no `chat.field` and its records have only `prompt` and `completion`, read those."""
+    """Return the source with `chat.field` set to `completion`, if it names no field and its records need that."""
     if source.chat is None or "field" in source.chat.model_fields_set:
         return source
     for field in (source.chat.field, COMPLETION):
         chosen = source.model_copy(update={"chat": source.chat.model_copy(update={"field": field})})
         needed = dict.fromkeys((_PROMPT, field) if field == COMPLETION else (field,), "chat.field")
-        with contextlib.suppress(ConfigError, InputError):  # the launch's own sample words the error
+        with contextlib.suppress(ConfigError, InputError):  # the launcher samples again, and reports the error then
             sample_files(
                 files,
                 SegmentReader(chosen, storage, (), 0, max_record_size, skips_bad_records=True),
@@ -174,6 +183,7 @@ def reader_class(source: SourceConfig) -> type[Reader]:
 
 
 def _files_of(block: Block, files: list[File]) -> pa.Array:
+    """Return the column `FILE`, which holds the JSON of each document's file."""
     by_place = dict(sorted((file_place(block.key.source, file), file) for file in files))
     numbers = np.searchsorted(np.array(list(by_place), np.uint64), block.values(PLACE), side="right") - 1
     described = pa.array([_FILE.dump_json(file) for file in by_place.values()], pa.large_binary())
@@ -181,7 +191,7 @@ def _files_of(block: Block, files: list[File]) -> pa.Array:
 
 
 def without_bad_records(block: Block, found: Mapping[int, BadRecord], reader: Reader) -> Block:
-    """Treat the documents in these rows as the reader treats a bad record."""
+    """Handle rows that turned out to be bad as the reader would: raise an error, or drop, count and list them."""
     if not found:
         return block
     if FILE not in block.table.column_names:  # a user's step has removed it

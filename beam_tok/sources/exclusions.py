@@ -1,4 +1,8 @@
-"""Leaving files out of a source: those that Git ignores, and our own outputs, exports and reports."""
+"""Leaving files out of a source: those that Git ignores, and our own outputs, exports and reports.
+
+Git's patterns are translated to regular expressions here. `pathspec` lets a pattern match everything below a folder,
+whereas Git decides for each folder on the way, and the two differ once a pattern is negated.
+"""
 
 import contextlib
 import os
@@ -26,6 +30,7 @@ _NEVER = b"(?!)"
 
 
 def _brackets(token: bytes) -> bytes:
+    """Translate a character class such as `[a-z]`."""
     is_negated = token[1:2] in b"!^"
     members = b""
     for name, first, last in _IN_BRACKETS.findall(token[1 + is_negated : -1]):
@@ -36,13 +41,13 @@ def _brackets(token: bytes) -> bytes:
 
 
 def _one_character(token: bytes) -> bytes:
-    if token in (b"[", b"\\"):  # left open
+    if token in (b"[", b"\\"):  # an unclosed bracket or a trailing backslash
         return _NEVER
     return b"[^/]" if token == b"?" else _brackets(token) if token.startswith(b"[") else re.escape(token[-1:])
 
 
 def _name(tokens: list[bytes]) -> bytes:
-    """Atomic groups keep a name with many stars from taking exponential time."""
+    """Translate the pattern for one file or folder name. Atomic groups keep many stars from taking exponential time."""
     runs = [b""]
     for token in tokens:
         if token.startswith(b"*"):
@@ -54,6 +59,7 @@ def _name(tokens: list[bytes]) -> bytes:
 
 
 def _translate(pattern: bytes) -> bytes:
+    """Translate a gitignore pattern to a regular expression for a path relative to the ignore file."""
     names: list[list[bytes]] = [[]]
     for token in _TOKEN.findall(pattern.removeprefix(b"/")):
         if token in (b"/", b"\\/"):
@@ -62,7 +68,7 @@ def _translate(pattern: bytes) -> bytes:
             names[-1].append(token)
     if b"/" not in pattern:
         return b"(?>(?:.*/)?)" + _name(names[0])
-    runs = [b""]  # of names, between the double stars
+    runs = [b""]  # the runs of names between double stars
     for number, tokens in enumerate(names, 1):
         is_any_depth = len(tokens) == 1 and tokens[0].startswith(b"**")
         if is_any_depth:
@@ -76,12 +82,14 @@ def _translate(pattern: bytes) -> bytes:
 
 
 class _Rules(NamedTuple):
-    """One file's patterns, the last first."""
+    """The patterns of one ignore file in reverse order, since the last match decides."""
 
     folder: str
-    patterns: list[tuple[re.Pattern[bytes], bool, bool]]  # each with whether it ignores, and only folders
+    # The pattern, whether it ignores, whether it is for folders only.
+    patterns: list[tuple[re.Pattern[bytes], bool, bool]]
 
-    def verdict(self, path: str, is_folder: bool) -> bool | None:
+    def decide(self, path: str, is_folder: bool) -> bool | None:
+        """Return whether these rules ignore the path, or None if no pattern matches it."""
         relative = os.fsencode(path[len(self.folder) + 1 :])
         for pattern, ignores, only_folders in self.patterns:
             if (is_folder or not only_folders) and pattern.fullmatch(relative):
@@ -100,7 +108,10 @@ def parse_rules(content: bytes, folder: str) -> _Rules:
 
 
 class IgnoreFiles:
-    """The ignore files that bear on what lies below a folder. `listed` holds all its files, if they are known."""
+    """The ignore files that apply below the folder `root`.
+
+    `listed` holds all the files below it, if they are known. That saves requests to a remote store.
+    """
 
     def __init__(self, root: str, storage: Storage, listed: Collection[str] | None) -> None:
         self._storage, self._is_local = storage, is_local(root)
@@ -113,11 +124,14 @@ class IgnoreFiles:
 
     def _ignores(self, path: str, *, is_folder: bool) -> bool:
         in_force = self._rules_in(path.rpartition("/")[0])
-        verdicts = (rules.verdict(path, is_folder) for rules in in_force or ())
-        return in_force is None or next((verdict for verdict in verdicts if verdict is not None), False)
+        decisions = (rules.decide(path, is_folder) for rules in in_force or ())
+        return in_force is None or next((decide for decide in decisions if decide is not None), False)
 
     def _rules_in(self, folder: str) -> list[_Rules] | None:
-        """The nearest first. None for an ignored folder, from which nothing can be taken back."""
+        """Return the rules that apply in a folder, nearest first.
+
+        Return None if the folder itself is ignored, since no pattern can then include a file in it again.
+        """
         unknown: list[str] = []
         while folder not in self._in_force and len(folder) >= len(self._top) and self._top not in unknown[-1:]:
             unknown.append(folder)
@@ -140,7 +154,10 @@ class IgnoreFiles:
         return self._storage.read_if_present(path) if self._listed is None or path in self._listed else None
 
     def _git_folder(self, folder: str) -> str | None:
-        """Where a repository that starts here keeps its own files. A worktree or a submodule points there."""
+        """Return the Git directory of a repository whose root is this folder, or None.
+
+        In a worktree or a submodule, `.git` is a file that points to it.
+        """
         git = join(folder, ".git")
         if not self._is_local:
             is_known = folder == self._top or join(git, "HEAD") in (self._listed or ())
@@ -158,25 +175,28 @@ def _repository_above(folder: str) -> str | None:
     return folder or None
 
 
-_OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]  # of tokenizers, cards and exports
-_SIGN = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")
+# Our own files. They are left out of a source, while users' files beside them are read.
+
+# The formats of our tokenizer files, cards and exports.
+_OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]
+_OUTPUT_MARKER = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")
 _NEVER_DATA = re.compile(rf"{re.escape(WORK)}/|{TOKENIZER}/[^/]+\.(json|model)$")  # in an output, whoever wrote it
-_MOST_PAGES = 200  # more are a corpus of pages, and opening each would hold up the launch
+_MOST_PAGES = 200  # any more are a corpus of web pages, and opening each would delay the start
 
 
 def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, output: str | None) -> dict[str, str]:
-    """Those of the paths that we wrote, each with its output: the run's own, or one at or below `root`.
+    """Map each of the paths that we wrote to its output folder, which is `output` or lies at or below `root`.
 
-    `is_whole` says that the paths are all that lie below `root`.
+    `is_whole` says that the paths are all the files below `root`.
     """
     if is_whole:
-        suspects = {path[: sign.start()] for path in paths if (sign := _SIGN.search(path, len(root)))}
+        candidates = {path[: marker.start()] for path in paths if (marker := _OUTPUT_MARKER.search(path, len(root)))}
     else:
-        suspects = {folder for folder in folders_above(filter(_may_be_ours, paths)) if len(folder) >= len(root)}
+        candidates = {folder for folder in folders_above(filter(_may_be_ours, paths)) if len(folder) >= len(root)}
     if output and any(path.startswith(f"{output}/") for path in paths):
-        suspects.add(output)
-    records = at_once(lambda url: recorded_paths(Folder(url, storage)), suspects)
-    ours = {f"{url}/{name}": url for url, names in zip(suspects, records, strict=True) for name in names}
+        candidates.add(output)
+    records = at_once(lambda url: recorded_paths(Folder(url, storage)), candidates)
+    ours = {f"{url}/{name}": url for url, names in zip(candidates, records, strict=True) for name in names}
     outputs = set(ours.values())
     for path in paths if ours else ():
         url = path.partition(f"/{WORK}/")[0] if f"/{WORK}/" in path else path.rsplit("/", 2)[0]
@@ -190,7 +210,7 @@ def own_reports(entries: Iterable[Entry], storage: Storage) -> set[str]:
 
     def is_report(page: Entry) -> bool:
         size = min(page.size or 0, PAGE_RECORD_WITHIN)
-        with contextlib.suppress(OSError):  # reading it as data will say what is wrong
+        with contextlib.suppress(OSError):  # reading the file as data will report the error
             return size > 0 and page_status(storage.read(page.path, 0, size)) is not Status.FOREIGN
         return False
 
@@ -201,6 +221,6 @@ def own_reports(entries: Iterable[Entry], storage: Storage) -> set[str]:
 
 
 def _may_be_ours(path: str) -> bool:
-    """Spares a glob over a corpus the requests for each of its folders."""
+    """Return whether the path looks like a file of an output. This saves requests for each folder of a corpus."""
     folder, _, name = path.rpartition("/")
     return folder.rpartition("/")[2] in DATA_FOLDERS or describe_name(name)[1:] in _OTHER_KINDS

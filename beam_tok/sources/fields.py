@@ -17,39 +17,43 @@ from beam_tok.sources.formats.base import BadField, BadRecord, Record, Request, 
 
 ABSENT: Any = object()
 ENTRIES_EXAMINED = 20  # of a list or an object, to recognize its shape
-_KEPT_DEPTH = 254  # what orjson writes
+_KEPT_DEPTH = 254  # the deepest nesting that orjson writes
 USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
 USUAL_CHAT_FIELDS = ("messages", "conversations", "conversation", "completion")
 _USUAL_FIELDS = {"text_field": USUAL_TEXT_FIELDS, "chat.field": USUAL_CHAT_FIELDS}
 
 
 class Column(NamedTuple):
-    """A column of the block, beside `id`, `text` and `source`."""
+    """A column of a block other than `id`, `text` and `source`."""
 
     name: str
-    field: str | None  # None: another source keeps it, and this one gives nulls
+    field: str | None  # None if only another source keeps the column, so that this one fills it with nulls
     type: str
 
 
-def _loosely(name: object) -> str:
+def _normalized_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "", str(name).casefold()) if not str(name).startswith("_") else str(name)
 
 
 @functools.lru_cache(maxsize=1024)
 def match_key(field: str, keys: tuple[str, ...]) -> str | None:
-    """The key that is this field: the exact one, else the only one that differs just in case or spaces."""
+    """Return the key that matches the field exactly, or else the only one that differs just in case or separators."""
     if field in keys:
         return field
-    alike = {key for key in keys if _loosely(key) == _loosely(field)}
+    alike = {key for key in keys if _normalized_key(key) == _normalized_key(field)}
     return alike.pop() if len(alike) == 1 else None
 
 
 def match_top_level(field: str, keys: tuple[str, ...]) -> str | None:
+    """Return the key that matches the field, or else the key that matches its first component."""
     return match_key(field, keys) or match_key(field.partition(".")[0], keys)
 
 
 def lookup(record: Any, field: str) -> Any:
-    """The value of a field such as `meta.body` or `turns.0.text`, or ABSENT. Below a null, all is null."""
+    """Return the value of a field such as `meta.body` or `turns.0.text`, or ABSENT.
+
+    A path through a null gives None.
+    """
     if isinstance(record, list):
         index, dot, rest = field.partition(".")
         if not index.isdecimal():
@@ -72,13 +76,13 @@ def lookup_or_none(record: Any, field: str) -> Any:
 
 
 def field_names(record: Mapping[str, Any]) -> list[str]:
-    """The record's fields, and those one level down."""
+    """Return the names of the record's fields, and of those one level down."""
     nested = [f"{key}.{inner}" for key, value in record.items() if isinstance(value, dict) for inner in value]
     return [*map(str, record), *nested]
 
 
 def text_fields(source: SourceConfig) -> dict[str, str]:
-    """Each field that a source's text is made from, and the setting that names it."""
+    """Map each field that a source's text is made from to the setting that names it."""
     if source.chat:
         return {source.chat.field: "chat.field"}
     if source.prompt is not None and source.completion is not None:
@@ -90,6 +94,7 @@ def text_fields(source: SourceConfig) -> dict[str, str]:
 
 
 def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
+    """Word the problem of a missing field, to follow a file's name. `found` are the fields that exist."""
     names = [name for name in found if name]
     usual = [name for name in _USUAL_FIELDS.get(setting, ()) if name in names]
     hint = suggest(field, names) or (f' Did you mean "{usual[0]}"?' if usual else "")
@@ -106,13 +111,13 @@ def missing_text(source: SourceConfig, found: Iterable[str]) -> str:
 
 
 def is_numbered(value: Any) -> bool:
-    """As pandas writes a column, or with orient="index" a table."""
+    """Return whether the value is an object with numbers as keys, as pandas writes a column or an indexed table."""
     keys = list(itertools.islice(value, ENTRIES_EXAMINED)) if isinstance(value, Mapping) else []
     return bool(keys) and all(str(key).isdecimal() for key in keys)
 
 
 def is_nan(value: Any) -> bool:
-    """That is how pandas writes a missing value."""
+    """Return whether the value is NaN, which is how pandas writes a missing value."""
     return isinstance(value, float) and math.isnan(value)
 
 
@@ -126,11 +131,12 @@ def type_of(value: Any) -> str:
 
 
 def common_type(types: set[str]) -> str:
+    """Return the column type that can hold values of all these types."""
     return min(types) if len(types) == 1 else "float" if types == {"int", "float"} else "string"
 
 
 def column_value(value: Any, column: Column) -> Any:
-    """Fit a value to its column's type. What isn't a number or a truth value is kept as text or JSON."""
+    """Convert a value to its column's type, or raise BadRecord. A string column stores lists and objects as JSON."""
     if value is None or value is ABSENT or (column.type != "float" and is_nan(value)):
         return None
     if column.type == "string":
@@ -147,9 +153,9 @@ def column_value(value: Any, column: Column) -> Any:
             return float(value)
         if is_nan(value):
             return None
-        fitted = bool(value) if column.type == "bool" else int(value)
-        if fitted == value and -(2**63) <= fitted < 2**63:
-            return fitted
+        converted = bool(value) if column.type == "bool" else int(value)
+        if converted == value and -(2**63) <= converted < 2**63:
+            return converted
     except (ValueError, TypeError, OverflowError):
         pass
     kept = f"Set column_types: {{{column.field}: {'float' if type(value) is float else 'string'}}}."
@@ -171,6 +177,7 @@ def _number(text: str) -> int | float:
 
 
 def as_string(value: Any) -> str:
+    """Convert a value to text: JSON for a boolean, a list or an object, and hex for bytes that aren't printable."""
     if isinstance(value, bool | dict | list):
         return orjson.dumps(value, default=as_string).decode()
     if isinstance(value, bytes):
@@ -179,17 +186,19 @@ def as_string(value: Any) -> str:
     return str(value)
 
 
+# Making a record's text.
+
 TextMaker = Callable[[Mapping[str, Any]], str]
 
 
 def plain_field(source: SourceConfig) -> str | None:
-    """The field that, where it holds a string, is all there is to a document's text."""
+    """Return the field whose string is the document's whole text, or None if the text is put together from several."""
     is_plain = len(source.text_field) == 1 and source.template is None and not source.has_segments
     return source.text_field[0] if is_plain else None
 
 
 def text_maker(source: SourceConfig) -> TextMaker:
-    """A function from a record to its text, which raises BadRecord. `text_fields` names what it reads."""
+    """Return a function that makes a record's text, or raises BadRecord. It reads the fields in `text_fields`."""
     if source.template is not None:
         return functools.partial(filled, parse_template(source.template), "template", source)
     only = plain_field(source)
@@ -203,13 +212,14 @@ def text_maker(source: SourceConfig) -> TextMaker:
 
 
 def filled(template: Template, setting: str, source: SourceConfig, record: Mapping[str, Any]) -> str:
-    """Where all fields are blank, so is the text: the template's own words are no document."""
+    """Fill in a template. If all its fields are blank, return "", since the template alone is not a document."""
     values = field_values(template, setting, source, record)
     is_blank = values and not any(value and not value.isspace() for value in values.values())
     return "" if is_blank else template.fill(values)
 
 
 def field_values(template: Template, setting: str, source: SourceConfig, record: Mapping[str, Any]) -> dict[str, str]:
+    """Return the text of each field that a template uses, or raise BadRecord."""
     values = {}
     for field in template.fields:
         if type(value := record.get(field)) is not str:
@@ -222,20 +232,21 @@ def field_values(template: Template, setting: str, source: SourceConfig, record:
 
 
 def _joined(record: Mapping[str, Any], source: SourceConfig) -> str:
-    parts = []
+    """Join the text fields that the record has. It must have at least one."""
+    texts = []
     for field in dict.fromkeys(source.text_field):
         if (value := lookup(record, field)) is not ABSENT:
             text = _as_text(value, source, takes_scalars=False)
             if text is None:
                 raise _not_text(record, field, "text_field")
-            parts.append(text)
-    if not parts:
+            texts.append(text)
+    if not texts:
         raise missing(record, source.text_field[0], "text_field")
-    return source.text_separator.join(filter(None, parts))
+    return source.text_separator.join(filter(None, texts))
 
 
 def _as_text(value: Any, source: SourceConfig, *, takes_scalars: bool) -> str | None:
-    """None for a value that has no plain form."""
+    """Convert a field's value to text, or return None if it has no plain form."""
     if isinstance(value, str):
         return value
     if value is None or is_nan(value):
@@ -248,8 +259,8 @@ def _as_text(value: Any, source: SourceConfig, *, takes_scalars: bool) -> str | 
     if isinstance(value, list):
         if any(isinstance(item, list) for item in value):
             return None
-        parts = [_as_text(item, source, takes_scalars=takes_scalars) for item in value]
-        return None if None in parts else source.text_separator.join(filter(None, parts))
+        texts = [_as_text(item, source, takes_scalars=takes_scalars) for item in value]
+        return None if None in texts else source.text_separator.join(filter(None, texts))
     return as_string(value) if takes_scalars and not isinstance(value, dict | tuple) else None
 
 
@@ -262,18 +273,23 @@ def _not_text(record: Mapping[str, Any], field: str, setting: str) -> BadField:
     return BadField("wrong_type", problem, field, setting)
 
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+# Fields from partition folders, as in lang=en/year=2020/part-0.parquet.
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
 
 
 def _typed(text: str) -> Any:
-    """Only what would be written the same way again is more than text, so 007 and 1.10 stay as they are."""
+    """Parse a partition's value.
+
+    It becomes a number only if that is written the same way, so 007 and 1.10 stay text.
+    """
     if _WHOLE_NUMBER.fullmatch(text):
         return int(text)
     if _FRACTION.fullmatch(text) and str(float(text)) == text:
         return float(text)
-    return {_NULL: None, "true": True, "false": False}.get(text, text)
+    return {_HIVE_NULL: None, "true": True, "false": False}.get(text, text)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -283,20 +299,20 @@ def _values_in(folder: str) -> dict[str, Any]:
 
 
 def partition_of(path: str) -> Mapping[str, Any]:
-    """Of two folders with one key, the inner one counts."""
+    """Return the keys and values in the path's folders. If two folders have the same key, the inner one counts."""
     if path.startswith(("http://", "https://")):
         path = unquote(urlsplit(path).path)
     return _values_in(path.rpartition("/")[0]) if "=" in path else {}
 
 
 def folder_fields(path: str, fields: Iterable[str]) -> dict[str, Any]:
-    """The values of those fields that the file's folders give."""
+    """Return the values that the file's partition folders give for these fields."""
     partition = partition_of(path)
     return {field: partition[key] for field in fields if partition and (key := match_key(field, tuple(partition)))}
 
 
 def with_folder_fields(records: Iterable[Record], given: Mapping[str, Any], request: Request) -> Iterator[Record]:
-    """A record's own value wins, unless it is null."""
+    """Add the folders' values to each record. A record's own value is kept, unless it is null."""
     may_warn = True
     for position, record in records:
         if isinstance(record, BadRecord):

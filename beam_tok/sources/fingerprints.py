@@ -1,7 +1,8 @@
-"""Records of which bytes were read from local files, which show whether a file was replaced since.
+"""Logging which bytes were read from local files, so that a later run can tell whether a file was replaced.
 
-A file's size and modification time don't show that, since archives and build tools set the time. Its inode and change
-time show cheaply that it is untouched. If it isn't, the same bytes are read again and compared by their digest.
+A file's size and modification time don't show that, since archives and build tools set the time. An unchanged inode and
+change time show cheaply that the file is untouched. Otherwise the same ranges are read again and their digest is
+compared.
 """
 
 import io
@@ -21,10 +22,10 @@ _CHUNK = 1 << 20
 
 
 class Reading(NamedTuple):
-    """Bytes that were read from one file, one after another."""
+    """The byte ranges that were read from one file, in order, and the digest of their content."""
 
-    span: int  # the file's place among the spans of its unit
-    stamp: str  # of the file as it was opened. It differs between copies, so nothing in an output may depend on it
+    span: int  # the index of the file's span in its unit
+    stamp: str  # see `stamp_of`. It differs between copies of a file, so nothing in an output may depend on it
     ranges: list[list[int]]  # start and end
     digest: str
 
@@ -38,7 +39,7 @@ def decode_readings(encoded: bytes | memoryview) -> list[Reading]:
 
 
 def digest_after(earlier: str, readings: list[Reading]) -> str:
-    """Extend the digest of what was read of a unit. A copy of its files gives the same one."""
+    """Extend the digest of what was read from a unit. A copy of the unit's files gives the same digest."""
     if not readings:
         return earlier
     return xxhash.xxh3_128_hexdigest(orjson.dumps([earlier, [(r.span, r.ranges, r.digest) for r in readings]]))
@@ -49,7 +50,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def stamp_of(path: str) -> str | None:
-    """Return what any change to a local file, or its replacement, changes. None if the file is out of reach."""
+    """Return a string that changes whenever a local file is changed or replaced, or None if it can't be accessed."""
     try:
         return _stamp(os.stat(path))
     except OSError:
@@ -57,7 +58,7 @@ def stamp_of(path: str) -> str | None:
 
 
 def confirmed(reading: Reading, path: str) -> Reading | None:
-    """Return the reading with the file's present stamp, or None if the file no longer holds the same bytes there."""
+    """Return the reading with the file's current stamp, or None if the bytes in its ranges have changed."""
     if (stamp := stamp_of(path)) in (reading.stamp, None):
         return reading if stamp else None
     digest = xxhash.xxh3_128()
@@ -74,7 +75,7 @@ def confirmed(reading: Reading, path: str) -> Reading | None:
 
 
 class _LoggedFile(io.FileIO):
-    """A file that keeps the ranges and a digest of what is read from it."""
+    """A file that logs the ranges that are read from it, and a digest of their content."""
 
     def __init__(self, path: str, span: int) -> None:
         super().__init__(path)
@@ -127,7 +128,7 @@ class ReadLog:
 
 @dataclass(frozen=True)
 class LoggingStorage(Storage):
-    """For one span of a local file."""
+    """Storage for one span of a local file, which adds what is read to `log`."""
 
     log: ReadLog = field(default_factory=ReadLog)
     span: int = 0

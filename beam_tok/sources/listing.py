@@ -42,36 +42,42 @@ from beam_tok.storage.urls import base_name
 logger = logging.getLogger(__name__)
 
 
-LARGEST_LIST = 256 * 10**6  # unpacked; a crawl's is 12 MB
-MOST_MEASURED = 256  # remote files; asking about each of 100,000 would take minutes, and meet rate limits
+# Lists of paths, such as a crawl's warc.paths.gz.
+
+LARGEST_LIST = 256 * 10**6  # bytes after decompression; a Common Crawl list has 12 MB
+MOST_MEASURED = 256  # remote files; a request for each of 100,000 would take minutes and hit rate limits
 _TYPICAL_FILES = 8
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 def is_path_list(given: str, source: SourceConfig) -> bool:
-    """Whether a path is a list by its name. As `format: text`, it is read as any text is."""
+    """Return whether the path names a list of paths. With `format: text` such a file is read as ordinary text."""
     return bool(PATH_LIST.fullmatch(base_name(given).lower())) and "*" not in given and source.format != "text"
 
 
 def listed_files(given: str, base: str | None, source: SourceConfig, storage: Storage) -> list[Listed]:
-    """The files of the list `given`. Without a `base`, the list's own place must show what its lines start from."""
+    """Return the files in the list of paths `given`.
+
+    Its lines are relative to `base`, which is inferred from the list's own location if it is None. The files of a long
+    remote list are not measured one by one: they get the median size of the first few.
+    """
     url = absolute(given)
     lines = _read_lines(url, source, storage)
     base = absolute(base) if base else _base_of(url, next(iter(lines)), storage)
-    unasked = [Listed(Entry(_url_of(*each, base, url), None, ""), each[0], each[0], True) for each in lines.items()]
-    wanted = eligible(unasked, source, any_extension=True)
+    unmeasured = [Listed(Entry(_url_of(*each, base, url), None, ""), each[0], each[0], True) for each in lines.items()]
+    wanted = eligible(unmeasured, source, any_extension=True)
     is_short = len(wanted) <= MOST_MEASURED or all(is_local(each.entry.path) for each in wanted)
-    first = MOST_MEASURED if source.limit else _TYPICAL_FILES  # under a limit, no worker notes what it has read
+    first = MOST_MEASURED if source.limit else _TYPICAL_FILES  # with a limit, workers don't record the sizes
     entries = _measure(wanted if is_short else sorted(wanted, key=lambda each: each.entry.path)[:first], url, storage)
     if not is_short:
         size = int(statistics.median(entry.size or 0 for entry in entries.values()))
         guessed = {each.entry.path: Entry(each.entry.path, size or None, UNMEASURED) for each in wanted}
         entries = guessed | entries if source.limit else guessed
-    return [each._replace(entry=entries.get(each.entry.path, each.entry)) for each in unasked]
+    return [each._replace(entry=entries.get(each.entry.path, each.entry)) for each in unmeasured]
 
 
 def _read_lines(url: str, source: SourceConfig, storage: Storage) -> dict[str, int]:
-    """Each distinct path, with the number of its line."""
+    """Map each distinct path in a list to its line number."""
     if (entry := storage.stat(url)) is None:
         raise ConfigError(f'No file was found at {url}, the list of paths of source "{source.name}". Check its path.')
     name = base_name(url)
@@ -93,7 +99,10 @@ def _read_lines(url: str, source: SourceConfig, storage: Storage) -> dict[str, i
 
 
 def _base_of(url: str, first: str, storage: Storage) -> str:
-    """A crawl's list lies in the tree that it describes: at BASE/crawl-data/..., as its files do."""
+    """Infer the folder that a list's lines are relative to, from its first line.
+
+    A crawl's list lies in the tree that it describes, at BASE/crawl-data/..., as the listed files do.
+    """
     folder = url.rpartition("/")[0]
     above, found, _ = f"{folder}/".rpartition(f"/{first.partition('/')[0]}/")
     if found and not above.endswith("/"):
@@ -107,6 +116,7 @@ def _base_of(url: str, first: str, storage: Storage) -> str:
 
 
 def _url_of(line: str, number: int, base: str, url: str) -> str:
+    """Return the URL for a line of the list at `url`."""
     is_whole = "://" in line or (line.startswith("/") and is_local(base))
     path = absolute(line) if is_whole else join(base, line.lstrip("/"))
     if ("?" in line or "@" in line) and redact_urls(path) != path:
@@ -118,6 +128,7 @@ def _url_of(line: str, number: int, base: str, url: str) -> str:
 
 
 def _measure(files: list[Listed], url: str, storage: Storage) -> dict[str, Entry]:
+    """Look up the size and version of files from the list at `url`. Raise an error if one is missing."""
     paths = [each.entry.path for each in files]
     entries = list((map if all(map(is_local, paths)) else at_once)(storage.stat, paths))
     if missing := [path for path, entry in zip(paths, entries, strict=True) if entry is None]:
@@ -128,16 +139,21 @@ def _measure(files: list[Listed], url: str, storage: Storage) -> dict[str, Entry
     return {entry.path: entry for entry in entries if entry}
 
 
+# Expanding one path.
+
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 class Listing(NamedTuple):
+    """The files that one of a source's paths stands for, before any is left out."""
+
     candidates: list[Listed]
-    root: str  # the folder that was given, or in which a pattern starts; a file that was named is its own
-    pattern: str = ""  # what follows the root
+    root: str  # the given folder, the folder in which a pattern starts, or the path of a single file
+    pattern: str = ""  # the rest of a pattern, after the root
 
 
 def expand(given: str, url: str, source: SourceConfig, storage: Storage) -> Listing:
+    """List the files of one path, which is a file, a folder, a pattern or a list. `url` is its absolute form."""
     if source.path_list:
         return Listing(listed_files(source.path_list, url, source, storage), url)
     if is_path_list(given, source) and storage.stat(url):
@@ -161,7 +177,7 @@ def expand(given: str, url: str, source: SourceConfig, storage: Storage) -> List
 
 
 def _first_wildcard(given: str, url: str) -> int | None:
-    """Where the pattern starts in the URL. Brackets in the working folder's own name are no pattern."""
+    """Return the index of the URL's first wildcard. Brackets in the working folder's name are not wildcards."""
     match = _WILDCARD.search(given)
     if match is None:
         return None
@@ -171,7 +187,7 @@ def _first_wildcard(given: str, url: str) -> int | None:
 
 
 def _split_folder(folder: str, source: SourceConfig, storage: Storage) -> str:
-    """A `DatasetDict` that was saved to disk has a folder for each split."""
+    """Return the folder to list. For a `DatasetDict` that was saved to disk, it is that of the chosen split."""
     index = join(folder, "dataset_dict.json")
     if not storage.stat(index):
         if source.split:
@@ -189,18 +205,22 @@ def _split_folder(folder: str, source: SourceConfig, storage: Storage) -> str:
     return join(folder, chosen)
 
 
+# Listing a whole source.
+
 _POINTERS_TRIED = 3  # of each format
 _USUAL_POINTER_SIZES = range(126, 153)
 _TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS}
-_LITERAL = re.compile(r"[*?\[\]\\]")  # needs a backslash in a pattern
+_SPECIAL_CHARACTER = re.compile(r"[*?\[\]\\]")  # characters that must be escaped in a pattern
 _BLOCK_NUMBERS = re.compile(r"-\d{5,}-\d{3,}\.(?=\w+$)")
 
 
 def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Selection:
-    """The source's data files in sorted order, each once, and the files that were passed over."""
+    """Return the source's data files, sorted and without repeats, and the files that were skipped."""
     found = [(from_hub(source, storage), False)] if source.dataset else _from_paths(source, storage, output)
     selections = [
-        with_members(each._replace(files=_marking_downloads(each.files, storage)), source, storage, is_folder=is_folder)
+        with_members(
+            each._replace(files=_with_downloads_marked(each.files, storage)), source, storage, is_folder=is_folder
+        )
         for each, is_folder in found
     ]
     files = sorted({file.path: file for selection in selections for file in selection.files}.values())
@@ -213,10 +233,14 @@ def list_files(source: SourceConfig, storage: Storage, output: str | None) -> Se
 
 
 def _from_paths(source: SourceConfig, storage: Storage, output: str | None) -> list[tuple[Selection, bool]]:
-    """A list of thousands of URLs takes a request for each."""
+    """Select the files of all the source's paths.
+
+    Remote paths are listed concurrently, since there may be thousands.
+    """
     each = map if is_local(source.path[0]) else at_once
     found = list(each(lambda path: _from_path(path, source, storage, output), source.path))
-    named = [selection for selection, is_folder in found if not is_folder]  # together, so that few are looked into
+    # They are merged, so that only a few archives are sampled.
+    named = [selection for selection, is_folder in found if not is_folder]
     together = Selection(
         [file for each in named for file in each.files],
         [pair for each in named for pair in each.skipped],
@@ -226,7 +250,7 @@ def _from_paths(source: SourceConfig, storage: Storage, output: str | None) -> l
 
 
 def _from_path(given: str, source: SourceConfig, storage: Storage, output: str | None) -> tuple[Selection, bool]:
-    """Also whether its files were found in a folder, and not named."""
+    """Select the files of one path. Also return whether they were found in a folder, rather than named one by one."""
     url = hub.pin_hub_path(given, hub_token(storage)) if protocol_of(given) == "hf" else absolute(given)
     try:
         listing = expand(given, url, source, storage)
@@ -246,8 +270,8 @@ def _from_path(given: str, source: SourceConfig, storage: Storage, output: str |
         candidates, reports = _without_reports(candidates, given, storage)
         left_out += reports
         possible = eligible(candidates, source)
-        _refuse_tables(possible, listing, storage)
-        _refuse_pointers_among_kinds(possible, source, storage)
+        _check_for_tables(possible, listing, storage)
+        _check_for_lfs_pointers(possible, source, storage)
     files, skipped, _ = select_files(with_tars_marked(candidates, source, storage), source, given)
     return Selection(files, skipped + left_out, _passed_over(listing, ours, source)), is_folder
 
@@ -261,7 +285,7 @@ def _ignored_by_git(listing: Listing, storage: Storage) -> set[str]:
 def _without_outputs(
     listing: Listing, ours: dict[str, str], given: str, source: SourceConfig, output: str | None
 ) -> tuple[list[Listed], list[tuple[str, str]]]:
-    """The candidates that we didn't write, and the names of those that the user should hear of, with the reason."""
+    """Return the candidates that we didn't write, and the name and reason of each skipped file to report."""
     others = [found for found in listing.candidates if found.entry.path not in ours]
     earlier = eligible([found for found in listing.candidates if ours.get(found.entry.path, output) != output], source)
     left_out = [(found.name, "an earlier output") for found in earlier]
@@ -288,13 +312,14 @@ def _without_outputs(
 
 
 def _written_by_us(listing: Listing, storage: Storage, output: str | None) -> dict[str, str]:
+    """Map the files that are left out because we wrote them to their output folders."""
     paths = [found.entry.path for found in listing.candidates]
     ours = own_files(paths, listing.root, storage, is_whole=not listing.pattern, output=output)
     return {path: url for path, url in ours.items() if url == output or not _is_asked_for(path, listing)}
 
 
 def _is_asked_for(path: str, listing: Listing) -> bool:
-    """Whether a pattern names the file's folder of text, as runs/*/documents and out/dropped/* do."""
+    """Return whether the pattern names an output's text folder that holds the file, as runs/*/documents does."""
     folder = path.rpartition("/")[0]
     name = base_name(folder)
     is_named = name in listing.pattern.split("/") or (bool(listing.pattern) and folder == listing.root)
@@ -302,14 +327,18 @@ def _is_asked_for(path: str, listing: Listing) -> bool:
 
 
 def _passed_over(listing: Listing, ours: dict[str, str], source: SourceConfig) -> tuple[PassedOver, ...]:
-    """Return our files that a glob matches, or those in a folder that hold text. A folder doesn't mean its shards."""
+    """Return our own files that the source's path could be meant to include, although they are not read.
+
+    Those are the ones that a glob matches, and in a folder the ones that hold text. A folder is never meant to include
+    its shards.
+    """
 
     def excluded_by(found: Listed) -> str:
         output = join(ours[found.entry.path], "").removeprefix(join(listing.root, ""))
         if output and found.name.startswith(output):
-            return "/" + _LITERAL.sub(r"\\\g<0>", output)
-        # The output holds the input too, so only the names that we give are left out.
-        return "/" + _BLOCK_NUMBERS.sub("-[0-9]*-[0-9]*.", _LITERAL.sub(r"\\\g<0>", found.name))
+            return "/" + _SPECIAL_CHARACTER.sub(r"\\\g<0>", output)
+        # The output folder holds the input too, so the pattern matches only the names of our own files.
+        return "/" + _BLOCK_NUMBERS.sub("-[0-9]*-[0-9]*.", _SPECIAL_CHARACTER.sub(r"\\\g<0>", found.name))
 
     own = eligible([found for found in listing.candidates if found.entry.path in ours], source)
     matched = (found for found in own if listing.pattern or found.entry.path.split("/")[-2] in _TEXT_FOLDERS)
@@ -326,7 +355,8 @@ def _without_reports(
     return others, [(found.name, "a report of beam-tok's") for found in candidates if found.entry.path in reports]
 
 
-def _refuse_tables(possible: list[Listed], listing: Listing, storage: Storage) -> None:
+def _check_for_tables(possible: list[Listed], listing: Listing, storage: Storage) -> None:
+    """Raise an error if Parquet files belong to a Delta Lake, Hudi or Iceberg table."""
     files = [found.entry.path for found in possible if describe_name(found.name)[1] == "parquet"]
     everything = (found.entry.path for found in listing.candidates)
     if table := find_table(files, storage, everything, None if listing.pattern else listing.root):
@@ -335,14 +365,21 @@ def _refuse_tables(possible: list[Listed], listing: Listing, storage: Storage) -
 
 
 def _warn_of_named_table_files(files: list[File], source: SourceConfig, storage: Storage) -> None:
-    """They may be the very files that the log lists, or what a shell made of a glob."""
+    """Warn if named Parquet files belong to a table.
+
+    This is not an error: the user may have named exactly the live files, although a shell may also have expanded a
+    glob.
+    """
     named = set(map(absolute, source.path))
     if table := find_table([f.path for f in files if f.format == "parquet" and f.path in named], storage):
         logger.warning(f"{table.problem} The files that are named are read as they are. {table.fix}")
 
 
-def _refuse_pointers_among_kinds(possible: list[Listed], source: SourceConfig, storage: Storage) -> None:
-    """Where sizes decide which format is the data, pointers would lose to any notes beside them."""
+def _check_for_lfs_pointers(possible: list[Listed], source: SourceConfig, storage: Storage) -> None:
+    """Raise an error if the files of one format are all Git LFS pointers.
+
+    The format with the most bytes is taken for the data, so any notes beside the pointers would be read in their place.
+    """
     if source.extensions or source.format:
         return
     by_kind = defaultdict(list)
@@ -350,7 +387,7 @@ def _refuse_pointers_among_kinds(possible: list[Listed], source: SourceConfig, s
         by_kind[describe_name(found.name)[1]].append(found.entry)
     for kind, entries in by_kind.items():
         suspects = [entry for entry in entries if entry.size in _USUAL_POINTER_SIZES and kind and len(by_kind) > 1]
-        if len(suspects) < len(entries):  # some are real, and pointers among those that are read show then
+        if len(suspects) < len(entries):  # some are real files, and any pointer is reported when it is read
             continue
         for entry in suspects[:_POINTERS_TRIED]:
             with contextlib.suppress(OSError):
@@ -358,8 +395,11 @@ def _refuse_pointers_among_kinds(possible: list[Listed], source: SourceConfig, s
                     raise InputError(f"{entry.path} {LFS_POINTER}")
 
 
-def _marking_downloads(files: list[File], storage: Storage) -> list[File]:
-    """Files of a web server that ignores ranges are fetched whole. One file of each server tells."""
+def _with_downloads_marked(files: list[File], storage: Storage) -> list[File]:
+    """Mark the files of web servers that ignore ranges, which must be downloaded whole.
+
+    One file per server is tested.
+    """
     on_web = {_host(file): file for file in files if file.size > 1 and protocol_of(file.path) == "https"}
     try:
         whole_only = {host for host, file in on_web.items() if not storage.serves_ranges(file.path)}

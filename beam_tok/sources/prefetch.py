@@ -1,4 +1,8 @@
-"""Fetching remote input in few, large requests, and many small files side by side."""
+"""Fetching remote input ahead of its use: large files in few requests, and small files concurrently.
+
+Each file is handed on with a `Storage` of its own that holds what was fetched, so readers need not know about
+prefetching.
+"""
 
 import contextlib
 import functools
@@ -14,13 +18,13 @@ from beam_tok.storage import Entry, Storage, is_local
 from beam_tok.storage.files import PIECE
 from beam_tok.storage.remote import Fetch, Range, at_once
 
-_LAST_LINE = 1 << 18  # a span's last line goes on past its end
+_LAST_LINE = 1 << 18  # bytes fetched past a span's end, since its last line continues there
 _SMALL_FILE = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Expecting(Storage):
-    """For one span of a file, all of which will be read."""
+class _SpanStorage(Storage):
+    """Storage for one span that will be read to its end, and so is fetched in large pieces."""
 
     piece: int = PIECE
     expected: Range = (0, 0)
@@ -30,8 +34,8 @@ class _Expecting(Storage):
 
 
 @dataclass(frozen=True)
-class _Holding(Storage):
-    """For one file that has been fetched, and then described."""
+class _FetchedStorage(Storage):
+    """Storage for one file that was fetched whole. `entry` was looked up after the fetch."""
 
     content: bytes = b""
     entry: Entry | None = None
@@ -47,8 +51,8 @@ class _Holding(Storage):
 
 
 @dataclass(frozen=True)
-class _Remembering(Storage):
-    """For one file that is read twice in the same way."""
+class _CachingStorage(Storage):
+    """Storage for one file that is read twice in the same way, so that the second time needs no request."""
 
     fetch: Fetch | None = None
 
@@ -57,53 +61,59 @@ class _Remembering(Storage):
         return self.fetch
 
 
-def fetched(unit: Unit, storage: Storage, ahead: int) -> Iterator[tuple[Span, Storage]]:
-    """Each span, with the storage to read it through. About `ahead` bytes are fetched before they are wanted."""
+def prefetch_spans(unit: Unit, storage: Storage, ahead: int) -> Iterator[tuple[Span, Storage]]:
+    """Yield each span of a unit with the storage to read it from. About `ahead` bytes are fetched in advance."""
     spans, piece = unit.spans, max(ahead, PIECE)
-    # A table's other columns may be most of it, and are not worth fetching.
+    # If most of a Parquet file is in columns that aren't read, fetching it whole would be wasteful.
     is_mostly_text = sum(span.file.size for span in spans) <= 2 * unit.size
 
-    def comes_whole(span: Span) -> bool:
+    def is_fetched_whole(span: Span) -> bool:
         file = span.file
         fits = file.size <= (piece if is_mostly_text or file.format != "parquet" else _SMALL_FILE)
         return fits and span.end is None and not (file.download or is_local(file.path))
 
     def prepare(span: Span) -> tuple[Span, Storage]:
-        if comes_whole(span):
-            return span, _whole(span.file, storage)
+        if is_fetched_whole(span):
+            return span, _fetch_whole(span.file, storage)
         expected = (max(span.start - 1, 0), (span.end or span.file.size) + _LAST_LINE)
-        return span, _Expecting(storage.options, storage.signed_urls, piece, expected)
+        return span, _SpanStorage(storage.options, storage.signed_urls, piece, expected)
 
     def measure(span: Span) -> Span:
         return span._replace(file=measured(span.file, storage))
 
     if not ahead or all(is_local(span.file.path) for span in spans):
         return ((measure(span), storage) for span in spans)
-    return at_once(prepare, at_once(measure, spans), room=piece, cost=lambda span: span.file.size * comes_whole(span))
+    return at_once(
+        prepare, at_once(measure, spans), room=piece, cost=lambda span: span.file.size * is_fetched_whole(span)
+    )
 
 
-def _whole(file: File, storage: Storage) -> Storage:
+def _fetch_whole(file: File, storage: Storage) -> Storage:
     try:
         content = storage.fetcher(file.path)(0, file.size) if file.size else b""
-        entry = None if file.path.startswith("hf://") else storage.stat(file.path)  # the Hub's are pinned to a commit
+        # A Hub path names a commit, so it can't change.
+        entry = None if file.path.startswith("hf://") else storage.stat(file.path)
     except OSError as error:
-        return _Holding(storage.options, storage.signed_urls, error=error)
-    return _Holding(storage.options, storage.signed_urls, content, entry)
+        return _FetchedStorage(storage.options, storage.signed_urls, error=error)
+    return _FetchedStorage(storage.options, storage.signed_urls, content, entry)
 
 
-def rehearsed(
-    files: Iterable[File], storage: Storage, look: Callable[[File, Storage], object]
+def prefetch_samples(
+    files: Iterable[File], storage: Storage, read: Callable[[File, Storage], object]
 ) -> Iterator[tuple[File, Storage]]:
-    """Each file, with a storage that already has what `look` reads of it. Remote files are tried side by side."""
+    """Yield each file with a storage that has cached what `read` reads from it.
 
-    def rehearse(file: File) -> tuple[File, Storage]:
+    To fill the cache, `read` is called on remote files concurrently, and its results are discarded.
+    """
+
+    def warm_cache(file: File) -> tuple[File, Storage]:
         file = measured(file, storage)
         if file.download or is_local(file.path):
             return file, storage
         fetch = functools.lru_cache(4)(storage.fetcher(file.path))
-        remembering = _Remembering(storage.options, storage.signed_urls, fetch)
-        with contextlib.suppress(BeamTokError):  # the real look meets it again, in its turn
-            look(file, remembering)
-        return file, remembering
+        caching = _CachingStorage(storage.options, storage.signed_urls, fetch)
+        with contextlib.suppress(BeamTokError):  # the caller's own read raises it again, in the files' order
+            read(file, caching)
+        return file, caching
 
-    return at_once(rehearse, files, room=8 * PIECE, cost=lambda file: min(file.size, PIECE))
+    return at_once(warm_cache, files, room=8 * PIECE, cost=lambda file: min(file.size, PIECE))

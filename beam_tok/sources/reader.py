@@ -30,7 +30,7 @@ from beam_tok.sources.fields import (
 from beam_tok.sources.fingerprints import LoggingStorage, ReadLog
 from beam_tok.sources.formats.base import BadLayout, BadRecord, Batch, NoDocument, Record, Request, line_number
 from beam_tok.sources.formats.registry import FORMATS, WEB_FORMATS, has_lines
-from beam_tok.sources.prefetch import fetched
+from beam_tok.sources.prefetch import prefetch_spans
 from beam_tok.sources.records import (
     FileError,
     LocatedRecord,
@@ -49,47 +49,52 @@ from beam_tok.storage.secrets import redact_urls
 logger = logging.getLogger(__name__)
 
 
+# Warnings about a source's files. The launcher and every pass may find the same problem, so repeats are dropped.
+
 ABOUT = "about_source"  # the attribute of a log record that holds its source's key
-_MOST = 5  # for a source, in each process
+_MOST_WARNINGS = 5  # for each source, in each process
 
 Key = tuple[str, ...]
-_given: dict[Key, set[str]] = defaultdict(set)
+_logged: dict[Key, set[str]] = defaultdict(set)
 
 
 def _key(source: SourceConfig) -> Key:
-    return tuple(redact_urls(part or "") for part in (source.name, source.dataset, *source.path))
+    return tuple(redact_urls(name or "") for name in (source.name, source.dataset, *source.path))
 
 
 def restart_warnings(source: SourceConfig, messages: list[str]) -> None:
-    """At a launch, which may not be this process's first."""
-    _given[_key(source)].clear()
+    """Forget the source's earlier warnings, and log these. One process may launch several runs."""
+    _logged[_key(source)].clear()
     for message in messages:
         warn_once(source, message)
 
 
 def warn_once(source: SourceConfig, message: str) -> None:
+    """Log a warning about a source, unless this process has logged it or several others already."""
     warn_once_about(_key(source), message)
 
 
 def warn_once_about(key: Key, message: str) -> None:
-    given, message = _given[key], redact_urls(message)
-    if message not in given and len(given) < _MOST:
+    given, message = _logged[key], redact_urls(message)
+    if message not in given and len(given) < _MOST_WARNINGS:
         given.add(message)
         logger.warning(message, extra={ABOUT: key})
 
 
 class Opened(NamedTuple):
+    """An open file with its records."""
+
     records: Iterator[LocatedRecord]
     stream: IO[bytes]
-    stored: IO[bytes]  # beneath the stream
+    stored: IO[bytes]  # the file's bytes as they are stored, before decompression and decoding
 
 
 @contextlib.contextmanager
 def open_records(request: Request, storage: Storage, read: Read) -> Iterator[Opened]:
-    """`read` is given the file, or each of its members that is data."""
+    """Open a span's file and yield its records. `read` is called on the file, or on each data member of an archive."""
     file, source = request.span.file, request.source
     is_alone = len(source.path) == 1 and source.path[0].endswith(file.name) and absolute(source.path[0]) == file.path
-    if file.members or not is_alone:  # skipping the only file is no help
+    if file.members or not is_alone:  # a source's only file is never skipped as binary, since an error helps more
         read = functools.partial(_unless_binary, read)
     with open_file(file, source, storage) as (stream, stored):
         if file.members:
@@ -104,6 +109,7 @@ def _unless_binary(read: Read, stream: IO[bytes], request: Request) -> Iterator[
 
 
 def bad_record_error(bad: BadRecord, file: File, position: int, source: SourceConfig, storage: Storage) -> FileError:
+    """Return the error for a bad record, which names its file and its line or row."""
     item = "record" if file.format in WEB_FORMATS else "row"
     place = f"line {_line_at(position, file, source, storage)}" if has_lines(file) else f"{item} {position + 1}"
     skipping = "" if isinstance(bad, BadLayout) else " To skip such records, set on_bad_record: skip."
@@ -111,6 +117,7 @@ def bad_record_error(bad: BadRecord, file: File, position: int, source: SourceCo
 
 
 def _line_at(position: int, file: File, source: SourceConfig, storage: Storage) -> int:
+    """Return the number of the line at a byte offset, by reading the file again."""
     archive = file.within.archive if file.within else file
     with open_file(archive, source, storage) as (stream, stored):
         if not archive.members:
@@ -123,13 +130,13 @@ def _line_at(position: int, file: File, source: SourceConfig, storage: Storage) 
 
 
 FED = "fed"  # the format of records that come from a pipeline, not from a file
-_SLACK = 1 << 20  # for the record that ends a block
+_SLACK = 1 << 20  # extra room in a block's buffer for its last record
 _ONE_READ = 1 << 16
 
 
 @dataclass(frozen=True)
 class Reader:
-    """How one source is read."""
+    """Reads the units of one source into blocks."""
 
     source: SourceConfig
     storage: Storage
@@ -138,8 +145,8 @@ class Reader:
     max_record_size: int
     skips_bad_records: bool
     piece_size: int | None = None  # see Weights
-    removes_nuls: bool = False  # a later step does
-    log: ReadLog | None = None  # of the bytes that `records` reads from local files
+    removes_nuls: bool = False  # a later step removes NUL characters, so they are no fault
+    log: ReadLog | None = None  # logs the bytes that `records` reads from local files
 
     @property
     def weights(self) -> Weights:
@@ -149,14 +156,18 @@ class Reader:
         return text_maker(self.source)
 
     def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
+        """Return what a format needs to know in order to read the span."""
         text = text_fields(self.source)
         others = [self.source.id_field or "id", *(column.field for column in self.columns if column.field)]
-        required = text if len(self.source.text_field) == 1 else {}  # of a list of text fields, one is enough
+        required = text if len(self.source.text_field) == 1 else {}  # a record needs only one of several text fields
         warn = warn or functools.partial(warn_once, self.source)
         return Request(span, self.source, self.max_record_size, (*text, *others), required, warn)
 
     def folder_fields(self, file: File) -> dict[str, Any]:
-        """A folder gives only what the config names, so it never becomes an id, or the whole text, by chance."""
+        """Return the values that the file's partition folders give for the fields that the config names.
+
+        A folder never gives the default id or a document's whole text, since its key could match those by chance.
+        """
         if "=" not in file.path:
             return {}
         text = list(text_fields(self.source))
@@ -170,15 +181,16 @@ class Reader:
         return with_folder_fields(read_records(stream, replace(request, required=required)), given, request)
 
     def records(self, unit: Unit) -> Iterator[LocatedRecord | tuple[File, Batch]]:
+        """Yield a unit's records, in batches where the format and the settings allow it."""
         ahead = 0 if self.source.limit else self.block_size
-        for number, (span, given) in enumerate(fetched(unit, self.storage, ahead)):
+        for number, (span, given) in enumerate(prefetch_spans(unit, self.storage, ahead)):
             storage = LoggingStorage(log=self.log, span=number) if self.log and is_local(span.file.path) else given
             check_unchanged(span.file, storage)
-            yield from self._of_span(self.request(span), storage)
+            yield from self._span_records(self.request(span), storage)
             if span.file.size > _ONE_READ:  # it may have been replaced between two reads
                 check_unchanged(span.file, storage)
 
-    def _of_span(self, request: Request, storage: Storage) -> Iterator[LocatedRecord | tuple[File, Batch]]:
+    def _span_records(self, request: Request, storage: Storage) -> Iterator[LocatedRecord | tuple[File, Batch]]:
         file = request.span.file
         read_batches = None if file.members or self.folder_fields(file) else FORMATS[file.format].read_batches
         if read_batches is None or self.source.limit or not plain_field(self.source):
@@ -196,18 +208,22 @@ class Reader:
             yield from self.blocks_of(_limited(records, limit) if (limit := self.source.limit) else records, unit)
 
     def blocks_of(self, records: Iterable[LocatedRecord | tuple[File, Batch]], unit: Unit) -> Iterator[Block]:
-        """A block ends with the record that fills `block_size`, with text or with columns. An empty unit gives one."""
+        """Yield the blocks that these records make. An empty unit gives one empty block.
+
+        A block ends with the record that brings its text or its columns to `block_size`. A document of that size starts
+        a new block.
+        """
         room = min(self.block_size, unit.size) + _SLACK
 
-        def start(part: int) -> BlockBuilder:
-            key = BlockKey(unit.source, unit.number, part)
+        def start(number: int) -> BlockBuilder:
+            key = BlockKey(unit.source, unit.number, number)
             return BlockBuilder(key, self.columns, self.weights, self.block_size, room)
 
         builder = start(0)
         file, text_of = None, self.text_maker()
         document: Document | BadRecord
 
-        def unless_added_whole(items: Iterable[LocatedRecord | tuple[File, Batch]]) -> Iterator[LocatedRecord]:
+        def single_records(items: Iterable[LocatedRecord | tuple[File, Batch]]) -> Iterator[LocatedRecord]:
             for item in items:
                 if len(item) == 3:
                     yield item
@@ -215,7 +231,7 @@ class Reader:
                     yield from ((item[0], *record) for record in item[1].records())
                 del item
 
-        for file, position, record in unless_added_whole(records):
+        for file, position, record in single_records(records):
             try:
                 document = self._document(record, file, text_of)
             except BadRecord as bad:
@@ -228,7 +244,7 @@ class Reader:
                 yield builder.finish(last=False)
                 builder = start(builder.key.part + 1)
             builder.add(file, position, document)
-            del record, document  # a huge one must not stay in memory while its block is tokenized
+            del record, document  # a huge record must not stay in memory while its block is tokenized
         started = [span.file.path for span in unit.spans if span.start == 0]
         last = stored_path(file) if file else ""
         reached = started.index(last) + 1 if self.source.limit and last in started else len(started)
@@ -251,11 +267,11 @@ class Reader:
 
 
 def _limited(records: Iterable[Any], limit: int) -> Iterator[LocatedRecord]:
-    """Records that hold no document don't count."""
+    """Yield the first `limit` records. Those that hold no document don't count towards the limit."""
     count = 0
-    for placed in records:
-        count += not isinstance(placed[2], NoDocument)
-        yield placed
-        del placed  # a huge one must not stay in memory while the next is read
+    for located in records:
+        count += not isinstance(located[2], NoDocument)
+        yield located
+        del located  # a huge record must not stay in memory while the next is read
         if count == limit:
             return

@@ -1,4 +1,7 @@
-"""Reading a span's records, and saying where and why that fails."""
+"""Opening an input file to read its records, and checking that it is what the plan expects.
+
+Any failure becomes a `FileError` that names the file and a fix.
+"""
 
 import contextlib
 import io
@@ -36,7 +39,7 @@ Read = Callable[[IO[bytes], Request], Iterator[Record]]
 
 
 class FileError(InputError):
-    """An input error that the user mends by replacing or removing one file."""
+    """An input error that the user can fix by replacing or removing the one file at `path`."""
 
     def __init__(self, message: str, path: str = "") -> None:
         super().__init__(message)
@@ -44,7 +47,7 @@ class FileError(InputError):
 
 
 def stored_path(file: File) -> str:
-    """The path of what the user can replace: the file itself, or the archive that holds it."""
+    """Return the path that the user can replace: that of the file itself, or of the archive that holds it."""
     return file.within.archive.path if file.within else file.path
 
 
@@ -54,7 +57,7 @@ def encoding_of(file: File, source: SourceConfig) -> str:
 
 @contextlib.contextmanager
 def explained(file: File, source: SourceConfig) -> Iterator[None]:
-    """Failures name the file."""
+    """Turn an exception from reading the file into a `FileError` that names the file and a fix."""
     try:
         yield
     except Exception as error:
@@ -67,7 +70,10 @@ def explained(file: File, source: SourceConfig) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_file(file: File, source: SourceConfig, storage: Storage) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """Yield the stream for the file's format, and the stored bytes beneath it. Failures name the file."""
+    """Yield the stream that the file's format reads, and the stream of stored bytes beneath it.
+
+    Errors name the file.
+    """
     streams = is_streamed(file)
     with explained(file, source), open_stored(file, storage, is_text=streams or file.format == "zip") as stored:
         if (file.size in POINTER_SIZES or file.download) and is_lfs_pointer(_head(stored)):
@@ -86,6 +92,7 @@ def read_records(stream: IO[bytes], request: Request) -> Iterator[Record]:
 
 
 def check_head(stream: IO[bytes], request: Request) -> None:
+    """Raise BadFile if a file of a text format starts like an archive, a crawl or binary data."""
     file = request.span.file
     if has_lines(file) and not request.span.start:
         head = _head(stream)
@@ -93,13 +100,14 @@ def check_head(stream: IO[bytes], request: Request) -> None:
             raise BadFile(TAR_ARCHIVE)
         if is_warc(head):
             raise BadFile(WARC_FILE)
-        is_one_record = file.format == "text" and not FORMATS["text"].splits(request.source)  # which can be skipped
+        # It can be skipped as one bad record.
+        is_one_record = file.format == "text" and not FORMATS["text"].splits(request.source)
         if not is_one_record and is_binary(head):
             raise BadFile(f"line 1 {FULL_OF_NULS}")
 
 
 def is_binary_file(stream: IO[bytes], request: Request) -> bool:
-    """Whether a file that would be one document is a picture, a program or the like."""
+    """Return whether a file that would be one document is binary, such as an image or a program."""
     file, source = request.span.file, request.source
     if file.format != "text" or source.document != "file" or source.separator is not None:
         return False
@@ -128,7 +136,7 @@ def _stat(file: File, storage: Storage) -> Entry | None:
 
 
 def measured(file: File, storage: Storage) -> File:
-    """The file with its true size and version, if the launch did not ask for them."""
+    """Return the file with its true size and version, which the launcher doesn't look up in a long list of paths."""
     if file.version != UNMEASURED:
         return file
     if (entry := _stat(file, storage)) is None:
@@ -138,13 +146,14 @@ def measured(file: File, storage: Storage) -> File:
 
 
 def check_unchanged(file: File, storage: Storage) -> None:
-    if file.path.startswith("hf://"):  # pinned to a commit
+    """Raise an error if the file's size or version differs from the plan's."""
+    if file.path.startswith("hf://"):  # the path names a commit, so the file can't change
         return
     entry = _stat(file, storage)
     if entry is not None and (entry.size or 0) == file.size and entry.version in (file.version, ""):
         return
     if entry is None and file.version == "missing":
-        return  # a broken link: opening it says so
+        return  # this is a broken link, which is reported when it is opened
     raise InputError(
         f"{file.path} {'changed' if entry else 'was removed'} after the run was planned. "
         "Put the old file back, or start anew with --overwrite."

@@ -24,16 +24,17 @@ from beam_tok.sources.fields import (
 )
 from beam_tok.sources.formats.base import BadRecord, MissingField, NoDocument, Request
 from beam_tok.sources.formats.registry import FORMATS, has_lines
-from beam_tok.sources.prefetch import rehearsed
+from beam_tok.sources.prefetch import prefetch_samples
 from beam_tok.sources.reader import Reader, bad_record_error, open_records
 from beam_tok.sources.records import FileError, LocatedRecord, binary_text
 from beam_tok.sources.selection import formats_in
 from beam_tok.storage import Storage
 
-_SEARCHED = 1 << 20  # characters of a record
+_SEARCHED = 1 << 20  # characters of a record that are searched for a separator
 
 
 def check_settings(files: list[File], source: SourceConfig) -> None:
+    """Raise an error if the source has a setting that applies to none of its files' formats."""
     formats = formats_in(files, source)
     for setting, its_formats in FORMATS_FOR.items():
         if getattr(source, setting) and formats and formats.keys().isdisjoint(its_formats):
@@ -47,21 +48,30 @@ def check_settings(files: list[File], source: SourceConfig) -> None:
 def layout_warnings(
     file: File, records: list[Mapping[str, Any] | BadRecord], source: SourceConfig, *, is_alone: bool
 ) -> Iterator[str]:
-    """`records` are the file's first. `is_alone` says that the source has no other file."""
+    """Yield warnings about settings that don't seem to fit a file's first records.
+
+    `is_alone` says that the source has no other file.
+    """
     good = [record for record in records if not isinstance(record, BadRecord)]
     if file.format == "text":
         texts = (record[source.text_field[0]][:_SEARCHED].encode() for record in good)
         if advice := next(filter(None, (separator_advice(text, source) for text in texts)), None):
             yield f"{file.path} has a mark that is read as ordinary text. {advice}"
     if len(records) == len(good) == 1 and source.limit != 1:
-        yield from _of_one_record(file, good[0], source, is_alone)
+        yield from _single_record_warnings(file, good[0], source, is_alone)
     for key in ("template", "prompt", "completion"):
         if "\\n" in (text := getattr(source, key) or "") and "\n" not in text:
             yield f'The {key} of source "{source.name}" has \\n as two characters. For a line end, use double quotes.'
 
 
-def _of_one_record(file: File, record: Mapping[str, Any], source: SourceConfig, is_alone: bool) -> Iterator[str]:
-    """It may hold a whole table. A path into it then reads one row, and nothing counts the others."""
+def _single_record_warnings(
+    file: File, record: Mapping[str, Any], source: SourceConfig, is_alone: bool
+) -> Iterator[str]:
+    """Yield warnings about a file that is one record.
+
+    The record may hold a whole table. A path into it would then read one row, and the others would be lost without
+    being counted.
+    """
     if source.separator and file.format == "text" and is_alone:
         yield f"{file.path} is one document. If it should be many, check separator, which is {source.separator!r}."
     if source.records or source.chat:
@@ -70,7 +80,7 @@ def _of_one_record(file: File, record: Mapping[str, Any], source: SourceConfig, 
     lengths = [len(value) for value in record.values() if isinstance(value, list)]
     has_columns = len(lengths) == len(record) > 1 and len(set(lengths)) == 1
     for name, setting in text_fields(source).items():
-        if any(part.isdecimal() for part in name.split(".")) or ("." in name and is_alone and is_json):
+        if any(component.isdecimal() for component in name.split(".")) or ("." in name and is_alone and is_json):
             yield (
                 f'{file.path} is one record, of which {setting} "{name}" reads one item. '
                 "If each item is a document, set records to the path of their list."
@@ -83,20 +93,22 @@ def _of_one_record(file: File, record: Mapping[str, Any], source: SourceConfig, 
 
 
 _FILES = 3
-_PATIENCE = 16  # how many times further to read while a field, or the compression ratio, has not shown up
+_EXTRA_READING = 16  # how many times further to read while a field or the compression ratio is still unknown
 
 
 @dataclass
 class FileSample:
+    """The first records of a few of a source's files, and what they show about the source."""
+
     records: list[LocatedRecord] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     text_size: int = 0
-    stored_size: float = 0  # that those records take in their files
-    types: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # of each field that was seen
+    stored_size: float = 0  # the bytes that the records take in their files
+    types: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # the value types of each field
 
     @property
     def expansion(self) -> float:
-        """Bytes of text for each stored byte."""
+        """Return the bytes of text for each stored byte."""
         return self.text_size / self.stored_size if self.stored_size else 1.0
 
 
@@ -113,53 +125,57 @@ def sample_files(
     count = min(len(files), max(_FILES, min(text_size // (4 * typical + 1), 200)))
     # With a limit, later files may never be read.
     chosen = files[:1] if reader.source.limit else [files[n * len(files) // count] for n in range(count)]
-    seen = FileSample()
+    sample = FileSample()
 
-    def look(file: File, storage: Storage, into: FileSample) -> None:
+    def sample_into(file: File, storage: Storage, into: FileSample) -> None:
         request = replace(reader.request(Span(file), into.warnings.append), required=named)
-        _look_into(request, replace(reader, storage=storage), into, text_size // len(chosen), measures_ratio)
+        _sample_file(request, replace(reader, storage=storage), into, text_size // len(chosen), measures_ratio)
 
-    for file, storage in rehearsed(chosen, reader.storage, lambda file, storage: look(file, storage, FileSample())):
-        before = len(seen.records)
+    for file, storage in prefetch_samples(
+        chosen, reader.storage, lambda file, storage: sample_into(file, storage, FileSample())
+    ):
+        before = len(sample.records)
         try:
-            look(file, storage, seen)
+            sample_into(file, storage, sample)
         except FileError as error:
             if isinstance(error.__cause__, MissingField):
                 raise ConfigError(str(error)) from None
             raise
-        placed = [each for each in seen.records[before:] if not isinstance(each[2], NoDocument)]
-        origins = [(origin, [each[2] for each in own]) for origin, own in itertools.groupby(placed, itemgetter(0))]
+        located = [each for each in sample.records[before:] if not isinstance(each[2], NoDocument)]
+        origins = [(origin, [each[2] for each in own]) for origin, own in itertools.groupby(located, itemgetter(0))]
         for origin, records in origins:
-            seen.warnings += layout_warnings(origin, records, reader.source, is_alone=len(files) == len(origins) == 1)
-    _note_folders(files, reader, seen)
-    _check_fields(seen, named, reader)
-    return seen
+            sample.warnings += layout_warnings(origin, records, reader.source, is_alone=len(files) == len(origins) == 1)
+    _note_folders(files, reader, sample)
+    _check_fields(sample, named, reader)
+    return sample
 
 
-def _look_into(request: Request, reader: Reader, seen: FileSample, wanted_size: int, measures_ratio: bool) -> None:
+def _sample_file(request: Request, reader: Reader, sample: FileSample, wanted_size: int, measures_ratio: bool) -> None:
+    """Add a file's first records to the sample, and estimate how many of its stored bytes they take."""
     file = request.span.file
     count_rows = None if file.members else FORMATS[file.format].count_rows
     is_plain = file.compression == "none" and reader.source.encoding == "utf-8" and has_lines(file)
     size = count = documents = fetched = held = 0
-    share_read, pace, text_of = 1.0, 0.0, reader.text_maker()
+    share_read, stored_per_byte, text_of = 1.0, 0.0, reader.text_maker()
     with open_records(request, reader.storage, reader.records_in) as (records, stream, stored):
         for origin, position, record in records:
             count += 1
             documents += not isinstance(record, NoDocument)
-            seen.records.append((origin, position, record))
-            text = b"" if isinstance(record, BadRecord) else _note(record, request, seen, text_of)
+            sample.records.append((origin, position, record))
+            text = b"" if isinstance(record, BadRecord) else _note_fields(record, request, sample, text_of)
             may_be_binary = 0 in text and not reader.skips_bad_records
             if may_be_binary and (bad := binary_text(text, origin, removes_nuls=reader.removes_nuls)):
                 raise bad_record_error(bad, origin, position, reader.source, reader.storage)
             size += len(text)
             if not (has_lines(file) or isinstance(record, BadRecord)):
                 held += max(_rough_size(record) - len(text) - LIGHT, 0)
-            if stored.tell() != fetched:  # a decompressor reads far ahead, but only once it has used up what it had
-                pace, fetched = fetched / max(size, 1), stored.tell()
-            is_weighed = pace or not measures_ratio or file.compression == "none"
-            effort = 1 if is_weighed and all(name in seen.types for name in request.required) else _PATIENCE
-            # Records are kept, so their other fields count too. Going on past a huge one would read it to its end.
-            is_far = (position if has_lines(file) else held) > wanted_size * _PATIENCE
+            if stored.tell() != fetched:  # a decompressor reads far ahead, but only after using up its last read
+                stored_per_byte, fetched = fetched / max(size, 1), stored.tell()
+            knows_ratio = stored_per_byte or not measures_ratio or file.compression == "none"
+            effort = 1 if knows_ratio and all(name in sample.types for name in request.required) else _EXTRA_READING
+            # The sample keeps whole records, so their other fields count too. It stops at a record that is too large,
+            # since reaching the next one would mean reading all of it.
+            is_far = (position if has_lines(file) else held) > wanted_size * _EXTRA_READING
             is_huge = isinstance(record, BadRecord) and record.reason == "too_large"
             is_at_limit = documents == reader.source.limit
             if max(size, 1000 * count) >= wanted_size * effort or is_far or is_huge or is_at_limit:
@@ -170,17 +186,17 @@ def _look_into(request: Request, reader: Reader, seen: FileSample, wanted_size: 
                 elif is_plain and position:
                     share_read = position * count / max(count - 1, 1) / file.size
                 else:
-                    share_read = (pace * size or fetched) / max(file.size, 1)
+                    share_read = (stored_per_byte * size or fetched) / max(file.size, 1)
                 break
-    seen.text_size += size
-    seen.stored_size += file.size * min(share_read, 1)
+    sample.text_size += size
+    sample.stored_size += file.size * min(share_read, 1)
 
 
-def _note_folders(files: list[File], reader: Reader, seen: FileSample) -> None:
-    """The paths show every value, also those of files that are not looked into."""
+def _note_folders(files: list[File], reader: Reader, sample: FileSample) -> None:
+    """Add the types of the partition folders' values, from the paths of all files and not only the sampled ones."""
     for file in {file.path.rpartition("/")[0]: file for file in files if "=" in file.path}.values():
         for name, value in reader.folder_fields(file).items():
-            seen.types[name].update(() if value is None else (type_of(value),))
+            sample.types[name].update(() if value is None else (type_of(value),))
 
 
 def _rough_size(value: Any) -> int:
@@ -191,24 +207,26 @@ def _rough_size(value: Any) -> int:
     return 8
 
 
-def _note(record: Mapping[str, Any], request: Request, seen: FileSample, text_of: TextMaker) -> bytes:
+def _note_fields(record: Mapping[str, Any], request: Request, sample: FileSample, text_of: TextMaker) -> bytes:
+    """Add the types of a record's fields to the sample, and return its text, which is empty if the record is bad."""
     for name in request.required:
         if (value := lookup(record, name)) is not ABSENT:
-            seen.types[name].update(() if value is None else (type_of(value),))
+            sample.types[name].update(() if value is None else (type_of(value),))
     try:
         return text_of(record).encode(errors="replace")
     except BadRecord:
         return b""
 
 
-def _objects(seen: FileSample) -> Iterator[tuple[File, Mapping[str, Any]]]:
-    return ((file, record) for file, _, record in seen.records if not isinstance(record, BadRecord))
+def _objects(sample: FileSample) -> Iterator[tuple[File, Mapping[str, Any]]]:
+    return ((file, record) for file, _, record in sample.records if not isinstance(record, BadRecord))
 
 
-def _check_fields(seen: FileSample, named: Mapping[str, str], reader: Reader) -> None:
-    first = next(_objects(seen), None)
+def _check_fields(sample: FileSample, named: Mapping[str, str], reader: Reader) -> None:
+    """Raise an error if no sampled record has a field that the config names."""
+    first = next(_objects(sample), None)
     for name, setting in named.items():
-        if first and name not in seen.types:
-            found = dict.fromkeys(name for _, record in _objects(seen) for name in field_names(record))
+        if first and name not in sample.types:
+            found = dict.fromkeys(name for _, record in _objects(sample) for name in field_names(record))
             found |= dict.fromkeys(partition_of(first[0].path))
             raise ConfigError(f"{first[0].path} {absent_field(name, setting, found, first[1], reader.source)}")

@@ -1,4 +1,8 @@
-"""Choosing which of the listed files are data, and checking for table formats and other likely mistakes."""
+"""Choosing which of the listed files are data, and checking for table formats and other likely mistakes.
+
+A file's kind is its format, or its extension if the format is unknown. Unless the user chooses files, a folder is read
+for its main kind: the one that holds nearly all its bytes.
+"""
 
 import contextlib
 import functools
@@ -26,8 +30,8 @@ from beam_tok.storage import Entry, Storage, is_local, protocol_of
 from beam_tok.storage.remote import at_once
 from beam_tok.storage.urls import real_places
 
-MAIN_KIND_SHARE = 0.9  # of a folder's bytes: what one format must hold to be read without `extensions`
-COMPRESSION_RATIO = 4  # assumed wherever a file's text has to be guessed from its size
+MAIN_KIND_SHARE = 0.9  # the share of a folder's bytes that one format must hold to be read without `extensions`
+COMPRESSION_RATIO = 4  # assumed when the size of a compressed file's text must be estimated
 
 PATH_LIST = re.compile(r".+\.paths(\.(gz|zst|bz2|xz))?")
 
@@ -43,11 +47,13 @@ _WORK_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__MACOSX", CACHE}
 
 
 class Listed(NamedTuple):
+    """A file that was listed, and may or may not be data."""
+
     entry: Entry
-    name: str  # relative to what the user gave
+    name: str  # relative to the path that the user gave
     as_given: str  # the user's own path, followed by the name
-    named: bool  # the user named this very file, or a dataset's config or a list did
-    is_tar: bool = False  # although its name doesn't say so
+    named: bool  # this exact file was named by the user, a dataset's card or a list of paths
+    is_tar: bool = False  # its content shows that it is a tar archive, although its name doesn't
 
     @property
     def base(self) -> str:
@@ -55,37 +61,42 @@ class Listed(NamedTuple):
 
 
 class PassedOver(NamedTuple):
-    """An output's file that a source's path matches, and that is not read."""
+    """A file of one of our outputs, which a source's path matches but which is not read."""
 
     path: str
     excluded_by: str  # a pattern for `exclude` that leaves out this file, and none of the user's own
 
 
 class Selection(NamedTuple):
+    """The files that a source reads, and those that it doesn't."""
+
     files: list[File]
     skipped: list[tuple[str, str]]  # name and reason
     passed_over: tuple[PassedOver, ...] = ()
 
 
 def folders_above(paths: Iterable[str]) -> set[str]:
+    """Return every folder that holds one of the paths, at any depth."""
     folders: set[str] = set()
     for path in paths:
         folder = path.rpartition("/")[0]
-        while folder and folder not in folders and not folder.endswith(("/", ":")):  # as a URL's protocol does
+        while folder and folder not in folders and not folder.endswith(("/", ":")):  # stop at a URL's protocol
             folders.add(folder)
             folder = folder.rpartition("/")[0]
     return folders
 
 
-class SortedOut(NamedTuple):
-    files: list[Listed]  # that the user chose
-    by_kind: dict[str, list[Listed]]  # of which the main kind is read
-    archives: list[Listed]  # that are opened
+class FileGroups(NamedTuple):
+    """Listed files, grouped by how it is decided whether they are read."""
+
+    files: list[Listed]  # the user chose these
+    by_kind: dict[str, list[Listed]]  # only the main kind of these is read
+    archives: list[Listed]  # these are opened
     skipped: list[tuple[str, str]]
 
 
 def eligible(candidates: list[Listed], source: SourceConfig, *, any_extension: bool = False) -> list[Listed]:
-    """Those that no rule or setting leaves out, whichever format turns out to be the main one."""
+    """Return the candidates that no rule or setting leaves out, whichever kind turns out to be the main one."""
     is_excluded = exclusion(source)
     return [
         each
@@ -95,6 +106,7 @@ def eligible(candidates: list[Listed], source: SourceConfig, *, any_extension: b
 
 
 def kind_of(base: str) -> str:
+    """Return the kind of a file, from its base name."""
     extension, format, _ = describe_name(base)
     return format or extension or "no extension"
 
@@ -103,25 +115,25 @@ def _is_archive(candidate: Listed) -> bool:
     return candidate.is_tar or archive_named(candidate.base) is not None
 
 
-def sort_out(candidates: list[Listed], source: SourceConfig) -> SortedOut:
+def group_files(candidates: list[Listed], source: SourceConfig) -> FileGroups:
     is_excluded = exclusion(source)
-    found = SortedOut([], defaultdict(list), [], [])
-    unasked: list[Listed] = []
+    found = FileGroups([], defaultdict(list), [], [])
+    not_chosen: list[Listed] = []
     for each in candidates:
         is_archive = _is_archive(each)
         is_chosen = each.named or (has_extension(each.base, source.extensions) if source.extensions else source.format)
         if reason := "excluded" if is_excluded(each) else reason_to_skip(each, source, any_extension=is_archive):
             found.skipped.append((each.name, reason))
         elif is_archive:
-            (found.archives if is_chosen else unasked).append(each)
+            (found.archives if is_chosen else not_chosen).append(each)
         else:
             (found.files if is_chosen else found.by_kind[kind_of(each.base)]).append(each)
-    if unasked and _are_the_data(unasked, found):
-        found.archives.extend(unasked)
+    if not_chosen and _are_the_data(not_chosen, found):
+        found.archives.extend(not_chosen)
     elif source.extensions:
-        found.skipped.extend((each.name, "other extension") for each in unasked)
+        found.skipped.extend((each.name, "other extension") for each in not_chosen)
     else:
-        for each in unasked:
+        for each in not_chosen:
             found.by_kind[_archive_kind(each)].append(each)
     return found
 
@@ -130,18 +142,22 @@ def _archive_kind(archive: Listed) -> str:
     return describe_name(archive.base)[0] or "tar"
 
 
-def _are_the_data(archives: list[Listed], others: SortedOut) -> bool:
-    """Archives beside files that are plainly the data are copies of it, or a project's fixtures."""
+def _are_the_data(archives: list[Listed], others: FileGroups) -> bool:
+    """Return whether archives that the user didn't choose should be opened.
+
+    If the files beside them are clearly the data, the archives are taken for copies of it, or for a project's test
+    fixtures.
+    """
     if others.files or others.archives:
         return False
     sizes = _sizes({**others.by_kind, "archives": archives})
     unknown = sum(size for kind, size in sizes.items() if kind not in (*FORMATS, "archives"))
-    return _clear_kind(sizes) is None and unknown <= (1 - MAIN_KIND_SHARE) * sizes.total()
+    return _dominant_kind(sizes) is None and unknown <= (1 - MAIN_KIND_SHARE) * sizes.total()
 
 
 def select_files(candidates: list[Listed], source: SourceConfig, where: str) -> Selection:
-    """Where archives are opened, the main kind is left to their members to decide."""
-    files, by_kind, archives, skipped = sort_out(candidates, source)
+    """Choose the files to read. If there are archives to open, the main kind is decided later, from their members."""
+    files, by_kind, archives, skipped = group_files(candidates, source)
     kind = main_kind(by_kind, where) if by_kind and not archives else None
     for other, members in by_kind.items():
         if other == kind or (archives and other in FORMATS):
@@ -154,6 +170,7 @@ def select_files(candidates: list[Listed], source: SourceConfig, where: str) -> 
 
 
 def exclusion(source: SourceConfig) -> Callable[[Listed], bool]:
+    """Return a test of whether the source's `exclude` patterns match a file."""
     if not source.exclude:
         return lambda candidate: False
     import pathspec
@@ -182,12 +199,13 @@ def has_extension(name: str, extensions: tuple[str, ...]) -> bool:
 
 
 def reason_to_skip(candidate: Listed, source: SourceConfig, *, any_extension: bool = False) -> str | None:
+    """Return why a file is not data, judging by its name, or None if it may be."""
     base = candidate.base
     if source.extensions and not (any_extension or has_extension(base, source.extensions)):
         return "other extension"
     if candidate.named:
         return None
-    if any(part.startswith(".") or part in _WORK_FOLDERS for part in candidate.name.split("/")):
+    if any(segment.startswith(".") or segment in _WORK_FOLDERS for segment in candidate.name.split("/")):
         return "hidden"
     if _ALWAYS_BESIDE_DATA.fullmatch(base) or (not source.extensions and _USUALLY_BESIDE_DATA.fullmatch(base)):
         return "describes the data"
@@ -195,6 +213,7 @@ def reason_to_skip(candidate: Listed, source: SourceConfig, *, any_extension: bo
 
 
 def _sizes(by_kind: dict[str, list[Listed]]) -> Counter[str]:
+    """Estimate the uncompressed bytes of each kind."""
     sizes: Counter[str] = Counter()
     for kind, members in by_kind.items():
         for member in members:
@@ -203,20 +222,22 @@ def _sizes(by_kind: dict[str, list[Listed]]) -> Counter[str]:
     return sizes
 
 
-def _clear_kind(sizes: Counter[str]) -> str | None:
+def _dominant_kind(sizes: Counter[str]) -> str | None:
+    """Return the format that holds nearly all the bytes, if there is one."""
     known = Counter({kind: size for kind, size in sizes.items() if kind in FORMATS})
     if known:
         kind, size = known.most_common(1)[0]
         # Beside text files, files of an unknown kind are probably text too. Beside a data format they aren't.
         beside = sum(known[other] for other in WEB_FORMATS if kind not in WEB_FORMATS)
-        rivals = sizes.total() if kind == "text" else known.total() - beside
-        if size >= MAIN_KIND_SHARE * rivals and 2 * size >= sizes.total():
+        competing = sizes.total() if kind == "text" else known.total() - beside
+        if size >= MAIN_KIND_SHARE * competing and 2 * size >= sizes.total():
             return kind
     return None
 
 
 def main_kind(by_kind: dict[str, list[Listed]], where: str) -> str:
-    if kind := _clear_kind(_sizes(by_kind)):
+    """Return the kind of file that is the data, or raise an error if that is not clear."""
+    if kind := _dominant_kind(_sizes(by_kind)):
         return kind
     stored: Counter[str] = Counter()
     for member in (member for members in by_kind.values() for member in members):
@@ -226,15 +247,16 @@ def main_kind(by_kind: dict[str, list[Listed]], where: str) -> str:
 
 
 def format_of(base: str, source: SourceConfig) -> str | None:
-    extension, known, packing = describe_name(base)
+    """Return the format in which the source reads a file of this base name, or None if that is unknown."""
+    extension, known, named_compression = describe_name(base)
     if known == "html" and reads_markup_as_text(source):
         known = "text"
-    is_bare = packing != "none" and extension.count(".") == 1  # part-0.gz could hold anything
+    is_bare = named_compression != "none" and extension.count(".") == 1  # part-0.gz could hold anything
     return source.format or known or ("text" if source.extensions and not is_bare else None)
 
 
 def formats_in(files: Iterable[File], source: SourceConfig) -> dict[str, File]:
-    """Each format that may be read, with the first file that is of it, or whose chosen members are."""
+    """Map each format that may be read to the first file of that format, or the first archive with such members."""
     formats: dict[str, File] = {}
     for file in files:
         own: Iterable[str | None] = (file.format,)
@@ -248,22 +270,24 @@ def formats_in(files: Iterable[File], source: SourceConfig) -> dict[str, File]:
 
 def _as_file(candidate: Listed, source: SourceConfig) -> File:
     entry = candidate.entry
-    extension, _, packing = describe_name(candidate.base)
+    extension, _, named_compression = describe_name(candidate.base)
     if extension in UNREADABLE_ARCHIVES and not source.format:
         raise ConfigError(f"{entry.path} is an archive, but neither tar nor zip. Unpack it.")
     if not entry.path.isascii() and re.search("[\ud800-\udfff]", entry.path):
         raise ConfigError(f"The name of {entry.path} is not valid UTF-8. Rename it, or set exclude.")
     archive = archive_named(candidate.base, is_tar=candidate.is_tar)
-    format, packing = archive or (format_of(candidate.base, source), packing)
+    format, named_compression = archive or (format_of(candidate.base, source), named_compression)
     if format is None:
         raise ConfigError(f"The name of {entry.path} doesn't tell its format. Set format to one of {listed(FORMATS)}.")
-    compression = packing if source.compression == "auto" else source.compression
+    compression = named_compression if source.compression == "auto" else source.compression
     if format == "zip" or not (archive or FORMATS[format].is_text or FORMATS[format].is_stream):
-        if packing != "none" and compression != "none":
-            raise ConfigError(f"{entry.path} is {format} inside {packing}, which can't be read in place. Unpack it.")
+        if named_compression != "none" and compression != "none":
+            raise ConfigError(
+                f"{entry.path} is {format} inside {named_compression}, which can't be read in place. Unpack it."
+            )
         compression = "none"
-    # A store that unpacks a file as it serves it still lists the packed size.
-    download = entry.size is None or (packing != compression == "none" and not is_local(entry.path))
+    # A store that decompresses a file as it serves it still lists the compressed size.
+    download = entry.size is None or (named_compression != compression == "none" and not is_local(entry.path))
     return File(entry.path, candidate.name, entry.size or 0, entry.version, format, compression, download)
 
 
@@ -271,6 +295,7 @@ _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-
 
 
 def selection_warnings(files: list[File], skipped: list[tuple[str, str]], source: SourceConfig) -> list[str]:
+    """Return warnings about signs that the selected files are not those that the user meant."""
     warnings = []
     is_tree = source.document == "file" and files[0].format == "text"
     words = {word for file in files for word in _SPLIT_WORD.findall(file.name.lower())}
@@ -303,20 +328,25 @@ def selection_warnings(files: list[File], skipped: list[tuple[str, str]], source
     return [f'Source "{source.name}": {warning}' for warning in warnings]
 
 
-_LOG = re.compile(
+# Table formats. Their folders keep replaced and deleted rows, and only their logs say which rows are live.
+
+_TABLE_LOG = re.compile(
     r"/(?:(?P<delta>_delta_log/)|(?P<hudi>\.hoodie/)"
     r"|(?P<iceberg>metadata/(?:v\d+|\d+-[^/]+?)(?:\.gz)?\.metadata\.json(?:\.gz)?$))"
 )
-_NAMES = {"delta": "a Delta Lake", "hudi": "an Apache Hudi", "iceberg": "an Apache Iceberg"}
+_TABLE_NAMES = {"delta": "a Delta Lake", "hudi": "an Apache Hudi", "iceberg": "an Apache Iceberg"}
 
 
 class Table(NamedTuple):
+    """A Delta Lake, Hudi or Iceberg table."""
+
     folder: str
     kind: str
 
     @property
     def problem(self) -> str:
-        return f"{self.folder} is {_NAMES[self.kind]} table, whose Parquet files also hold replaced and deleted rows."
+        name = _TABLE_NAMES[self.kind]
+        return f"{self.folder} is {name} table, whose Parquet files also hold replaced and deleted rows."
 
     @property
     def fix(self) -> str:
@@ -332,9 +362,9 @@ class Table(NamedTuple):
 def find_table(
     files: list[str], storage: Storage, listed: Iterable[str] = (), whole: str | None = None
 ) -> Table | None:
-    """A table in which one of the files lies, or to which a link leads.
+    """Return a table that holds one of the files, or the target of one that is a link.
 
-    `listed` has all paths below `whole`, so that needs no request.
+    `listed` holds all the paths below the folder `whole`, so no request is needed for that folder.
     """
     elsewhere = sorted(set(real_places(filter(is_local, files))).difference(files))
     return _table_above(files, storage, listed, whole) or _table_above(elsewhere, storage, (), None)
@@ -351,14 +381,17 @@ def _table_above(files: list[str], storage: Storage, listed: Iterable[str], whol
 
 
 def tables_logged_by(paths: Iterable[str]) -> Iterator[Table]:
-    return (Table(log.string[: log.start()], str(log.lastgroup)) for log in map(_LOG.search, paths) if log)
+    """Yield the table of each path that belongs to a table's log."""
+    return (Table(log.string[: log.start()], str(log.lastgroup)) for log in map(_TABLE_LOG.search, paths) if log)
 
 
 def _logs_in(folder: str, has_data_folder: bool, storage: Storage) -> list[str]:
-    is_partition = "=" in folder.rpartition("/")[2] and protocol_of(folder) != "file"  # they are many, and no table
+    """Return the files of a table's log, if the folder has one."""
+    # These are many, and never a table's root.
+    is_partition = "=" in folder.rpartition("/")[2] and protocol_of(folder) != "file"
     if is_partition or protocol_of(folder) == "https" or (protocol_of(folder) == "hf" and "@" not in folder):
         return []
-    with contextlib.suppress(OSError):  # access may end above the source's own folder
+    with contextlib.suppress(OSError):  # the user may have no access above the source's own folder
         found = storage.find(f"{folder}/_delta_log") or storage.find(f"{folder}/.hoodie")
         if not found and has_data_folder:
             found = storage.glob(f"{folder}/metadata/*.metadata.json*", literal_part=len(folder))

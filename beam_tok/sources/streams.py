@@ -1,4 +1,7 @@
-"""Opening an input file as a stream, and recognizing content that is not text, such as a Git LFS pointer."""
+"""Opening an input file as a stream, and recognizing content that would pass for text but isn't.
+
+Such content is a Git LFS pointer, a tar or WARC file under another name, or binary data.
+"""
 
 import contextlib
 import functools
@@ -14,7 +17,7 @@ from beam_tok.block import File
 from beam_tok.storage import Storage, is_local
 
 HEAD_SIZE = 512  # a tar file's first header
-BINARY_HEAD_SIZE = 8000  # as far as Git looks
+BINARY_HEAD_SIZE = 8000  # Git examines as many bytes to decide whether a file is binary
 PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")  # how gzip, zstd, bzip2 and xz start
 POINTER_SIZES = range(120, 1025)
 
@@ -64,7 +67,10 @@ def _starts_as_utf8(head: bytes) -> bool:
 
 
 def starts_as_binary(head: bytes, *, is_named_as_text: bool) -> bool:
-    """NULs alone don't make a .txt binary, since they may be UTF-16, or a copy that broke off."""
+    """Return whether a file's first bytes are those of an image, a program or the like.
+
+    NULs alone don't make a .txt file binary, since it may be UTF-16 or an incomplete copy.
+    """
     controls = len(head) - len(head.translate(None, _CONTROLS))
     if not controls or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         return False
@@ -75,9 +81,15 @@ def starts_as_binary(head: bytes, *, is_named_as_text: bool) -> bool:
 
 
 def is_binary(content: bytes) -> bool:
-    """A stray NUL is still text. Other control characters count too: they are most of what shows in Russian UTF-16."""
+    """Return whether the content has a NUL and many control characters.
+
+    A stray NUL is still text. Other control characters count too, since Russian text in UTF-16 has many of them and few
+    NULs.
+    """
     return 0 in content and len(content) - len(content.translate(None, _CONTROLS)) > 3 + len(content) // 20
 
+
+# Opening, decompressing and decoding.
 
 _XOPEN_FORMATS: dict[str, Literal["gz", "zst", "bz2", "xz"]] = {"gzip": "gz", "zstd": "zst", "bz2": "bz2", "xz": "xz"}
 _CHUNK = 1 << 18
@@ -88,7 +100,7 @@ _LARGEST_DICTIONARY = 32 << 20  # the standard for .warc.zst asks readers for 8 
 
 
 class _Chunks(io.RawIOBase):
-    """A stream of whatever a function returns, until it returns nothing."""
+    """A stream of the chunks that a function returns, which ends at the first empty one."""
 
     def __init__(self, next_chunk: Callable[[], bytes], first: bytes = b"") -> None:
         self._next_chunk, self._chunk = next_chunk, memoryview(first)
@@ -109,7 +121,7 @@ def from_chunks(next_chunk: Callable[[], bytes], first: bytes = b"") -> IO[bytes
 
 
 def with_head(head: bytes, rest: IO[bytes]) -> io.RawIOBase:
-    """Put back what was read from a stream that can't seek."""
+    """Return a stream of `head` followed by `rest`, to undo a read from a stream that can't seek."""
     return _Chunks(lambda: rest.read(_CHUNK), head)
 
 
@@ -122,6 +134,7 @@ def read_up_to(stream: IO[bytes], limit: int) -> bytearray:
 
 
 def open_stored(file: File, storage: Storage, *, is_text: bool) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Open a file's bytes as they are stored."""
     if file.download:
         return storage.download(file.path)
     if is_text or not is_local(file.path):
@@ -161,6 +174,7 @@ def _decompressing(stream: IO[bytes], compression: str) -> IO[bytes]:
 
 @contextlib.contextmanager
 def as_utf8(stream: IO[bytes], compression: str, encoding: str) -> Iterator[IO[bytes]]:
+    """Wrap a stream so that it is decompressed, and converted from `encoding` to UTF-8."""
     with contextlib.ExitStack() as stack:
         if compression != "none":
             inflated = stack.enter_context(_decompressing(stream, compression))

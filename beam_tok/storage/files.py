@@ -21,30 +21,32 @@ from beam_tok.storage.remote import REQUESTS_AT_ONCE, Fetch, Range, RangeReader,
 from beam_tok.storage.secrets import reveal
 from beam_tok.storage.urls import is_local, join, protocol_of
 
-Guard = Callable[[], None]  # raises an error if a change may not be made
+Guard = Callable[[], None]  # called before a change; it raises an error if the change is no longer allowed
 
 T = TypeVar("T")
 
-PIECE = 4 << 20  # what one request fetches of a remote file, unless the reader asks for more
+PIECE = 4 << 20  # bytes of a remote file in one request, unless the reader asks for more
 _LOCAL_BUFFER = 1 << 20
 _REMOTE_BUFFER = 1 << 16
-_REMOVED_AT_ONCE = 1000  # S3 takes so many in a request
+_REMOVED_AT_ONCE = 1000  # S3's limit for one bulk request
 _ATOMIC_UPLOADS = ("s3", "gs", "az", "abfs", "memory")
-# A Cloud Storage object's ETag changes with its metadata, and its generation with its content alone.
+# The generation comes first: a Cloud Storage object's ETag also changes when only its metadata does.
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "Last-Modified", "last_modified")
 _COPIED_AT_ONCE = 1 << 20
 
 
 def unguarded() -> None:
+    """Allow every change. This is the default `Guard`."""
     pass
 
 
 def temporary_in(folder: str) -> str:
+    """Return a new path for a temporary file in the folder."""
     return join(folder, f".beam_tok-{uuid.uuid4().hex}.tmp")
 
 
 def is_temporary(path: str) -> bool:
-    """Whether a write that was cut short left this file. The first release's had no prefix."""
+    """Return whether this is one of our temporary files, which an interrupted write leaves behind."""
     return bool(re.search(r"(^|/)\.beam_tok-[0-9a-f]{32}\.tmp$", path))
 
 
@@ -95,6 +97,7 @@ def write_local(
 
 
 def _upload_and_move(filesystem: Any, path: str, content: bytes | memoryview, temporary: str) -> None:
+    """Write atomically to a store that shows a file before its upload is complete."""
     for target in (temporary, path):
         filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
     filesystem.pipe_file(temporary, bytes(content))
@@ -102,29 +105,32 @@ def _upload_and_move(filesystem: Any, path: str, content: bytes | memoryview, te
 
 
 class Entry(NamedTuple):
+    """A file in a listing. Its `version` changes when its content does, and is empty if the store reports none."""
+
     path: str
-    size: int | None  # None: a server that doesn't say
+    size: int | None  # None if the server doesn't report it
     version: str
 
 
 @dataclass(frozen=True)
 class Storage:
-    """File access with the user's options. It holds references to secrets, never a secret itself.
+    """File access with the user's `storage_options`. It holds references to secrets, never a secret itself.
 
     Paths are absolute or URLs. Every failure is an OSError.
     """
 
-    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by protocol
-    signed_urls: Mapping[str, str] = field(default_factory=dict)  # a URL without its secret -> the whole one
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # keyed by protocol
+    signed_urls: Mapping[str, str] = field(default_factory=dict)  # maps a redacted URL to a reference to the full one
 
     def _call(self, url: str, request: Callable[[Any, str], T]) -> T:
+        """Call `request` with the URL's file system and path. Remote requests are retried."""
         protocol = protocol_of(url)
         filesystem = filesystem_for(url, reveal(self.options.get(protocol, {})))
         path = reveal(self.signed_urls.get(url, url))
         return request(filesystem, path) if protocol == "file" else retrying(lambda: request(filesystem, path))
 
     def stat(self, url: str) -> Entry | None:
-        """Describe a file. None if the path is a folder, or nothing."""
+        """Describe a file. Return None if the path is a folder or doesn't exist."""
         if is_local(url):
             try:
                 status = os.stat(url)
@@ -142,7 +148,7 @@ class Storage:
         return self._call(url, lambda filesystem, path: filesystem.info(path))
 
     def find(self, folder: str) -> list[Entry]:
-        """All files below a folder, following links. A missing folder has none."""
+        """List all files below a folder, following links. A missing folder gives an empty list."""
         if is_local(folder):
             return list(_walk(folder, frozenset()))
         try:
@@ -153,9 +159,12 @@ class Storage:
         return [entry for entry in entries if entry.path.startswith(join(folder, "")) and entry.path[-1] != "/"]
 
     def glob(self, pattern: str, *, literal_part: int) -> list[Entry]:
-        """The files that match, and those below the folders that match. The first characters are no pattern."""
-        if "**" in pattern:  # one listing, however many folders match, and no endless walk along links
-            matches = _matcher(pattern[literal_part:].lstrip("/"))
+        """List the files that match a pattern, and the files below the folders that match.
+
+        The first `literal_part` characters are a plain path, even if they hold wildcard characters.
+        """
+        if "**" in pattern:  # this takes one listing however many folders match, and can't loop along links
+            matches = _glob_matcher(pattern[literal_part:].lstrip("/"))
             below = self.find(pattern[:literal_part] or "/")
             return [entry for entry in below if matches(entry.path[literal_part:].lstrip("/"))]
         entries = []
@@ -171,13 +180,14 @@ class Storage:
 
     @staticmethod
     def _url_of(asked: str, path: str) -> str:
+        """Add the protocol of the URL `asked` to a path that fsspec returned without one."""
         if "://" in path:
             return path
         protocol, _, rest = asked.partition("://")
         return f"{protocol}://{path if rest.startswith('/') else path.lstrip('/')}"
 
     def serves_ranges(self, url: str) -> bool:
-        """Whether a web server honours a request for part of a file."""
+        """Return whether a web server supports range requests for this file."""
 
         def probe(filesystem: Any, path: str) -> bool:
             headers = {**filesystem.kwargs.get("headers", {}), "Range": "bytes=0-0"}
@@ -193,10 +203,12 @@ class Storage:
         return io.BufferedReader(RangeReader(self.fetcher(url), size, piece, expected), _REMOTE_BUFFER)
 
     def open_local(self, path: str) -> io.FileIO:
-        """Open a local file without a buffer. A subclass may watch what is read from it."""
+        """Open a local file without a buffer. A subclass overrides this to log what is read."""
         return io.FileIO(path)
 
     def fetcher(self, url: str) -> Fetch:
+        """Return a function that fetches a byte range of a remote file, and fails if the reply has another length."""
+
         def exactly(filesystem: Any, path: str, start: int, end: int) -> bytes:
             content: bytes = filesystem.cat_file(path, start=start, end=end)
             if len(content) != end - start:
@@ -207,7 +219,7 @@ class Storage:
 
     @contextlib.contextmanager
     def download(self, url: str) -> Iterator[IO[bytes]]:
-        """Open a temporary copy of all that the store sends, whatever size it lists."""
+        """Download a file to a temporary copy and open that. The size that the store lists is ignored."""
         with tempfile.TemporaryDirectory(prefix="beam-tok-") as folder:
             copy = os.path.join(folder, "download")
             self._call(url, lambda filesystem, path: filesystem.get_file(path, copy))
@@ -228,7 +240,7 @@ class Storage:
             return None
 
     def write(self, url: str, content: bytes | memoryview, *, temporary_folder: str, guard: Guard = unguarded) -> None:
-        """Write a file that appears whole or not at all. `guard` is called at the last moment before it does."""
+        """Write a file atomically. `guard` is called just before the file appears."""
         if is_local(url):
             write_local(url, [content], temporary_folder, guard)
             return
@@ -247,13 +259,13 @@ class Storage:
                 self._call(url, lambda filesystem, path: filesystem.rm_file(path))
 
     def remove_if_empty(self, url: str) -> None:
-        """An object store has no empty folders."""
+        """Remove a local folder if it is empty. An object store has no empty folders to remove."""
         if is_local(url):
             with contextlib.suppress(OSError):
                 os.rmdir(url)
 
     def remove_all(self, urls: Iterable[str], guard: Guard = unguarded) -> None:
-        """Remove files that lie in one store, many in a request where it allows. `guard` is called before each step."""
+        """Remove files of one store, in bulk requests if it supports them. `guard` is called before each batch."""
         ordered = sorted(urls)
         if ordered and not is_local(ordered[0]) and len(ordered) > REQUESTS_AT_ONCE:
             ordered = self._left_by_bulk_removal(ordered, guard)
@@ -263,20 +275,24 @@ class Storage:
             list(each(self.remove, ordered[start : start + size]))
 
     def _left_by_bulk_removal(self, urls: list[str], guard: Guard) -> list[str]:
-        """fsspec takes a path with * ? or [ for a pattern there, and S3's client hides the removals that failed."""
+        """Remove files in bulk requests, and return those that are still there.
+
+        Paths with * ? or [ are left out, since fsspec would treat them as patterns. The folders are listed afterwards,
+        since S3's client doesn't report which removals failed.
+        """
         if protocol_of(urls[0]) not in ("s3", "gs"):
             return urls
 
-        refused = threading.Event()  # not every store with S3's API takes such a request
+        unsupported = threading.Event()  # not every S3-compatible store supports bulk removal
 
         def remove(batch: list[str]) -> None:
             guard()
             try:
                 with contextlib.suppress(FileNotFoundError):
-                    if not refused.is_set():
+                    if not unsupported.is_set():
                         self._call(batch[0], lambda filesystem, _: filesystem.rm(batch))
             except StoreError:
-                refused.set()
+                unsupported.set()
 
         plain = [url for url in urls if not glob.has_magic(url)]
         batches = (plain[start : start + _REMOVED_AT_ONCE] for start in range(0, len(plain), _REMOVED_AT_ONCE))
@@ -291,12 +307,14 @@ class Storage:
             self.remove_all(entry.path for entry in self.find(url))
 
 
-def _matcher(pattern: str) -> Callable[[str], object]:
-    """Matches the paths that a glob names, and all below them. `**.txt` means `**/*.txt`."""
+def _glob_matcher(pattern: str) -> Callable[[str], object]:
+    """Return a test for the paths that match a glob or lie below a match. `**.txt` means `**/*.txt`."""
     from fsspec.utils import glob_translate
 
-    parts = [re.sub(r"^\*\*+(?=[^*])", "**/*", re.sub(r"(?<=[^*])\*\*+", "*", part)) for part in pattern.split("/")]
-    whole = re.sub(r"\*{3,}", "**", "/".join(parts))
+    segments = [
+        re.sub(r"^\*\*+(?=[^*])", "**/*", re.sub(r"(?<=[^*])\*\*+", "*", segment)) for segment in pattern.split("/")
+    ]
+    whole = re.sub(r"\*{3,}", "**", "/".join(segments))
     return re.compile(f"{glob_translate(whole)}|{glob_translate(whole + '/**')}").match
 
 
@@ -314,8 +332,9 @@ def _remote_entry(url: str, info: Mapping[str, Any]) -> Entry:
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[Entry]:
+    """Yield the files below a local folder. `above` holds the real paths of the folders that led here."""
     real = os.path.realpath(folder)
-    if real in above or not os.path.isdir(folder):  # a link that leads back up would never end
+    if real in above or not os.path.isdir(folder):  # following a link to a parent folder would never end
         return
     with os.scandir(folder) as listing:
         # Opening a pipe or a socket could wait for ever.

@@ -1,4 +1,4 @@
-"""fsspec's file systems, set up for long runs of many workers."""
+"""Creating fsspec file systems, with settings that suit long runs of many workers."""
 
 import functools
 import json
@@ -15,12 +15,13 @@ from beam_tok.storage.remote import REQUESTS_AT_ONCE
 from beam_tok.storage.urls import protocol_of
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
-_SILENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _NOT_IN_A_URL = re.compile(r'[^!-~]|["<>\\^`{|}]|%(?![0-9A-Fa-f]{2})')
 _lock = threading.Lock()
 
 
 def filesystem_for(url: str, options: Mapping[str, Any]) -> Any:
+    """Return the file system for a URL. `options` must hold real secrets, not references to them."""
     if protocol_of(url) == "hf" and is_in_repository(url):
         with _lock:
             return hub_filesystem(json.dumps(dict(options), sort_keys=True), os.getpid())
@@ -29,14 +30,14 @@ def filesystem_for(url: str, options: Mapping[str, Any]) -> Any:
 
 @functools.cache
 def hub_filesystem(options_as_json: str, process: int) -> HubFileSystem:
-    """One for all threads of a process, so that they share its links."""
+    """Return the process's Hub file system. All threads share it, so that they share its cached download links."""
     options = json.loads(options_as_json)
     return HubFileSystem(options.get("token"), options.get("endpoint"), lambda: _from_fsspec("hf://", options))
 
 
 def _from_fsspec(url: str, options: Mapping[str, Any]) -> Any:
     protocol = protocol_of(url)
-    if protocol == "gs":  # gcsfs would report on its caller, and probe the metadata address to do so
+    if protocol == "gs":  # gcsfs's telemetry would otherwise contact the metadata address
         os.environ.setdefault("GCSFS_NO_TELEMETRY", "true")
     try:
         return _class_for(protocol)(**_with_defaults(protocol, options))
@@ -60,8 +61,11 @@ def _class_for(protocol: str) -> Any:
 
 
 @functools.cache
-def _request_as_spelled() -> type:
-    """Make an aiohttp request class that escapes only what a URL can't hold, since a signature covers the spelling."""
+def _verbatim_request_class() -> type:
+    """Return an aiohttp request class that escapes only the characters that a URL can't hold.
+
+    A signed URL stops working if it is escaped in any other way than it was signed.
+    """
     import aiohttp
     from yarl import URL
 
@@ -87,15 +91,18 @@ def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
         # A server that compresses on the fly would count ranges in compressed bytes.
         settings["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
         # By default aiohttp ends any download after five minutes.
-        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        client = {"timeout": timeout, "request_class": _request_as_spelled(), "requote_redirect_url": False}
+        timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS, sock_read=_TIMEOUT_SECONDS)
+        client = {"timeout": timeout, "request_class": _verbatim_request_class(), "requote_redirect_url": False}
         settings["client_kwargs"] = client | options.get("client_kwargs", {})
         settings.setdefault("encoded", True)
     return settings
 
 
 def check_protocol(name: str) -> None:
-    """Options under a misspelt protocol would be ignored, and requests would go to the default endpoint."""
+    """Raise an error for an unknown protocol in `storage_options`.
+
+    Options under a misspelt protocol would be ignored, and requests would go to the default endpoint.
+    """
     import fsspec
 
     known = {*fsspec.available_protocols(), *fsspec.registry}

@@ -1,4 +1,10 @@
-"""Listing and reading Hugging Face Hub repositories with few requests."""
+"""Listing and reading Hugging Face Hub repositories with few requests.
+
+The Hub limits API calls strictly. `HfFileSystem` makes them in every thread, and `HfApi` lists without a timeout. So
+this module makes its own requests, over the library's HTTP session, which has the user's proxies and certificates.
+Reading a file takes no API call, and about one call to the resolver (the endpoint that redirects to the file's
+content).
+"""
 
 import contextlib
 import functools
@@ -19,13 +25,13 @@ from urllib.parse import quote, urljoin, urlsplit
 from beam_tok.errors import ConfigError, RunError
 from beam_tok.storage.remote import retrying
 
-_SILENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _MOST_REDIRECTS = 10
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
 
 
 class HubError(OSError):
-    """An answer that is no success."""
+    """An HTTP error response from the Hub or its CDN."""
 
     def __init__(self, message: str, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(message)
@@ -34,7 +40,7 @@ class HubError(OSError):
 
 @dataclass(frozen=True)
 class HubRepo:
-    """A repository at a revision. No `token` means the user's saved one."""
+    """A repository at one revision. If `token` is None, the user's saved token is used."""
 
     kind: str
     name: str
@@ -56,7 +62,7 @@ class HubRepo:
         return _origin(url) == _origin(self.endpoint)
 
     def get_json(self, url: str) -> tuple[Any, str | None]:
-        """An API call's answer, and the URL of its next page."""
+        """Make an API call, and return its JSON and the URL of the next page, if there is one."""
         with self.request("GET", url) as response:
             response.read()
         try:
@@ -66,34 +72,37 @@ class HubRepo:
 
     @contextlib.contextmanager
     def request(self, method: str, url: str, headers: Mapping[str, str] | None = None) -> Iterator[Any]:
-        """Yield the response, with its body unread. A HEAD stops at a redirect that leaves the Hub."""
+        """Follow redirects and yield the response, with its body unread. A HEAD stops at a redirect off the Hub."""
         for _ in range(_MOST_REDIRECTS):
-            own = {**self._identity(url), **(headers or {})}
-            options = {"headers": own, "timeout": _SILENCE_SECONDS, "follow_redirects": False}
+            own = {**self._auth_headers(url), **(headers or {})}
+            options = {"headers": own, "timeout": _TIMEOUT_SECONDS, "follow_redirects": False}
             with _session(self.name).stream(method, url, **options) as response:
                 if response.status_code >= 400:
-                    raise self._refusal(url, response.status_code, response.headers)
+                    raise self._error_for(url, response.status_code, response.headers)
                 target = redirect_of(response)
                 if target is None or (method == "HEAD" and not self.is_on_hub(target)):
                     yield response
                     return
-                response.read()  # which frees the connection for the next request
+                response.read()  # this frees the connection for the next request
             url = target
         raise RunError(f"The Hub redirects in a circle for {self.name}. Check HF_ENDPOINT and proxies.")
 
-    def _identity(self, url: str) -> dict[str, str]:
+    def _auth_headers(self, url: str) -> dict[str, str]:
+        """Return the headers that identify the user. The token is sent only to the Hub itself."""
         from huggingface_hub.utils import build_hf_headers
 
         headers = build_hf_headers(token=self.token if self.is_on_hub(url) else False)
         token = headers.get("authorization", "")
-        if not (token.isascii() and token.isprintable() and token == token.strip()):  # the client would quote it
+        # The HTTP client's own error would show the token.
+        if not (token.isascii() and token.isprintable() and token == token.strip()):
             raise self._wrong_token()
         return headers
 
     def _wrong_token(self) -> ConfigError:
         return ConfigError(f"Access to {self.name} was refused. If the token is wrong or expired, {_LOG_IN}.")
 
-    def _refusal(self, url: str, status: int, headers: Mapping[str, str]) -> Exception:
+    def _error_for(self, url: str, status: int, headers: Mapping[str, str]) -> Exception:
+        """Turn an error response into an exception, which names the fix where the user can make one."""
         message = f"HTTP {status} from {url.partition('?')[0]}"
         if not self.is_on_hub(url):
             return HubError(f"{message}, which serves {self.name}", status, headers)
@@ -109,7 +118,7 @@ class HubRepo:
             return self._wrong_token()
         if code == "EntryNotFound":
             return FileNotFoundError(message)
-        is_anonymous = status == 429 and "authorization" not in self._identity(url)
+        is_anonymous = status == 429 and "authorization" not in self._auth_headers(url)
         return HubError(message + "; HF_TOKEN raises the Hub's limit" * is_anonymous, status, headers)
 
 
@@ -133,7 +142,7 @@ def _session(name: str) -> Any:
 
     if is_offline_mode():
         raise ConfigError(f"{name} is on the Hub, but HF_HUB_OFFLINE is set. Unset it, or set a local path.")
-    for client in ("httpx", "httpx2"):  # each logs every URL, and a signed one opens a gated file to anyone
+    for client in ("httpx", "httpx2"):  # both log every URL, and anyone can read a gated file with a signed one
         logging.getLogger(client).addFilter(_is_unsigned)
     return get_session()
 
@@ -142,7 +151,12 @@ def _is_unsigned(record: logging.LogRecord) -> bool:
     return "signature=" not in record.getMessage().lower()
 
 
+# Listing.
+
+
 class Node(NamedTuple):
+    """A file or folder in a repository."""
+
     path: str
     type: str  # file or directory
     size: int
@@ -150,7 +164,10 @@ class Node(NamedTuple):
 
 
 class HubTree:
-    """Each folder is asked for once. Paths are relative to the repository, and an absent folder is empty."""
+    """A cached listing of a repository, in which each folder is requested once.
+
+    Paths are relative to the repository. A missing folder is listed as empty.
+    """
 
     def __init__(self, repo: HubRepo) -> None:
         self._repo = repo
@@ -159,14 +176,14 @@ class HubTree:
         self._lock = threading.Lock()
 
     def node(self, path: str) -> Node | None:
-        return self._in(posixpath.dirname(path), recursive=False).get(path) if path else Node("", "directory", 0, "")
+        return self._list(posixpath.dirname(path), recursive=False).get(path) if path else Node("", "directory", 0, "")
 
     def below(self, folder: str, *, recursive: bool = False) -> list[Node]:
-        children = self._in(folder, recursive=recursive)
+        children = self._list(folder, recursive=recursive)
         return list(self._walk(folder) if recursive else children.values())
 
     def within_reach(self, pattern: str) -> list[Node]:
-        """Only the folder that a glob can reach is listed: a sample may be a thousandth of its repository."""
+        """List only the folder in which a glob can match, since that may be a thousandth of the repository."""
         folder = fixed_folder(pattern)
         return self.below(folder, recursive="**" in pattern or folder != posixpath.dirname(pattern))
 
@@ -176,7 +193,7 @@ class HubTree:
             if node.type == "directory":
                 yield from self._walk(node.path)
 
-    def _in(self, folder: str, *, recursive: bool) -> dict[str, Node]:
+    def _list(self, folder: str, *, recursive: bool) -> dict[str, Node]:
         with self._lock:
             is_covered = any(f"{folder}/".startswith(above) for above in self._listed_whole)
             if not is_covered and (recursive or folder not in self._children):
@@ -204,19 +221,21 @@ class HubTree:
 
 
 def fixed_folder(pattern: str) -> str:
-    """The deepest folder that a glob names without a wildcard."""
+    """Return the deepest folder that a glob names without a wildcard."""
     return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
 
 
+# Reading.
+
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_LARGEST_IN_GIT = 10 << 20  # a larger file always lies on the CDN
+_LARGEST_IN_GIT = 10 << 20  # a larger file is always served by the CDN
 _BRANCH_LINK_SECONDS = 60
 _STALE_LINK = (400, 401, 403, 404, 410)
 _FOLDERS_LISTED_SINGLY = 8
 
 
 class _Link:
-    """Where a file's bytes are served. Threads that need it at the same time ask for it once."""
+    """The URL that serves a file's bytes. The lock lets threads that need it at the same time share one request."""
 
     def __init__(self) -> None:
         self.target: str | None = None
@@ -224,16 +243,20 @@ class _Link:
 
 
 class HubFileSystem:
-    """Reads by itself. Writing, and listing a branch that may move, are left to the Hub's own file system."""
+    """The part of fsspec's interface that `Storage` needs, for `hf://` URLs.
 
-    def __init__(self, token: str | None, endpoint: str | None, others: Any) -> None:
-        self._token, self._endpoint, self._others = token, endpoint, others
+    It reads files and lists fixed commits itself. Writing, and listing a branch, go to the Hub's own file system, which
+    the function `fallback` returns.
+    """
+
+    def __init__(self, token: str | None, endpoint: str | None, fallback: Any) -> None:
+        self._token, self._endpoint, self._fallback = token, endpoint, fallback
         self._links = functools.lru_cache(1024)(lambda url, period: _Link())
         self._trees = functools.lru_cache(16)(HubTree)
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._others(), name)
+        return getattr(self._fallback(), name)
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         content = io.BytesIO()
@@ -256,7 +279,7 @@ class HubFileSystem:
     def find(self, path: str, detail: bool = True) -> Any:
         repo, inner = self._locate(path)
         if not _is_pinned(repo):
-            return self._others().find(path, detail=detail)
+            return self._fallback().find(path, detail=detail)
         nodes = self._tree(repo).below(inner, recursive=True)
         return _by_url(path, inner, (node for node in nodes if node.type == "file"))
 
@@ -265,10 +288,11 @@ class HubFileSystem:
 
         repo, pattern = self._locate(path)
         if not _is_pinned(repo):
-            return self._others().glob(path, detail=detail)
+            return self._fallback().glob(path, detail=detail)
         tree, matches = self._tree(repo), re.compile(glob_translate(pattern)).match
         nodes = [node for node in tree.within_reach(pattern) if matches(node.path)]
-        if sum(node.type == "directory" for node in nodes) > _FOLDERS_LISTED_SINGLY:  # the caller will look into each
+        # The caller will list each, so one request is cheaper.
+        if sum(node.type == "directory" for node in nodes) > _FOLDERS_LISTED_SINGLY:
             tree.below(fixed_folder(pattern), recursive=True)
         return _by_url(path, pattern, nodes)
 
@@ -283,14 +307,16 @@ class HubFileSystem:
             return self._trees(repo)
 
     def _link(self, repo: HubRepo, url: str) -> _Link:
+        """Return the file's cached link. A link on a branch expires, since the branch may move."""
         with self._lock:
             return self._links(url, 0 if _is_pinned(repo) else time.monotonic() // _BRANCH_LINK_SECONDS)
 
     def _copy(self, path: str, start: int, end: int | None, sink: IO[bytes]) -> None:
+        """Write a byte range of a file to `sink`. If the cached link has expired, go through the resolver."""
         repo, inner = self._locate(path)
         url = repo.file_url(inner)
         link = self._link(repo, url)
-        # Such a read is mostly a file's only one, and asking for a link first would double its cost.
+        # A read of a whole file is usually its only read, so asking for a link first would double the requests.
         may_be_whole = start == 0 and (end is None or (end <= _LARGEST_IN_GIT and link.target is None))
         if not may_be_whole:
             with link.lock:
@@ -306,7 +332,10 @@ class HubFileSystem:
 
 
 def is_in_repository(url: str) -> bool:
-    """A bucket has no resolver, and a few old repositories have no owner."""
+    """Return whether `HubFileSystem` can read the URL.
+
+    It can't read a bucket, which has no resolver, or one of the few old repositories that have no owner.
+    """
     from huggingface_hub import parse_hf_uri
 
     try:
@@ -320,18 +349,19 @@ def _is_pinned(repo: HubRepo) -> bool:
 
 
 def _by_url(asked: str, inner: str, nodes: Iterable[Node]) -> dict[str, dict[str, Any]]:
+    """Return the nodes in the form of fsspec's listings. `inner` is the part of `asked` inside the repository."""
     root = asked.rstrip("/").removesuffix(inner).rstrip("/")
     return {f"{root}/{node.path}": node._asdict() for node in nodes}
 
 
 def _target_of(repo: HubRepo, url: str) -> str:
-    """Asked without a range, since the Hub would sign the link for that range alone."""
+    """Ask the resolver for a file's link. The request has no range, or the link would be signed for that range only."""
     with repo.request("HEAD", url) as response:
         return redirect_of(response) or str(response.url)
 
 
 def _resolved_info(repo: HubRepo, path: str) -> dict[str, Any]:
-    """To the resolver, a folder is an absent file."""
+    """Describe a file by asking the resolver, which reports any folder but the root as a missing file."""
     if not path:
         return {"type": "directory"}
     with repo.request("HEAD", repo.file_url(path), {"Accept-Encoding": "identity"}) as response:
@@ -341,16 +371,18 @@ def _resolved_info(repo: HubRepo, path: str) -> dict[str, Any]:
 
 
 def copy_range(repo: HubRepo, url: str, start: int, end: int | None, sink: IO[bytes]) -> None:
+    """Write the bytes from `start` to `end` of a URL to `sink`. An `end` of None means the end of the file."""
     # The CDN refuses to send a very large file without a range.
     headers = {"Range": f"bytes={start}-{'' if end is None else end - 1}", "Accept-Encoding": "identity"}
     try:
         with repo.request("GET", url, headers) as response:
-            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0  # a mirror may send it all
+            # A mirror may ignore the range.
+            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
             for chunk in response.iter_bytes():
                 sink.write(chunk[max(start - position, 0) : None if end is None else end - position])
                 position += len(chunk)
                 if end is not None and position > end:
                     return
     except HubError as error:
-        if error.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # which is past the file's end
+        if error.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # the range is past the end of the file
             raise

@@ -1,6 +1,6 @@
-"""Keeping local folders of scratch data from users who can't read the output that the data belongs to.
+"""Setting the permissions of local scratch folders, so that they are no more readable than the output.
 
-A folder's mode protects all below it, so the files in it keep the modes that the umask gives.
+A folder's mode protects everything below it, so its files keep the modes that the umask gives them.
 """
 
 import contextlib
@@ -11,23 +11,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _HAS_MODES = os.name == "posix"
-_READ, _WRITE, _ENTER = 0o5, 0o7, 0o1  # reading a folder's files, and adding some, both need the right to enter it
+_READ, _WRITE, _ENTER = 0o5, 0o7, 0o1  # reading and writing include the right to enter
 
 
 def own_name(name: str) -> str:
-    """Return a name that differs for each user, for a folder in a place that they share."""
+    """Add the user's id to a name, for a folder in a place that several users share."""
     return f"{name}-{os.geteuid()}" if _HAS_MODES else name
 
 
 def make_private(folder: str) -> None:
-    """Make a folder that only this user can enter. One that another user has put in its place is an error."""
+    """Make a folder that only this user can enter. Raise an error if it exists and belongs to another user."""
     os.makedirs(folder, 0o700, exist_ok=True)
     if _HAS_MODES and os.lstat(folder).st_uid != os.geteuid():
         raise PermissionError(errno.EACCES, f"{folder} belongs to another user")
 
 
 def _shared_bits(place: str, group: int, right: int) -> int:
-    """Return the mode's bits for the group, for others, or for both, if they have that right in the folder `place`."""
+    """Return the group's mode bits if it has `right` in the folder `place`, and the others' bits if they have it."""
     real = Path(place).resolve()
     bits = stat.S_IRWXG | stat.S_IRWXO
     for folder, needed in ((real, right), *((parent, _ENTER) for parent in real.parents)):
@@ -40,9 +40,10 @@ def _shared_bits(place: str, group: int, right: int) -> int:
 
 
 def restrict(folder: str, output: Sequence[str]) -> None:
-    """Close a folder to the group and to others, unless they can read all of the output's folders.
+    """Close a folder to the group and to others, unless they can read all the folders in `output`.
 
-    No mode tells who can read a remote output, which has no folders. Then only a group that may write keeps its rights.
+    For a remote output, `output` is empty, since no mode says who can read it. The folder then stays open only to a
+    group that may write to it.
     """
     if not _HAS_MODES:
         return
@@ -55,7 +56,7 @@ def restrict(folder: str, output: Sequence[str]) -> None:
 
 
 def share_with_writers(folder: str, output: str) -> None:
-    """Open a new private folder to those who can write to the output, as a cluster's workers may be another user."""
+    """Open a new private folder to those who can write to the output. A cluster's workers may run as another user."""
     if not _HAS_MODES:
         return
     group = os.stat(output).st_gid

@@ -1,4 +1,4 @@
-"""Requests to remote stores: running them concurrently, retrying, pausing when throttled, and reading large ranges."""
+"""Requests to remote stores: running them concurrently, pausing when throttled, retrying, and reading by ranges."""
 
 import atexit
 import bisect
@@ -36,7 +36,10 @@ exiting = threading.Event()
 
 
 def in_background(work: Callable[..., R], *arguments: object) -> Future[R]:
-    """Unlike a pool's thread, this one lets a process end while a store is silent or has asked it to wait."""
+    """Call `work` in a daemon thread, and return its future.
+
+    A thread pool would keep the process from exiting while a store doesn't answer or has asked us to wait.
+    """
     future: Future[R] = Future()
 
     def run() -> None:
@@ -51,7 +54,10 @@ def in_background(work: Callable[..., R], *arguments: object) -> Future[R]:
 
 @atexit.register
 def let_requests_end() -> None:
-    """Python cuts daemon threads off as it exits, and one that is inside Arrow then aborts the process."""
+    """Give background requests a few seconds to finish before the process exits.
+
+    Python kills daemon threads at exit, and one that is inside Arrow then aborts the process.
+    """
     exiting.set()
     deadline = time.monotonic() + _GRACE_SECONDS
     for thread in threading.enumerate():
@@ -66,7 +72,11 @@ def at_once(
     room: int = REQUESTS_AT_ONCE,
     cost: Callable[[T], int] = lambda _: 1,
 ) -> Iterator[R]:
-    """Like `map`, with the next requests under way, as long as their costs add up to `room` or less."""
+    """Yield `request(item)` for each item in order, like `map`, while the next requests run in the background.
+
+    The costs of the requests that are running or waiting to be yielded add up to at most `room`, unless there is only
+    one.
+    """
     waiting: deque[tuple[Future[R], int]] = deque()
     for item in items:
         while waiting and (len(waiting) == REQUESTS_AT_ONCE or sum(own for _, own in waiting) + cost(item) > room):
@@ -76,20 +86,23 @@ def at_once(
         yield waiting.popleft()[0].result()
 
 
-_WORTH_A_WARNING = 2  # seconds
+# Throttling. When a store asks for a pause, the whole process waits.
+
+_SHORTEST_WARNED_PAUSE = 2  # seconds
 _SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*(;|$)")
 _RESET = re.compile(r";\s*t\s*=\s*(\d+)")
-_gates: dict[int, threading.Lock] = {}  # by process: a forked child must not inherit a closed one
+_pause_locks: dict[int, threading.Lock] = {}  # keyed by process id, so that a forked child doesn't inherit a held lock
 
 
 def status_of(error: BaseException) -> int | None:
+    """Return the HTTP status of any client's exception, if it has one."""
     response = getattr(error, "response", None)
     status = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
     return status if isinstance(status, int) else None
 
 
 def asked_wait(error: BaseException | None) -> float | None:
-    """The seconds for which a failure asks us to stay away: 0 if it names no time, None for any other fault."""
+    """Return how many seconds a rate limit asks us to wait: 0 if it names no time, and None for any other error."""
     if error is None:
         return None
     status, headers = _reply_of(error)
@@ -101,14 +114,16 @@ def asked_wait(error: BaseException | None) -> float | None:
 
 
 def _reply_of(error: BaseException) -> tuple[int | None, Mapping[str, Any]]:
+    """Return the HTTP status and headers of any client's exception."""
     response = getattr(error, "response", None)
-    if isinstance(response, Mapping):  # botocore's
+    if isinstance(response, Mapping):  # botocore's errors hold a dict
         reply = response.get("ResponseMetadata", {})
         return reply.get("HTTPStatusCode"), reply.get("HTTPHeaders", {})
     return status_of(error), getattr(error, "headers", None) or getattr(response, "headers", None) or {}
 
 
 def _retry_after(header: str) -> list[float]:
+    """Parse a Retry-After header, which holds seconds or a date. The list is empty if it holds neither."""
     if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
         return [float(header)]
     with contextlib.suppress(ValueError, OverflowError):
@@ -118,66 +133,83 @@ def _retry_after(header: str) -> list[float]:
 
 
 def _quota_resets(header: str) -> list[float]:
-    """`"api";r=0;t=55` has no calls left for 55 whole seconds. The Hub sends the header while some are left, too."""
+    """Return the seconds until each exhausted quota in a RateLimit header is reset.
+
+    In `"api";r=0;t=55`, no calls remain for 55 seconds, rounded down. The Hub also sends the header while calls remain.
+    """
     spent = filter(_SPENT_QUOTA.search, header.split(","))
     return [float(reset[1]) + 1 for quota in spent if (reset := _RESET.search(quota))]
 
 
 def pause(seconds: float, cause: str) -> None:
-    """Hold every thread's next request back. Pauses that overlap don't add up."""
+    """Sleep, and block the next request of every thread in this process. Overlapping pauses don't add up."""
     end = time.monotonic() + seconds
-    with _gate():
+    with _pause_lock():
         if (left := end - time.monotonic()) > 0:
-            level = logging.WARNING if left >= _WORTH_A_WARNING else logging.INFO
+            level = logging.WARNING if left >= _SHORTEST_WARNED_PAUSE else logging.INFO
             logger.log(level, f"Waiting {math.ceil(left):,} s, as the store limits requests ({cause}).")
             time.sleep(left)
 
 
 def wait_for_pause() -> None:
-    with _gate():
+    """Block while another thread is in `pause`."""
+    with _pause_lock():
         pass
 
 
-def _gate() -> threading.Lock:
-    return _gates.setdefault(os.getpid(), threading.Lock())
+def _pause_lock() -> threading.Lock:
+    return _pause_locks.setdefault(os.getpid(), threading.Lock())
 
+
+# Retrying.
 
 ATTEMPTS = 6
 FIRST_WAIT = 0.25  # seconds; it doubles with each attempt
-PATIENCE = 20 * 60  # seconds that one request may spend on rate limits: four of the Hub's windows
+PATIENCE = 20 * 60  # seconds that one request may wait for rate limits: four of the Hub's windows
 _MOST_DOUBLINGS = 8
-# Common Crawl's server refuses everyone at random when it is busy, and asks for up to 1,000 tries, a second apart.
+# When Common Crawl's server is busy it rejects requests at random. Its advice is up to 1,000 tries, a second apart.
 _MOST_WAITS, _DOUBLINGS_WHEN_BUSY = 1000, 2
-_WAITS_IN_A_WARNING = 60
+_WAITS_PER_WARNING = 60
 
 
 class StoreError(OSError):
-    """A store failed, or refused a request. Its message holds no secret."""
+    """A store failed or rejected a request. The message holds no secret."""
 
 
 class RateLimitError(RunError):
-    """A store kept asking us to wait. It is no OSError, since nothing is wrong with the file or with access to it."""
+    """A store kept asking us to wait. This is not an OSError, since nothing is wrong with the file or access to it."""
 
 
-_FINAL = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, TypeError, BeamTokError, StoreError)
+_PERMANENT_ERRORS = (
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    IsADirectoryError,
+    TypeError,
+    BeamTokError,
+    StoreError,
+)
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
+    """Return whether an error is transient, so that a retry may succeed."""
     # fsspec's HTTP file system reports every failure as a missing file, with the real one as its cause.
     if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith("aiohttp"):
         error = error.__cause__ or error
     if status := status_of(error):
         return status == 408 or status >= 500
-    if isinstance(error, ValueError):  # a wrong request, unless an answer was cut short
+    if isinstance(error, ValueError):  # the request was wrong, unless the reply was truncated
         return isinstance(error, json.JSONDecodeError)
-    return not isinstance(error, _FINAL) and "Credentials" not in type(error).__name__
+    return not isinstance(error, _PERMANENT_ERRORS) and "Credentials" not in type(error).__name__
 
 
 def _cause_of(error: BaseException) -> BaseException:
+    """Return the real error behind one that fsspec has reported as a missing file."""
     return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
 
 
-def _described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """Return an error's type and message, with secrets removed."""
     cause = _cause_of(error)
     return redact_urls(f"{type(cause).__name__}: {cause}")
 
@@ -188,11 +220,12 @@ def _is_busy_web_server(error: BaseException) -> bool:
 
 
 def _back_off(earlier: int, most_doublings: int = _MOST_DOUBLINGS) -> float:
+    """Return the seconds to wait after `earlier` retries: an exponential backoff with jitter."""
     return FIRST_WAIT * (2.0 ** min(earlier, most_doublings) + random.random())
 
 
 def waiting_out_limits(request: Callable[[], T]) -> T:
-    """Make a request, again whenever the store has asked for a pause. Other failures come out as they are."""
+    """Make a request, and repeat it after each pause that the store asks for. Other errors are raised unchanged."""
     waits: list[float] = []
     while True:
         wait_for_pause()
@@ -201,7 +234,7 @@ def waiting_out_limits(request: Callable[[], T]) -> T:
         except Exception as error:
             if (asked := asked_wait(error)) is None or exiting.is_set():
                 raise
-            cause, is_busy = _described(error), not asked and _is_busy_web_server(error)
+            cause, is_busy = describe_error(error), not asked and _is_busy_web_server(error)
         back_off = _back_off(len(waits), _DOUBLINGS_WHEN_BUSY if is_busy else _MOST_DOUBLINGS)
         seconds = max(asked + FIRST_WAIT * random.random(), back_off)
         if sum(waits) + asked > PATIENCE or len(waits) == _MOST_WAITS:
@@ -211,7 +244,7 @@ def waiting_out_limits(request: Callable[[], T]) -> T:
                 f"{problem} after {sum(waits):,.0f} s of waiting{more} ({cause}). A request waits "
                 f"{PATIENCE // 60} minutes at most. Later, or with fewer workers, run the same command again."
             )
-        if is_busy and len(waits) % _WAITS_IN_A_WARNING == 5:
+        if is_busy and len(waits) % _WAITS_PER_WARNING == 5:
             logger.warning(
                 f"The server is busy ({cause}). Trying again each second, for up to {PATIENCE // 60} minutes."
             )
@@ -219,47 +252,54 @@ def waiting_out_limits(request: Callable[[], T]) -> T:
         pause(seconds, cause)
 
 
-def _despite_faults(request: Callable[[], T]) -> T:
+def _with_retries(request: Callable[[], T]) -> T:
+    """Make a request up to `ATTEMPTS` times while it fails with transient errors."""
     for earlier in range(ATTEMPTS - 1):
         try:
             return waiting_out_limits(request)
         except Exception as error:
-            if not _is_passing(error) or exiting.is_set():
+            if not _is_transient(error) or exiting.is_set():
                 raise
         time.sleep(_back_off(earlier))
     return waiting_out_limits(request)
 
 
 def retrying(request: Callable[[], T]) -> T:
-    """Make a request, again after a passing fault or a rate limit. A failure is an OSError, or has its own advice."""
+    """Make a request, and retry it after transient errors and rate limits.
+
+    The final error is an OSError with secrets removed, or a `BeamTokError` that already names its fix.
+    """
     try:
-        return _despite_faults(request)
+        return _with_retries(request)
     except (BeamTokError, FileExistsError, StoreError):
         raise
     except Exception as error:
         refused = getattr(_cause_of(error), "status", None) in (401, 403)
-        absent = isinstance(error, FileNotFoundError) and not refused and not _is_passing(error)
-        raise (FileNotFoundError if absent else StoreError)(_described(error)) from None
+        absent = isinstance(error, FileNotFoundError) and not refused and not _is_transient(error)
+        raise (FileNotFoundError if absent else StoreError)(describe_error(error)) from None
 
+
+# Reading a file in few, large requests.
 
 Range = tuple[int, int]
 Fetch = Callable[[int, int], bytes]
 
 _SMALLEST_PIECE = 1 << 16
 _GROWTH = 4
-_WORTH_A_REQUEST = 1 << 20  # a smaller gap between two ranges is fetched along with them
+_LARGEST_GAP = 1 << 20  # a smaller gap between two ranges is fetched with them, to save a request
 
 
 class RangeReader(io.RawIOBase):
-    """A remote file. It fetches and holds about `piece` bytes at a time, so that a fault costs only those.
+    """A remote file as a seekable stream. It fetches and holds about `piece` bytes at a time, so a retry is cheap.
 
-    Within the `expected` range it fetches whole pieces. Elsewhere they start small, and grow while reading goes on.
+    Within the `expected` range it fetches whole pieces. Elsewhere requests start small, and grow while the reads are
+    sequential.
     """
 
     def __init__(self, fetch: Fetch, size: int, piece: int, expected: Range = (0, 0)) -> None:
         self._fetch, self._size, self.piece, self._expected = fetch, size, piece, expected
         self._position = 0
-        self._held: list[tuple[int, memoryview]] = []  # by their starts
+        self._held: list[tuple[int, memoryview]] = []  # start and content, sorted by start
         self._reads_ahead = True
 
     def readable(self) -> bool:
@@ -282,7 +322,7 @@ class RangeReader(io.RawIOBase):
         return len(content)
 
     def readall(self) -> bytes:
-        """The inherited one would ask for 8 kB at a time."""
+        """Read the rest of the file. The inherited method would ask for 8 kB at a time."""
         pieces = []
         while self._position < self._size:
             pieces.append(self.read(self._size - self._position))
@@ -293,7 +333,10 @@ class RangeReader(io.RawIOBase):
         super().close()
 
     def hold(self, ranges: Iterable[Range]) -> None:
-        """Fetch these side by side, in the place of what is held. Any other read then fetches just what it wants."""
+        """Fetch these ranges concurrently, and hold them in place of what was held.
+
+        This turns read-ahead off: a read outside the ranges fetches only its own bytes.
+        """
         self._held, self._reads_ahead = [], False
         within = ((max(start, 0), min(end, self._size)) for start, end in ranges)
         requests = joined((start, end) for start, end in within if start < end)
@@ -310,27 +353,32 @@ class RangeReader(io.RawIOBase):
         start = self._position
         if not self._reads_ahead:
             return memoryview(self._fetch(start, start + wanted))
-        end = min(start + max(wanted, self._worth_fetching()), self._size)
-        self._held = []  # before the next piece comes
+        end = min(start + max(wanted, self._request_size()), self._size)
+        self._held = []  # free the old piece before the next one arrives
         self._held = [(start, memoryview(self._fetch(start, end)))]
         return self._held[0][1]
 
-    def _worth_fetching(self) -> int:
+    def _request_size(self) -> int:
+        """Return how many bytes to request from the current position."""
         if self._expected[0] <= self._position < self._expected[1]:
             rest = self._expected[1] - self._position
             return rest if rest < self.piece * 5 // 4 else self.piece
-        goes_on = [len(content) for start, content in self._held if start + len(content) == self._position]
-        return min(_GROWTH * goes_on[0] if goes_on else _SMALLEST_PIECE, self.piece)
+        just_read = [len(content) for start, content in self._held if start + len(content) == self._position]
+        return min(_GROWTH * just_read[0] if just_read else _SMALLEST_PIECE, self.piece)
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:
-    """The requests that cover the ranges. Gaps add at most as much again, so a column is read without its table."""
+    """Merge nearby ranges into fewer requests.
+
+    The gaps that are fetched at most double the bytes (or add 1 MiB), so reading one column doesn't fetch the whole
+    table.
+    """
     ordered = sorted(ranges)
     gaps = sorted((after[0] - before[1], index) for index, (before, after) in enumerate(pairwise(ordered), 1))
-    allowance, bridged = max(sum(end - start for start, end in ordered), _WORTH_A_REQUEST), set()
+    allowance, bridged = max(sum(end - start for start, end in ordered), _LARGEST_GAP), set()
     for gap, index in gaps:
         allowance -= max(gap, 0)
-        if gap > _WORTH_A_REQUEST or allowance < 0:
+        if gap > _LARGEST_GAP or allowance < 0:
             break
         bridged.add(index)
     requests: list[Range] = []
@@ -343,6 +391,6 @@ def joined(ranges: Iterable[Range]) -> list[Range]:
 
 
 def ranges_of(stream: IO[bytes]) -> RangeReader | None:
-    """What lies beneath a stream that `Storage.open` gave, if the file is remote."""
+    """Return the `RangeReader` beneath a stream from `Storage.open`, or None if the file is local."""
     raw = getattr(stream, "raw", None)
     return raw if isinstance(raw, RangeReader) else None

@@ -1,8 +1,8 @@
 """Keeping secrets out of job graphs, plans, manifests and messages.
 
 A setting can refer to a secret: `env:NAME` is read from the worker's environment, and `secret:projects/...` from
-Google's Secret Manager. A secret that is spelled out moves into this process's environment, which local workers
-inherit, and a reference takes its place.
+Google's Secret Manager. A secret that the config holds literally is moved into this process's environment, which local
+workers inherit, and a reference takes its place.
 """
 
 import functools
@@ -20,7 +20,7 @@ HIDDEN = "***"
 SECRET_OPTION = re.compile(r"secret|passw|key$|key_id|token|credential|auth|cookie|headers|connection_string", re.I)
 SECRET_ARGUMENT = re.compile(r"secret|passw|api_?key|(access|auth|api|hf)_token", re.I)
 
-# gcsfs takes the name of a sign-in method where a token would stand.
+# In gcsfs's `token` option, these name a sign-in method and are not secrets.
 _SIGN_IN_METHODS = ("anon", "cloud", "google_default", "cache")
 _URL_USER = re.compile(
     r"(?<=://)[^/@\s:]*:[^/\s]*@|(?<=https://)[^/@\s]+@|(?<=http://)[^/@\s]+@"
@@ -31,7 +31,7 @@ _URL_QUERY = re.compile(
 )
 # In other URLs a question mark may be part of a glob.
 _STORE_QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*(?:sig|signature|token|secret|password)=[^\s'\"]*", re.I)
-# A name that is given a value, rightly or by a slip: in a flag, in YAML or JSON, or as a variable.
+# Matches a name that is followed by a value: in a flag, in YAML or JSON, or as a variable, even if mistyped.
 _NAME = re.compile(r"(?<![\w./-])([\w.-]++)(['\"]?(?:\s*[:=]\s*|\s+))")
 _SECRET_NAME = re.compile(
     r"storage_options|secret|passw|credential|cookie|authorization|headers|connection_string"
@@ -46,7 +46,7 @@ def redact_urls(text: str) -> str:
 
 
 def hide_secret(typed: str) -> str:
-    """Something that the user typed, fit to be shown: all after a secret's name is left out."""
+    """Make text that the user typed safe to show, by hiding everything after the name of a secret."""
     typed = redact_urls(typed)
     for name in _NAME.finditer(typed):
         if _SECRET_NAME.search(name[1]) and typed[name.end() :]:
@@ -54,8 +54,8 @@ def hide_secret(typed: str) -> str:
     return typed
 
 
-def _awaits_a_secret(word: str) -> bool:
-    """Whether the word is a secret's flag or key without its value, as in `--s3_secret_access_key VALUE`."""
+def _precedes_a_secret(word: str) -> bool:
+    """Return whether the next word is a secret, as after `--s3_secret_access_key`."""
     name = re.fullmatch(r"(?:--set=)?([\w.-]+)([:=]?)", word)
     if not name or not _SECRET_NAME.search(name[1]) or word.startswith("--no_"):
         return False
@@ -63,17 +63,17 @@ def _awaits_a_secret(word: str) -> bool:
 
 
 def hide_arguments(words: Sequence[str]) -> list[str]:
-    """A command line, fit to be shown."""
-    shown, is_awaited = [], False
+    """Return a command line with its secrets hidden."""
+    shown, expects_secret = [], False
     for word in words:
-        is_value = is_awaited and not word.startswith("--") and word not in ("=", ":")
+        is_value = expects_secret and not word.startswith("--") and word not in ("=", ":")
         shown.append(HIDDEN if is_value else hide_secret(word))
-        is_awaited = _awaits_a_secret(word) or (is_awaited and word in ("=", ":"))
+        expects_secret = _precedes_a_secret(word) or (expects_secret and word in ("=", ":"))
     return shown
 
 
 def without_secrets_of(words: Sequence[str], message: str) -> str:
-    """The message, with each word of the command line that holds a secret hidden wherever it is quoted."""
+    """Hide the secrets of the command line `words` wherever the message quotes them."""
     for word, shown in zip(words, hide_arguments(words), strict=True):
         if word and shown != word:
             message = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", shown.replace("\\", r"\\"), message)
@@ -81,16 +81,17 @@ def without_secrets_of(words: Sequence[str], message: str) -> str:
 
 
 def stash(value: Any, label: str) -> str:
+    """Move a secret into this process's environment, and return a reference to it."""
     name = STASH_PREFIX + hashlib.sha256(label.encode()).hexdigest()[:16].upper()
     os.environ[name] = json.dumps(value)
     return f"env:{name}"
 
 
 def stash_secrets(settings: Mapping[str, Any], label: str, secret_key: re.Pattern[str]) -> dict[str, Any]:
-    """Replace each spelled-out secret by a reference. The same label gives the same references."""
+    """Replace each literal secret in the settings by a reference. The same label gives the same references."""
     safe = {}
     for key, value in settings.items():
-        if _is_spelled_out(key, value, secret_key):
+        if _is_literal_secret(key, value, secret_key):
             value = stash(value, f"{label}.{key}")
         elif isinstance(value, Mapping):
             value = stash_secrets(value, f"{label}.{key}", secret_key)
@@ -98,7 +99,7 @@ def stash_secrets(settings: Mapping[str, Any], label: str, secret_key: re.Patter
     return safe
 
 
-def _is_spelled_out(key: str, value: Any, secret_key: re.Pattern[str]) -> bool:
+def _is_literal_secret(key: str, value: Any, secret_key: re.Pattern[str]) -> bool:
     if value is None or isinstance(value, bool) or _is_reference(value) or value in _SIGN_IN_METHODS:
         return False
     if isinstance(value, Mapping) and value and all(map(_is_reference, value.values())):

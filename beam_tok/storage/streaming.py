@@ -1,4 +1,4 @@
-"""Writing a file that is too large for memory, so that it appears whole or not at all."""
+"""Writing a file atomically when it is too large to hold in memory."""
 
 import contextlib
 import os
@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from beam_tok.storage.files import PendingLocalFile, Storage, temporary_in
 from beam_tok.storage.filesystems import filesystem_for
-from beam_tok.storage.remote import StoreError, retrying
-from beam_tok.storage.secrets import redact_urls, reveal
+from beam_tok.storage.remote import StoreError, describe_error, retrying
+from beam_tok.storage.secrets import reveal
 from beam_tok.storage.urls import is_local, protocol_of
 
 BUFFER = 32 << 20
@@ -17,26 +17,29 @@ _HIDDEN_UNTIL_CLOSED = ("s3", "gs")
 
 
 class PendingFile(Protocol):
-    """Every failure is an OSError."""
+    """A file that is being written, and appears at its path only when it is published. Every failure is an OSError."""
 
     def write(self, piece: bytes | memoryview) -> None: ...
 
     def publish(self) -> None:
-        """Put the file in its place, over any that is there."""
+        """Move the file to its path, replacing any that is there."""
 
     def discard(self) -> None:
-        """Leave nothing behind. This never fails, and does nothing to a published file."""
+        """Remove what was written. This never fails, and does nothing to a published file."""
 
 
 def begin_file(storage: Storage, url: str, *, most_bytes: int, buffer: int = BUFFER) -> PendingFile:
-    """An upload holds about `buffer` bytes in memory, or more if a file of `most_bytes` needs larger chunks."""
+    """Start writing a file of at most `most_bytes`.
+
+    An upload holds about `buffer` bytes in memory, or more if the file is so large that it needs larger chunks.
+    """
     if is_local(url):  # the folder may be a link to another disk, and a move from elsewhere would copy the whole file
         return PendingLocalFile(url, os.path.dirname(url))
     return _Upload(storage, url, max(buffer, _LEAST_CHUNK, most_bytes // _MOST_CHUNKS))
 
 
 class _Upload:
-    """The store's client repeats a chunk that fails. We can't, as it is gone from our hands by then."""
+    """A pending remote file. Retrying a failed chunk is left to the store's client, since we no longer hold it."""
 
     def __init__(self, storage: Storage, url: str, chunk: int) -> None:
         protocol = protocol_of(url)
@@ -71,7 +74,7 @@ class _Upload:
             with contextlib.suppress(Exception):
                 self._filesystem.rm_file(self._temporary)
         else:
-            self._stream.closed = True  # or collecting it would close it, and so publish what it has
+            self._stream.closed = True  # otherwise garbage collection would close it, which publishes it
         self._stream = None
 
 
@@ -80,4 +83,4 @@ def _as_store_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each client has exceptions of its own
-        raise StoreError(redact_urls(f"{type(error).__name__}: {error}")) from None
+        raise StoreError(describe_error(error)) from None

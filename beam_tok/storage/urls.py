@@ -1,4 +1,4 @@
-"""Paths and URLs, always with forward slashes."""
+"""Working with paths and URLs, which always have forward slashes."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ _ALIASES = {"gcs": "gs", "s3a": "s3", "http": "https", "local": "file"}
 
 
 def protocol_of(url: str) -> str:
-    """The key under which `storage_options` holds the options for this URL."""
+    """Return a URL's protocol as `storage_options` names it. A local path has the protocol "file"."""
     match = _PROTOCOL.match(url)
     return canonical_protocol(match[1]) if match else "file"
 
@@ -26,7 +26,7 @@ def is_local(url: str) -> bool:
 
 
 def absolute(url: str) -> str:
-    """The form of a path that means the same in every working folder."""
+    """Return a form of the path that doesn't depend on the working folder."""
     if not is_local(url):
         return url.rstrip("/")
     return Path(os.path.abspath(os.path.expanduser(_PROTOCOL.sub("", url, count=1)))).as_posix()
@@ -42,7 +42,7 @@ def base_name(url: str) -> str:
 
 
 def real_places(urls: Iterable[str]) -> list[str]:
-    """One spelling for each file, whichever links lead to it."""
+    """Return a canonical path for each URL, with links resolved, so that two paths to one file compare equal."""
     real_folder = functools.cache(os.path.realpath)
 
     def place(url: str) -> str:

@@ -70,7 +70,7 @@ def test_records_without_a_document_do_not_dilute_the_share_of_bad_ones(tmp_path
     assert 'skips most of source "data": 3 of 4 records' in preview.err
 
 
-def test_the_command_stops_at_a_bad_record_and_goes_on_when_told_to_skip(tmp_path):
+def test_the_command_stops_at_a_bad_record_and_resumes_when_told_to_skip(tmp_path):
     records = [{"id": "e", "text": ""}, {"id": "b", "text": " \n"}, {"id": "n", "text": None}, {"id": "k", "text": "t"}]
     file = put(tmp_path / "a.jsonl", jsonl(make_texts(200)) + b"{\x1b[31m\n" + jsonl(records))
     output = Output(tmp_path / "out")

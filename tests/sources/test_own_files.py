@@ -88,7 +88,7 @@ def test_saved_documents_that_a_pattern_names_are_not_removed_unread(data, patte
     assert (output / "documents/data-00000-000.parquet").exists()
 
 
-def test_a_run_that_gathers_saved_documents_beside_itself_goes_on(data):
+def test_a_run_that_gathers_saved_documents_beside_itself_resumes(data):
     source, output = {"path": data / "runs/*/documents"}, data / "runs/all"
     for _ in range(2):
         assert run_job(source, output, save_documents=True).texts() == TEXTS

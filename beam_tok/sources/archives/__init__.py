@@ -1,1 +1,1 @@
-"""Tar and zip files, read as folders that can be gone through only once."""
+"""Reading tar and zip files like folders, in a single pass."""

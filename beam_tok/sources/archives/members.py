@@ -15,7 +15,7 @@ from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import listed
 from beam_tok.sources import streams
-from beam_tok.sources.archives.tar_zip import CHUNK, Allowance, NextChunk, Part, drain, read_tar, read_zip
+from beam_tok.sources.archives.tar_zip import CHUNK, ArchiveEntry, ExpansionLimit, NextChunk, drain, read_tar, read_zip
 from beam_tok.sources.formats.base import BadFile, BadRecord, FileTooLarge, NoDocument, Request
 from beam_tok.sources.formats.json_parser import parse_object
 from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, is_streamed, may_hide_tar
@@ -34,19 +34,21 @@ from beam_tok.sources.selection import (
 from beam_tok.sources.streams import as_utf8, from_chunks
 from beam_tok.storage import Entry
 
-MOST_WAITING = 10_000  # samples, while the first of them lacks a half
+# WebDataset samples.
+
+MOST_WAITING = 10_000  # samples that are held while the first of them still lacks its .txt or .json
 _MOST_WAITING_BYTES = 32 * 10**6
 _HALF = re.compile(r"(.*)\.(txt|json)(?:\.(?:gz|zst|bz2|xz))?", re.I | re.S)
 
 
 def half_of(name: str) -> tuple[str, str] | None:
-    """The key of the sample that a member belongs to, and "txt" or "json"."""
+    """Return the key of a member's WebDataset sample, and "txt" or "json". Return None for other names."""
     match = _HALF.fullmatch(name)
     return (match[1], match[2].lower()) if match else None
 
 
 def are_samples(names: Iterable[str]) -> bool:
-    """Whether most of the texts have fields beside them, and most of the JSON files a text."""
+    """Return whether members look like WebDataset samples: at least half of the .txt and .json files are in pairs."""
     halves = set(filter(None, map(half_of, names)))
     paired = sum((key, "json") in halves for key, kind in halves if kind == "txt")
     return paired > 0 and 4 * paired >= len(halves)
@@ -60,7 +62,10 @@ class _Sample:
 
 
 class Samples:
-    """Joins the halves, which `tar` doesn't always put side by side. Samples leave in the order in which they began."""
+    """Joins the two halves of each WebDataset sample: a .txt with the text, and a .json with its fields.
+
+    `tar` doesn't always store the halves next to each other. Samples are yielded in the order of their first halves.
+    """
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -69,7 +74,7 @@ class Samples:
         self._size = 0
 
     def add(self, key: str, kind: str, half: LocatedRecord, size: int) -> Iterator[LocatedRecord]:
-        """Yield the records that need wait no longer."""
+        """Add one half, and yield the samples that are complete or can't be held any longer."""
         sample = self._open.get(key)
         if sample is None or kind in sample.halves:
             sample = self._open[key] = _Sample(key)
@@ -81,6 +86,7 @@ class Samples:
             yield self._first()
 
     def rest(self) -> Iterator[LocatedRecord]:
+        """Yield the samples that are still held at the end of the archive."""
         while self._waiting:
             yield self._first()
 
@@ -116,9 +122,11 @@ class Samples:
         return {**fields, **own_id, "text": content, "txt": content}
 
 
-MAX_NESTING = 3  # archives within one another, the outermost included
-MOST_HELD = 256 * 10**6  # of a member that can't be streamed
-HEAD_SIZE = 1 << 20  # holds the first block of any compression
+# Walking through the members.
+
+MAX_NESTING = 3  # levels of archives, including the outermost
+MOST_HELD = 256 * 10**6  # bytes of a member that must be read into memory, since its format needs to seek
+HEAD_SIZE = 1 << 20  # enough for the first block of any compression
 LINK, OTHER_KIND = "link", "other kind"
 
 
@@ -128,22 +136,22 @@ def starts_a_tar(head: bytes, compression: str) -> bool:
 
 
 class Member:
-    """It can be opened once, and only until the next one is asked for."""
+    """A file in an archive. It can be opened once, and only until the walk moves on to the next member."""
 
-    def __init__(self, part: Part, name: str, holder: File, file: File, walk: "Walk") -> None:
+    def __init__(self, entry: ArchiveEntry, name: str, parent: File, file: File, walk: "Walk") -> None:
         self.name, self.file = name, file  # the name is its path in the outermost archive
-        self.skipped: str | None = None  # the reason
-        self._part, self._holder, self._walk = part, holder, walk
+        self.skipped: str | None = None  # the reason, if the member is not read
+        self._entry, self._parent, self._walk = entry, parent, walk
         self._next_chunk: NextChunk | None = None
         self._head = b""
 
     def _read(self) -> bytes:
-        with explained(self._holder, self._walk.source):
-            self._next_chunk = self._next_chunk or self._part.start_reading()
+        with explained(self._parent, self._walk.source):
+            self._next_chunk = self._next_chunk or self._entry.start_reading()
             return self._next_chunk()
 
     def _read_head(self) -> bytes:
-        while len(self._head) < min(HEAD_SIZE, self._part.size):
+        while len(self._head) < min(HEAD_SIZE, self._entry.size):
             self._head += self._read()
         return self._head
 
@@ -155,17 +163,17 @@ class Member:
         head = self._read_head()
         if len(head) in streams.POINTER_SIZES and streams.is_lfs_pointer(head):
             raise BadFile(streams.LFS_POINTER)
-        if len(head) == self._part.size:
+        if len(head) == self._entry.size:
             return io.BufferedReader(io.BytesIO(head))
         return from_chunks(self._read, head)
 
     def _seekable(self) -> IO[bytes]:
-        size = self._part.size
+        size = self._entry.size
         if self.file.compression != "none":
             raise BadFile(f"is {self.file.format} inside {self.file.compression}, which can't be read. Unpack it.")
-        if self._part.in_place and size > HEAD_SIZE:
-            with explained(self._holder, self._walk.source):
-                return self._part.in_place()
+        if self._entry.in_place and size > HEAD_SIZE:
+            with explained(self._parent, self._walk.source):
+                return self._entry.in_place()
         if size > MOST_HELD:
             raise BadFile(
                 f"is {self.file.format}, which can't be streamed, and over {format_size(MOST_HELD)}. "
@@ -182,39 +190,40 @@ class Member:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Yield the stream for its format. Failures name the archive and the member."""
+        """Yield the stream that the member's format reads. Errors name the archive and the member."""
         with explained(self.file, self._walk.source), contextlib.ExitStack() as stack:
             if not self.file.format:
                 raise BadFile(f"has a name that doesn't tell its format. Set format to one of {listed(FORMATS)}.")
             yield self._unpacked(stack) if is_streamed(self.file) else self._seekable()
-            if self._next_chunk:  # a checksum counts only once all is read
+            if self._next_chunk:  # the checksum is verified only at the member's end
                 drain(self._read)
 
 
 class Walk:
-    """One pass through an archive."""
+    """One pass through an archive, which decides for each member whether it is read."""
 
     def __init__(self, archive: File, choice: Members, source: SourceConfig, stored: IO[bytes]) -> None:
         self.source = source.model_copy(update={"extensions": choice.extensions, "exclude": choice.exclude})
-        self.allowance = Allowance(_size_of(stored) if archive.download else archive.size)
+        self.expansion = ExpansionLimit(_size_of(stored) if archive.download else archive.size)
         self._archive, self._choice = archive, choice
         self._is_excluded = exclusion(self.source)
         self._numbers = itertools.count()
 
     def counted_chunk(self, stream: IO[bytes]) -> bytes:
+        """Read a decompressed chunk, and count it towards the limit on the archive's expansion."""
         chunk = stream.read(CHUNK)
-        self.allowance.take(len(chunk))
+        self.expansion.take(len(chunk))
         return chunk
 
     def members(self, stream: IO[bytes]) -> Iterator[Member]:
-        """In their stored order. An inner archive that is opened gives its members in place of itself."""
+        """Yield the members in their stored order. A nested archive that is opened is replaced by its own members."""
         return self._members(self._archive, stream, "", 1)
 
-    def _members(self, holder: File, stream: IO[bytes], folder: str, depth: int) -> Iterator[Member]:
-        for part in (read_tar if holder.format == "tar" else read_zip)(stream, self.allowance):
-            member = self._member(part, folder + part.name, holder)
-            if not (part.is_file and self._enters(member)):
-                member.skipped = self._reason_to_skip(member) if part.is_file else LINK
+    def _members(self, parent: File, stream: IO[bytes], folder: str, depth: int) -> Iterator[Member]:
+        for entry in (read_tar if parent.format == "tar" else read_zip)(stream, self.expansion):
+            member = self._member(entry, folder + entry.name, parent)
+            if not (entry.is_file and self._enters(member)):
+                member.skipped = self._reason_to_skip(member) if entry.is_file else LINK
                 yield member
                 continue
             with member.open() as inner:
@@ -225,16 +234,16 @@ class Walk:
                     )
                 yield from self._members(member.file, inner, f"{member.name}/", depth + 1)
 
-    def _member(self, part: Part, name: str, holder: File) -> Member:
+    def _member(self, entry: ArchiveEntry, name: str, parent: File) -> Member:
         archive, base = self._archive, name.rpartition("/")[2]
         format, compression = format_of(base, self.source) or "", describe_name(base)[2]
         place = Within(archive, next(self._numbers))
         path, relative = f"{archive.path}/{name}", f"{archive.name}/{name}"
-        file = File(path, relative, part.size, archive.version, format, compression, within=place)
-        return Member(part, name, holder, file, self)
+        file = File(path, relative, entry.size, archive.version, format, compression, within=place)
+        return Member(entry, name, parent, file, self)
 
     def _enters(self, member: Member) -> bool:
-        """Whether it is an archive to go into. If so, its file now says which kind."""
+        """Return whether the member is a nested archive to open. If so, set its file's format and compression."""
         base = member.name.rpartition("/")[2]
         if not (self._choice.opens_archives and (archive_named(base) or may_hide_tar(base))):
             return False
@@ -252,7 +261,7 @@ class Walk:
 
     def _reason_to_skip(self, member: Member) -> str | None:
         if self._choice.has_samples and (half := half_of(member.name)) and half[1] == "json":
-            member.file = member.file._replace(format="json")  # fields go with their text, whatever the settings
+            member.file = member.file._replace(format="json")  # a sample's fields are read whatever the settings
             return self._left_out(member, any_extension=True)
         base = member.name.rpartition("/")[2]
         is_other = archive_named(base) or self._choice.kind not in (None, kind_of(base))
@@ -269,16 +278,19 @@ def _size_of(stored: IO[bytes]) -> int:
     return size
 
 
+# Reading their records.
+
 _NAMES_REMEMBERED = 100_000
 
 
 def read_archive(
     stream: IO[bytes], stored: IO[bytes], choice: Members, request: Request, read: Read
 ) -> Generator[LocatedRecord]:
+    """Yield the records of the chosen members, and a `NoDocument` for each member that is skipped."""
     walk = Walk(request.span.file, choice, request.source, stored)
-    samples, watch, tables = Samples(request), _Watch(request, choice), _Tables()
+    samples, warnings, tables = Samples(request), _MemberWarnings(request, choice), _TableCheck()
     for member in walk.members(stream):
-        watch.note(member)
+        warnings.note(member)
         tables.note(member)
         if member.skipped:
             yield member.file, 0, NoDocument(f"member_{member.skipped.replace(' ', '_')}")
@@ -290,11 +302,11 @@ def read_archive(
                 for position, record in read(content, own):
                     yield member.file, position, record
     yield from samples.rest()
-    watch.finish()
+    warnings.finish()
 
 
 def _read_half(member: Member, kind: str, request: Request, read: Read) -> tuple[LocatedRecord, int]:
-    """Its one record, and the memory that this takes."""
+    """Return the one record of a sample's half, and the bytes that it takes in memory."""
     own = replace(request, span=Span(member.file))
     with member.open() as stream:
         if kind == "txt":
@@ -307,8 +319,8 @@ def _read_half(member: Member, kind: str, request: Request, read: Read) -> tuple
     return (member.file, 0, fields), len(content)
 
 
-class _Tables:
-    """Refuses the Parquet members of a table, whether its log comes before them or after."""
+class _TableCheck:
+    """Raises an error if Parquet members belong to a table, whether its log comes before or after them."""
 
     def __init__(self) -> None:
         self._tables: dict[str, Table] = {}
@@ -324,8 +336,8 @@ class _Tables:
                 raise BadFile(f"can't be read as it is: {table.problem} Unpack it. {table.fix}")
 
 
-class _Watch:
-    """Warns of what the launch could not see from the start of a few archives."""
+class _MemberWarnings:
+    """Warns of repeated names and of much skipped data, which the launcher's sample of a few archives can miss."""
 
     def __init__(self, request: Request, choice: Members) -> None:
         self._path, self._warn, self._choice = request.span.file.path, request.warn, choice

@@ -1,4 +1,4 @@
-"""Deciding at the launch which members are the data, from the start of a few archives."""
+"""Deciding at launch which members of archives are the data, from a sample of the first members of a few archives."""
 
 import contextlib
 import fnmatch
@@ -16,29 +16,31 @@ from beam_tok.sources.selection import (
     Listed,
     Selection,
     eligible,
+    group_files,
     has_extension,
     kind_of,
     main_kind,
-    sort_out,
 )
 from beam_tok.storage import Entry, Storage
 
 logger = logging.getLogger(__name__)
 
-_ARCHIVES_SEEN = 3
-_MEMBERS_SEEN = 2_000  # of each, that might be data
-_BYTES_SEEN = 32 * 10**6
-_PATIENCE = 8  # how many times further to look while no member might be data
+_ARCHIVES_SAMPLED = 3
+_MEMBERS_SAMPLED = 2_000  # members of each archive that might be data
+_BYTES_SAMPLED = 32 * 10**6
+_EXTRA_READING = 8  # how many times further to read while no member might be data
 
 
-class _Seen(NamedTuple):
+class _MemberSample(NamedTuple):
+    """The members that were sampled. `is_all` says that the sample covers every member of every archive."""
+
     members: list[Listed]  # their sizes are scaled up to stand for all the archives
     skipped: list[tuple[str, str]]
     is_all: bool
 
 
 def with_tars_marked(candidates: list[Listed], source: SourceConfig, storage: Storage) -> list[Listed]:
-    """Of the files whose names don't say what they hold, the first of each extension speaks for all."""
+    """Mark the files that are tar archives although their names don't say so. One file of each extension is tested."""
     unclear = defaultdict(list)
     for candidate in candidates:
         extension = describe_name(candidate.base)[0]
@@ -52,14 +54,17 @@ def with_tars_marked(candidates: list[Listed], source: SourceConfig, storage: St
 
 def _holds_tar(candidate: Listed, source: SourceConfig, storage: Storage) -> bool:
     compression = describe_name(candidate.base)[2] if source.compression == "auto" else source.compression
-    with contextlib.suppress(Exception):  # reading it as data will say what is wrong
+    with contextlib.suppress(Exception):  # reading the file as data will report the error
         size = min(HEAD_SIZE, candidate.entry.size or HEAD_SIZE)
         return starts_a_tar(storage.read(candidate.entry.path, 0, size), compression)
     return False
 
 
 def with_members(selection: Selection, source: SourceConfig, storage: Storage, *, is_folder: bool) -> Selection:
-    """Tell each archive which of its members to read. In a folder, the files beside them must be of the same kind."""
+    """Set which members of each archive are read.
+
+    In a folder, other files are kept only if they are of the same kind.
+    """
     archives = sorted(file for file in selection.files if file.format in ARCHIVES)
     if not archives:
         return selection
@@ -69,12 +74,14 @@ def with_members(selection: Selection, source: SourceConfig, storage: Storage, *
     names = {name.rpartition("/")[2] for name in [file.name for file in archives] + [n for n, _ in selection.skipped]}
     extensions = tuple(each for each in source.extensions if not _picks_archives(each, archives))
     archives = [file._replace(members=Members(extensions, _exclude_in(file, source, names))) for file in archives]
-    rivals = loose if is_folder and not (source.extensions or source.format) else []
-    decided = _decide(archives, rivals, source.model_copy(update={"extensions": extensions, "exclude": ()}), storage)
+    neighbours = loose if is_folder and not (source.extensions or source.format) else []
+    decided = _decide(
+        archives, neighbours, source.model_copy(update={"extensions": extensions, "exclude": ()}), storage
+    )
     archives = [
         file._replace(members=decided._replace(exclude=file.members.exclude)) for file in archives if file.members
     ]
-    others = {file for file in rivals if file.format != decided.kind}
+    others = {file for file in neighbours if file.format != decided.kind}
     skipped = selection.skipped + [(file.name, f"not {decided.kind}") for file in others]
     return selection._replace(files=archives + [file for file in loose if file not in others], skipped=skipped)
 
@@ -84,55 +91,74 @@ def _picks_archives(extension: str, archives: list[File]) -> bool:
 
 
 def _exclude_in(archive: File, source: SourceConfig, listed_names: set[str]) -> tuple[str, ...]:
-    """The patterns for its members. One about another archive is left out, so that adding it changes only that one."""
+    """Return the `exclude` patterns that apply to an archive's members.
+
+    Patterns for other archives are left out, so that adding one changes the plan only for the archive that it names.
+    """
     patterns = []
     for pattern in source.exclude:
-        negation, parts = "!" * pattern.startswith("!"), pattern.removeprefix("!").removeprefix("./").split("/")
-        at = next((n for n, p in enumerate(parts) if archive_named(p) or (may_hide_tar(p) and p in listed_names)), None)
+        negation, segments = "!" * pattern.startswith("!"), pattern.removeprefix("!").removeprefix("./").split("/")
+        at = next(
+            (n for n, p in enumerate(segments) if archive_named(p) or (may_hide_tar(p) and p in listed_names)), None
+        )
         if at is not None:
-            outer, inner = "/".join(parts[: at + 1]).removeprefix("**/").lstrip("/"), "/".join(parts[at + 1 :])
+            outer, inner = "/".join(segments[: at + 1]).removeprefix("**/").lstrip("/"), "/".join(segments[at + 1 :])
             if inner and fnmatch.fnmatchcase(archive.path, f"*/{outer}"):
                 patterns.append(f"{negation}/{inner}")
                 continue
-        if at is None or parts[at] not in listed_names:
+        if at is None or segments[at] not in listed_names:
             patterns.append(pattern)
     return tuple(patterns)
 
 
-def _decide(archives: list[File], rivals: list[File], source: SourceConfig, storage: Storage) -> Members:
+def _decide(archives: list[File], neighbours: list[File], source: SourceConfig, storage: Storage) -> Members:
+    """Choose the members to read.
+
+    `neighbours` are the files beside the archives, which count towards the main kind too.
+    """
     where = archives[0].path + (f" and {len(archives) - 1:,} more archive(s)" if len(archives) > 1 else "")
-    seen = _look(archives, source, storage, opens_archives=False)
-    if opens_archives := bool(sort_out(seen.members, source).archives) and not _has_samples(seen, source):
-        seen = _look(archives, source, storage, opens_archives=True)
-    if _has_samples(seen, source):
+    sample = _sample_archives(archives, source, storage, opens_archives=False)
+    if opens_archives := bool(group_files(sample.members, source).archives) and not _has_samples(sample, source):
+        sample = _sample_archives(archives, source, storage, opens_archives=True)
+    if _has_samples(sample, source):
         return Members(source.extensions, (), None if source.extensions else "text", opens_archives, has_samples=True)
-    found = sort_out([member._replace(is_tar=False) for member in seen.members], source)
-    is_told = bool(source.extensions or source.format)
-    if not (found.files or found.by_kind or rivals) and (seen.is_all or not is_told):
-        raise nothing_left(found.skipped + seen.skipped, where)
-    for file in rivals:
-        rival = Listed(Entry(file.path, file.size, ""), file.name, file.name, False)
-        found.by_kind[kind_of(rival.base)].append(rival)
-    return Members(source.extensions, (), None if is_told else main_kind(found.by_kind, where), opens_archives)
+    found = group_files([member._replace(is_tar=False) for member in sample.members], source)
+    is_chosen_by_user = bool(source.extensions or source.format)
+    if not (found.files or found.by_kind or neighbours) and (sample.is_all or not is_chosen_by_user):
+        raise nothing_left(found.skipped + sample.skipped, where)
+    for file in neighbours:
+        neighbour = Listed(Entry(file.path, file.size, ""), file.name, file.name, False)
+        found.by_kind[kind_of(neighbour.base)].append(neighbour)
+    return Members(
+        source.extensions, (), None if is_chosen_by_user else main_kind(found.by_kind, where), opens_archives
+    )
 
 
-def _has_samples(seen: _Seen, source: SourceConfig) -> bool:
+def _has_samples(sample: _MemberSample, source: SourceConfig) -> bool:
+    """Return whether the archives are read as WebDataset samples."""
     reads_texts = not source.extensions or has_extension("name.txt", source.extensions)
     is_whole = source.format in (None, "text") and source.document == "file" and source.separator is None
-    names = (member.name for member in eligible(seen.members, source, any_extension=True))
+    names = (member.name for member in eligible(sample.members, source, any_extension=True))
     return reads_texts and is_whole and are_samples(names)
 
 
-def _look(archives: list[File], source: SourceConfig, storage: Storage, *, opens_archives: bool) -> _Seen:
-    count = min(len(archives), _ARCHIVES_SEEN)
+def _sample_archives(
+    archives: list[File], source: SourceConfig, storage: Storage, *, opens_archives: bool
+) -> _MemberSample:
+    """Sample a few archives that are spread over the list."""
+    count = min(len(archives), _ARCHIVES_SAMPLED)
     chosen = [archives[n * len(archives) // count] for n in range(count)]
     scale = sum(file.size for file in archives) / max(sum(file.size for file in chosen), 1)
-    each = [_look_into(measured(file, storage), source, storage, opens_archives, max(scale, 1)) for file in chosen]
-    is_all = count == len(archives) and all(seen.is_all for seen in each)
-    return _Seen([m for seen in each for m in seen.members], [s for seen in each for s in seen.skipped], is_all)
+    each = [_sample_archive(measured(file, storage), source, storage, opens_archives, max(scale, 1)) for file in chosen]
+    is_all = count == len(archives) and all(sample.is_all for sample in each)
+    return _MemberSample(
+        [m for sample in each for m in sample.members], [s for sample in each for s in sample.skipped], is_all
+    )
 
 
-def _look_into(archive: File, source: SourceConfig, storage: Storage, opens_archives: bool, scale: float) -> _Seen:
+def _sample_archive(
+    archive: File, source: SourceConfig, storage: Storage, opens_archives: bool, scale: float
+) -> _MemberSample:
     choice = (archive.members or Members((), ()))._replace(opens_archives=opens_archives)
     members, skipped, possible, is_all = [], [], 0, True
     with open_file(archive, source, storage) as (stream, stored):
@@ -145,11 +171,11 @@ def _look_into(archive: File, source: SourceConfig, storage: Storage, opens_arch
                 else:
                     members.append(candidate._replace(is_tar=may_hide_tar(candidate.base)))
                 possible += member.skipped in (None, OTHER_KIND)
-                is_far = walk.allowance.used > _BYTES_SEEN * (1 if possible else _PATIENCE)
-                if possible >= _MEMBERS_SEEN or count >= _MEMBERS_SEEN * _PATIENCE or is_far:
+                is_far = walk.expansion.used > _BYTES_SAMPLED * (1 if possible else _EXTRA_READING)
+                if possible >= _MEMBERS_SAMPLED or count >= _MEMBERS_SAMPLED * _EXTRA_READING or is_far:
                     is_all = False
                     break
     if not is_all:
         scale *= max(archive.size / max(sum(each.entry.size or 0 for each in members), 1), 1)
     scaled = [each._replace(entry=each.entry._replace(size=round((each.entry.size or 0) * scale))) for each in members]
-    return _Seen(scaled, skipped, is_all)
+    return _MemberSample(scaled, skipped, is_all)

@@ -1,4 +1,8 @@
-"""Reading the entries of tar and zip files in one pass and in bounded memory, which `zipfile` does not do."""
+"""Reading the entries of tar and zip files in one pass and in bounded memory.
+
+`tarfile` is used only to parse single headers: on its own it would keep every header in memory, and take a truncated or
+damaged one for the end. `zipfile` would hold the whole directory, and decompress bzip2 and LZMA without a limit.
+"""
 
 import bz2
 import functools
@@ -20,23 +24,23 @@ from beam_tok.sources.formats.base import BadFile
 CHUNK = 1 << 18
 MAX_EXPANSION = 500
 ALWAYS_ALLOWED = 256 * 10**6  # unpacked bytes, however small the archive
-_COST_OF_A_PART = 256  # bytes, so that empty ones count too
+_COST_OF_AN_ENTRY = 256  # bytes that are counted for each entry, so that empty ones count too
 
-NextChunk = Callable[[], bytes]  # gives nothing at the end
+NextChunk = Callable[[], bytes]  # returns b"" at the end
 
 
-class Part(NamedTuple):
-    """A file or link in an archive. It can be read until the next one is asked for."""
+class ArchiveEntry(NamedTuple):
+    """A file or a link in an archive. It can be read until the next entry is requested."""
 
     name: str
     size: int
     is_file: bool
     start_reading: Callable[[], NextChunk]
-    in_place: Callable[[], IO[bytes]] | None = None  # opens it for seeking, if it lies there as it is
+    in_place: Callable[[], IO[bytes]] | None = None  # opens it for seeking, if it is stored uncompressed
 
 
-class Allowance:
-    """How much an archive may unpack to, with all the archives and compressed files in it."""
+class ExpansionLimit:
+    """The limit on how many bytes an archive may unpack to, including the archives and compressed files in it."""
 
     def __init__(self, stored_size: int) -> None:
         self.used, self._most = 0, max(ALWAYS_ALLOWED, MAX_EXPANSION * stored_size)
@@ -49,8 +53,8 @@ class Allowance:
                 f"its size, or to {format_size(ALWAYS_ALLOWED)}. If you trust it, unpack it and give the folder."
             )
 
-    def take_part(self, size: int) -> None:
-        self.take(size + _COST_OF_A_PART)
+    def take_entry(self, size: int) -> None:
+        self.take(size + _COST_OF_AN_ENTRY)
 
 
 def cut_short(place: str) -> BadFile:
@@ -62,8 +66,8 @@ def damaged(sign: str) -> BadFile:
 
 
 def tidy_name(name: str) -> str:
-    """The path that unpacking would give it."""
-    return "/".join(part for part in name.split("/") if part not in ("", ".", ".."))
+    """Return the path that unpacking would give an entry."""
+    return "/".join(segment for segment in name.split("/") if segment not in ("", ".", ".."))
 
 
 def drain(next_chunk: NextChunk) -> None:
@@ -72,7 +76,7 @@ def drain(next_chunk: NextChunk) -> None:
 
 
 class Window(io.RawIOBase):
-    """A range of a stream that others move about in too."""
+    """A byte range of a stream, as a stream of its own. It seeks before each read, since others share the stream."""
 
     def __init__(self, stream: IO[bytes], start: int, size: int, name: str) -> None:
         self._stream, self._start, self._size, self._name = stream, start, size, name
@@ -105,21 +109,23 @@ class Window(io.RawIOBase):
         return len(content)
 
 
+# Tar.
+
 _BLOCK = tarfile.BLOCKSIZE
 _ZEROS = bytes(_BLOCK)
 _END_MARK = 2 * _BLOCK
-_LARGEST_RECORD = 16 << 20  # tar -b 32768
+_LARGEST_RECORD = 16 << 20  # the record size of `tar -b 32768`
 _LARGEST_USUAL_RECORD = 1 << 20
 _LARGEST_HEADER = 16 << 20
 _PAX = (tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE)
-_ABOUT_THE_NEXT = (*_PAX, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+_EXTENDED_HEADERS = (*_PAX, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 _WITHOUT_CONTENT = (tarfile.LNKTYPE, tarfile.SYMTYPE, tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE)
 _FOLDERS_AND_LABELS = (tarfile.DIRTYPE, b"D", b"V")
 _PAX_FIELD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 
 
 class _Content:
-    """The bytes that follow a header."""
+    """The bytes that follow a tar header."""
 
     def __init__(self, stream: IO[bytes], size: int, name: str) -> None:
         self._stream, self._left, self._name = stream, size, name
@@ -141,7 +147,10 @@ class _Content:
         return io.BufferedReader(Window(self._stream, self.start or 0, self._size, self._name))
 
     def ends_in_zeros(self) -> bool:
-        """Look at the end of content that was passed over. A compressed archive has a checksum instead."""
+        """Return whether content that was skipped ends in zeros.
+
+        A stream that can't seek is not checked, since it is compressed and has a checksum.
+        """
         if self.start is None or not self._size:
             return False
         position, size = self._stream.tell(), min(self._size, 64)
@@ -150,7 +159,7 @@ class _Content:
         self._stream.seek(position)
         return not any(tail)
 
-    def pass_over(self) -> None:
+    def skip(self) -> None:
         if self.start is None:
             self._left += self._padding
             drain(self.next_chunk)
@@ -158,15 +167,15 @@ class _Content:
             self._stream.seek(self.start + self._size + self._padding)
 
 
-class _Ends:
-    """Tells the zeros that fill up an archive's last record from zeros that stand for lost members."""
+class _PaddingCheck:
+    """Distinguishes the zeros that pad a tar archive's last record from zeros in the place of lost members."""
 
     def __init__(self) -> None:
         self._common_length = self._most_padding = 0
-        self.place = ""  # of the first unusual padding
+        self.place = ""  # where the first unusually long padding is, for the error message
 
     def fits(self, zeros: int, length: int, last: _Content | None, place: str) -> bool:
-        """Whether an archive of `length` bytes can end in so many zeros, given those that were joined on before it.
+        """Return whether an archive of `length` bytes can end in so many zeros.
 
         Lost members look like the padding of a record of an unusual size. So that size must fit every archive in the
         file, and the zeros must not start inside the last member.
@@ -182,43 +191,47 @@ class _Ends:
         return not self._most_padding or any(self._common_length % record == 0 for record in reversed(records))
 
 
-def read_tar(stream: IO[bytes], allowance: Allowance) -> Iterator[Part]:
-    """It reads on past the end mark, to tar files that were joined on, and to the compressor's checksum."""
+def read_tar(stream: IO[bytes], expansion: ExpansionLimit) -> Iterator[ArchiveEntry]:
+    """Yield a tar file's entries. Reading continues past the end mark, to concatenated archives and the checksum."""
     fields: dict[bytes, bytes] = {}
     offset = start = 0
-    place, ends, content = "before its first member", _Ends(), None
+    place, padding_check, content = "before its first member", _PaddingCheck(), None
     while True:
         block, zeros = _next_block(stream)
         if zeros or len(block) < _BLOCK:
-            allowance.take(zeros)
+            expansion.take(zeros)
             if not (offset or zeros) and block:
                 raise _no_header(0, place)
             if zeros < _BLOCK:
                 raise cut_short(f"{place}, without an end mark")
-            if fields or (block and zeros < _END_MARK) or not ends.fits(zeros, offset + zeros - start, content, place):
-                raise damaged(f"it has zeros in place of members {ends.place or place}")
+            if (
+                fields
+                or (block and zeros < _END_MARK)
+                or not padding_check.fits(zeros, offset + zeros - start, content, place)
+            ):
+                raise damaged(f"it has zeros in place of members {padding_check.place or place}")
             if not block:
                 return
             offset = start = offset + zeros
         header = _header(block, offset, place)
-        if header.type in _ABOUT_THE_NEXT:
+        if header.type in _EXTENDED_HEADERS:
             size = header.size
-            allowance.take_part(size)
+            expansion.take_entry(size)
             fields |= _fields(stream, header, place)
         else:
             name, size = _name_and_size(header, fields)
-            allowance.take_part(size)
+            expansion.take_entry(size)
             content = _Content(stream, size, name)
             if header.type not in _FOLDERS_AND_LABELS:
                 in_place = None if content.start is None else content.in_place
-                yield Part(name, size, header.isreg(), content.start_reading, in_place)
-            content.pass_over()
+                yield ArchiveEntry(name, size, header.isreg(), content.start_reading, in_place)
+            content.skip()
             fields, place = {}, f"after the start of {name or 'its top folder'}"
         offset += _BLOCK + size + -size % _BLOCK
 
 
 def _next_block(stream: IO[bytes]) -> tuple[bytes, int]:
-    """The next block that is not all zeros, and the number of zeros before it."""
+    """Return the next block that is not all zeros, and the number of zeros before it."""
     zeros = 0
     while (block := stream.read(_BLOCK)) and _ZEROS.startswith(block) and zeros <= _LARGEST_RECORD + _END_MARK:
         zeros += len(block)
@@ -247,12 +260,12 @@ def _header(block: bytes, offset: int, place: str) -> tarfile.TarInfo:
 
 
 def _fields(stream: IO[bytes], header: tarfile.TarInfo, place: str) -> dict[bytes, bytes]:
-    """What a header that is no member says about the next one."""
+    """Read an extended header (pax or GNU), and return what it says about the next entry."""
     if header.size > _LARGEST_HEADER:
         raise damaged(f"it has a header of over {_LARGEST_HEADER >> 20} MiB {place}")
     content = _Content(stream, header.size, f"a header {place}")
     text = b"".join(iter(content.next_chunk, b""))
-    content.pass_over()
+    content.skip()
     if header.type == tarfile.GNUTYPE_LONGNAME:
         return {b"path": text.partition(b"\0")[0]}
     fields, at = {}, 0
@@ -280,18 +293,22 @@ def _name_and_size(header: tarfile.TarInfo, fields: dict[bytes, bytes]) -> tuple
     return name, int(fields.get(b"size", header.size))
 
 
-_END = struct.Struct("<4sH4xHLLH")  # mark, disk, members, the directory's size and offset, the comment's size
+# Zip.
+
+_END = struct.Struct("<4sH4xHLLH")  # magic, disk, members, the directory's size and offset, the comment's size
 _END_64 = struct.Struct("<4s12xL12xQQQ")
 _LOCATOR_SIZE = 20
-_LISTED = struct.Struct("<4s4xHH4xLLLHHH4xLL")
-_LOCAL = struct.Struct("<4s22xHH")
+_DIRECTORY_ENTRY = struct.Struct("<4s4xHH4xLLLHHH4xLL")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LONGEST_COMMENT = 0xFFFF
 _IN_ZIP64_FIELD = 0xFFFFFFFF
 _ENCRYPTED = 0x41
 _DIRECTORY_BUFFER = 1 << 20
 
 
-class _Entry(NamedTuple):
+class _ZipEntry(NamedTuple):
+    """An entry of a zip file's central directory."""
+
     name: str
     raw_name: bytes
     flags: int
@@ -303,28 +320,31 @@ class _Entry(NamedTuple):
     mode: int
 
 
-def read_zip(stream: IO[bytes], allowance: Allowance) -> Iterator[Part]:
+def read_zip(stream: IO[bytes], expansion: ExpansionLimit) -> Iterator[ArchiveEntry]:
+    """Yield a zip file's entries in the order of its central directory."""
     count, start, size, shift = _find_directory(stream)
     directory = io.BufferedReader(Window(stream, start, size, "its directory"), min(size + 1, _DIRECTORY_BUFFER))
     found = 0
     while directory.peek(1):
         entry = _next_entry(directory, shift)
         found += 1
-        allowance.take_part(0)
+        expansion.take_entry(0)
         if not 0 <= entry.offset <= start - entry.packed_size:
             raise damaged(f"its directory puts {entry.name} outside the file")
         if entry.raw_name.endswith((b"/", b"\\")) and not entry.size:
             continue
-        start_reading = functools.partial(_start_reading, stream, entry, allowance)
-        in_place = functools.partial(_in_place, stream, entry, allowance)
+        start_reading = functools.partial(_start_reading, stream, entry, expansion)
+        in_place = functools.partial(_in_place, stream, entry, expansion)
         is_plain = entry.method == zipfile.ZIP_STORED
-        yield Part(entry.name, entry.size, not stat.S_ISLNK(entry.mode), start_reading, in_place if is_plain else None)
+        yield ArchiveEntry(
+            entry.name, entry.size, not stat.S_ISLNK(entry.mode), start_reading, in_place if is_plain else None
+        )
     if (found - count) % 0x10000 and count != 0xFFFF:  # old programs let the count overflow
         raise damaged(f"its directory lists {found:,} members where it states {count:,}")
 
 
 def _find_directory(stream: IO[bytes]) -> tuple[int, int, int, int]:
-    """Its number of members, start and size, and the size of what was put before the archive."""
+    """Return the central directory's number of entries, start and size, and the size of any data before the archive."""
     length = stream.seek(0, io.SEEK_END)
     tail_start = stream.seek(max(length - _LONGEST_COMMENT - _END.size - _LOCATOR_SIZE - _END_64.size, 0))
     tail = stream.read()
@@ -332,7 +352,7 @@ def _find_directory(stream: IO[bytes]) -> tuple[int, int, int, int]:
     if at < 0:
         raise BadFile("is cut short or not a zip archive: it has no directory at its end. Fetch it again.")
     _, disk, count, size, offset, comment = _END.unpack_from(tail, at)
-    if tail[at + _END.size + comment :].strip(b"\0\r\n"):  # the end of a zip file that it holds
+    if tail[at + _END.size + comment :].strip(b"\0\r\n"):  # this directory belongs to a zip file inside it
         raise BadFile("is cut short or damaged: it goes on after its directory. Fetch it again.")
     if at >= _LOCATOR_SIZE + _END_64.size and tail.startswith(b"PK\6\7", at - _LOCATOR_SIZE):
         at -= _LOCATOR_SIZE + _END_64.size
@@ -346,15 +366,15 @@ def _find_directory(stream: IO[bytes]) -> tuple[int, int, int, int]:
     return count, start, size, start - offset
 
 
-def _next_entry(directory: IO[bytes], shift: int) -> _Entry:
+def _next_entry(directory: IO[bytes], shift: int) -> _ZipEntry:
     try:
-        mark, flags, method, checksum, packed, size, *lengths, attributes, offset = _LISTED.unpack(
-            directory.read(_LISTED.size)
+        mark, flags, method, checksum, packed, size, *lengths, attributes, offset = _DIRECTORY_ENTRY.unpack(
+            directory.read(_DIRECTORY_ENTRY.size)
         )
         if mark != b"PK\1\2":
             raise damaged("its directory can't be read")
         raw_name, extra, _ = map(directory.read, lengths)
-        size, packed, offset = _widened([size, packed, offset], extra)
+        size, packed, offset = _with_zip64([size, packed, offset], extra)
     except struct.error:
         raise damaged("its directory can't be read") from None
     try:
@@ -362,11 +382,11 @@ def _next_entry(directory: IO[bytes], shift: int) -> _Entry:
     except UnicodeDecodeError:
         name = raw_name.decode("cp437")
     name = tidy_name(name.replace("\\", "/"))
-    return _Entry(name, raw_name, flags, method, checksum, size, packed, offset + shift, attributes >> 16)
+    return _ZipEntry(name, raw_name, flags, method, checksum, size, packed, offset + shift, attributes >> 16)
 
 
-def _widened(numbers: list[int], extra: bytes) -> list[int]:
-    """Those that don't fit four bytes stand in an extra field."""
+def _with_zip64(numbers: list[int], extra: bytes) -> list[int]:
+    """Replace the numbers that don't fit four bytes by their values in the Zip64 extra field."""
     at = 0
     while _IN_ZIP64_FIELD in numbers and at < len(extra):
         kind, length = struct.unpack_from("<HH", extra, at)
@@ -377,25 +397,31 @@ def _widened(numbers: list[int], extra: bytes) -> list[int]:
     return numbers
 
 
-def _packed(stream: IO[bytes], entry: _Entry) -> Window:
+def _compressed_bytes(stream: IO[bytes], entry: _ZipEntry) -> Window:
+    """Check an entry's local header, and return its compressed bytes."""
     if entry.flags & _ENCRYPTED:
         raise BadFile(f"holds {entry.name} encrypted. Unpack it with its password, and give the folder.")
     stream.seek(entry.offset)
-    header = stream.read(_LOCAL.size + len(entry.raw_name))
-    if not header.startswith(b"PK\3\4") or header[_LOCAL.size :] != entry.raw_name or len(header) < _LOCAL.size:
+    header = stream.read(_LOCAL_HEADER.size + len(entry.raw_name))
+    if (
+        not header.startswith(b"PK\3\4")
+        or header[_LOCAL_HEADER.size :] != entry.raw_name
+        or len(header) < _LOCAL_HEADER.size
+    ):
         raise damaged(f"{entry.name} is not where its directory says")
-    _, name_size, extra_size = _LOCAL.unpack_from(header)
-    return Window(stream, entry.offset + _LOCAL.size + name_size + extra_size, entry.packed_size, entry.name)
+    _, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
+    return Window(stream, entry.offset + _LOCAL_HEADER.size + name_size + extra_size, entry.packed_size, entry.name)
 
 
-def _in_place(stream: IO[bytes], entry: _Entry, allowance: Allowance) -> IO[bytes]:
-    drain(_start_reading(stream, entry, allowance))  # for its checksum
-    return io.BufferedReader(_packed(stream, entry))
+def _in_place(stream: IO[bytes], entry: _ZipEntry, expansion: ExpansionLimit) -> IO[bytes]:
+    drain(_start_reading(stream, entry, expansion))  # this verifies the checksum
+    return io.BufferedReader(_compressed_bytes(stream, entry))
 
 
-def _start_reading(stream: IO[bytes], entry: _Entry, allowance: Allowance) -> NextChunk:
-    allowance.take(entry.size)
-    chunks = _unpacked(_packed(stream, entry), entry)
+def _start_reading(stream: IO[bytes], entry: _ZipEntry, expansion: ExpansionLimit) -> NextChunk:
+    """Return a function that gives an entry's next decompressed chunk, and verifies the checksum at the end."""
+    expansion.take(entry.size)
+    chunks = _unpacked(_compressed_bytes(stream, entry), entry)
     size = checksum = 0
 
     def next_chunk() -> bytes:
@@ -403,7 +429,7 @@ def _start_reading(stream: IO[bytes], entry: _Entry, allowance: Allowance) -> Ne
         try:
             chunk = next(chunks, b"") if size < entry.size else b""
         except (zlib.error, lzma.LZMAError, EOFError, struct.error, OSError) as error:
-            if isinstance(error, OSError) and (type(error) is not OSError or error.errno):  # bz2 raises a bare one
+            if isinstance(error, OSError) and (type(error) is not OSError or error.errno):  # bz2 raises a plain OSError
                 raise
             raise damaged(f"{entry.name} can't be unpacked ({error})") from None
         size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
@@ -414,7 +440,7 @@ def _start_reading(stream: IO[bytes], entry: _Entry, allowance: Allowance) -> Ne
     return next_chunk
 
 
-def _unpacked(packed: Window, entry: _Entry) -> Iterator[bytes]:
+def _unpacked(packed: Window, entry: _ZipEntry) -> Iterator[bytes]:
     if entry.method == zipfile.ZIP_STORED:
         yield from iter(lambda: packed.read(CHUNK), b"")
     elif entry.method == zipfile.ZIP_DEFLATED:
@@ -438,7 +464,7 @@ def _inflated(packed: Window) -> Iterator[bytes]:
             return
 
 
-def _open_lzma(packed: Window, entry: _Entry) -> lzma.LZMAFile:
+def _open_lzma(packed: Window, entry: _ZipEntry) -> lzma.LZMAFile:
     bits, window = struct.unpack("<4xBL", packed.read(9))
     options = {"lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45, "dict_size": max(min(window, entry.size), 4096)}
     filters = [{"id": lzma.FILTER_LZMA1, **options}]

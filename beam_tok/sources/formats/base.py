@@ -1,4 +1,7 @@
-"""The interface of an input format, and what formats share: reading lines, and the limit on a record's values."""
+"""The interface of an input format, and what formats share: reading lines, and limiting a record's values.
+
+A format is a function from an open file to records, with a few facts about it.
+"""
 
 import functools
 import io
@@ -17,7 +20,7 @@ from beam_tok.sources.streams import FULL_OF_NULS, is_binary
 
 
 class BadRecord(Exception):
-    """A record that can't be used. `problem` goes on from "FILE line N" and ends with the fix."""
+    """A record that can't be used. `reason` names the drop. `problem` follows "FILE line N" and ends with the fix."""
 
     def __init__(self, reason: str, problem: str) -> None:
         super().__init__(reason, problem)
@@ -25,7 +28,7 @@ class BadRecord(Exception):
 
 
 class BadLayout(BadRecord):
-    """A bad record that probably stands for many good ones, so that skipping it is no fix."""
+    """A bad record that probably holds or hides many good ones, so that its error doesn't suggest skipping it."""
 
 
 class BadField(BadRecord):
@@ -45,46 +48,51 @@ class FileTooLarge(BadRecord):
 
 
 class NoDocument(BadRecord):
-    """A sound record that holds no document, such as a failed response. It is counted, and is no fault."""
+    """A valid record that holds no document, such as a failed HTTP response. It is counted, but is not an error."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason, "holds no document.")
 
 
 class BadFile(Exception):
-    """A file that can't be read any further. The message goes on from the file's name and ends with the fix."""
+    """A file that can't be read any further. The message follows the file's name and ends with the fix."""
 
 
 class MissingField(BadFile):
     """A file's header or schema lacks a field that the config names."""
 
 
-# A position (a byte offset in a text format, else a row number) and what stands there.
+# A position (a byte offset in a text format, or else a row number) and the record at it.
 Record = tuple[int, Mapping[str, Any] | BadRecord]
 
 
 class Batch(Protocol):
-    """Consecutive records of a file. Taken a field at a time, they cost a fraction of what they do one by one."""
+    """Consecutive records of a file. Converting them a field at a time is much faster than a record at a time."""
 
     @property
     def positions(self) -> Ints: ...
 
     def texts(self, field: str) -> list[bytes] | None:
-        """As UTF-8. None unless each record is sound, and holds a string under just that name."""
+        """Return the field of each record as UTF-8.
+
+        Return None unless every record is valid and holds a string under exactly that name.
+        """
 
     def values(self, field: str) -> list[Any] | None:
-        """What `lookup` gives for each record, with None for an absent field. It follows `texts`."""
+        """Return what `lookup` gives for each record, with None for an absent field. Call `texts` first."""
 
     def records(self) -> Iterator[Record]: ...
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a format is asked to read, with the source's settings and limits."""
+
     span: Span
     source: SourceConfig
     max_record_size: int
-    wanted: tuple[str, ...]  # fields; a format that stores columns apart reads only these
-    required: Mapping[str, str]  # field -> the setting that names it
+    wanted: tuple[str, ...]  # the fields that are used; a columnar format reads only these
+    required: Mapping[str, str]  # maps each field that must exist to the setting that names it
     warn: Callable[[str], None]
 
     def too_large(self) -> BadRecord:
@@ -100,27 +108,31 @@ ReadBatches = Callable[[IO[bytes], Request], Iterator[Batch | Record]]
 
 @dataclass(frozen=True)
 class Format:
+    """An input format. `registry` lists them all."""
+
     name: str
     suffixes: tuple[str, ...]
     read: Callable[[IO[bytes], Request], Iterator[Record]]
     is_text: bool = True  # `read` then gets UTF-8, whatever the file's compression and encoding
-    is_stream: bool = False  # it is not text, but may be compressed; `read` gets the unpacked bytes
-    splits: Callable[[SourceConfig], bool] = lambda source: False  # whether `read` honours a span's range
-    count_rows: Callable[[IO[bytes]], int] | None = None  # where the file's metadata tells
-    read_batches: ReadBatches | None = None  # the same records as `read`
+    is_stream: bool = False  # not text, but it may be compressed; `read` gets the decompressed bytes
+    splits: Callable[[SourceConfig], bool] = lambda source: False  # whether `read` can read a byte range of a file
+    count_rows: Callable[[IO[bytes]], int] | None = None  # for a format whose metadata holds the number of rows
+    read_batches: ReadBatches | None = None  # yields the same records as `read`, in batches
 
     @classmethod
     def of_batches(cls, name: str, suffixes: tuple[str, ...], read_batches: ReadBatches, **traits: Any) -> Self:
-        return cls(name, suffixes, functools.partial(_singly, read_batches), read_batches=read_batches, **traits)
+        """Define a format by its `read_batches` alone."""
+        return cls(name, suffixes, functools.partial(_one_by_one, read_batches), read_batches=read_batches, **traits)
 
 
-def _singly(read_batches: ReadBatches, stream: IO[bytes], request: Request) -> Iterator[Record]:
+def _one_by_one(read_batches: ReadBatches, stream: IO[bytes], request: Request) -> Iterator[Record]:
     for item in read_batches(stream, request):
         yield from (item,) if isinstance(item, tuple) else item.records()
-        del item  # a huge one must not stay in memory while the next is read
+        del item  # a huge record must not stay in memory while the next is read
 
 
 def invalid_text(error: UnicodeDecodeError) -> BadRecord:
+    """Return the fault of a record that can't be decoded."""
     if is_binary(error.object):
         return BadRecord("invalid_utf8", FULL_OF_NULS)
     return BadRecord(
@@ -131,13 +143,15 @@ def invalid_text(error: UnicodeDecodeError) -> BadRecord:
     )
 
 
+# Reading the lines of a byte range.
+
 _PIECE = 4 << 20
-_RUN = 1 << 17  # what its records are parsed into still fits the processor's cache
-_PART = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_RUN = 1 << 17  # bytes in a batch of lines; its parsed records still fit the processor's cache
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 
 
 def read_lines(stream: IO[bytes], start: int, end: int | None, limit: int) -> Iterator[tuple[int, bytes | None]]:
-    """Yield the offset and bytes of each line that starts in the range; None for a line of over `limit` bytes."""
+    """Yield the offset and bytes of each line that starts in the range. A line of over `limit` bytes is None."""
     stop = math.inf if end is None else end
     offset = _first_line(stream, start, stop)
     while offset < stop and (line := stream.readline(_PIECE)):
@@ -151,7 +165,7 @@ def read_lines(stream: IO[bytes], start: int, end: int | None, limit: int) -> It
 def read_runs(
     stream: IO[bytes], start: int, end: int | None, limit: int
 ) -> Iterator[tuple[int, list[bytes] | bytes | None]]:
-    """Like `read_lines`, but the whole lines that are already in the stream's buffer come as lists."""
+    """Read as `read_lines` does, but yield the complete lines that are already in the stream's buffer as lists."""
     stop = math.inf if end is None else end
     offset = _first_line(stream, start, stop)
     while offset < stop and (line := stream.readline(_PIECE)):
@@ -163,6 +177,7 @@ def read_runs(
 
 
 def _first_line(stream: IO[bytes], start: int, stop: float) -> int:
+    """Move to the first line that starts at or after `start`, and return its offset."""
     if not start:
         return 0
     stream.seek(start - 1)
@@ -172,7 +187,7 @@ def _first_line(stream: IO[bytes], start: int, stop: float) -> int:
 def _rest_of_line(
     stream: IO[bytes], line: bytes, offset: int, stop: float, limit: int
 ) -> Generator[tuple[int, bytes | None], None, int]:
-    """Yield the line that starts so, and return the next one's offset."""
+    """Yield the whole line that starts with the bytes `line`, and return the next line's offset."""
     pieces, size = [line], len(line)
     while size <= limit and not line.endswith(b"\n") and (line := stream.readline(_PIECE)):
         pieces.append(line)
@@ -184,10 +199,13 @@ def _rest_of_line(
 
 
 def split_line(line: bytes, *, keepends: bool) -> Iterable[bytes]:
-    """Split at carriage returns too. A file that has no other line end is one long line, whose parts come lazily."""
+    """Split a line at carriage returns too.
+
+    A file that has no other line ends arrives as one long line, which is split lazily to save memory.
+    """
     if len(line) < _PIECE or line.count(b"\r") < 2:
         return line.splitlines(keepends)
-    return (part[0] if keepends else part[0].rstrip(b"\r\n") for part in _PART.finditer(line))
+    return (match[0] if keepends else match[0].rstrip(b"\r\n") for match in _LINE.finditer(line))
 
 
 def _skip_line(stream: IO[bytes], offset: int, stop: float) -> int:
@@ -199,7 +217,7 @@ def _skip_line(stream: IO[bytes], offset: int, stop: float) -> int:
 
 
 def line_number(stream: IO[bytes], offset: int) -> int:
-    """The number of the line that holds a byte. It reads all before it, so it serves errors only."""
+    """Return the number of the line that holds a byte. This reads the file up to there, so use it only for errors."""
     number = 1
     while offset > 0 and (piece := stream.read(min(offset, _PIECE))):
         number += piece.count(b"\n")
@@ -207,37 +225,42 @@ def line_number(stream: IO[bytes], offset: int) -> int:
     return number
 
 
-BYTES_FOR_A_VALUE = 64  # of max_record_size
-FEWEST_REFUSED = 4_000_000  # what the default max_record_size allows; a lower one allows no less
+# A parsed value takes about 100 bytes of memory however short its text is, so a record's number of values is limited as
+# well as its size.
+
+BYTES_PER_VALUE = 64  # a record may have one value for every so many bytes of max_record_size
+VALUES_ALWAYS_ALLOWED = 4_000_000  # values; the default max_record_size allows this many, and so does a lower one
 _COUNT_PIECE = 1 << 18
 
 
 def most_values(request: Request) -> int:
-    return max(FEWEST_REFUSED, request.max_record_size // BYTES_FOR_A_VALUE)
+    """Return how many values a record may have."""
+    return max(VALUES_ALWAYS_ALLOWED, request.max_record_size // BYTES_PER_VALUE)
 
 
 def too_many_values(request: Request) -> BadRecord:
     return BadRecord(
         "too_large",
         f"holds a record of more than {most_values(request):,} values. If it is many documents, write one a line. "
-        f"If it is one, remove the fields that you don't need, or raise max_record_size by {BYTES_FOR_A_VALUE} bytes "
+        f"If it is one, remove the fields that you don't need, or raise max_record_size by {BYTES_PER_VALUE} bytes "
         "for each further value.",
     )
 
 
 def count_unquoted(content: bytes, marks: bytes, most: int, *, starts_quoted: bool = False) -> int:
-    """How often the marks stand outside double quotes. It stops counting past `most`."""
+    """Count the bytes of `marks` that stand outside double quotes. Counting stops once it is past `most`."""
     count, is_quoted = 0, starts_quoted
     for start in range(0, len(content), _COUNT_PIECE):
-        parts = content[start : start + _COUNT_PIECE].split(b'"')
-        unquoted = b"".join(parts[is_quoted::2])
+        pieces = content[start : start + _COUNT_PIECE].split(b'"')
+        unquoted = b"".join(pieces[is_quoted::2])
         count += len(unquoted) - len(unquoted.translate(None, marks))
-        is_quoted ^= len(parts) % 2 == 0
+        is_quoted ^= len(pieces) % 2 == 0
         if count > most:
             break
     return count
 
 
 def is_dense_json(content: bytes, request: Request) -> bool:
+    """Return whether JSON has too many values, without parsing it."""
     most = most_values(request)
     return count_unquoted(content.replace(rb"\\", b"").replace(rb"\"", b""), b",:[{", most) > most

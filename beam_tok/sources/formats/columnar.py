@@ -1,4 +1,4 @@
-"""Reading Parquet and Arrow IPC files."""
+"""Reading Parquet a row group at a time, and Arrow IPC in its file form (Feather) and its stream form."""
 
 import bisect
 import io
@@ -33,6 +33,7 @@ AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
 
 
 def wanted_columns(schema: pa.Schema, request: Request) -> list[str]:
+    """Return the columns to read. Raise an error if a required one is missing or ambiguous."""
     found = {field: match_top_level(field, tuple(schema.names)) for field in request.wanted}
     for field, setting in request.required.items():
         if found[field] is None:
@@ -46,7 +47,7 @@ def wanted_columns(schema: pa.Schema, request: Request) -> list[str]:
 
 
 def shared_size(column: pa.Array) -> int:
-    """The most bytes that a row may take from values that are stored once for many rows."""
+    """Estimate the most bytes that a row takes from values that many rows share, as in a dictionary."""
     if isinstance(column, pa.DictionaryArray):
         return _longest(column.dictionary)
     if isinstance(column, pa.RunEndEncodedArray):
@@ -61,7 +62,9 @@ def shared_size(column: pa.Array) -> int:
 
 
 def _longest(values: pa.Array) -> int:
-    if len(values) and values.type in (pa.string_view(), pa.binary_view()):  # a view is four numbers, its length first
+    """Return the size of the longest string in an array, or 0 if it holds no strings."""
+    # A view is four int32s, and the first is its length.
+    if len(values) and values.type in (pa.string_view(), pa.binary_view()):
         return int(np.frombuffer(values.buffers()[1], np.int32, 4 * len(values), 16 * values.offset)[::4].max())
     if values.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return pc.max(pc.binary_length(values)).as_py() or 0
@@ -77,6 +80,8 @@ def _rows_at_once(batch: pa.RecordBatch, request: Request) -> int:
 
 
 class _Rows:
+    """A `Batch` of Arrow rows."""
+
     def __init__(self, rows: pa.RecordBatch, first: int, request: Request) -> None:
         self._rows, self._first, self._request = rows, first, request
 
@@ -112,6 +117,7 @@ class _Rows:
 
 
 def batches_of(batch: pa.RecordBatch, first_row: int, request: Request) -> Iterator[Batch | Record]:
+    """Cut an Arrow batch into batches that are small enough to convert to Python objects."""
     step = _rows_at_once(batch, request)
     for start in range(0, len(batch), step):
         rows, first = batch.slice(start, step), first_row + start
@@ -119,7 +125,7 @@ def batches_of(batch: pa.RecordBatch, first_row: int, request: Request) -> Itera
 
 
 def _one_record(row: pa.RecordBatch, request: Request) -> dict[str, object] | BadRecord:
-    if row.nbytes > request.max_record_size and _plain(row).nbytes > request.max_record_size:
+    if row.nbytes > request.max_record_size and _decoded(row).nbytes > request.max_record_size:
         return request.too_large()
     try:
         return dict(row.to_pylist()[0])
@@ -129,24 +135,26 @@ def _one_record(row: pa.RecordBatch, request: Request) -> dict[str, object] | Ba
         return BadRecord("wrong_type", f"holds a value that can't be read ({error}). Write the file again.")
 
 
-def _plain(row: pa.RecordBatch) -> pa.RecordBatch:
-    """A row of a dictionary column carries the whole dictionary, which is not its own size."""
+def _decoded(row: pa.RecordBatch) -> pa.RecordBatch:
+    """Decode a row's dictionary columns, so that its size doesn't include the whole dictionary."""
     columns = [column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in row.columns]
     return pa.record_batch(columns, names=row.schema.names)
 
 
+# Parquet.
+
 _BATCH_BYTES = 2 << 20
 _WORST_BATCH_BYTES = 128 << 20
-_FEW_ROWS = 2048  # in such a group, batches that allow for the worst are still large enough to be fast
+_FEW_ROWS = 2048  # in a row group this small, batches sized for the worst case are still fast enough
 _ROWS_OF_UNKNOWN_SIZE = 16
 _MANY_GROUPS = 100
 _FOOTERS_KEPT = 2
-_MARK = b"PAR1"
+_PARQUET_MAGIC = b"PAR1"
 
 
 class _Footer(NamedTuple):
     metadata: pq.FileMetaData
-    starts: list[int]  # of the row groups, in bytes
+    starts: list[int]  # the approximate byte offset of each row group
     first_rows: list[int]
 
 
@@ -155,9 +163,9 @@ _footers_lock = threading.Lock()
 
 
 def _read_footer(stream: IO[bytes], file: File) -> _Footer:
-    """A row group's start goes by its share of the data.
+    """Parse a Parquet footer, and estimate where each row group starts from its share of the data.
 
-    The true offsets are in the columns' metadata, and Arrow aborts the process when asked for a damaged one.
+    The true offsets are in the columns' metadata, but Arrow aborts the process when it is asked for a damaged one.
     """
     metadata = open_parquet(stream).metadata
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
@@ -168,26 +176,27 @@ def _read_footer(stream: IO[bytes], file: File) -> _Footer:
 
 
 def _footer_bytes(stream: IO[bytes], size: int) -> bytes:
-    """Return the footer with its length and the closing mark, or nothing if the file doesn't end like Parquet."""
+    """Return the footer with its length and closing magic bytes, or b"" if the file doesn't end like Parquet."""
     stream.seek(max(size - 8, 0))
     end = stream.read(8)
     length = int.from_bytes(end[:4], "little") + 8
-    if end[4:] != _MARK or length > size:
+    if end[4:] != _PARQUET_MAGIC or length > size:
         return b""
     stream.seek(size - length)
     return stream.read(length)
 
 
 def _footer(stream: IO[bytes], file: File) -> _Footer:
-    """Each of a file's units needs its footer, and both grow with the file. So a long one is parsed once.
+    """Return a file's parsed footer, from a cache if it is long.
 
-    A local one is still read each time, since the file may have been replaced by one of the same size and time.
+    Each unit of a file needs the footer, and both their number and its size grow with the file. A local file's footer
+    is still read each time for the cache key, since the file may have been replaced by one of the same size and time.
     """
     stored = _footer_bytes(stream, file.size) if is_local(file.path) and not file.within else b""
     key = file, xxhash.xxh3_128_digest(stored)
     if footer := _footers.get(key):
         return footer
-    footer = _read_footer(io.BytesIO(_MARK + stored) if stored else stream, file)
+    footer = _read_footer(io.BytesIO(_PARQUET_MAGIC + stored) if stored else stream, file)
     if len(footer.starts) >= _MANY_GROUPS and (file.version or file.path.startswith("hf://")):
         with _footers_lock:
             _footers[key] = footer
@@ -197,6 +206,7 @@ def _footer(stream: IO[bytes], file: File) -> _Footer:
 
 
 def read_parquet_batches(stream: IO[bytes], request: Request) -> Iterator[Batch | Record]:
+    """Read the row groups that start in the span."""
     span = request.span
     metadata, starts, first_rows = _footer(stream, span.file)
     columns = wanted_columns(open_parquet(stream, metadata).schema_arrow, request)
@@ -212,7 +222,10 @@ def read_parquet_batches(stream: IO[bytes], request: Request) -> Iterator[Batch 
 
 
 def _batch_rows(stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[str]) -> int:
-    """A group's stated size counts a repeated value once, so each of its rows may be as large as all of it."""
+    """Choose how many rows of a row group to decode at a time, so that memory stays bounded.
+
+    A group's stated size counts a repeated value once, so in the worst case each row is as large as the whole group.
+    """
     group = metadata.row_group(index)
     size = max(group.total_byte_size, 1)
     usual = min(ROWS_AT_ONCE, group.num_rows, _BATCH_BYTES * group.num_rows // size)
@@ -224,11 +237,14 @@ def _batch_rows(stream: IO[bytes], metadata: pq.FileMetaData, index: int, column
 
 
 def _repeated_size(stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[str]) -> int | None:
-    """The most that a row can take from the group's dictionaries, which come whole with its first row."""
+    """Return the most bytes that a row can take from the group's dictionaries, or None if that can't be found out.
+
+    Reading the first row loads the whole dictionaries.
+    """
     encoded = open_parquet(stream, metadata, dictionaries=range(metadata.num_columns))
     try:
         first = next(encoded.iter_batches(1, [index], columns, use_threads=False), None)
-    except OSError:  # Arrow can't read delta encodings so. Damage shows again in the real read
+    except OSError:  # Arrow can't read delta encodings as dictionaries; real damage is reported by the later read
         return None
     return None if first is None else sum(map(shared_size, first.columns))
 
@@ -248,11 +264,13 @@ PARQUET = Format.of_batches(
 )
 
 
-_FILE_MAGIC = b"ARROW1"
+# Arrow IPC.
+
+_ARROW_FILE_MAGIC = b"ARROW1"
 
 
 def read_arrow_batches(stream: IO[bytes], request: Request) -> Iterator[Batch | Record]:
-    is_file_form = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
+    is_file_form = stream.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC
     stream.seek(0)
     reader = pa.ipc.open_file(stream) if is_file_form else pa.ipc.open_stream(stream)
     columns = wanted_columns(reader.schema, request)
@@ -265,7 +283,7 @@ def read_arrow_batches(stream: IO[bytes], request: Request) -> Iterator[Batch | 
 
 
 def _check_offsets(batch: pa.RecordBatch) -> None:
-    """Arrow trusts the offsets in a file, and damaged ones would crash the process."""
+    """Validate a batch. Arrow trusts the offsets in a file, and damaged ones would crash the process."""
     for column in batch.columns:
         as_bytes = AS_BYTES.get(column.type)
         column.validate()

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from beam_tok.sources.fields import match_key, missing_field, missing_text, partition_of, text_fields
 from beam_tok.sources.formats.base import (
-    FEWEST_REFUSED,
+    VALUES_ALWAYS_ALLOWED,
     BadFile,
     BadLayout,
     BadRecord,
@@ -26,9 +26,10 @@ from beam_tok.sources.formats.base import (
 
 
 class Escapes:
-    """As Spark writes them: before a quote, and inside quotes before themselves. C:\\dir keeps its backslash.
+    """Prepares lines with an escape character for the csv module, which drops every escape character that it meets.
 
-    Without quotes, they also stand before a delimiter or a line end.
+    As in Spark's output, the character escapes a quote, and inside quotes also itself. With `quotes: false` it also
+    escapes a delimiter or a line end. Anywhere else it is doubled, so that C:\\dir keeps its backslash.
     """
 
     def __init__(self, escape: str, delimiter: str, *, quotes: bool) -> None:
@@ -42,27 +43,32 @@ class Escapes:
     def _doubled_if_alone(self, match: re.Match[str]) -> str:
         return match[0] if len(match[0]) > 1 else 2 * self._escape
 
-    def _part(self, match: re.Match[str]) -> str:
+    def _protected(self, match: re.Match[str]) -> str:
         return self._in_cell.sub(self._doubled_if_alone, match[1]) if match[1] else self._doubled_if_alone(match)
 
     def protect(self, line: str, *, starts_row: bool) -> str:
+        """Double the escape characters that escape nothing. A line that doesn't start a row starts inside quotes."""
         if self._escape not in line:
             return line
         if not self._quotes:
             return self._in_cell.sub(self._doubled_if_alone, line)
-        return self._in_line.sub(self._part, line) if starts_row else self._in_line.sub(self._part, f'"{line}')[1:]
+        return (
+            self._in_line.sub(self._protected, line)
+            if starts_row
+            else self._in_line.sub(self._protected, f'"{line}')[1:]
+        )
 
 
 HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 1 << 20
-_BACKSLASH = ord("\\")  # far quicker to look for than two bytes
+_BACKSLASH = ord("\\")  # searching for one byte is much faster than searching for two
 _PLAIN_QUOTES = "If quotes are plain text here, set quotes: false."
 _ESCAPED_QUOTES = "It has \\\" for a quote, as Spark writes by default. Set escape: '\\'."
 
 
 class _Lines:
-    """Feeds the csv module, keeping track of where the current row starts and what is wrong with its bytes."""
+    """Feeds lines to the csv module, and tracks where the current row starts and what is wrong with its bytes."""
 
     def __init__(self, stream: IO[bytes], request: Request) -> None:
         self._request = request
@@ -71,16 +77,16 @@ class _Lines:
         self._cells = 0
         self.undecodable: UnicodeDecodeError | None = None
         self.escapes_quotes = False
-        self.delimiter = ""  # once the header has shown it
+        self.delimiter = ""  # set once the header is found
         self.escapes: Escapes | None = None
 
     def _split(self, stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         for offset, line in read_lines(stream, 0, None, self._request.max_record_size):
             if line is None:
                 raise self._too_large(offset)
-            for part in split_line(line, keepends=True):
-                yield offset, part
-                offset += len(part)
+            for own_line in split_line(line, keepends=True):
+                yield offset, own_line
+                offset += len(own_line)
 
     def _too_large(self, offset: int) -> BadFile:
         return BadFile(f"at byte {offset:,} {self._request.too_large().problem} A stray quote can cause this too.")
@@ -94,7 +100,10 @@ class _Lines:
         self._cells, self.escapes_quotes = 0, False
 
     def _count_cells(self, line: bytes, *, is_first: bool) -> None:
-        """A row goes on to another line only inside quotes."""
+        """Add a line's cells to the row's count, and enforce the limit.
+
+        Any line but a row's first starts inside quotes.
+        """
         most, mark = most_values(self._request), self.delimiter.encode()[-1:]
         if escape := (self._request.source.escape or "").encode():
             line = line.replace(2 * escape, b"").replace(escape + b'"', b"")
@@ -115,7 +124,7 @@ class _Lines:
         size = offset + len(line) - self._start
         if size > self._request.max_record_size:
             raise self._too_large(self._start)
-        if size > FEWEST_REFUSED and self.delimiter:
+        if size > VALUES_ALWAYS_ALLOWED and self.delimiter:
             self._count_cells(line, is_first=offset == self._start)
         if _BACKSLASH in line and b'\\"' in line:
             self.escapes_quotes = self._request.source.quotes and not self._request.source.escape
@@ -128,7 +137,7 @@ class _Lines:
 
 
 def _dialect(line: str, delimiter: str, request: Request) -> dict[str, Any]:
-    """If the header has a space after each delimiter, such a space is no part of a cell."""
+    """Return the options for `csv.reader`. If the header has a space after each delimiter, such spaces are skipped."""
     return {
         "delimiter": delimiter,
         "quoting": csv.QUOTE_MINIMAL if request.source.quotes else csv.QUOTE_NONE,
@@ -136,22 +145,31 @@ def _dialect(line: str, delimiter: str, request: Request) -> dict[str, Any]:
     }
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def _check_above(above: list[str], header: list[str], dialect: dict[str, Any], request: Request) -> None:
-    """A full row above is the real header, and the row that was taken for it merely holds the field's name."""
+    """Check the lines above the row that was taken for the header, and warn that they are skipped.
+
+    If one of them has as many cells, it is the real header, and the later row merely has the field's name as a value.
+    """
     for line in above:
         cells = next(csv.reader([line], **dialect))
-        if _filled(cells) == _filled(header) > 1 and _dialect(line, dialect["delimiter"], request) == dialect:
+        if (
+            _count_filled(cells) == _count_filled(header) > 1
+            and _dialect(line, dialect["delimiter"], request) == dialect
+        ):
             problem = missing_text(request.source, cells)
             raise MissingField(f"{problem} If that line is a title and not the header, remove it.")
     request.warn(f"{request.span.file.path}: passed over {len(above)} line(s) above the header.")
 
 
 def _find_header(lines: _Lines, request: Request) -> tuple[list[str], dict[str, Any]] | None:
-    """The header is the first row that names the text field; the delimiter is the one that shows it."""
+    """Return the header and its dialect, or None for an empty file.
+
+    The header is the first row that has the text field as a cell, with any of the usual delimiters.
+    """
     usual = "\t" if request.span.file.format == "tsv" else ","
     delimiters = request.source.delimiter or usual + _DELIMITERS
     above: list[tuple[str, list[str]]] = []
@@ -167,12 +185,12 @@ def _find_header(lines: _Lines, request: Request) -> tuple[list[str], dict[str, 
                 if above:
                     _check_above([line for line, _ in above], cells, dialect, request)
                 return cells, dialect
-        if _filled(readings[0][0]):
+        if _count_filled(readings[0][0]):
             above.append((line, readings[0][0]))
     if lines.undecodable:
         raise BadFile(invalid_text(lines.undecodable).problem)
     if above:
-        likeliest = max((cells for _, cells in above[:5]), key=_filled)
+        likeliest = max((cells for _, cells in above[:5]), key=_count_filled)
         raise MissingField(missing_text(request.source, likeliest))
     if next(lines, None) is not None:
         raise BadFile(f"has no header in its first {HEADER_WITHIN} lines. Remove the empty lines at its start.")
@@ -203,7 +221,7 @@ def _record(cells: list[str], header: list[str], width: int, lines: _Lines) -> d
 
 def _bad_quotes(error: csv.Error, lines: _Lines, taken: int) -> BadRecord:
     problem = f"has a stray or unclosed quote ({error}). {_ESCAPED_QUOTES if lines.escapes_quotes else _PLAIN_QUOTES}"
-    if "end of data" in str(error):  # it swallowed all later rows, so skipping would lose them uncounted
+    if "end of data" in str(error):  # the quote took in all later rows, so skipping would lose them uncounted
         raise BadFile(f"at byte {lines.start:,} {problem} If the file is cut, fetch it again.") from None
     if taken > 1:
         return BadLayout("invalid_quotes", f"{problem} The quote takes in {taken:,} lines.")
@@ -211,7 +229,7 @@ def _bad_quotes(error: csv.Error, lines: _Lines, taken: int) -> BadRecord:
 
 
 def _joins_rows(cells: list[str]) -> bool:
-    """Whether each line of a TSV row would be a whole row, had its quotes been read as text."""
+    """Return whether each line of a TSV row would be a whole row if its quotes were read as plain text."""
     return all(line.count("\t") == len(cells) - 1 for line in "\t".join(cells).split("\n") if line.strip())
 
 

@@ -1,4 +1,4 @@
-"""Reading JSON Lines, and .json files that hold an array of objects or several indented objects."""
+"""Reading JSON Lines, and .json files, which may hold an array of objects, indented objects or JSON Lines."""
 
 import io
 import itertools
@@ -19,6 +19,8 @@ from beam_tok.sources.streams import with_head
 
 
 class _Lines:
+    """A `Batch` of consecutive JSON lines."""
+
     def __init__(self, offset: int, lines: list[bytes], request: Request) -> None:
         self._offset, self._lines, self._request = offset, lines, request
         self._objects: list[dict[str, Any]] = []
@@ -82,6 +84,7 @@ def _parse(content: bytes | None, request: Request) -> dict[str, Any] | BadRecor
 
 
 def _read_objects(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    """Read a sequence of objects or arrays of objects, one object at a time."""
     scanner = Scanner(stream, request.max_record_size)
     in_array = False
     while byte := scanner.peek():
@@ -102,6 +105,7 @@ def _read_objects(stream: IO[bytes], request: Request) -> Iterator[Record]:
 
 
 def _holds_lines(head: bytes) -> bool:
+    """Return whether a .json file that starts with these bytes is JSON Lines."""
     first, newline, _ = head.removeprefix(BOM_UTF8).lstrip().partition(b"\n")
     is_cut = not newline and len(head) == _CHUNK
     return first.startswith(b"{") and b"\r" not in first.rstrip() and (is_cut or first.rstrip().endswith(b"}"))
@@ -119,7 +123,7 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     if request.source.records:
         return json_parser.read(stream, request)
     head = stream.read(_CHUNK)
-    if request.span.start:  # only lines can be read from the middle; otherwise the first span reads everything
+    if request.span.start:  # only JSON Lines can be split; for other layouts the first span reads the whole file
         return JSONL.read(stream, request) if _holds_lines(head) else iter(())
     whole = io.BufferedReader(with_head(head, stream), _CHUNK)
     records = JSONL.read(whole, request) if _holds_lines(head) else _read_objects(whole, request)

@@ -15,7 +15,7 @@ import pydantic_core
 from beam_tok.errors import listed
 from beam_tok.sources.fields import is_numbered, lookup, match_top_level, missing_field, text_fields
 from beam_tok.sources.formats.base import (
-    FEWEST_REFUSED,
+    VALUES_ALWAYS_ALLOWED,
     BadFile,
     BadLayout,
     BadRecord,
@@ -33,7 +33,8 @@ TOO_DEEP = f"nests more than {MAX_DEPTH} levels deep. Flatten the record."
 
 
 def parse_object(content: bytes, request: Request) -> dict[str, Any] | BadRecord:
-    if len(content) > FEWEST_REFUSED and is_dense_json(content, request):
+    """Parse one record. A fault is returned, not raised."""
+    if len(content) > VALUES_ALWAYS_ALLOWED and is_dense_json(content, request):
         return too_many_values(request)
     try:
         record = orjson.loads(content)
@@ -42,14 +43,15 @@ def parse_object(content: bytes, request: Request) -> dict[str, Any] | BadRecord
     if type(record) is not dict:
         return not_an_object(record)
     field = request.source.id_field or "id"
-    if type(lookup(record, field) if "." in field else record.get(field)) is float:  # orjson rounds past 64 bits
+    # Orjson rounds integers of over 64 bits.
+    if type(lookup(record, field) if "." in field else record.get(field)) is float:
         exact = _parse_exactly(content, "")
         return record if isinstance(exact, BadRecord) else exact
     return record
 
 
 def _parse_exactly(content: bytes, complaint: str) -> dict[str, Any] | BadRecord:
-    """Slower, but takes the NaN and Infinity that Python and pandas write, and whole numbers of any size."""
+    """Parse with a slower parser that accepts integers of any size, and the NaN and Infinity that pandas writes."""
     try:
         record = pydantic_core.from_json(content.removeprefix(BOM_UTF8), cache_strings=False)
     except ValueError:
@@ -58,6 +60,7 @@ def _parse_exactly(content: bytes, complaint: str) -> dict[str, Any] | BadRecord
 
 
 def _diagnose(content: bytes, complaint: str) -> BadRecord:
+    """Return the fault of content that neither parser accepts. `complaint` is orjson's message."""
     try:
         content.decode()
     except UnicodeDecodeError as error:
@@ -84,13 +87,18 @@ def not_an_object(value: Any) -> BadRecord:
 
 
 def partial_value(start: bytes) -> Any:
-    """As much of the first value as its start shows, or None. Only its shape is exact, so bad text doesn't hide it."""
+    """Parse as much of a value as its first bytes hold, or return None.
+
+    Invalid text is replaced so that it doesn't hide the value's shape. Only that shape is exact.
+    """
     try:
         text = start.decode("utf-8-sig", "replace").replace("\\ud", "\\u0").replace("\\uD", "\\u0")
         return pydantic_core.from_json(text, allow_partial="trailing-strings")
     except ValueError:
         return None
 
+
+# Scanning JSON that is not one record a line.
 
 _CHUNK = 1 << 20
 _LONGEST_LITERAL = 1000
@@ -102,12 +110,12 @@ _SEPARATORS = re.compile(rb"[\s,]*+")
 
 
 class Scanner:
-    """Finds where each value ends, holding one at a time. A parser then reads it."""
+    """Moves through JSON of any size and finds where each value ends, with at most one value in memory."""
 
     def __init__(self, stream: IO[bytes], limit: int) -> None:
         self._stream, self._limit = stream, limit
         self._buffer = bytearray(stream.read(_CHUNK))
-        self._offset = 0  # of the buffer, in the file
+        self._offset = 0  # the buffer's offset in the file
         self._at = len(BOM_UTF8) if self._buffer.startswith(BOM_UTF8) else 0
         self._keep_from: int | None = None
 
@@ -125,11 +133,12 @@ class Scanner:
         return bool(chunk)
 
     def _skip(self, pattern: re.Pattern[bytes]) -> bytes:
-        """Move past what matches, and return the next byte; nothing at the end of the buffer."""
+        """Move past what the pattern matches, and return the next byte, or b"" at the end of the buffer."""
         self._at = pattern.match(self._buffer, self._at).end()  # type: ignore[union-attr]  # it can match nothing
         return bytes(self._buffer[self._at : self._at + 1])
 
     def peek(self) -> bytes:
+        """Move past white space and commas, and return the next byte, or b"" at the end of the file."""
         while not (byte := self._skip(_SEPARATORS)) and self._refill():
             pass
         return byte
@@ -142,7 +151,7 @@ class Scanner:
             pass
 
     def pass_value(self, *, keeps: bool = True) -> Iterator[bytes | None]:
-        """Yield the bytes of an object, array or string, or None as soon as it proves too large; then move past it."""
+        """Move past an object, array or string. Yield its bytes, or None as soon as it proves too large."""
         start = self.position
         self._keep_from = start if keeps else None
         in_string = self._buffer[self._at] == ord('"')
@@ -187,11 +196,11 @@ class Scanner:
         return bytes(self._buffer[self._at : self._at + size])
 
     def start_of_value(self, size: int) -> bytes:
-        """The next object or array, or `size` bytes of it, without moving on."""
+        """Return the next object or array, or its first `size` bytes, without moving past it."""
         self._fill(size)
         end, stop, depth = self._at, min(self._at + size, len(self._buffer)), 0
         while (passed := _UP_TO_A_BRACKET.match(self._buffer, end, stop)) and (end := passed.end()) < stop:
-            if self._buffer[end] == ord('"'):  # a string that is cut
+            if self._buffer[end] == ord('"'):  # this string continues past `stop`
                 break
             depth += 1 if self._buffer[end] in b"{[" else -1
             end += 1
@@ -200,7 +209,7 @@ class Scanner:
         return self._ahead(size)
 
     def value(self) -> bytes | None:
-        """Move past the next value, and return it unless it is too large."""
+        """Move past the next value, and return its bytes, or None if it is too large."""
         if self.peek() in (b"{", b"[", b'"'):
             (content,) = self.pass_value()
             return content
@@ -217,7 +226,10 @@ class Scanner:
             self.value()
 
     def entries(self) -> Iterator[str | None]:
-        """Stop before each value of an object or array, with its key if it has one. The caller moves past it."""
+        """Yield before each value of an object or array, with its key if it has one.
+
+        The caller must move past the value.
+        """
         closing = b"}" if self.peek() == b"{" else b"]"
         self.step()
         while self.peek() != closing:
@@ -242,16 +254,19 @@ class Scanner:
         return key
 
 
-_EACH_STRING = "*"  # as the text field
+# Records that are nested inside JSON values.
+
+_EACH_STRING = "*"  # as text_field, this makes a document of each string in an object
 _DEEPEST = 100  # levels above the records
-_NAMES_KEPT = 100  # for a message
-_GLANCE = 1 << 18
+_NAMES_KEPT = 100  # keys that are remembered for an error message
+_HEAD_SIZE = 1 << 18
 _SPOOL_IN_MEMORY = 1 << 20
 
-_Cell = tuple[int, str | None, bytes | None]  # its position, its row's key, and its JSON unless that is too large
+_Cell = tuple[int, str | None, bytes | None]  # the position, the row's key, and the JSON (None if it is too large)
 
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    """Read the records at the paths in the source's `records`."""
     scanner = Scanner(stream, request.max_record_size)
     paths = [path.strip(".") for path in request.source.records]
     is_first = True
@@ -263,19 +278,19 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
 
 
 def _below(path: str, key: str) -> str | None:
-    """The rest of a path that starts with the key, which may have dots of its own."""
+    """Return the rest of a path that starts with the key, or None if it doesn't. The key may contain dots."""
     return path[len(key) + 1 :] if f"{path}.".startswith(f"{key}.") else None
 
 
 class _Walk:
-    """Through one value at the top of a file."""
+    """A walk through one top-level value of a file, to the records in it."""
 
     def __init__(self, scanner: Scanner, request: Request, is_first: bool) -> None:
         self._scanner, self._request, self._is_first = scanner, request, is_first
         self._text = text_fields(request.source)
 
     def follow(self, paths: list[str], depth: int, names: list[str] | None) -> Iterator[Record]:
-        """`names` are those of a table's columns, where they stand beside its rows."""
+        """Yield the records at the paths below the next value. `names` are a table's column names, if it lists them."""
         scanner = self._scanner
         byte, position = scanner.peek(), scanner.position
         if depth > _DEEPEST:
@@ -286,7 +301,7 @@ class _Walk:
                 yield position, BadRecord("wrong_type", problem)
         elif "" in paths:
             yield from self._rows(names) if byte == b"[" else self._in_object()
-        elif byte == b"[":  # a key leads through it to each item's own
+        elif byte == b"[":  # a key in a path applies to each item of an array
             rests = [path if (rest := _below(path, "*")) is None else rest for path in paths]
             for _ in scanner.entries():
                 yield from self.follow(rests, depth + 1, None)
@@ -301,11 +316,11 @@ class _Walk:
         for key in map(str, scanner.entries()):
             keys += [key] if len(keys) < _NAMES_KEPT else []
             missing = [path for path in missing if _below(path, key) is None]
-            steps = (key, "*") if scanner.peek() in (b"{", b"[") else (key,)  # * passes over a version and the like
+            steps = (key, "*") if scanner.peek() in (b"{", b"[") else (key,)  # * skips plain values, such as a version
             if rests := [rest for path in paths for step in steps if (rest := _below(path, step)) is not None]:
                 yield from self.follow(list(dict.fromkeys(rests)), depth + 1, names)
             elif key == "columns" and scanner.peek() == b"[":
-                names = list(map(str, partial_value((scanner.value() or b"")[:_GLANCE]) or ()))
+                names = list(map(str, partial_value((scanner.value() or b"")[:_HEAD_SIZE]) or ()))
             else:
                 if is_top and len(keys) < _NAMES_KEPT:
                     self._warn_of_records_in(key)
@@ -317,16 +332,18 @@ class _Walk:
             yield position, BadRecord("missing_field", problem)
 
     def _warn_of_records_in(self, key: str) -> None:
-        items = partial_value(self._scanner.start_of_value(_GLANCE)) if self._scanner.peek() == b"[" else None
+        items = partial_value(self._scanner.start_of_value(_HEAD_SIZE)) if self._scanner.peek() == b"[" else None
         if items and self._has_text(items[0]):
             path = self._request.span.file.path
             self._request.warn(f'{path} also has records in "{key}". To read them too, add it to records.')
 
     def _rows(self, names: list[str] | None) -> Iterator[Record]:
+        """Yield each entry of an array or an object as a record. A key that isn't a number is the default id."""
         scanner = self._scanner
         for key in scanner.entries():
             position = scanner.position
-            if key in self._text and scanner.peek() == b'"':  # it lay too far on to be seen at a glance
+            # The field lay beyond the bytes that `_in_object` examined.
+            if key in self._text and scanner.peek() == b'"':
                 raise BadFile(
                     f'has the field "{key}" at byte {position:,}, in an object that was taken for many records. '
                     "Put that field first in its record, or write one record a line and remove records."
@@ -337,6 +354,7 @@ class _Walk:
             yield position, record
 
     def _row(self, content: bytes | None, names: list[str] | None) -> dict[str, Any] | BadRecord:
+        """Parse a row, which is an object, a string or a list of cells."""
         if content is None:
             return self._request.too_large()
         if content.startswith(b"{"):
@@ -356,10 +374,13 @@ class _Walk:
         return isinstance(value, dict) and any(match_top_level(field, tuple(value)) for field in self._text)
 
     def _in_object(self) -> Iterator[Record]:
-        """It is one record, or has records under their keys, or columns under their names. The text field tells."""
-        head = self._scanner.start_of_value(_GLANCE)
-        is_sound = (start := partial_value(head)) is not None
-        while start is None:  # what comes before a fault still shows the shape
+        """Read an object that is one record, records under their keys, or columns under their names.
+
+        The place of the text field in the object's first bytes decides which.
+        """
+        head = self._scanner.start_of_value(_HEAD_SIZE)
+        is_valid = (start := partial_value(head)) is not None
+        while start is None:  # the bytes before a syntax error still show the shape
             head = head[: len(head) * 3 // 4]
             start = partial_value(head) if head else {}
         first = next(iter(start.values()), None)
@@ -371,11 +392,15 @@ class _Walk:
             return self._columns(list(first) if isinstance(first, dict) and not is_numbered(first) else [])
         if _EACH_STRING in self._text:
             return self._rows(None)
-        is_of_strings = is_sound and len(start) > 1 and all(type(value) is str for value in start.values())
+        is_of_strings = is_valid and len(start) > 1 and all(type(value) is str for value in start.values())
         return self._one_record(list(start) if is_of_strings and self._request.span.file.format == "json" else None)
 
     def _one_record(self, string_keys: list[str] | None = None) -> Iterator[Record]:
-        """An object of strings may be a record with another text field, or texts under their ids. Only a user knows."""
+        """Yield the object as one record. `string_keys` are its keys, if all its values are strings.
+
+        Without the text field, such an object may be a record with another text field, or texts under their ids. Only
+        the user knows, so the error offers both fixes.
+        """
         position, record = self._scanner.position, self._row(self._scanner.value(), None)
         is_textless = record.reason == "too_large" if isinstance(record, BadRecord) else not self._has_text(record)
         if string_keys and is_textless and self._is_first:
@@ -385,9 +410,11 @@ class _Walk:
         yield position, record
 
     def _columns(self, inner: list[str]) -> Iterator[Record]:
-        """A row's cells lie far apart, and the stream may not seek. So the wanted columns wait in temporary files.
+        """Yield the rows of a table that is stored column by column.
 
-        `inner` are the keys in the first. With a wrong text field, they may as well be the fields of a record.
+        A row's cells lie far apart and the stream may not seek, so the wanted columns are spooled to temporary files.
+        `inner` are the keys in the first column. If the text field is wrong, they may really be the fields of a record,
+        so the error lists them.
         """
         scanner, request = self._scanner, self._request
         found: list[str] = []

@@ -1,4 +1,7 @@
-"""Reading plain text, in which a document is a file, a line, a paragraph or the text between separators."""
+"""Reading plain text, in which a document is a file, a line, a paragraph or the text between separators.
+
+Every kind of line end becomes a newline.
+"""
 
 import math
 import re
@@ -15,11 +18,15 @@ _LINE_END = rb"(?:\r\n?+|\n(?<!\r\n))"
 
 
 def _pattern(separator: str) -> re.Pattern[bytes]:
+    """Return a pattern for the separator, in which a line end matches any kind of line end."""
     return re.compile(_LINE_END.join(map(re.escape, re.split(rb"\r\n?|\n", separator.encode()))))
 
 
-def _is_sure(match: re.Match[bytes], reach: int) -> bool:
-    """Whether no other match overlaps its start, as in a row of dashes. Then every search finds it."""
+def _is_unambiguous(match: re.Match[bytes], reach: int) -> bool:
+    """Return whether no earlier match overlaps this one, as can happen in a row of dashes.
+
+    A search then finds this match wherever it starts, so two spans agree on it as their boundary.
+    """
     before = (match.re.match(match.string, at) for at in range(match.start() - 1, max(match.start() - reach, -1), -1))
     return not any(other and other.end() > match.start() for other in before)
 
@@ -27,28 +34,29 @@ def _is_sure(match: re.Match[bytes], reach: int) -> bool:
 def read_pieces(
     stream: IO[bytes], separator: str, start: int, end: int | None, limit: int
 ) -> Iterator[tuple[int, bytes | None]]:
-    """Yield the offset and bytes of each piece; None for one of over `limit` bytes.
+    """Split a byte range at a separator as `str.split` would, with one piece in memory at a time.
 
-    A range owns what lies between the first sure separator from its start on and the first from its end on.
+    Yield the offset and bytes of each piece; a piece of over `limit` bytes is None. A range owns the text from the
+    first unambiguous separator at or after its start to the first one at or after its end.
     """
     pattern, stop = _pattern(separator), math.inf if end is None else end
     reach = 2 * len(separator.encode()) + 1  # more than the longest match
-    buffer, base = bytearray(), max(start - reach, 0)  # base is the buffer's offset, and the others are the file's
+    buffer, base = bytearray(), max(start - reach, 0)  # all positions are file offsets; base is the buffer's
     if base:
         stream.seek(base)
     searched, owns, has_more = base, not start, True
-    piece = None if start else 0  # where the one that is being kept starts
+    piece = None if start else 0  # the start of the piece that is being collected
     while has_more:
         chunk = stream.read(_CHUNK)
         buffer += chunk
         has_more = bool(chunk)
-        settled = base + len(buffer) - (reach if has_more else 0)  # a match that starts later may be cut
+        settled = base + len(buffer) - (reach if has_more else 0)  # a later match may continue past the buffer
         while (match := pattern.search(buffer, searched - base)) and (at := base + match.start()) < settled:
             if piece is not None:
                 yield piece, bytes(buffer[piece - base : at - base]) if at - piece <= limit else None
-            if at >= stop and (not owns or _is_sure(match, reach)):
+            if at >= stop and (not owns or _is_unambiguous(match, reach)):
                 return
-            owns = owns or (at >= start and _is_sure(match, reach))
+            owns = owns or (at >= start and _is_unambiguous(match, reach))
             searched = base + match.end()
             piece = searched if owns else None
         searched = max(searched, settled)
@@ -86,15 +94,18 @@ def _read_file(stream: IO[bytes], request: Request) -> Iterator[Record]:
 
 
 def _lines(stream: IO[bytes], request: Request, end: int | None) -> Iterator[tuple[int, int, bytes | None]]:
-    """Yield each line without its end, after the offset that decides its span and its own offset."""
+    """Yield the offset of each newline-ended line, and the offset and content of each line within it.
+
+    The two offsets differ only where lines end in a carriage return alone. The first decides which span owns the line.
+    """
     for offset, line in read_lines(stream, request.span.start, end, request.max_record_size):
         if line is None:
             yield offset, offset, None
             continue
         position = offset
-        for part in split_line(line, keepends=False):
-            yield offset, position, part
-            position += len(part) + 1
+        for content in split_line(line, keepends=False):
+            yield offset, position, content
+            position += len(content) + 1
 
 
 def _read_lines(stream: IO[bytes], request: Request) -> Iterator[Record]:
@@ -106,7 +117,7 @@ def _read_lines(stream: IO[bytes], request: Request) -> Iterator[Record]:
 
 
 def _read_paragraphs(stream: IO[bytes], request: Request) -> Iterator[Record]:
-    """A span owns the paragraphs that follow the blank lines that start in it."""
+    """Read paragraphs. A span owns each paragraph that follows a blank line that starts in the span."""
     end = request.span.end or math.inf
     owned = request.span.start == 0
     paragraph, start = bytearray(), 0
@@ -132,7 +143,7 @@ def _read_paragraphs(stream: IO[bytes], request: Request) -> Iterator[Record]:
 
 
 def _read_separated(stream: IO[bytes], request: Request, separator: str) -> Iterator[Record]:
-    """The line ends on both sides of a separator belong to it."""
+    """Read the text between separators, without the line ends next to a separator."""
     span, field = request.span, request.source.text_field[0]
     for offset, piece in read_pieces(stream, separator, span.start, span.end, request.max_record_size):
         if piece is None:

@@ -1,4 +1,7 @@
-"""Reading web pages from HTML files, and crawls from WARC and WET files."""
+"""Reading web pages from HTML files, and crawls from WARC and WET files.
+
+A page's text is still markup here; the step `extract` turns it into plain text.
+"""
 
 import base64
 import functools
@@ -44,6 +47,7 @@ def page_of(content: bytes, content_type: str, request: Request, **fields: Any) 
 
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
+    """Read an HTML file as one document."""
     content, encoding = stream.read(size_limit(request) + 1), request.source.encoding
     if is_warc(content[:HEAD_SIZE]):
         raise BadFile(WARC_FILE)
@@ -60,17 +64,19 @@ def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
 HTML = Format("html", (".html", ".htm", ".xhtml"), read, is_text=False, is_stream=True)
 
 
+# The page in a recorded HTTP response. A server's mistake is not a fault of the file, so it is only counted.
+
 MAX_HEADER_SIZE = 10**6
 _UNREADABLE = "http_unreadable"
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _ENCODINGS = ("Content-Encoding", "Transfer-Encoding")  # in the order in which a server applies them
 _MOST_ENCODINGS = 4  # each further one could multiply the work
-_PIECE = 1 << 14  # damage to a compressed body costs the piece that it is in, and what follows
-# It ends where the final status line starts, after any interim responses such as "103 Early Hints".
+_PIECE = 1 << 14  # damage to a compressed body loses only the piece that holds it, and the later ones
+# Matches up to the final status line, past any interim responses such as "103 Early Hints".
 _STATUS = re.compile(rb"(?is)\s*+(?:HTTP/\S*+[ \t]++1\d\d.*?\n\r?\n\s*+)*+(?=HTTP/\S*+[ \t]++(\d{3})(?!\d))")
 _CHUNK_SIZE = re.compile(rb"(?i)[ \t]*+(?:0x)?([0-9a-f]{1,32})[ \t]*+(?:;[^\n]*+)?\r?(?:\n|\Z)")
 _CHUNK_END = re.compile(rb"\r?(?:\n|\Z)")
-# Markup, or a start without the control characters that compressed data is full of.
+# Matches a body that starts with markup, or without the control characters that compressed data is full of.
 _PLAIN = re.compile(rb"(\xef\xbb\xbf)?\s*+<[!?a-zA-Z]|[^\0-\x08\x0e-\x1a\x1c-\x1f]{256}")
 _HTML_START = re.compile(rb"(?i)<(!doctype html|html|head|body)\b")
 
@@ -80,7 +86,10 @@ def fastwarc(module: str = "warc") -> Any:
 
 
 def _parsed(response: bytes) -> Any:
-    """In a record of its own, since a failure inside the file's record ends the reading of the file."""
+    """Parse an HTTP response.
+
+    This uses a new record, since a failure in the file's own record would end the reading of the file.
+    """
     record = fastwarc().WarcRecord()
     record.set_bytes_content(response)
     record.is_http = True
@@ -94,7 +103,7 @@ class _Body(NamedTuple):
 
 
 def _unchunked(body: bytes, most: int) -> _Body:
-    """Join a body's chunks. From where it isn't chunked, the rest is taken as it is."""
+    """Undo chunked transfer encoding. If the body stops being chunked, the rest is kept as it is."""
     content, at = bytearray(), 0
     while (line := _CHUNK_SIZE.match(body, at)) and (size := int(line[1], 16)):
         end = min(line.end() + size, len(body))
@@ -108,7 +117,7 @@ def _unchunked(body: bytes, most: int) -> _Body:
 
 
 def _decompressed(body: bytes, most: int, start: Callable[[], Any], failure: type[Exception]) -> _Body:
-    """Decompress as much as can be. `start` makes a decompressor with zlib's interface, for each member or frame."""
+    """Decompress as much as possible. `start` makes a decompressor with zlib's interface for each member or frame."""
     pieces, size, at, decompressor = [], 0, 0, start()
     while at < len(body) and size <= most:
         piece = body[at : at + _PIECE]
@@ -125,7 +134,7 @@ def _decompressed(body: bytes, most: int, start: Callable[[], Any], failure: typ
 
 
 def _inflated(body: bytes, most: int) -> _Body:
-    """Servers mix up gzip, zlib and raw deflate, so the body's own header decides."""
+    """Decompress gzip, zlib or raw deflate. Servers mix them up, so the body's own header decides."""
     zlib = import_extra("zlib_ng.zlib_ng", feature="Reading WARC", extra="html")
     has_header = body.startswith(b"\x1f\x8b") or (body[0] & 15 == zlib.DEFLATED and int.from_bytes(body[:2]) % 31 == 0)
     window = 32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS
@@ -180,7 +189,7 @@ def _unpacked(body: bytes, headers: Any, most: int) -> _Body:
 def html_page(
     body: bytes, content_type: str, identified_type: str, request: Request, fields: dict[str, Any]
 ) -> dict[str, Any] | NoDocument:
-    """`identified_type` is what the crawler found the body to be."""
+    """Return the page in a body, if it is HTML. `identified_type` is the media type that the crawler detected."""
     if not _may_be_html(identified_type or content_type):
         return NoDocument(NOT_HTML)
     if not (identified_type or content_type or _HTML_START.search(body, 0, 1024)):
@@ -195,6 +204,7 @@ def _may_be_html(content_type: str) -> bool:
 def page_in(
     response: bytes, identified_type: str, request: Request, fields: dict[str, Any]
 ) -> dict[str, Any] | NoDocument:
+    """Return the page in a recorded HTTP response, or the reason why it holds none."""
     if not (start := _STATUS.match(response)):
         return NoDocument(_UNREADABLE)
     if (status := int(start[1])) not in (200, 203):
@@ -211,17 +221,21 @@ def page_in(
     return html_page(body, content_type, identified_type, request, fields if is_whole else fields | {"truncated": True})
 
 
+# WARC and WET files. fastwarc doesn't notice that a file is truncated, so that is checked here.
+
 _RECORD_END = b"\r\n\r\n"
 _TAIL_SIZE = 1024
 _TYPES = ("warcinfo", "request", "response", "resource", "metadata", "revisit", "conversion", "continuation")
 _DIGESTS = ("md5", "sha1", "sha224", "sha256", "sha384", "sha512")
-_ENOUGH_TO_TELL = 100  # records of the other format, with none of this one
+_MOST_FOREIGN_RECORDS = 100  # this many WET records and no WARC one, or the reverse, show a wrong format
 
 
-class _Entry(NamedTuple):
+class _WarcRecord(NamedTuple):
+    """One record of a WARC file."""
+
     type: str
     headers: Any
-    block: bytes  # its start, if it is long
+    block: bytes  # the record's content, or only its start if it is too long
     is_whole: bool
 
     def matches_digest(self) -> bool:
@@ -241,14 +255,14 @@ class _Entry(NamedTuple):
         get = self.headers.get
         return {
             "id": get("WARC-Record-ID"),
-            "url": get("WARC-Target-URI", "").removeprefix("<").removesuffix(">") or None,  # wget writes brackets
+            "url": get("WARC-Target-URI", "").removeprefix("<").removesuffix(">") or None,  # wget puts the URL in <>
             "date": get("WARC-Date"),
             "truncated": "WARC-Truncated" in self.headers or "WARC-Segment-Number" in self.headers,
         }
 
 
-class _Watched:
-    """A stream that keeps its last bytes, and its own failure, which fastwarc would report as damage."""
+class _TrackedStream:
+    """A stream that remembers its last bytes, and its own errors, which fastwarc would report as a damaged file."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._size = stream, 0
@@ -269,7 +283,7 @@ class _Watched:
         return self._size
 
 
-def _entry(record: Any, most: int) -> _Entry:
+def _entry(record: Any, most: int) -> _WarcRecord:
     headers, length = record.headers, record.content_length
     if not (headers.get("Content-Length", "").isdecimal() and "WARC-Type" in headers):
         raise OSError("its header lacks WARC-Type or Content-Length")
@@ -278,19 +292,23 @@ def _entry(record: Any, most: int) -> _Entry:
     block = record.reader.read(min(length, most))
     if missing := length - len(block) - record.reader.consume():
         raise OSError(f"its last {missing:,} bytes are missing")
-    return _Entry(headers["WARC-Type"].lower(), headers, block, len(block) == length)
+    return _WarcRecord(headers["WARC-Type"].lower(), headers, block, len(block) == length)
 
 
-def _is_closed(last: _Entry, tail: bytes) -> bool:
-    """Whether the file has its last record's end, besides the line ends that finish that record's header or block."""
+def _is_closed(last: _WarcRecord, tail: bytes) -> bool:
+    """Return whether the file ends with the two CRLFs that close a record.
+
+    Line ends at the end of the last record's header or content don't count.
+    """
     ending = (_RECORD_END + last.block[-_TAIL_SIZE:] if last.is_whole else b"") + _RECORD_END
     due, found = (len(data) - len(data.rstrip(b"\r\n")) for data in (ending[-_TAIL_SIZE:], tail))
     return found >= due
 
 
-def _entries(stream: IO[bytes], request: Request, most: int) -> Iterator[_Entry]:
-    watched, file = _Watched(stream), request.span.file
-    records = fastwarc().ArchiveIterator(watched, parse_http=False, stream_detect=False, max_header_len=MAX_HEADER_SIZE)
+def _entries(stream: IO[bytes], request: Request, most: int) -> Iterator[_WarcRecord]:
+    """Yield a file's records, with at most `most` bytes of each. Raise BadFile if it is truncated or damaged."""
+    tracked, file = _TrackedStream(stream), request.span.file
+    records = fastwarc().ArchiveIterator(tracked, parse_http=False, stream_detect=False, max_header_len=MAX_HEADER_SIZE)
     entry = None
     for done in itertools.count():
         try:
@@ -298,10 +316,10 @@ def _entries(stream: IO[bytes], request: Request, most: int) -> Iterator[_Entry]
                 break
             entry = _entry(record, most)
         except (OSError, ValueError, EOFError) as error:
-            raise watched.failure or _damaged(done + 1, str(error), file.format) from None
+            raise tracked.failure or _damaged(done + 1, str(error), file.format) from None
         yield entry
-    if watched.failure or (watched.tail and not (entry and _is_closed(entry, watched.tail))):
-        raise watched.failure or _damaged(max(done, 1), "the two CRLFs that end it are missing", file.format)
+    if tracked.failure or (tracked.tail and not (entry and _is_closed(entry, tracked.tail))):
+        raise tracked.failure or _damaged(max(done, 1), "the two CRLFs that end it are missing", file.format)
 
 
 def _damaged(number: int, finding: str, format: str) -> BadFile:
@@ -313,7 +331,7 @@ def _damaged(number: int, finding: str, format: str) -> BadFile:
     )
 
 
-def _page(entry: _Entry, request: Request) -> Mapping[str, Any] | BadRecord:
+def _page(entry: _WarcRecord, request: Request) -> Mapping[str, Any] | BadRecord:
     content_type, identified_type = (entry.headers.get(n, "") for n in ("Content-Type", "WARC-Identified-Payload-Type"))
     is_http = content_type.lower().startswith("application/http") or entry.block.startswith(b"HTTP/")
     if entry.type == "response" and is_http:
@@ -321,7 +339,7 @@ def _page(entry: _Entry, request: Request) -> Mapping[str, Any] | BadRecord:
     return html_page(entry.block, content_type, identified_type, request, entry.fields)
 
 
-def _text(entry: _Entry, request: Request) -> Mapping[str, Any] | BadRecord:
+def _text(entry: _WarcRecord, request: Request) -> Mapping[str, Any] | BadRecord:
     if not entry.headers.get("Content-Type", "text/plain").lower().startswith("text/") or is_binary(entry.block):
         return NoDocument("not_text")
     if len(entry.block) > request.max_record_size:
@@ -336,11 +354,13 @@ def _text(entry: _Entry, request: Request) -> Mapping[str, Any] | BadRecord:
 
 
 class _Kind(NamedTuple):
-    types: tuple[str, ...]  # of the records that may hold a document
-    document: Callable[[_Entry, Request], Mapping[str, Any] | BadRecord]
-    most_read: Callable[[Request], int]  # of one record
-    foreign_type: str  # the other format's
-    mistaken: str
+    """What differs between reading WARC and reading WET."""
+
+    types: tuple[str, ...]  # the record types that may hold a document
+    document: Callable[[_WarcRecord, Request], Mapping[str, Any] | BadRecord]
+    most_read: Callable[[Request], int]  # the most bytes to read of one record
+    foreign_type: str  # the record type that shows a file to be of the other format
+    wrong_format_problem: str
 
 
 def _read(kind: _Kind, stream: IO[bytes], request: Request) -> Iterator[Record]:
@@ -349,7 +369,7 @@ def _read(kind: _Kind, stream: IO[bytes], request: Request) -> Iterator[Record]:
     for position, entry in enumerate(_entries(stream, request, kind.most_read(request))):
         own += entry.type in kind.types
         foreign += entry.type == kind.foreign_type
-        if foreign >= _ENOUGH_TO_TELL and not own:
+        if foreign >= _MOST_FOREIGN_RECORDS and not own:
             break
         if entry.type not in kind.types:
             yield position, NoDocument(f"warc_{entry.type if entry.type in _TYPES else 'other'}")
@@ -358,7 +378,7 @@ def _read(kind: _Kind, stream: IO[bytes], request: Request) -> Iterator[Record]:
         else:
             yield position, BadRecord("wrong_digest", "doesn't match its WARC-Block-Digest. Fetch the file again.")
     if foreign and not own:
-        raise BadFile(kind.mistaken)
+        raise BadFile(kind.wrong_format_problem)
 
 
 _PAGES = _Kind(

@@ -1,7 +1,7 @@
-"""The rules by which `datasets` picks a repository's files. All that we take from its undocumented parts is here.
+"""The rules by which `datasets` picks a repository's files. Every use of its undocumented API is in this file.
 
-Its public `load_dataset_builder` would list a dataset's first subset whichever one is wanted (all of FineWeb, for a
-trial on one sample) and would call two hosts besides the Hub.
+Its public `load_dataset_builder` would list a dataset's first subset whichever one is wanted (all of FineWeb, to read
+one small sample), and would contact two hosts besides the Hub.
 """
 
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from typing import Any
 
 
 def patterns_by_split(data_files: Any) -> dict[str, list[str]]:
-    """Read any of the forms of `data_files`. A malformed one is a TypeError or a ValueError."""
+    """Convert any form of `data_files` to each split's globs. Raise TypeError or ValueError if it is malformed."""
     from datasets.data_files import sanitize_patterns
 
     return {str(split): list(patterns) for split, patterns in sanitize_patterns(data_files).items()}
 
 
 def guess_patterns(matching: Callable[[str], list[str]]) -> dict[str, list[str]]:
-    """Each split's globs, told from the names of files and folders. Empty if no layout fits."""
+    """Infer each split's globs from the names of files and folders. The result is empty if no known layout fits."""
     from datasets.data_files import _get_data_files_patterns
 
     try:
@@ -32,7 +32,7 @@ def ignored_names() -> set[str]:
 
 
 def builder_of(paths: list[str]) -> str | None:
-    """The name of the builder for the commonest kind of file, such as text, csv or parquet."""
+    """Return the name of the `datasets` builder for the most common kind of file, such as text, csv or parquet."""
     from datasets.load import infer_module_for_data_files_list
 
     builder: str | None = infer_module_for_data_files_list(_without_archives(paths))[0]
@@ -40,6 +40,7 @@ def builder_of(paths: list[str]) -> str | None:
 
 
 def of_main_format(paths: list[str]) -> list[str]:
+    """Return the paths that the builder for the most common kind of file reads."""
     from datasets.packaged_modules import _MODULE_TO_EXTENSIONS
 
     builder = builder_of(paths)
@@ -47,7 +48,7 @@ def of_main_format(paths: list[str]) -> list[str]:
 
 
 def _without_archives(paths: list[str]) -> Any:
-    """Given a zip archive, `datasets` would open it to look inside."""
+    """Return the paths without zip archives, which `datasets` would open to look inside."""
     from datasets.data_files import DataFilesList
 
     return DataFilesList([path for path in paths if ".zip" not in path.lower()], origin_metadata=[])

@@ -23,6 +23,8 @@ from beam_tok.storage.remote import retrying
 
 
 class Commit:
+    """A Hub repository, fixed at the commit that a revision pointed to when it was looked up."""
+
     def __init__(self, asked: HubRepo) -> None:
         route = f"revision/{quote(asked.revision, safe='')}?expand=sha&expand=gated"
         info, _ = retrying(lambda: asked.get_json(asked.api_url(route)))
@@ -30,7 +32,7 @@ class Commit:
         self._repo = replace(asked, name=self.name, revision=self.sha)
         self.tree = HubTree(self._repo)
         self._texts: dict[str, str] = {}
-        if info.get("gated"):  # Anyone may list a gated repository, so a refusal would otherwise come from a worker.
+        if info.get("gated"):  # anyone may list a gated repository, so a worker would be the first to be denied
             retrying(self._check_access)
 
     def _check_access(self) -> None:
@@ -38,7 +40,7 @@ class Commit:
             response.read()
 
     def read_text(self, path: str) -> str:
-        """The text of a file; empty if there is none."""
+        """Return a file's text, or "" if there is no such file."""
         if path not in self._texts:
             self._texts[path] = retrying(lambda: self._fetch_text(path)) if self.tree.node(path) else ""
         return self._texts[path]
@@ -55,7 +57,7 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def one_commit_each() -> Iterator[None]:
-    """Within it, all sources and paths that name one revision get one commit, and share its API calls."""
+    """Within this context, resolve each revision once, so that all sources get the same commit and share API calls."""
     _launches.append({})
     try:
         yield
@@ -65,8 +67,8 @@ def one_commit_each() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def looking_at(kind: str, name: str, revision: str | None, token: str | None) -> Iterator[Commit]:
-    """Failures of the network, within the block too, come out with their advice."""
+def _open_commit(kind: str, name: str, revision: str | None, token: str | None) -> Iterator[Commit]:
+    """Yield the commit of a revision. A network failure, also inside the `with` block, becomes an error with a fix."""
     if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
         raise ConfigError(f'"{name}" is not a name on the Hub. Write OWNER/NAME, or set path for files and URLs.')
     asked = hub_repo(kind, name, revision and unquote(revision), token)
@@ -79,8 +81,10 @@ def looking_at(kind: str, name: str, revision: str | None, token: str | None) ->
         raise RunError(f"The Hub failed to answer about {name} ({error}). Check the network and run again.") from None
 
 
+# The Hub's own Parquet conversion of a dataset. It has no card, and its folders are SUBSET/SPLIT.
+
 BRANCH = "refs/convert/parquet"
-_BESIDE_SPLIT = re.compile(r"^partial-|-part\d+$")  # a split of over 10,000 files has several
+_SPLIT_AFFIX = re.compile(r"^partial-|-part\d+$")  # a split of over 10,000 files has several folders
 _PARTIAL_FILE = re.compile(r"(?:^|/)[^/]+/partial-[^/]+/\d+\.parquet$")
 _WHY_PARTIAL = "the Hub's conversion to Parquet stops at 5 GB"
 
@@ -90,9 +94,10 @@ def converted_subsets(commit: Commit) -> list[str]:
 
 
 def converted_splits(commit: Commit, subset: str) -> dict[str, list[str]]:
+    """Return the globs of each split of a subset in the Hub's Parquet conversion."""
     splits = defaultdict(list)
     for folder in _folders_in(commit, subset):
-        splits[_BESIDE_SPLIT.sub("", posixpath.basename(folder))].append(f"{glob.escape(folder)}/*.parquet")
+        splits[_SPLIT_AFFIX.sub("", posixpath.basename(folder))].append(f"{glob.escape(folder)}/*.parquet")
     return splits
 
 
@@ -100,7 +105,8 @@ def _folders_in(commit: Commit, folder: str) -> list[str]:
     return sorted(node.path for node in commit.tree.below(folder) if node.type == "directory")
 
 
-def refuse_partial(name: str, paths: Iterable[str]) -> None:
+def _check_not_partial(name: str, paths: Iterable[str]) -> None:
+    """Raise an error if the files belong to a conversion that holds only the start of its split."""
     if folder := _partial_folder(paths):
         raise ConfigError(
             f"{folder} of {name} holds only the start of its split: {_WHY_PARTIAL}. For all of it, read the original "
@@ -109,7 +115,7 @@ def refuse_partial(name: str, paths: Iterable[str]) -> None:
 
 
 def partial_warning(urls: Iterable[str]) -> str | None:
-    """For files that the user picked."""
+    """Return a warning if files that the user picked belong to a partial conversion."""
     folder = _partial_folder(url for url in urls if url.startswith("hf://"))
     return folder and f"{folder} holds only the start of its split: {_WHY_PARTIAL}."
 
@@ -118,18 +124,20 @@ def _partial_folder(paths: Iterable[str]) -> str | None:
     return next((posixpath.dirname(path) for path in paths if "/partial-" in path and _PARTIAL_FILE.search(path)), None)
 
 
+# Resolving a dataset as `datasets` does.
+
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # A card can hold thousands of subsets.
 _FOLDERS_LISTED_SINGLY = 50
 _SUBSETS_SHOWN = 200
 
-Subset = dict[str, Any]  # its entry in the card
+Subset = dict[str, Any]  # a subset's entry in the dataset card
 DataFiles = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
 class HubFiles:
-    """The sorted (URL, size in bytes) of each file of a split; every URL starts with `root`, which names the commit."""
+    """The files of a split, as sorted pairs of URL and size. Every URL starts with `root`, which names the commit."""
 
     root: str
     files: list[tuple[str, int]]
@@ -146,9 +154,12 @@ def resolve_dataset(
     data_files: DataFiles | None = None,
     token: str | None = None,
 ) -> HubFiles:
-    """List the files that `datasets.load_dataset` would read, fetching none. No `token` means the user's saved one."""
-    with looking_at("dataset", dataset, revision, token) as repo:
-        entry = _subset_beside_files(repo, subset) if data_files else _subset_with_files(repo, subset)
+    """List the files that `datasets.load_dataset` would read, without fetching them.
+
+    If `token` is None, the user's saved token is used.
+    """
+    with _open_commit("dataset", dataset, revision, token) as repo:
+        entry = _subset_for_data_files(repo, subset) if data_files else _subset_with_files(repo, subset)
         splits = _patterns_by_split(repo, data_files) if data_files else _splits_of(repo, entry)
         chosen, warnings = _choose_split(repo, list(splits), split)
         sizes = _find_files(repo, splits[chosen])
@@ -157,7 +168,7 @@ def resolve_dataset(
         patterns = ", ".join(splits[chosen])
         raise ConfigError(f"{repo.name} has no data files that match {patterns}. Set data_files to those it has.")
     if not (data_files or entry.get("data_files")):
-        refuse_partial(repo.name, paths)
+        _check_not_partial(repo.name, paths)
     if skipped := sorted(sizes.keys() - paths):
         warnings.append(f"{repo.name}: {len(skipped)} file(s) of another format are skipped, such as {skipped[0]}.")
     root = f"hf://datasets/{repo.name}@{repo.sha}"
@@ -165,7 +176,10 @@ def resolve_dataset(
 
 
 def pin_hub_path(path: str, token: str | None) -> str:
-    """Put the commit in place of the revision of an `hf://` file, folder or glob. A bucket has no commits to pin."""
+    """Replace the revision in an `hf://` file, folder or glob by its commit.
+
+    A bucket has no commits, and is unchanged.
+    """
     from huggingface_hub import parse_hf_uri
 
     try:
@@ -174,11 +188,12 @@ def pin_hub_path(path: str, token: str | None) -> str:
         raise ConfigError(f"{path} is not a Hub path. Write it as hf://datasets/OWNER/NAME[@REVISION]/PATH.") from None
     if uri.is_bucket:
         return path
-    with looking_at(uri.type, uri.id, uri.revision, token) as repo:
+    with _open_commit(uri.type, uri.id, uri.revision, token) as repo:
         return replace(uri, id=repo.name, revision=repo.sha).to_uri()
 
 
 def _subset_with_files(repo: Commit, wanted: str | None) -> Subset:
+    """Return the subset whose files are read, when the user gives no `data_files`."""
     subsets, script = _read_subsets(repo), posixpath.basename(repo.name) + ".py"
     if repo.tree.node(script) and not any(entry.get("data_files") for entry in subsets.values()):
         raise ConfigError(
@@ -188,13 +203,13 @@ def _subset_with_files(repo: Commit, wanted: str | None) -> Subset:
     return _choose_subset(repo, subsets, wanted)
 
 
-def _subset_beside_files(repo: Commit, wanted: str | None) -> Subset:
-    """Files that the user picks are still read by the parameters of the subset, or of the default one."""
+def _subset_for_data_files(repo: Commit, wanted: str | None) -> Subset:
+    """Return the subset whose parameters apply to the user's own `data_files`: the named one, or the default."""
     if wanted is not None:
         return _choose_subset(repo, _read_subsets(repo), wanted)
     try:
         return _choose_subset(repo, _read_subsets(repo), None)
-    except ConfigError:  # there is no default, or the card is malformed: data_files is the way round both
+    except ConfigError:  # data_files is the way round a malformed card, or one with no default
         return {}
 
 
@@ -229,6 +244,7 @@ def _choose_subset(repo: Commit, subsets: dict[str, Subset], wanted: str | None)
 
 
 def _choose_split(repo: Commit, splits: list[str], wanted: str | None) -> tuple[str, list[str]]:
+    """Return the split to read, and warnings about that choice."""
     choices = f"Set split to one of: {', '.join(splits)}."
     if wanted is None and "train" not in splits:
         return splits[0], [f'{repo.name} has no train split, so "{splits[0]}" is read. {choices}']
@@ -254,7 +270,7 @@ def _normalized(pattern: str) -> str:
 
 
 def _guess_splits(repo: Commit, folder: str) -> dict[str, list[str]]:
-    """Tell the splits from file and folder names, for a card that doesn't declare them."""
+    """Infer the splits from file and folder names, for a card that doesn't declare them."""
     nodes = repo.tree.below(folder, recursive=True)
     paths = [node.path.removeprefix(folder).lstrip("/") for node in nodes if node.type == "file"]
     if splits := datasets_rules.guess_patterns(lambda pattern: _matching(pattern, paths)):
@@ -263,6 +279,7 @@ def _guess_splits(repo: Commit, folder: str) -> dict[str, list[str]]:
 
 
 def _find_files(repo: Commit, patterns: list[str]) -> dict[str, int]:
+    """Map each file that the patterns match to its size."""
     if len(folders := set(map(fixed_folder, patterns))) > _FOLDERS_LISTED_SINGLY:
         repo.tree.below(posixpath.commonpath(list(folders)), recursive=True)
     found: dict[str, int] = {}
@@ -278,11 +295,12 @@ def _find_files(repo: Commit, patterns: list[str]) -> dict[str, int]:
 
 
 def _matching(pattern: str, paths: Iterable[str]) -> list[str]:
-    ignored, hidden = datasets_rules.ignored_names() - {posixpath.basename(pattern)}, _count_hidden_parts(pattern)
+    """Return the paths that match a pattern. As in `datasets`, hidden files match only if the pattern names them."""
+    ignored, hidden = datasets_rules.ignored_names() - {posixpath.basename(pattern)}, _count_hidden_names(pattern)
     matches = filter(re.compile(glob_translate(pattern)).match, paths)
-    return [path for path in matches if posixpath.basename(path) not in ignored and _count_hidden_parts(path) == hidden]
+    return [path for path in matches if posixpath.basename(path) not in ignored and _count_hidden_names(path) == hidden]
 
 
-def _count_hidden_parts(path: str) -> int:
+def _count_hidden_names(path: str) -> int:
     *folders, name = path.split("/")
     return sum(folder.startswith((".", "__")) for folder in folders) + name.startswith(".")

@@ -1,4 +1,4 @@
-"""The files of a source that names a Hub dataset, and the settings for reading them that its card gives."""
+"""Listing the files of a source that names a Hub dataset, and taking the settings for reading them from its card."""
 
 import logging
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ from beam_tok.storage.secrets import reveal
 logger = logging.getLogger(__name__)
 
 
-# For each builder: the parameters that change its rows or their text and that no setting matches, each with the
-# values that change nothing.
+# For each `datasets` builder: the parameters that change its rows and have no equivalent setting here. Each comes with
+# the values at which it has no effect.
 UNMATCHED: dict[str, dict[str, tuple[Any, ...]]] = {
     "text": {"keep_linebreaks": (False,), "sample_by": ("line", "document")},
     "json": {"field": ()},
@@ -41,8 +41,8 @@ _NO_QUOTES = 3  # csv.QUOTE_NONE
 
 
 def with_card_settings(source: SourceConfig, builder: str, parameters: Mapping[str, Any]) -> SourceConfig:
-    """What the user has set holds over the card."""
-    _refuse_unmatched(source, builder, parameters)
+    """Return the source with the settings that the card's parameters imply. The user's own settings take precedence."""
+    _check_unmatched(source, builder, parameters)
     settings = {
         key: value
         for key, value in _settings(builder, parameters).items()
@@ -69,12 +69,13 @@ def _settings(builder: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _refuse_unmatched(source: SourceConfig, builder: str, parameters: Mapping[str, Any]) -> None:
+def _check_unmatched(source: SourceConfig, builder: str, parameters: Mapping[str, Any]) -> None:
+    """Raise an error if the card sets a parameter that we can't apply, unless the user said how to read the files."""
     if ("document" if builder == "text" else "format") in source.model_fields_set:
         return
     for key, harmless in UNMATCHED.get(builder, {}).items():
         value = parameters.get(key)
-        is_given = value is not None or (key == "header" and key in parameters)  # null says that there is none
+        is_given = value is not None or (key == "header" and key in parameters)  # null means that there is no header
         if is_given and value not in harmless:
             raise ConfigError(
                 f"The card of {source.dataset} sets {key}: {value!r:.100}, which `datasets` applies and we can't. "
@@ -105,7 +106,10 @@ def from_hub(source: SourceConfig, storage: Storage) -> Selection:
 
 
 def as_card_says(source: SourceConfig, storage: Storage) -> SourceConfig:
-    """A Hub dataset's source with the settings by which `datasets` reads it. Stored in a plan, they bind a resume."""
+    """Return the source with the settings by which `datasets` would read it.
+
+    The plan stores them, so a resumed run reads the files in the same way.
+    """
     if not source.dataset:
         return source
     found = _resolve(source, storage)
