@@ -1,3 +1,4 @@
+import errno
 import os
 import pickle
 import uuid
@@ -5,9 +6,11 @@ import uuid
 import gcsfs.core
 import pytest
 
+from beam_tok.block import File
 from beam_tok.config import load_config
 from beam_tok.config.credentials import separate_access
 from beam_tok.errors import ConfigError
+from beam_tok.pipeline.plan.older_releases import _is_same
 from beam_tok.storage import Storage, remote
 from beam_tok.storage.filesystems import filesystem_for
 from beam_tok.storage.secrets import redact_urls, reveal
@@ -109,3 +112,25 @@ def test_misplaced_secrets_are_refused_and_not_shown(settings, message):
 def test_an_unknown_protocol_is_a_mistake_in_the_config():
     with pytest.raises(ConfigError, match="Check its protocol"):
         Storage().stat("nosuch://bucket/a")
+
+
+def test_a_write_to_another_disk_is_copied_there_and_then_moved(tmp_path, monkeypatch):
+    replace = os.replace
+
+    def within_one_folder(source, target):
+        if os.path.dirname(source) != os.path.dirname(target):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", within_one_folder)
+    Storage().write(f"{tmp_path}/far/a.txt", b"content", temporary_folder=f"{tmp_path}/tmp")
+    assert [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] == [b"content"]
+    assert (tmp_path / "far/a.txt").exists()
+
+
+def test_the_input_of_an_older_output_is_still_known_by_its_etag(monkeypatch):
+    info = {"type": "file", "size": 1, "generation": "17", "etag": "CAE="}
+    monkeypatch.setattr(Storage, "metadata", lambda storage, url: info)
+    file = File("gs://b/a", "a", 1, "CAE=", "text", "none")
+    assert _is_same(file, Storage())
+    assert not _is_same(file._replace(version="DAE="), Storage())
