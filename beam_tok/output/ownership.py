@@ -330,7 +330,7 @@ class ExportRecord(Record):
 
     def finish(self, export: Export) -> set[str]:
         """Write export.json, and return the paths of the parts of the record that it has made needless."""
-        self.folder.write(EXPORT_RECORD, export.model_dump_json(indent=2).encode())
+        self.folder.update(EXPORT_RECORD, export.model_dump_json(indent=2).encode())
         return {EXPORT_CLAIM, *self._list_markers()}
 
     def _list_markers(self) -> set[str]:

@@ -161,6 +161,20 @@ def test_it_is_exported_as_it_was_and_its_export_is_repaired_or_replaced(release
         assert files(folder) == stored
 
 
+@pytest.mark.parametrize("format", ["megatron", "npy"])
+def test_the_same_export_changes_no_file(release, format):
+    def files():
+        # A blend names its folder, so the copy that the test makes gets new blends, and new checksums for them.
+        renewed = ("blend.txt", "blend.json", "export.json") if format == "megatron" else ()
+        return {path: time for path, time in written_at(old).items() if path.is_file() and path.name not in renewed}
+
+    old = release / f"export-{format}"
+    before = files()
+    result = cli("export", release / "plain", "--format", format, "--to", old)
+    assert result.status == (2 if "--overwrite" in result.err else 0)
+    assert files() == before
+
+
 def test_a_saved_stream_resumes(release):
     facts, stream = facts_of(release), beam_tok.open_dataset(release / "mixed").stream(seed=7, epochs=2)
     stream.load_state_dict(facts["stream_state"])

@@ -192,6 +192,9 @@ class Destination:
         self._remove(self._found.keys() - self._written.keys())
         written = dict(sorted(self._written.items()))
         export = export.model_copy(update={"files": list(written), "checksums": written})
+        earlier = self._record.finished
+        if earlier and earlier == export.model_copy(update={"beam_tok_version": earlier.beam_tok_version}):
+            export = earlier  # the files are the same, so an older release's export.json stays as it is
         self._remove(self._record.finish(export), [TEMPORARY])
         return export
 
