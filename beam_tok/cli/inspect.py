@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from beam_tok.cli.terminal import print_line
+from beam_tok.cli.terminal import print_heading, print_line, progress_bar
 from beam_tok.errors import ConfigError, counted, listed, one_line, printable
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from beam_tok.tools.inspect.search import Match, Search
 
 NO_MATCH = 3  # with grep's 1, a script would take a damaged output for a clean one
-_LIMIT, _STEPS = 20, 1000
+_LIMIT = 20
 _COLOURS = ("cyan", "magenta")
 
 
@@ -124,7 +124,7 @@ def _piece_as_json(piece: "Piece", decoder: "Decoder") -> dict[str, Any]:
 
 def _print_row(row: "Row", decoder: "Decoder") -> None:
     held = f"{len(row.input_ids):,} ids from {counted(len({piece.index for piece in row.pieces}), 'document')}"
-    click.secho(one_line(f"Row {row.number} of {row.split}: {held}, in {row.shard}"), bold=True)
+    print_heading(f"Row {row.number} of {row.split}: {held}, in {row.shard}")
     _print_frames([_piece_frame(piece, decoder) for piece in row.pieces])
     if row.padding:
         print_line()
@@ -146,7 +146,7 @@ def _piece_frame(piece: "Piece", decoder: "Decoder") -> _Frame:
         title += f" {spans[0].text}" if spans[0].role == "bos" else ""
         end, spans = spans[-1].text if spans[-1].role == "eos" else "ends without EOS", _inner(spans)
     text = marked(spans, shows_loss=piece.loss is not None)
-    return _Frame(title, text, end if piece.next_row is None else f"goes on in row {piece.next_row}")
+    return _Frame(title, text, end if piece.next_row is None else f"continues in row {piece.next_row}")
 
 
 def _show_documents(output: "InspectedOutput", id: str, split: str | None, as_json: bool) -> None:
@@ -154,7 +154,7 @@ def _show_documents(output: "InspectedOutput", id: str, split: str | None, as_js
 
     documents = list(find_documents(output, id, split))
     if not documents:
-        may_be_dropped = output.manifest.totals.dropped and not output.manifest.config.get("save_dropped")
+        may_be_dropped = output.manifest.totals.dropped and not output.settings.save_dropped
         raise ConfigError(
             f"{output.folder.url} has no document {_quoted(id)}{f' in {split}' if split else ''}. "
             f"--row 0 shows what its ids look like.{' The run may have dropped it.' if may_be_dropped else ''}"
@@ -162,7 +162,7 @@ def _show_documents(output: "InspectedOutput", id: str, split: str | None, as_js
     if as_json:
         _print_json([dataclasses.asdict(document) for document in documents])
         return
-    click.secho(f"{counted(len(documents), 'document')} with this id", bold=True)
+    print_heading(f"{counted(len(documents), 'document')} with this id")
     _print_frames([_document_frame(document, output) for document in documents])
 
 
@@ -198,8 +198,8 @@ def _place(found: "Document | Match") -> str:
 def _show_matches(output: "InspectedOutput", text: str, as_json: bool, **options: Any) -> int:
     from beam_tok.tools.inspect.search import search
 
-    with click.progressbar(length=_STEPS, label="Searching", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
-        found = search(output, text, on_progress=lambda share: bar.update(int(share * _STEPS) - bar.pos), **options)
+    with progress_bar("Searching") as on_progress:
+        found = search(output, text, on_progress=on_progress, **options)
     totals = {name: found.total(name) for name in ("matches", "documents")}
     if as_json:
         _print_json(totals | dataclasses.asdict(found))
@@ -211,7 +211,7 @@ def _show_matches(output: "InspectedOutput", text: str, as_json: bool, **options
 def _print_matches(found: "Search", matches: int, documents: int) -> None:
     total = f"{matches:,} match{'es' * (matches != 1)} in {counted(documents, 'document')}"
     by_folder = ", ".join(f"{own['matches']:,} in {folder}/" for folder, own in found.counts.items())
-    click.secho(one_line(f"{total}: {by_folder or 'the output holds none'}"), bold=True)
+    print_heading(f"{total}: {by_folder or 'the output holds none'}")
     if not found.decoded:
         print_line("The tokenizer drops all of this text, so the shards can't show whether the source had it.")
     elif found.decoded != found.text:

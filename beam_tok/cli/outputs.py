@@ -1,13 +1,12 @@
 """The commands that work on a whole finished output: verify, report and export."""
 
 import re
-import sys
 import time
 from typing import Any, Literal
 
 import click
 
-from beam_tok.cli.terminal import print_line, print_table
+from beam_tok.cli.terminal import print_line, print_table, progress_bar
 from beam_tok.errors import ConfigError, RunError, counted
 from beam_tok.storage.secrets import redact_urls
 
@@ -19,7 +18,7 @@ from beam_tok.storage.secrets import redact_urls
 def verify(directory: str, against_source: str | None, workers: int | None) -> None:
     """Check every shard and count of an output. Status 1 names each file that fails."""
     count = None if against_source is None else _how_many(against_source)
-    from beam_tok.tools.verify import verify_output
+    from beam_tok.tools.verify.output import verify_output
 
     result = verify_output(directory, against_source=count, workers=workers)
     for problem in result.problems:
@@ -52,13 +51,10 @@ def _how_many(given: str) -> int | Literal["all"]:
 @click.option("--rows", default=4, metavar="N", help="Sample rows. Default: 4. With 0, no document's text is shown.")
 def report(directory: str, to: str, rows: int) -> None:
     """Write one HTML page about an output, to pass around. It needs no network."""
-    from beam_tok.tools.report import write_report
+    from beam_tok.tools.report.page import write_report
 
     write_report(directory, to, rows=rows)
     print_line(f"Wrote {redact_urls(to)}")
-
-
-_STEPS = 1000
 
 
 @click.command()
@@ -76,8 +72,8 @@ def export(output: str, **arguments: Any) -> None:
     from beam_tok.storage import absolute
     from beam_tok.tools import export as exports
 
-    with click.progressbar(length=_STEPS, label="Exporting", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
-        done = exports.export(output, on_progress=lambda share: bar.update(int(share * _STEPS) - bar.pos), **arguments)
+    with progress_bar("Exporting") as on_progress:
+        done = exports.export(output, on_progress=on_progress, **arguments)
     print_table(
         ["Folder", "Rows" if done.format == "npy" else "Documents", "Tokens", "Padding", "Tokens dropped"],
         [[name, own.sequences, own.tokens, own.padding, own.tokens_dropped] for name, own in done.folders.items()],

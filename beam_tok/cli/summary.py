@@ -1,16 +1,22 @@
-"""What the commands print about an output, a tokenizer or a plan."""
+"""What the commands print about an output, a tokenizer, a plan or a preview."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import click
+
 from beam_tok.block import NO_LOSS
-from beam_tok.cli.terminal import print_line, print_table
+from beam_tok.cli.terminal import print_heading, print_line, print_table
 from beam_tok.config.values import format_size
-from beam_tok.errors import counted, listed
+from beam_tok.errors import counted, listed, one_line, share
 from beam_tok.output.manifest import Copies, Manifest, Packing, SourceTotals, TokenizerInfo
+from beam_tok.tools.pages.examples import Example
+from beam_tok.tools.pages.funnel import Stage, step_stages, steps_of_run
 
 if TYPE_CHECKING:
     from beam_tok.tools.estimate import Estimate
+    from beam_tok.tools.preview.findings import Preview
 
 _ACTIONS = {
     "start": "start from the beginning in",
@@ -42,7 +48,10 @@ def print_summary(manifest: Manifest) -> None:
     if totals.reasoning_trimmed:
         print_line(f"Earlier reasoning that the chat template trimmed: {counted(totals.reasoning_trimmed, 'answer')}")
     if manifest.config.get("curate") or any(source.get("curate") for source in manifest.config.get("sources", ())):
-        _print_steps(manifest)
+        steps = steps_of_run(manifest)
+        for name in manifest.sources:
+            print_line()
+            _print_stages(f"Steps of {name}", step_stages(manifest, steps, name))
     if manifest.copies and manifest.copies.by_source:
         _print_copies(manifest.copies)
     if totals.tokens_dropped:
@@ -87,13 +96,17 @@ def _print_copies(copies: Copies) -> None:
     print_line(f"Groups of copies, by their documents: {sizes}; the largest has {copies.largest_group:,}")
 
 
-def _print_steps(manifest: Manifest) -> None:
-    for name, source in manifest.sources.items():
-        print_line()
-        rows = [[s.name, s.documents_in, s.documents_in - s.documents_out, s.documents_changed] for s in source.steps]
-        print_table([f"Steps of {name}", "In", "Dropped", "Changed"], rows)
-        for step in (step for step in source.steps if step.counts):
-            print_line(f"{step.name}: {', '.join(f'{number:,} {what}' for what, number in step.counts.items())}")
+def _print_stages(title: str, stages: Sequence[Stage]) -> None:
+    rows: list[list[object]] = []
+    for stage in stages:
+        gone = stage.dropped.total()
+        rows.append([stage.name, stage.came, gone, share(gone, stage.came), stage.changed])
+        for reason, number in stage.dropped.most_common():
+            rows.append([f"  {stage.explained(reason)}", "", number, share(number, stage.came), ""])
+    print_table([title, "In", "Dropped", "Share", "Changed"], rows)
+    for stage in stages:
+        if stage.own_counts:
+            print_line(f"{stage.name}: {stage.own_counts}")
 
 
 def print_tokenizer(info: TokenizerInfo) -> None:
@@ -142,10 +155,49 @@ def print_estimate(estimate: "Estimate") -> None:
         print_line(f"Tokenizer: to be trained ({train.model_type}, {train.vocab_size:,} ids; 4 bytes a token assumed)")
     if config.tokenizes:
         print_line(f"Packing: {Packing(**config.pack.model_dump())}")
-    before_dedup = ", before dedup" if config.deduplication else ""
+    before = f", before {listed(estimate.skipped_steps)}" if estimate.skipped_steps else ""
     print_line(
-        f"Estimated from a sample{before_dedup}: {estimate.tokens:,} tokens, {counted(estimate.shards, 'shard')}, "
+        f"Estimated from a sample{before}: {estimate.tokens:,} tokens, {counted(estimate.shards, 'shard')}, "
         f"{format_size(estimate.scratch_size)} of scratch space."
     )
+    if estimate.sampled_steps:
+        print_line(
+            f"{listed(estimate.sampled_steps)}: applied to the sample alone here, and to all documents in a run."
+        )
     if config.output:
         print_line(f"A run would {_ACTIONS[estimate.action]} {config.output}. Nothing was written.")
+
+
+def print_preview(preview: "Preview", *, with_examples: bool) -> None:
+    for source in preview.sources if with_examples else ():
+        for title, examples in source.examples:
+            print_heading(f"{source.name}: {title}")
+            for example in examples:
+                _print_example(example)
+            print_line()
+    for source in preview.sources:
+        print_heading(f"{source.name}: {source.coverage}")
+        _print_stages("Step", source.stages[1:])
+        print_line(f"Left: {source.kept:,} of {source.documents:,} ({share(source.kept, source.documents)})")
+        for note in source.notes:
+            print_line(note)
+        print_line()
+    for limit in preview.limits:
+        print_line(limit)
+
+
+# The format and colour of each kind of part. The brackets tell the parts apart where there is no colour.
+_LOOKS = {
+    "plain": ("{}", None),
+    "marked": ("«{}»", "yellow"),
+    "removed": ("[-{}-]", "red"),
+    "added": ("{{+{}+}}", "green"),
+    "gap": (" (… {}) ", "bright_black"),
+}
+
+
+def _print_example(example: Example) -> None:
+    print_line(f'  "{example.id}"' + (f": {example.note}" if example.note else ""))
+    shown = ((*_LOOKS[kind], one_line(text.replace("\n", "↵"))) for kind, text in example.parts)
+    if line := "".join(click.style(form.format(text), fg=colour) for form, colour, text in shown):
+        click.echo(f"  │ {line}")

@@ -1,8 +1,9 @@
 """Printing. A user's text stays text: no control character and no markup in it reaches the terminal."""
 
+import contextlib
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import click
 
@@ -12,6 +13,10 @@ from beam_tok.storage.secrets import redact_urls
 
 def print_line(text: object = "", *, err: bool = False) -> None:
     click.echo(one_line(text), file=sys.stderr if err else sys.stdout)
+
+
+def print_heading(text: str) -> None:
+    click.secho(one_line(text), bold=True)
 
 
 def print_error(message: str) -> None:
@@ -25,6 +30,14 @@ class WarningHandler(logging.Handler):
         message = one_line(redact_urls(record.getMessage()))
         start = "" if record.levelno == logging.INFO else click.style("Warning: ", fg="yellow", bold=True)
         click.echo(start + message, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """Show a bar if standard error is a terminal. Yields a function that takes the share of the work that is done."""
+    steps = 1000
+    with click.progressbar(length=steps, label=label, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        yield lambda share: bar.update(int(share * steps) - bar.pos)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -74,6 +74,10 @@ class Percentile(CorpusStep):
         top = f"the top {(self.keep_top or 1) * 100:g}%" + (f" of its {self.per}" if self.per else "")
         return {f"percentile_{self.column}": f"not in {top}", f"percentile_without_{self.column}": "has no value"}
 
+    @property
+    def intended_drops(self) -> tuple[str, ...]:
+        return (f"percentile_{self.column}",)
+
     def _has_value(self, block: Block) -> Mask:
         return as_mask(pc.invert(pc.is_nan(block.array(field_column(self.column, "float")))))
 

@@ -110,6 +110,11 @@ class Step(Section):
         return {}
 
     @property
+    def intended_drops(self) -> tuple[str, ...]:
+        """The reasons under which it drops a share that the user has set. The preview doesn't warn of those."""
+        return ()
+
+    @property
     def random_share(self) -> float | None:
         """The share of the documents that it keeps, if it draws them at random. `plan` then only multiplies by it."""
         return None

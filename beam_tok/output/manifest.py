@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import orjson
 from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from beam_tok.block import means_no_document
+from beam_tok.block import DUPLICATE, NEAR_DUPLICATE, means_no_document
 from beam_tok.errors import RunError, counted
 from beam_tok.output.folder import MANIFEST, PLAN, Folder
 
@@ -37,6 +37,12 @@ class StoredFile(Stored):
     path: InnerPath
     bytes: int
     digest: str  # SHA-256 of the file, in hex
+
+    @property
+    def unit(self) -> tuple[str, str]:
+        """The source and the unit's number in the file's name. For regrouped documents, the group and the bucket."""
+        source, _, number = self.path.partition("/")[2].rpartition("-")[0].rpartition("-")
+        return source, number
 
 
 class Shard(StoredFile):
@@ -140,8 +146,8 @@ class StepReport(Stored):
     documents_in: int
     documents_out: int
     dropped: dict[str, int]
-    documents_changed: int
-    counts: dict[str, int]  # the step's own, such as the addresses that it masked
+    documents_changed: int = 0
+    counts: dict[str, int] = Field(default_factory=dict)  # the step's own, such as the addresses that it masked
 
 
 class SourceReport(SourceTotals):
@@ -154,10 +160,26 @@ class SourceReport(SourceTotals):
     epochs: float | None = None
 
     @property
+    def all_steps(self) -> list[StepReport]:
+        """`steps`, completed for outputs of earlier releases, whose dedup counted its drops but was not listed."""
+        uncounted = Counter(self.dropped) - self._dropped_by_steps
+        copies = {reason: uncounted[reason] for reason in (DUPLICATE, NEAR_DUPLICATE) if reason in uncounted}
+        if not copies:
+            return self.steps
+        came = self.steps[-1].documents_out if self.steps else self.documents_read
+        went = came - sum(copies.values())
+        dedup = StepReport(name="dedup", documents_in=came, documents_out=went, dropped=copies)
+        return [*self.steps, dedup]
+
+    @property
+    def _dropped_by_steps(self) -> Counter[str]:
+        return sum((Counter(step.dropped) for step in self.steps), Counter[str]())
+
+    @property
     def without_document(self) -> Counter[str]:
         """By reason, the records that count as read and as dropped, but held no document."""
-        by_steps = sum((Counter(step.dropped) for step in self.steps), Counter[str]())  # their reasons may look alike
-        return Counter({reason: n for reason, n in self.dropped.items() if means_no_document(reason)}) - by_steps
+        alike = Counter({reason: n for reason, n in self.dropped.items() if means_no_document(reason)})
+        return alike - self._dropped_by_steps  # a user's step may give a reason that looks like the reader's
 
 
 class Totals(SourceTotals, SplitTotals):

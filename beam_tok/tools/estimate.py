@@ -9,11 +9,9 @@ import numpy as np
 from beam_tok.block import Block, BlockKey, Unit, smallest_id_type
 from beam_tok.config import Config, ConfigSource, TokenizerConfig, load_config
 from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
-from beam_tok.corpus.mix import plan_shares
 from beam_tok.corpus.step import CorpusStep, Volume
-from beam_tok.curation.steps.extract import Extract, extraction_for
-from beam_tok.curation.steps.filters import Sample
-from beam_tok.errors import BeamTokError, RunError
+from beam_tok.curation.step import Step
+from beam_tok.errors import BeamTokError
 from beam_tok.output.folder import Folder
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.pipeline.chain import Chain
@@ -23,7 +21,6 @@ from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan, text_size
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.plan.resume import choose_action
-from beam_tok.pipeline.plan.step_files import extracted
 from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.sources.sampling import sample_files
 from beam_tok.tokens.documents import Encoders
@@ -32,7 +29,7 @@ from beam_tok.tokens.max_tokens import with_ids
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
 _HTML_SAMPLE_SIZE = 36_000_000  # pages are large and unlike each other, and quick to thin out
 _UNTRAINED_BYTES_PER_TOKEN = 4
-_PACKED_SHARE = 0.7  # of the text, in a stage
+_COMPRESSED_SHARE = 0.7  # the size of a cache entry, as a share of its text
 _LABEL_BYTES = 100  # for each document in the cache, beside its text
 
 
@@ -48,14 +45,12 @@ class SourceEstimate:
     tokens: int
     epochs: float | None = None  # in the mix
     whole_tokens: int = 0  # before max_tokens
-    dropped_size: int = 0  # of the text that the steps drop
-    markup_size: int = 0  # that extraction removes
     volumes: tuple[Volume, ...] = ()  # what is left after none, one, two and so on of its steps
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Files and units are exact. The rest is scaled up from a sample, and can't foresee what dedup removes."""
+    """What a run would do. Files and units are exact, and the other figures are scaled up from a sample."""
 
     config: Config
     action: str  # start, resume, append, keep or refuse
@@ -65,6 +60,8 @@ class Estimate:
     shards: int
     scratch_size: int
     warnings: list[str]
+    skipped_steps: list[str]  # titles of the steps whose drops the figures leave out
+    sampled_steps: list[str]  # titles of the corpus steps that judged only each source's sample
 
 
 def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bool = False, **flags: Any) -> Estimate:
@@ -78,11 +75,15 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
     encoder = Encoders(checked, plan.tokenizer, files.content, plan.chat) if plan.tokenizer and files else None
     with Chain.of_draft(draft) as chain:
         found = [_estimate_source(draft, name, encoder, chain) for name in plan.sources]
-    sources, warnings = _with_epochs(checked, found) if checked.mixes else (found, [])
+    sources, warnings = _with_epochs(plan, found)
     tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
     scratch = _scratch_size(plan, sources)
     shards = _shards(draft, sources)
-    return Estimate(checked, action, plan.tokenizer, sources, tokens, shards, scratch, refusals + warnings)
+    curating = {step.title: _is_skipped(step) for step in plan.deciding.values() if step.curates}
+    skipped, sampled = ([title for title, is_skipped in curating.items() if is_skipped == b] for b in (True, False))
+    return Estimate(
+        checked, action, plan.tokenizer, sources, tokens, shards, scratch, refusals + warnings, skipped, sampled
+    )
 
 
 def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tuple[str, list[str]]:
@@ -108,7 +109,7 @@ def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
         block = next(unit_blocks(plan, reader, next(unit for unit in draft.units if unit.source == name)))
         whole = sum(text_size(file, found.expansion) for file in found.files)
         return [block], whole / max(block.text_sizes.sum(), 1)
-    size = _HTML_SAMPLE_SIZE if extraction_for(reader.source) else _SAMPLE_SIZE
+    size = _HTML_SAMPLE_SIZE if plan.sources[name].text_share < 1 else _SAMPLE_SIZE
     seen = sample_files(found.files, reader, {}, size, measures_ratio=True)
     blocks = list(reader.blocks_of(seen.records, Unit(name, 0, (), 0)))
     return blocks, sum(file.size for file in found.files) / seen.stored_size if seen.stored_size else 1
@@ -120,19 +121,15 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
     blocks, scale = _sample(draft, name)
     if source.limit:
         scale = min(scale, source.limit / max(sum(len(b) + b.counts[name, "bad_records"] for b in blocks), 1))
-    size_as_read = _text_size(blocks)
-    blocks = [replace(block, key=BlockKey(name, 0, part)) for part, block in enumerate(extracted(blocks, source))]
-    size_as_text = _text_size(blocks)
-    left = [(sum(map(len, blocks)), size_as_text)]
+    blocks = [replace(block, key=BlockKey(name, 0, part)) for part, block in enumerate(blocks)]
+    left = [(sum(map(len, blocks)), _text_size(blocks))]
     for label, step in draft.plan.steps(name).items():
-        # The sample is thinned by arithmetic, since a small share of it might be no document at all. And the copies of
-        # its documents lie outside it.
-        is_skipped = isinstance(step, Sample | Extract) or (isinstance(step, CorpusStep) and step.drops_copies)
-        if step.curates and not is_skipped:
+        if step.random_share:  # drawing a small share of the sample might leave no document at all
+            scale *= step.random_share
+        elif step.curates and not _is_skipped(step):
             chain.decide_on_sample(blocks, label)
             blocks = [chain.run(block, [label]) for block in blocks]
         left.append((sum(map(len, blocks)), _text_size(blocks)))
-    scale *= source.sample or 1
     size = _text_size(blocks)
     tokens = whole_tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
     if encoder:
@@ -148,10 +145,13 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
         text_size=round(size * scale),
         tokens=round(tokens * scale),
         whole_tokens=round(whole_tokens * scale),
-        dropped_size=round(max(size_as_text - size, 0) * scale),
-        markup_size=round(max(size_as_read - size_as_text, 0) * scale),
         volumes=tuple(Volume(round(documents * scale), round(size * scale), 0) for documents, size in left),
     )
+
+
+def _is_skipped(step: Step) -> bool:
+    """Tell whether a sample says nothing of a step's drops, since the copies of its documents lie outside it."""
+    return isinstance(step, CorpusStep) and step.drops_copies
 
 
 def _text_size(blocks: list[Block]) -> int:
@@ -169,8 +169,7 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
     id_size = np.dtype(smallest_id_type(plan.tokenizer.vocab_size if plan.tokenizer else 0)).itemsize
     ids = sum(source.whole_tokens * id_size for source in sources if stores_ids(plan, source.name))
     text = sum(
-        (source.volumes[0 if plan.config.save_dropped else position].text_size) * _PACKED_SHARE
-        + source.volumes[position].documents * _LABEL_BYTES
+        _text_stored(plan, source, position) * _COMPRESSED_SHARE + source.volumes[position].documents * _LABEL_BYTES
         for source in sources
         for position in checkpoints(plan, source.name)
     )
@@ -187,25 +186,27 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
     return round(text + sum(sketches.values()) + largest_shuffle)
 
 
-def _with_epochs(config: Config, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:
-    total = max(sum(source.tokens for source in sources), 1)
-    train_share = 1 - (config.validation.fraction or min((config.validation.tokens or 0) / total, 0.5))
-    available = {source.name: max(round(source.tokens * train_share), 1) for source in sources}
-    warnings = []
-    try:
-        shares = plan_shares(config, available)
-    except RunError as error:
-        warnings.append(f"By this estimate, the run would stop. {error}")
-        lenient = tuple(source.model_copy(update={"max_epochs": 1e15}) for source in config.sources)
-        shares = plan_shares(config.model_copy(update={"sources": lenient}), available)
-    epochs = {name: share.wanted / share.available for name, share in shares.items()}
-    return [replace(source, epochs=epochs.get(source.name)) for source in sources], warnings
+def _text_stored(plan: Plan, source: SourceEstimate, position: int) -> float:
+    """Return the bytes of text in a source's blocks after so many steps. Dropped documents stay, if they are saved."""
+    if plan.config.save_dropped:
+        return source.volumes[0].text_size * plan.sources[source.name].text_share
+    return source.volumes[position].text_size
+
+
+def _with_epochs(plan: Plan, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:
+    """Return the sources with the epochs that the steps would give them, and the steps' warnings."""
+    warnings: list[str] = []
+    for step in plan.deciding.values():
+        epochs, own = step.estimate_epochs(plan.config, {source.name: source.tokens for source in sources})
+        sources = [replace(source, epochs=epochs.get(source.name, source.epochs)) for source in sources]
+        warnings += own
+    return sources, warnings
 
 
 def _shards(draft: Draft, sources: list[SourceEstimate]) -> int:
     config = draft.plan.config
     # Without regrouping, a shard is what is left of a block as it was read.
-    sizes = (s.text_size + (0 if draft.plan.regroups else s.markup_size + s.dropped_size) for s in sources)
+    sizes = (s.text_size if draft.plan.regroups else s.volumes[0].text_size for s in sources)
     blocks = [n * (s.epochs or 1) / draft.plan.sources[s.name].block_size for s, n in zip(sources, sizes, strict=True)]
     if draft.plan.regroups:
         return math.ceil(sum(blocks)) if config.shuffle else sum(map(math.ceil, blocks))

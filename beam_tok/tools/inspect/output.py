@@ -1,7 +1,11 @@
 """A finished output as the tools see it, and the places where they must not write."""
 
 import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import TypeVar
 
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.output.folder import DATA_FOLDERS, TOKENIZER, WORK, Folder
@@ -12,6 +16,8 @@ from beam_tok.storage import join
 from beam_tok.storage.urls import real_places
 from beam_tok.tokens.encoder import stored_reference
 from beam_tok.tools.inspect.decoding import Decoder, control_ids
+
+T = TypeVar("T")
 
 
 class InspectedOutput(Output):
@@ -30,9 +36,22 @@ class InspectedOutput(Output):
         return None
 
 
+def sources_in_turn(items: Iterable[T], source_of: Callable[[T], str]) -> Iterator[T]:
+    """Yield one item of each source, round after round, so that the first few cover all sources."""
+    by_source = defaultdict(list)
+    for item in items:
+        by_source[source_of(item)].append(item)
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_source.values())))
+
+
 def place_of(url: str) -> str:
     """One spelling for each file or folder, past all links, with a closing slash."""
     return join(real_places([url])[0], "")
+
+
+def places_of(urls: Iterable[str]) -> set[str]:
+    """Return `place_of` for many files at once."""
+    return {join(place, "") for place in real_places(urls)}
 
 
 def own_places(output: Folder) -> tuple[str, ...]:
@@ -46,4 +65,4 @@ def input_places(output: Folder) -> set[str]:
     with contextlib.suppress(BeamTokError):
         if plan := read_plan(output):
             paths = {span.file.path for unit in Workspace(output, plan.run).units(plan) for span in unit.spans}
-    return {join(place, "") for place in real_places(paths)}
+    return places_of(paths)

@@ -16,7 +16,6 @@ from beam_tok.output.ownership import Status, page_status, page_with_record
 from beam_tok.storage import Storage, absolute, is_local
 from beam_tok.storage.secrets import redact_urls
 from beam_tok.tools.inspect.output import own_places, place_of
-from beam_tok.tools.pages.examples import MEANINGS
 
 _COLOURS = 8  # the number of colours in style.css
 _LARGEST_PAGE = 256 * 10**6  # no page of ours is larger, so no more is read of a file that is in the way
@@ -36,7 +35,7 @@ def render_page(package: str, names: Iterable[str], /, **values: Any) -> str:
         exact="{:,}".format, brief=_brief, size=format_size, share=share, width=_width, per=_per, counted=counted
     )
     colours = {name: f"c{number % _COLOURS}" for number, name in enumerate(names)}
-    return environment.get_template("page.html").render(colours=colours, meanings=MEANINGS, **values)
+    return environment.get_template("page.html").render(colours=colours, **values)
 
 
 def _visible(value: Any) -> Any:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.block import DETAIL, KEEPER, LEFT_OUT, NEAR_DUPLICATE, NO_TOKENS, Block, BlockKey
+from beam_tok.block import CONTAMINATED, DETAIL, KEEPER, LEFT_OUT, NEAR_DUPLICATE, NO_TOKENS, Block, BlockKey
+from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.step import Finding, Judge, Step
 from beam_tok.errors import BeamTokError
 from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, Folder
@@ -21,44 +22,50 @@ from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.workspace import Workspace
 from beam_tok.tools.inspect.decoding import Decoder, TokenSpan
-from beam_tok.tools.inspect.output import InspectedOutput
+from beam_tok.tools.inspect.output import InspectedOutput, sources_in_turn
 from beam_tok.tools.inspect.rows import Document, OpenShard, Piece, Row, documents_in, holds_any
 from beam_tok.tools.pages.examples import Example, Part, difference, excerpt
 
-# Never a user's step: looking at an output must not run code that the output names.
-_ASKED = {
-    *("filter.length", "filter.languages", "decontaminate", "code"),
-    *("c4", "fineweb_quality", "gopher_quality", "gopher_repetition"),
-}
 _LARGEST_FILES = 100 * 10**6  # of one step
 _LONGEST_TEXT = 10**6
 
 
-class Measurer:
-    """A step's remote files are fetched into `copies`."""
+class Explainer:
+    """Finds out why a saved document was dropped. The steps' remote files are fetched into the folder `copies`."""
 
     def __init__(self, output: InspectedOutput, copies: str) -> None:
         self._output, self._copies = output, copies
         self._judges: dict[str, Judge | None] = {}
 
     def finding(self, saved: Mapping[str, Any]) -> Finding | None:
-        """None unless a step drops the saved text again, for the same reason."""
-        name, reason, text = saved["source"], saved["reason"], saved["text"]
+        """Return what the step that gave the document's reason says of it now, or else the columns that it used."""
+        name, reason = saved["source"], saved["reason"]
         source, plan = self._output.manifest.sources.get(name), self._output.plan
-        if not (source and plan and name in plan.sources and text) or len(text) > _LONGEST_TEXT:
+        if not (source and plan and name in plan.sources):
             return None
-        document = pa.table({key: pa.array([saved[key]], pa.large_string()) for key in ("id", "text", "source")})
         with contextlib.suppress(BeamTokError, OSError):  # the page can do without a missing extra or file
             steps = plan.steps(name)
             for label in (step.name for step in source.steps if reason in step.dropped and step.name in steps):
-                outcome = judge(document) if (judge := self._judge(plan, name, label, steps[label])) else None
-                if outcome and outcome.explain and reason in outcome.drops and outcome.drops[reason][0]:
-                    return outcome.explain(reason, 0)
+                step = steps[label]
+                if step.runs_user_code:  # looking at an output must not run code that the output names
+                    continue
+                finding = self._judged_again(plan, label, saved) if _needs_only_text(step) else _columns(step, saved)
+                if finding:
+                    return finding
         return None
 
-    def _judge(self, plan: Plan, name: str, label: str, step: Step) -> Judge | None:
-        if step.name not in _ASKED or step.reads:  # the fields that it read were not saved
+    def _judged_again(self, plan: Plan, label: str, saved: Mapping[str, Any]) -> Finding | None:
+        if not 0 < len(saved["text"] or "") <= _LONGEST_TEXT or not (
+            judge := self._judge(plan, saved["source"], label)
+        ):
             return None
+        outcome = judge(pa.table({key: pa.array([saved[key]], pa.large_string()) for key in ("id", "text", "source")}))
+        is_dropped = saved["reason"] in outcome.drops and outcome.drops[saved["reason"]][0]
+        return outcome.explain(saved["reason"], 0) if is_dropped and outcome.explain else None
+
+    def _judge(self, plan: Plan, name: str, label: str) -> Judge | None:
+        """Load a step of the source `name`, unless its files are too large to fetch for a few examples."""
+        step = plan.steps(name)[label]
         if step.identity not in self._judges:
             self._judges[step.identity] = None
             folder = self._output.folder
@@ -69,6 +76,21 @@ class Measurer:
                 chain = Chain.of_run(plan, workspace, Folder.at(self._copies))
                 self._judges[step.identity] = chain.link(Block(BlockKey(name, 0, 0), pa.table({})), label).judge
         return self._judges[step.identity]
+
+
+def _needs_only_text(step: Step) -> bool:
+    """Tell whether a step can judge a saved document, which lacks the record's fields and the rest of the corpus."""
+    return step.needs_text and not step.reads and not isinstance(step, CorpusStep)
+
+
+def _columns(step: Step, saved: Mapping[str, Any]) -> Finding | None:
+    """Describe the saved columns that the step read or added, if there are any."""
+    used = dict.fromkeys([*(name for name, _ in step.fields), *step.adds])
+    values = {name: saved[name] for name in used if name != "text" and saved.get(name) is not None}
+    notes = [
+        f"{name} is {value:g}" if isinstance(value, float) else f"{name} is {value!r}" for name, value in values.items()
+    ]
+    return Finding(", ".join(notes)) if notes and not saved.get(DETAIL) else None
 
 
 _EXAMPLES = 2  # for each reason
@@ -89,17 +111,19 @@ def dropped_examples(output: InspectedOutput) -> dict[str, list[Example]]:
     of_steps = {reason for source in sources for step in source.steps for reason in step.dropped}
     examples: dict[str, list[Example]] = {reason: [] for reason in sorted(of_steps - {*LEFT_OUT, NO_TOKENS})}
     with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as copies:
-        measurer = Measurer(output, copies)
+        explainer = Explainer(output, copies)
         for reason, saved in _saved_by_reason(output).items():
             pairs = _with_survivors(output, saved) if reason == NEAR_DUPLICATE else []
-            examples[reason] = pairs or [_example(each, measurer.finding(each)) for each in saved[:_EXAMPLES]]
+            examples[reason] = pairs or [_example(each, explainer.finding(each)) for each in saved[:_EXAMPLES]]
     return examples
 
 
 def _saved_by_reason(output: InspectedOutput) -> dict[str, list[Saved]]:
     found: dict[str, list[Saved]] = defaultdict(list)
     totals = output.manifest.totals.dropped
-    for source, stored in itertools.islice(_in_turns(output), _MOST_FILES):
+    files = sources_in_turn(output.files_in(DROPPED_DOCUMENTS), lambda stored: stored.unit[0])
+    for stored in itertools.islice(files, _MOST_FILES):
+        source, _ = stored.unit
         own = output.manifest.sources[source].dropped if source in output.manifest.sources else totals
         wanted = {reason for reason in own if len(found.get(reason, ())) < min(_EXAMPLES, own[reason])} - {*LEFT_OUT}
         present = wanted & set(pc.unique(output.read_column(stored, "reason")).to_pylist()) if wanted else ()
@@ -112,20 +136,11 @@ def _saved_by_reason(output: InspectedOutput) -> dict[str, list[Saved]]:
     return found
 
 
-def _in_turns(output: InspectedOutput) -> Iterator[tuple[str, StoredFile]]:
-    """A file of each source, round after round."""
-    by_source = defaultdict(list)
-    for stored in output.files_in(DROPPED_DOCUMENTS):
-        source = stored.path.partition("/")[2].rsplit("-", 2)[0]
-        by_source[source].append((source, stored))
-    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_source.values())))
-
-
 def _example(saved: Saved, finding: Finding | None) -> Example:
     if finding:
         return Example.of(saved["id"], saved["source"], finding.note, excerpt(saved["text"], finding.spans))
     note = f"a copy of {saved[KEEPER]}" if saved.get(KEEPER) else saved.get(DETAIL) or ""
-    if note and saved["reason"].startswith("contaminated_"):
+    if note and saved["reason"].startswith(CONTAMINATED):
         note = f"quotes item {note}"
     return Example.of(saved["id"], saved["source"], note, excerpt(saved["text"] or ""))
 

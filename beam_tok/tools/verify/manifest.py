@@ -51,12 +51,6 @@ SAVED = "documents_saved"
 _BLOCK_FILE = re.compile(r"[^/]+/[^/]+-\d{5,}-\d{3,}\.(parquet|jsonl)")
 
 
-def unit_of(stored: StoredFile) -> tuple[str, str]:
-    """The source and the unit's number in a file's name, unless its documents were regrouped."""
-    source, unit, _ = stored.path.partition("/")[2].rsplit("-", 2)
-    return source, unit
-
-
 def check_file(output: InspectedOutput, stored: StoredFile) -> Contents:
     if not _BLOCK_FILE.fullmatch(stored.path):
         return Contents(["is listed in the manifest, but is not named as beam-tok names its files"])
@@ -87,7 +81,7 @@ def _read(output: InspectedOutput, path: str, digest: str) -> bytes | str:
 def _check_side_file(stored: StoredFile, content: bytes, output: InspectedOutput) -> Contents:
     folder = stored.path.partition("/")[0]
     if folder == BAD_RECORDS:
-        source, _ = unit_of(stored)
+        source, _ = stored.unit
         return Contents([], Counter((source, DROPPED + orjson.loads(line)["reason"]) for line in content.splitlines()))
     counts: Counter[tuple[str, str]] = Counter()
     if folder in (DOCUMENTS, DROPPED_DOCUMENTS):

@@ -29,8 +29,7 @@ from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.workspace import Workspace, read_plan
 from beam_tok.pipeline.reading import unit_blocks
 from beam_tok.tokens.documents import Encoders
-from beam_tok.tools.inspect.output import InspectedOutput
-from beam_tok.tools.verify.manifest import unit_of
+from beam_tok.tools.inspect.output import InspectedOutput, sources_in_turn
 from beam_tok.tools.verify.shard import IF_IT_STAYS, Problem, kept_names, value_hashes
 
 _FEWEST_FILES = 8  # that a sample is spread over; each may cost the reading of a unit
@@ -50,13 +49,11 @@ class Pick(NamedTuple):
 
 def pick_documents(files: list[Pick], count: int) -> list[Pick]:
     """Take the sources in turn, and share the count evenly among a few of their files. It is the same each time."""
-    by_source = defaultdict(list)
-    for whole in random.Random(0).sample(files, len(files)):
-        by_source[unit_of(whole.file)[0]].append(whole)
+    sources = {whole.file.unit[0] for whole in files}
     chosen: list[Pick] = []
     held = 0
-    for whole in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_source.values()))):
-        if held >= count and len(chosen) >= min(count, max(_FEWEST_FILES, len(by_source))):
+    for whole in sources_in_turn(random.Random(0).sample(files, len(files)), lambda whole: whole.file.unit[0]):
+        if held >= count and len(chosen) >= min(count, max(_FEWEST_FILES, len(sources))):
             break
         chosen.append(whole)
         held += whole.documents
@@ -190,11 +187,9 @@ class Comparison:
                     f"The step {step.title}, or something that it imports, has changed since the run. "
                     f"Restore it, to compare with the source. Or: {_WITHOUT}"
                 )
-            changes = step.rewrites or step.adds
-            if isinstance(step, UserStep) or (changes and isinstance(step, CorpusStep)):
-                labels = list(steps)[: position + 1]
-            elif changes:
-                labels.append(label)
+            if step.rewrites or step.adds:
+                needs_earlier_steps = step.runs_user_code or isinstance(step, CorpusStep)
+                labels = list(steps)[: position + 1] if needs_earlier_steps else [*labels, label]
         return labels
 
     def close(self) -> None:
@@ -209,7 +204,7 @@ class Comparison:
             return self._search_all(picks, list(units), pool)
         by_unit = defaultdict(list)
         for pick in picks:
-            source, number = unit_of(pick.file)
+            source, number = pick.file.unit
             by_unit[source, int(number)].append(pick)
         planned = {(unit.source, unit.number): unit for unit in units if (unit.source, unit.number) in by_unit}
         results = list(pool.map(lambda key: self._search_unit(by_unit[key], planned.get(key)), sorted(by_unit)))
@@ -221,7 +216,7 @@ class Comparison:
 
     def _search_all(self, picks: list[Pick], units: list[Unit], pool: Executor) -> tuple[int, list[Problem]]:
         """A regrouped document may come from any unit, so they are read until every one is found."""
-        checklist = Checklist(self._output, picks, repeats=self._config.mixes)
+        checklist = Checklist(self._output, picks, repeats=any(step.repeats for step in self._plan.deciding.values()))
         return _result(picks, checklist, list(pool.map(lambda unit: self._search(unit, checklist), units)))
 
     def _search(self, unit: Unit, checklist: Checklist) -> Problem | None:

@@ -61,7 +61,7 @@ def test_a_row_shows_its_boundaries(output):
         "└ <|endoftext|>",
     ]
     assert [line[0] for line in lines if line[:1] in ("┌", "└")] == list("┌└┌└┌└")
-    assert lines[-1] == "└ goes on in row 1"
+    assert lines[-1] == "└ continues in row 1"
     assert cli("inspect", output.path, "--row", 0, "--split", "validation").out.endswith("91 × <|endoftext|>\n")
 
 

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tok
-from beam_tok.tools import preview
+from beam_tok.tools.preview import sampling
 from tests.support import cli, make_texts, run_job, write_jsonl
 from tests.tools.report.pages import HOSTILE_RECORDS, HOSTILE_TEXTS, Page
 
@@ -45,7 +45,7 @@ def test_the_sample_comes_from_across_a_source(form, tmp_path, monkeypatch):
         "_BLOCK_SIZE": 4000,
         "_SMALLEST_UNIT": 1,
     }.items():
-        monkeypatch.setattr(preview, name, value)
+        monkeypatch.setattr(sampling, name, value)
     texts = ["x" * (400 + (n >= 1500)) for n in range(2000)]
     path = tmp_path / "in"
     for n in range(40 if form == "files" else 0):
@@ -102,7 +102,7 @@ def test_the_terminal_shows_a_difference_and_warns_and_says_what_it_cannot_show(
     result = cli("preview", "--input", data, "--output", tmp_path / "out", *(f"--set={each}" for each in settings))
     assert (result.status, list(tmp_path.iterdir())) == (0, [data])
     assert 'Warning: filter.min_chars drops most of source "data": 3 of 5' in result.err
-    for words in ("[-·-]two", "dedup would drop at least 1 ", "dedup is not applied", "mix is not applied"):
+    for words in ("[-·-]two", "dedup drops 1 as duplicate (a copy", "a copy of a-3", "mix is not applied"):
         assert words in result.out
 
 

@@ -5,9 +5,10 @@ import pytest
 import beam_tok
 from beam_tok.output.card import curation_notes, dataset_card
 from beam_tok.output.folder import CARD, Folder
-from beam_tok.output.manifest import SourceReport, read_manifest
+from beam_tok.output.manifest import SourceReport, StepReport, read_manifest
 from beam_tok.output.ownership import RunRecord
-from beam_tok.tools.report import _dropping, _merged, funnel, unwritten
+from beam_tok.tools.pages.funnel import _merged, funnel
+from beam_tok.tools.report.page import unwritten
 from tests.sources.crawls import crawl
 from tests.support import ROOT, make_texts, run_job, write_jsonl
 from tests.tools.report.pages import HOSTILE_RECORDS, HOSTILE_TEXTS, Page
@@ -59,7 +60,7 @@ def test_records_without_a_document_are_not_shown_as_dropped(tmp_path):
 
 
 def test_a_steps_own_reason_may_look_like_a_readers():
-    step = _dropping("mine", {"http_links": 2})
+    step = StepReport(name="mine", documents_in=9, documents_out=7, dropped={"http_links": 2})
     source = SourceReport(dropped={"http_links": 2, "http_failed": 3, "not_in_mix": 4}, steps=[step])
     assert unwritten(source) == (2, 4, 3)
 
@@ -72,8 +73,8 @@ def test_the_funnel_of_a_released_output_adds_up(name):
 
 def test_the_chains_of_sources_are_merged_in_order():
     chains = {"a": ["x", "mix"], "b": ["w", "x", "y", "pack"]}
-    assert list(_merged(chains)) == [{"b": 0}, {"a": 0, "b": 1}, {"b": 2}, {"a": 1}, {"b": 3}]
-    assert len(list(_merged({"a": ["x", "y"], "b": ["y", "x"]}))) == 3
+    assert list(_merged(chains, last=["mix", "pack"])) == [{"b": 0}, {"a": 0, "b": 1}, {"b": 2}, {"a": 1}, {"b": 3}]
+    assert len(list(_merged({"a": ["x", "y"], "b": ["y", "x"]}, last=[]))) == 3
 
 
 def test_examples_survivors_and_benchmarks(output, tmp_path):
