@@ -24,6 +24,8 @@ _COLOURS = ("cyan", "magenta")
 
 
 class _Frame(NamedTuple):
+    """A text to print, with the lines above and below it."""
+
     title: str
     text: str
     end: str
@@ -75,7 +77,7 @@ def inspect(
 
 
 def _print_json(value: Any) -> None:
-    """All ASCII, so that a control character of any kind is escaped."""
+    """Print JSON in ASCII only, so that every control character is escaped."""
     click.echo(json.dumps(value, ensure_ascii=True))
 
 
@@ -132,7 +134,7 @@ def _print_row(row: "Row", decoder: "Decoder") -> None:
 
 
 def _piece_frame(piece: "Piece", decoder: "Decoder") -> _Frame:
-    """BOS and EOS stand on the frame, unless there is a mask to show for them."""
+    """Return a piece in its frame. BOS and EOS go on the frame, unless their loss has to be shown in the text."""
     from beam_tok.tools.inspect.decoding import marked
 
     spans, whole = decoder.spans(piece.document, piece.offset, piece.end, piece.loss), len(piece.document)
@@ -179,10 +181,10 @@ def _document_frame(document: "Document", output: "InspectedOutput") -> _Frame:
         spans = output.decoder.inner_spans(ids) if len(ids) else [TokenSpan(document.text, [])]
     kept = "".join(f", {name} {_quoted(value)}" for name, value in document.columns.items())
     title = f"{_quoted(document.id)} from {document.source}{kept}"
-    return _Frame(title, marked(spans, shows_loss=mask is not None), _whereabouts(document))
+    return _Frame(title, marked(spans, shows_loss=mask is not None), _size_and_place(document))
 
 
-def _whereabouts(document: "Document") -> str:
+def _size_and_place(document: "Document") -> str:
     if document.split is None:
         return _place(document)
     learned = "" if document.loss_mask is None else f", {sum(document.loss_mask):,} with loss,"
@@ -243,7 +245,7 @@ def _print_frames(frames: list[_Frame]) -> None:
 
 
 def _print_framed(title: str, text: str, end: str, colour: str) -> None:
-    """Every line of the text starts with the frame, so that no text can pass for a boundary."""
+    """Print a text with the frame before every line, so that no text can be mistaken for a boundary."""
     lines = printable(text).removesuffix("\n").split("\n")
     if sys.stdout.isatty():
         width = max(shutil.get_terminal_size().columns - 2, 20)

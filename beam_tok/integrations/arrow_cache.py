@@ -1,4 +1,4 @@
-"""An output's Parquet files as a `datasets.Dataset`, which maps an Arrow file from the disk."""
+"""Loading an output's Parquet files as a `datasets.Dataset`, through an Arrow file in that library's cache."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from beam_tok.storage.permissions import make_private, own_name
 
 
 def load_files(output: Output, files: Sequence[StoredFile]) -> datasets.Dataset:
-    """Unlike `datasets.load_dataset`, this checks each file's digest, and knows its cached copy by content."""
+    """Return the files as one dataset. Unlike `datasets.load_dataset`, this checks digests, and caches by content."""
     cache = os.path.join(datasets.config.HF_DATASETS_CACHE, own_name("beam_tok"))
     path = os.path.join(cache, f"{digest_of_files(files)}.arrow")
     if not os.path.exists(path):

@@ -1,4 +1,4 @@
-"""Opening an output: its rows by number, its documents, and streams over it."""
+"""`open_dataset`, which gives a trainer an output's rows by number, its documents, and shuffled streams."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -48,10 +48,10 @@ class Dataset:
         world_size: int = 1,
         window: int = 32,
     ) -> Stream:
-        """One rank's rows for `epochs` passes, numbered from `epoch`. Each is shuffled anew, unless `seed` is None.
+        """Return one rank's rows for `epochs` epochs, from `epoch` on. Each is shuffled anew, unless `seed` is None.
 
         Rows are mixed among `window` row groups at a time. Where the rows don't divide by `world_size`, the epoch's
-        first rows come a second time at its end, so that all ranks get equally many and none is lost.
+        first rows come a second time at its end, so that all ranks get equally many rows and no row is lost.
         """
         return Stream(
             self._spans,
@@ -65,7 +65,7 @@ class Dataset:
         )
 
     def documents(self) -> Iterator[dict[str, Any]]:
-        """Each document put together again: `id`, `source`, the kept columns, and `input_ids`, and any `loss_mask`."""
+        """Yield each whole document: its `id`, `source`, kept columns and `input_ids`, and any `loss_mask`."""
         for tokens, labels in at_once(self._spans.output.read_documents, self._spans.shards, room=2):
             for number, label in enumerate(labels.to_pylist()):
                 if self._spans.source in (None, label["source"]):

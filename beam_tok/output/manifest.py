@@ -1,4 +1,4 @@
-"""manifest.json: what a finished output holds. Readers pass over keys that they don't know."""
+"""The model of manifest.json, which says what a finished output holds. Readers ignore keys that they don't know."""
 
 import re
 from collections import Counter
@@ -12,11 +12,11 @@ from beam_tok.block import DUPLICATE, NEAR_DUPLICATE, means_no_document
 from beam_tok.errors import RunError, counted
 from beam_tok.output.folder import MANIFEST, PLAN, Folder
 
-FORMAT_VERSION = 2  # the newest that can be read
+FORMAT_VERSION = 2  # the newest version that this release can read
 
 
 def format_version(has_loss_mask: bool) -> int:
-    """A reader that knows no mask would train on every id, so it must refuse such an output, and only such a one."""
+    """Return the version to write. It is 2 only with a loss mask, which a reader of version 1 would ignore."""
     return 2 if has_loss_mask else 1
 
 
@@ -56,7 +56,7 @@ class Shard(StoredFile):
 
 
 class Fit(Stored):
-    """How a trained tokenizer does on a source's text that it did not train on."""
+    """How well a trained tokenizer fits a source's text that it did not train on."""
 
     trained_bytes: int
     held_out_bytes: int
@@ -73,14 +73,14 @@ class TokenizerInfo(Stored):
     bos_id: int | None
     eos_id: int | None
     pad_id: int | None
-    bos_token: str | None = None  # the first release stored no texts
+    bos_token: str | None = None  # the first release stored only the ids
     eos_token: str | None = None
     pad_token: str | None = None
-    added_tokens: dict[int, str] = Field(default_factory=dict)  # those that only the file's settings declare
+    added_tokens: dict[int, str] = Field(default_factory=dict)  # tokens that only the file's settings declare
     listed_tokens: list[dict[str, Any]] = Field(default_factory=list)  # what a .model's settings add to it
     space_after_tokens: bool = True  # whether a .model's prefix space also goes before text that follows a token
     fim_markers: list[tuple[int, int, int]] = Field(default_factory=list)  # each: prefix, suffix and middle
-    # A run that the first release began goes on without it, so that its blocks still fit those that are stored.
+    # False in outputs of the first release, which didn't count unknown tokens and skipped characters.
     counts_losses: bool = False
     unk_id: int | None = None
     skips_characters: bool = False
@@ -92,7 +92,7 @@ class TokenizerInfo(Stored):
 
     @property
     def roles(self) -> str:
-        """BOS, EOS and pad, for people."""
+        """The BOS, EOS and pad tokens, as one line to print."""
         roles = {
             "BOS": (self.bos_id, self.bos_token),
             "EOS": (self.eos_id, self.eos_token),
@@ -136,7 +136,7 @@ class SourceTotals(Stored):
 
     @property
     def losses(self) -> str:
-        """What the tokenizer lost, for people. Empty if nothing."""
+        """What the tokenizer lost, as one line to print. It is empty if nothing was lost."""
         lost = {"unknown token": self.tokens_unknown, "skipped character": self.characters_skipped}
         return ", ".join(counted(number, noun) for noun, number in lost.items() if number)
 
@@ -151,10 +151,10 @@ class StepReport(Stored):
 
 
 class SourceReport(SourceTotals):
-    steps: list[StepReport] = Field(default_factory=list)  # in order; none in a run that the first release began
+    steps: list[StepReport] = Field(default_factory=list)  # in order; empty in outputs of the first release
     unknown_rate: float | None = None  # a skipped character counts as an unknown token; None if nothing was counted
     masks_loss: bool = False
-    has_windows: bool = False  # made by this run, or by one that it read
+    has_windows: bool = False  # whether this run, or one that made its input, split documents into windows
     tokens_wanted: int | None = None  # these three describe the source's part in a mix
     tokens_reached: int | None = None
     epochs: float | None = None
@@ -177,7 +177,7 @@ class SourceReport(SourceTotals):
 
     @property
     def without_document(self) -> Counter[str]:
-        """By reason, the records that count as read and as dropped, but held no document."""
+        """The records that count as read and as dropped but held no document, by reason."""
         alike = Counter({reason: n for reason, n in self.dropped.items() if means_no_document(reason)})
         return alike - self._dropped_by_steps  # a user's step may give a reason that looks like the reader's
 
@@ -236,12 +236,13 @@ class Manifest(Stored):
 
 
 class _Settings(Stored):
-    """What every reader needs of the stored config."""
+    """The part of the stored config that every reader needs."""
 
     pack: Packing = Field(validation_alias=AliasPath("config", "pack"))
 
 
 def read_manifest(folder: Folder) -> Manifest:
+    """Read and check an output's manifest. A missing, damaged or too new one raises a `RunError`."""
     content = folder.read_if_present(MANIFEST)
     if content is None:
         if folder.exists(PLAN):

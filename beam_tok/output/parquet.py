@@ -1,4 +1,4 @@
-"""Writing shards and saved documents as Parquet, and reading their columns in few requests."""
+"""The Parquet form of shards and saved documents: writing it, unpacking it, and fetching columns in few requests."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from beam_tok.output.folder import digest_of
 from beam_tok.output.manifest import Shard
 from beam_tok.storage.remote import Range, ranges_of
 
-# Each column of a row is a list of these.
+# Each of a row's columns is a list, with items of this type.
 ITEM_TYPES = {
     "input_ids": pa.int32(),
     "seq_lengths": pa.int32(),
@@ -31,7 +31,7 @@ MASK_FIELD = pa.field(LOSS_MASK, pa.large_list(pa.bool_()), nullable=False)
 LABELS = "labels"
 LABELS_FIELD = pa.field(LABELS, pa.large_list(pa.int32()), nullable=False)
 MASK_COLUMNS = (LOSS_MASK, LABELS)  # what a masked output has beside ROW_COLUMNS
-IGNORED_LABEL = -100  # what torch's cross entropy and transformers pass over
+IGNORED_LABEL = -100  # torch's cross entropy and transformers ignore this label
 ROW_GROUP_TOKENS = 1 << 19  # what a reader decodes to reach one row
 ROW_GROUP_TEXT = 8 << 20
 
@@ -41,12 +41,12 @@ def has_mask(schema: pa.Schema) -> bool:
 
 
 def own_columns(schema: pa.Schema) -> tuple[str, ...]:
-    """The columns that are not the user's. A kept column may be named like a mask's, but unlike ours it can be null."""
+    """Return the columns that are not the user's. A kept column may have a mask's name, but only it is nullable."""
     return (*ROW_COLUMNS, *(field.name for field in schema if field.name in MASK_COLUMNS and not field.nullable))
 
 
 def _for_storage(field: pa.Field) -> pa.Field:
-    """32-bit offsets, which every reader takes. Our own columns can't be null, which makes writing faster."""
+    """Return a field with 32-bit offsets, which every reader takes. Ours aren't nullable, which is faster to write."""
     nullable = field.nullable and field.name not in ROW_COLUMNS
     if pa.types.is_large_list(field.type):
         item = pa.string() if pa.types.is_large_string(field.type.value_type) else field.type.value_type
@@ -108,7 +108,7 @@ class Documents(NamedTuple):
 
 
 def unpack_documents(rows: pa.Table) -> Documents:
-    """Put a whole shard's documents together again, in the order of `doc_indices`."""
+    """Join a whole shard's pieces into documents, in the order of `doc_indices`."""
     flat = {name: pc.list_flatten(rows[name]).combine_chunks() for name in rows.column_names if _is_list(rows[name])}
     lengths, documents = flat["seq_lengths"].to_numpy(), flat["doc_indices"].to_numpy()
     row_of_piece = pc.list_parent_indices(rows["seq_lengths"].combine_chunks()).to_numpy()
@@ -143,10 +143,12 @@ _GROWTH = 4
 
 
 class _Read(Exception):
-    """Arrow has accepted a row group's metadata, and has begun to read."""
+    """Raised when Arrow has accepted a row group's metadata, and begins to read."""
 
 
 class _NoContent(io.BytesIO):
+    """Stands in for a file, so that Arrow checks its metadata without a request for its content."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self._size = size
@@ -159,7 +161,7 @@ class _NoContent(io.BytesIO):
 
 
 class _Chunks:
-    """Where the wanted columns lie."""
+    """Finds the byte ranges of the wanted columns in each row group."""
 
     def __init__(self, metadata: pq.FileMetaData, size: int, columns: list[str]) -> None:
         self._metadata, self._columns = metadata, columns
@@ -168,13 +170,13 @@ class _Chunks:
         self._leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(tuple(f"{c}." for c in columns))]
 
     def of(self, group: int) -> list[Range]:
-        if not self._is_sound(group):  # then reading the group says what is wrong
+        if not self._is_intact(group):  # then reading the group says what is wrong
             return []
         chunks = map(self._metadata.row_group(group).column, self._leaves)
         return [(_start_of(chunk), _start_of(chunk) + chunk.total_compressed_size + _PADDING) for chunk in chunks]
 
-    def _is_sound(self, group: int) -> bool:
-        """Asked for a damaged chunk's metadata, Arrow aborts the process. Asked to read it, it raises an error."""
+    def _is_intact(self, group: int) -> bool:
+        """Check a group by starting to read it, since asking Arrow for damaged metadata aborts the process."""
         try:
             next(self._trial.iter_batches(1, [group], self._columns, use_threads=False), None)
         except _Read:
@@ -185,16 +187,16 @@ class _Chunks:
 
 
 def _start_of(chunk: pq.ColumnChunkMetaData) -> int:
-    """Some writers give 0 for a page that isn't there."""
+    """Return the offset of a chunk's first page. Some writers give 0 for a page that isn't there."""
     return int(min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0))
 
 
 def fetching(
     stream: IO[bytes], metadata: pq.FileMetaData, groups: Iterable[int], columns: list[str], *, may_stop: bool = False
 ) -> Iterator[tuple[int, pq.ParquetFile]]:
-    """Yield each row group with a file to read it from, once its columns are at hand.
+    """Yield each row group with a file to read it from, once its columns have been fetched.
 
-    For a reader who `may_stop` early, requests start with one group and grow.
+    If the caller `may_stop` early, requests start with one group and grow.
     """
     file, remote = open_parquet(stream, metadata), ranges_of(stream)
     if remote is None:
@@ -212,6 +214,7 @@ def fetching(
 
 
 def _runs(groups: Iterable[tuple[int, list[Range]]], most: int, grows: bool) -> Iterator[dict[int, list[Range]]]:
+    """Join consecutive groups into requests of up to `most` bytes. With `grows`, the first requests are smaller."""
     run: dict[int, list[Range]] = {}
     size, room = 0, 0 if grows else most
     for group, ranges in groups:

@@ -1,4 +1,9 @@
-"""Reading an output's rows for a trainer. Rows are fetched, decoded and cached in runs that are called spans."""
+"""Reading an output's rows for a trainer.
+
+Rows are fetched, decoded and cached in spans. A span is a run of a shard's rows, of about one row group. Spans follow
+from the manifest, so opening an output reads no footer. A row's arrays follow from its pieces and its loss mask, and
+never from an id's value.
+"""
 
 import functools
 import operator
@@ -30,6 +35,8 @@ _REMOTE_PIECE = 16 << 20  # more than a span takes, so that it comes in one requ
 
 @dataclass(frozen=True)
 class RowSpan:
+    """The decoded rows of one span."""
+
     tokens: Tokens  # row by row, padding included
     first_pieces: Ints  # of each row, followed by the number of pieces
     pieces: dict[str, NDArray[Any]]  # columns with a value for each piece
@@ -52,7 +59,7 @@ class RowSpan:
         return self.pieces[column][self.first_pieces.item(row) : self.first_pieces.item(row + 1)]
 
     def keeping(self, wanted: Mask, pad_id: int | None) -> "RowSpan":
-        """The rows that hold a wanted piece, without their other pieces. With a `pad_id` they keep their length."""
+        """Return only the wanted pieces, in their rows. With a `pad_id`, the rows keep their length."""
         lengths, row_lengths = self.pieces["seq_lengths"], self.tokens.lengths
         firsts = self.first_pieces[:-1]
         pieces_kept = np.add.reduceat(wanted, firsts, dtype=np.int64)
@@ -87,7 +94,7 @@ def _mask_fits(rows: pa.Table) -> bool:
 
 
 def _rows_in_span(shard: Shard) -> int:
-    """Where rows are equally long, this makes a span exactly a row group."""
+    """Return the number of rows in a shard's spans. Where rows are equally long, a span is exactly a row group."""
     return max(1, ROW_GROUP_TOKENS * shard.rows // (shard.tokens + shard.padding))
 
 
@@ -105,7 +112,7 @@ class Spans:
         self.sizes: Ints = np.concatenate([np.empty(0, np.int64), *sizes])  # rows in each span
 
     def read(self, number: int, columns: Sequence[str], masked: bool) -> RowSpan:
-        """`columns` are wanted beside `input_ids` and `seq_lengths`, and with `masked` the loss mask."""
+        """Read a span's `input_ids`, `seq_lengths` and `columns`. With `masked`, read its loss mask too."""
         index = int(np.searchsorted(self._first_spans, number, side="right")) - 1
         shard = self.shards[index]
         step = _rows_in_span(shard)
@@ -194,24 +201,26 @@ DERIVED: dict[str, Callable[[Ints, Bounds], Ints]] = {
 
 @dataclass(frozen=True)
 class Fields:
-    derived: tuple[str, ...]
+    """Makes the arrays that the trainer asked for."""
+
+    derived: tuple[str, ...]  # keys of DERIVED
     stored: tuple[str, ...]  # columns with a value for each piece
     shift: bool
-    is_masked: bool = False  # the output
-    gives_mask: bool = False
+    is_masked: bool = False  # whether the output has a loss mask
+    gives_mask: bool = False  # whether a row holds that mask
 
     @property
     def needs_mask(self) -> bool:
         return self.gives_mask or (self.is_masked and "labels" in self.derived)
 
     def document(self, tokens: Tokens, number: int) -> Row:
-        """A document is never shifted, so it has no labels where those of rows are."""
+        """Return a whole document's arrays. A document is never shifted, so with `shift` it gets no labels."""
         ids = tokens.ids[tokens.offsets[number] : tokens.offsets[number + 1]].astype(np.int64)
         labels = {"labels": _labels(ids, [0, len(ids)])} if "labels" in self.derived and not self.shift else {}
         return _masked({"input_ids": ids, **labels}, tokens.mask_of(number), gives_mask=True)
 
     def row(self, span: RowSpan, number: int) -> Row:
-        """Every array is a copy, so the caller may change it."""
+        """Return a row's arrays. Each is a copy, so the caller may change it."""
         ids = span.ids(number).astype(np.int64)  # torch's losses take no narrower type
         row: Row = {"input_ids": ids}
         if self.derived:
@@ -227,27 +236,30 @@ class Fields:
         return row
 
 
-IN_ORDER = 8  # spans that are fetched ahead of a reader who goes from one to the next
+IN_ORDER = 8  # spans that are fetched ahead when spans are read in order
 
 
-class SpansAhead:
-    """It holds `REQUESTS_AT_ONCE` spans at most. One that fails raises its error only when it is wanted."""
+class SpanPrefetcher:
+    """Prefetches the spans of a remote output, at most `REQUESTS_AT_ONCE` at a time.
+
+    If fetching a span fails, the error is raised only when that span is read.
+    """
 
     def __init__(self, read: Callable[[int], RowSpan], spans: int) -> None:
         self._read, self._spans = read, spans
-        self._start_anew()
+        self._reset()
 
-    def _start_anew(self) -> None:
+    def _reset(self) -> None:
         self._process, self._lock = os.getpid(), threading.Lock()
         self._coming: dict[int, Future[RowSpan]] = {}
         self._later: dict[int, None] = {}
-        self._still_kept: weakref.WeakValueDictionary[int, RowSpan] = weakref.WeakValueDictionary()  # by the reader
-        self._is_told, self._next_in_order = False, -1
+        self._still_kept: weakref.WeakValueDictionary[int, RowSpan] = weakref.WeakValueDictionary()  # still cached
+        self._knows_order, self._next_in_order = False, -1
 
     def expect(self, spans: Iterable[int]) -> None:
-        """These will be wanted, about in this order, and no others."""
+        """Prefetch these spans, which will be read in about this order, and forget any others."""
         with self._own_lock():
-            self._is_told = True
+            self._knows_order = True
             self._expect(spans)
             self._fetch_more()
 
@@ -255,7 +267,7 @@ class SpansAhead:
         with self._own_lock():
             self._later.pop(span, None)
             wanted = self._coming.pop(span, None) or in_background(self._read, span)
-            if span == self._next_in_order and not self._is_told:
+            if span == self._next_in_order and not self._knows_order:
                 self._expect(range(span + 1, min(span + 1 + IN_ORDER, self._spans)))
             self._next_in_order = span + 1
             self._fetch_more()
@@ -273,20 +285,22 @@ class SpansAhead:
 
     def _own_lock(self) -> threading.Lock:
         if self._process != os.getpid():  # a loader's forked worker has none of the threads
-            self._start_anew()
+            self._reset()
         return self._lock
 
 
 class RowReader:
+    """Returns rows by their span, and keeps the latest `spans_kept` spans decoded."""
+
     def __init__(self, spans: Spans, fields: Fields, spans_kept: int) -> None:
         self._fields = fields
         self._arguments = (spans, fields, spans_kept)
         read = functools.partial(spans.read, columns=fields.stored, masked=fields.needs_mask)
-        self._ahead = None if is_local(spans.output.url) else SpansAhead(read, len(spans.sizes))
+        self._ahead = None if is_local(spans.output.url) else SpanPrefetcher(read, len(spans.sizes))
         self._span = functools.lru_cache(spans_kept)(self._ahead or read)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A loader's worker starts without the decoded spans."""
+        """Pickle without the decoded spans, so that a loader's worker starts quickly."""
         return RowReader, self._arguments
 
     def expect(self, spans: Callable[[], list[int]]) -> None:
@@ -298,7 +312,7 @@ class RowReader:
 
 
 def checked_index(index: SupportsIndex, rows: int) -> int:
-    """The row's number from the start. A negative index counts from the end."""
+    """Return the row's number from the start. A negative index counts from the end."""
     number = operator.index(index)
     if not -rows <= number < rows:
         raise IndexError(f"There is no row {number:,}: there are {rows:,} rows.")

@@ -23,7 +23,11 @@ class _Window(NamedTuple):
 
 
 class Order:
-    """Any place can be looked up without the ones before it, so resuming costs nothing. No seed, no shuffle."""
+    """The order of an epoch's rows: the spans are shuffled, and then the rows within each window of spans.
+
+    Any place can be looked up without the ones before it, so resuming costs nothing. Without a seed, nothing is
+    shuffled.
+    """
 
     def __init__(self, sizes: Ints, seed: int | None, epoch: int, window: int) -> None:
         self.epoch, self._seed, self._sizes, self._width = epoch, seed, sizes, window
@@ -32,17 +36,17 @@ class Order:
         self._window = _Window(0, sizes[:0], sizes[:0])
 
     def __getitem__(self, place: int) -> tuple[int, int]:
-        """The span, and the row within it."""
+        """Return the span at a place of the epoch, and the row within that span."""
         window = self._window_around(place)
         return window.spans.item(place - window.start), window.rows.item(place - window.start)
 
     @property
     def window_start(self) -> int:
-        """Of the place that was looked up last."""
+        """The first place of the window that was used last."""
         return self._window.start
 
     def spans_from(self, place: int, further: int) -> list[int]:
-        """Those that the rest of the place's window needs, in the order of need, and so many after them."""
+        """Return the spans that the rest of a place's window needs, in that order, and `further` spans after them."""
         window = self._window_around(place)
         spans, first_needs = np.unique(window.spans[place - window.start :], return_index=True)
         after = (self._window_number(place) + 1) * self._width
@@ -66,7 +70,7 @@ class Order:
         return _Window(int(self._window_starts[number]), spans.repeat(sizes)[shuffled], rows[shuffled])
 
     def _permutation(self, count: int, purpose: str) -> Ints:
-        # NumPy's own shuffle may change between its versions, which would spoil saved states.
+        # NumPy's own shuffle may change between its versions, which would invalidate saved states.
         numbers = np.arange(count)
         return numbers if self._seed is None else draw(numbers, self._seed, f"epoch {self.epoch} {purpose}").argsort()
 
@@ -84,7 +88,7 @@ def _whole(name: str, value: object, least: int, most: int = sys.maxsize) -> int
 
 
 def _loader_worker() -> tuple[int, int]:
-    """This process's number among a DataLoader's workers, and their count. Where there is one, torch is loaded."""
+    """Return this process's number among a DataLoader's workers, and their count. It never imports torch."""
     torch_data = sys.modules.get("torch.utils.data")
     info = torch_data.get_worker_info() if torch_data else None
     return (info.id, info.num_workers) if info else (0, 1)
@@ -123,7 +127,7 @@ class Stream:
         self._position = 0
         self._last_position = -1
         self._last_window: object = None
-        # The rank is left out: ranks go in step, so one rank's state serves all.
+        # The rank is left out: all ranks advance together, so one rank's state serves all.
         self._settings = {
             "split": spans.shards[0].split if spans.shards else None,
             "source": spans.source,
@@ -144,7 +148,7 @@ class Stream:
         return next(iter(self))
 
     def __iter__(self) -> Iterator[Row]:
-        """Inside a DataLoader's worker, as when an `IterableDataset` wraps the stream, only that worker's share."""
+        """Yield the rows that are left. In a DataLoader's worker, as under an `IterableDataset`, yield its share."""
         worker, workers = _loader_worker()
         while (skipped := (worker - self._position) % workers) < len(self):
             row = self._row_at(self._position + skipped)
@@ -158,23 +162,23 @@ class Stream:
             order = self._order = Order(self._sizes, self._seed, self._first_epoch + passes, self._window)
         place = (self._rank * self.rows_per_epoch + place) % self._rows
         span, row = order[place]
-        # A reader who jumps about would have a whole window fetched for each row.
-        goes_on, self._last_position = 0 < position - self._last_position <= _LONGEST_STEP, position
-        if goes_on and self._last_window != (window := (order.epoch, order.window_start, os.getpid())):
+        # Only sequential reading prefetches, since random access would fetch a whole window for each row.
+        is_sequential, self._last_position = 0 < position - self._last_position <= _LONGEST_STEP, position
+        if is_sequential and self._last_window != (window := (order.epoch, order.window_start, os.getpid())):
             self._last_window = window
             self._reader.expect(lambda: order.spans_from(place, max(IN_ORDER, min(self._window, REQUESTS_AT_ONCE))))
         return self._reader.row(span, row)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where iterating has got to. A plain DataLoader doesn't move the stream: there, use `state_after`."""
+        """Return the state to resume from. A plain DataLoader doesn't advance the stream: there, use `state_after`."""
         return self.state_after(0)
 
     def state_after(self, rows: int) -> dict[str, Any]:
-        """The state once this many more rows are used: those that this rank has taken from its DataLoader."""
+        """Return the state after this many more rows, such as those that this rank has taken from its DataLoader."""
         return {**self._settings, "position": self._position + _whole("rows", rows, 0, len(self))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the row after the saved one. A state of another output or other settings is refused."""
+        """Resume from a saved state. A state of another output or other settings raises a `ConfigError`."""
         keys = [*self._settings, "position"]
         if absent := [key for key in keys if not isinstance(state, Mapping) or key not in state]:
             raise ConfigError(f"The state lacks {listed(absent)}. Give what state_dict() or state_after() returned.")

@@ -31,12 +31,12 @@ _TYPE_TESTS = {
 
 
 def _column_of(field: str, columns: Collection[str]) -> str | None:
-    """The label that holds a field which a step reads."""
+    """Return the stored column that holds a field which a step reads, if there is one."""
     return next((name for name in (f"original_{field}", field) if name in (*columns, "id", "source")), None)
 
 
 def stored_columns(outputs: Outputs) -> dict[str, set[pa.DataType]]:
-    """The kept and added columns of the outputs, each with the types of its values. Only footers are read."""
+    """Return the outputs' kept and added columns, each with the types of its values. Only footers are read."""
     columns: dict[str, set[pa.DataType]] = {}
     for output in outputs:
         for shard in output.manifest.shards[:1]:  # all of an output's shards have the same columns
@@ -48,7 +48,7 @@ def stored_columns(outputs: Outputs) -> dict[str, set[pa.DataType]]:
 
 
 def stored_types(outputs: Outputs, source: SourceConfig, read: Mapping[str, str]) -> dict[str, set[str]]:
-    """The types of each column that the source keeps. `read` has the fields of its steps, with their settings."""
+    """Return the types of each column that the source keeps. `read` maps its steps' fields to their settings."""
     if not (source.keep_columns or read):
         return {}
     columns, url = stored_columns(outputs), outputs[0].url
@@ -109,7 +109,7 @@ def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
-    """One source may read outputs with a mask and without."""
+    """Join tables of documents. If only some have a loss mask, the others get loss on every id."""
     if any(LOSS in table.column_names for table in tables):
         tables = [table if LOSS in table.column_names else _with_loss_everywhere(table) for table in tables]
     return pa.concat_tables(tables)
@@ -120,6 +120,7 @@ def _with_loss_everywhere(table: pa.Table) -> pa.Table:
 
 
 def _runs(table: pa.Table, reader: Reader) -> list[slice]:
+    """Cut the documents into blocks, so that neither their text nor their columns exceed the block size."""
     sizes = table[SIZE].to_numpy()
     by_text = runs_of(sizes, reader.block_size)
     weights = reader.weights.of_rows(table.select(["id", *(column.name for column in reader.columns)]), sizes)
@@ -131,6 +132,8 @@ def _runs(table: pa.Table, reader: Reader) -> list[slice]:
 
 
 def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterator[Block]:
+    """Yield the blocks of a unit of shards. `bytes_per_token` estimates each document's size as text."""
+
     def block(table: pa.Table, part: int, *, last: bool) -> Block:
         numbered = table.combine_chunks().append_column(ROW, pa.array(np.arange(len(table))))
         made = Block(BlockKey(unit.source, unit.number, part), numbered, last=last)

@@ -27,7 +27,7 @@ from beam_tok.tokens.documents import Encoders
 from beam_tok.tokens.max_tokens import with_ids
 
 _SAMPLE_SIZE = 12_000_000  # bytes of text from each source
-_HTML_SAMPLE_SIZE = 36_000_000  # pages are large and unlike each other, and quick to thin out
+_HTML_SAMPLE_SIZE = 36_000_000  # pages are large and unlike each other, and little of them is text
 _UNTRAINED_BYTES_PER_TOKEN = 4
 _COMPRESSED_SHARE = 0.7  # the size of a cache entry, as a share of its text
 _LABEL_BYTES = 100  # for each document in the cache, beside its text
@@ -65,7 +65,7 @@ class Estimate:
 
 
 def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bool = False, **flags: Any) -> Estimate:
-    """What `run` would do with the same arguments."""
+    """Return what `run` would do with the same arguments, with estimates from a sample."""
     given = load_config(config, **flags)
     draft = draft_plan(given)
     plan, checked = draft.plan, draft.plan.config
@@ -87,7 +87,7 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
 
 
 def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tuple[str, list[str]]:
-    """What a run would do with the output, and why it would refuse to. The estimate holds either way."""
+    """Return what a run would do with the output and, if it would refuse, why. The estimate holds either way."""
     if not draft.plan.config.output:
         return "start", []
     folder = Folder(draft.plan.config.output, draft.access.storage)
@@ -102,7 +102,7 @@ def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tu
 
 
 def _sample(draft: Draft, name: str) -> tuple[list[Block], float]:
-    """Some of a source's blocks as read, and how many times larger the whole source is."""
+    """Return some of a source's blocks as read, and how many times larger the whole source is."""
     plan, found = draft.plan, draft.found[name]
     reader = plan.reader(name, draft.access)
     if plan.sources[name].bytes_per_token:
@@ -159,7 +159,7 @@ def _text_size(blocks: list[Block]) -> int:
 
 
 def _tokens_in(block: Block, encoder: Encoders, config: TokenizerConfig) -> tuple[int, int]:
-    """After max_tokens, and before."""
+    """Return a block's number of tokens after max_tokens is applied, and before."""
     whole = encoder.encode(block).tokens if block.has_text else block.tokens()
     return len(with_ids(block, whole, encoder.info, config).tokens().ids), len(whole.ids)
 

@@ -1,4 +1,4 @@
-"""Finished outputs as sources."""
+"""Planning the sources that are finished outputs, whose stored tokens or saved documents are read again."""
 
 import contextlib
 import fnmatch
@@ -46,9 +46,9 @@ def _output_at(path: str, storage: Storage) -> Output | None:
 
 
 def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outputs]]:
-    """Return the config with each stored source spelled out, and the outputs that hold those sources' tokens.
+    """Return the config with each such source expanded, and the outputs that hold those sources' tokens.
 
-    The default for packing is settled here too, since it depends on whether those tokens are masked.
+    The default for packing is chosen here too, since it depends on whether those tokens are masked.
     """
     sources: list[SourceConfig] = []
     stored: dict[str, Outputs] = {}
@@ -62,7 +62,7 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
         first = len(sources)
         source = _with_stored_columns(source, outputs) if has_tokens else source
-        for each in _spelled_out(source, outputs, keeps_names and not (source.weight or source.limit)):
+        for each in _expanded(source, outputs, keeps_names and not (source.weight or source.limit)):
             if has_tokens:
                 stored[each.name] = outputs
             sources += [each] if has_tokens else _saved_documents(each, outputs)
@@ -103,7 +103,7 @@ def _sources_of(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def _holds_its_input(folder: Folder) -> bool:
-    """Whether the run that wrote here also read files from here."""
+    """Tell whether the run that wrote to this folder also read files from it."""
     with contextlib.suppress(BeamTokError):
         if plan := read_plan(folder):
             units = Workspace(folder, plan.run).units(plan)
@@ -139,7 +139,8 @@ def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs
     return outputs
 
 
-def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
+def _expanded(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
+    """With `keeps_names`, return one source for each source in the outputs. Otherwise return the source itself."""
     names = list(dict.fromkeys(name for name, part in _sources_in(outputs) if part.documents_written))
     if source.subset and source.subset not in names:
         raise ConfigError(f'{source.path[0]} has no source "{source.subset}". Set subset to one of: {listed(names)}.')
@@ -151,7 +152,7 @@ def _spelled_out(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> l
 
 
 def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfig]:
-    """The source as one that reads the outputs' Parquet files of text; nothing if there are none."""
+    """Return the source, changed to read the outputs' saved documents. The list is empty if they have none."""
     prefix = f"{source.subset}-" if source.subset else ""
     paths = tuple(
         output.folder.url_of(f"{DOCUMENTS}/{prefix}[0-9]*.parquet" if prefix else DOCUMENTS)
@@ -180,7 +181,7 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
 
 
 def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None:
-    """Saved documents are chosen by their names, which a user's own files beside them don't fit."""
+    """Warn of a user's own files among the saved documents, since their names don't fit the patterns that are read."""
     paths = [path for source in sources for path in source.path]
     for output in outputs:
         folder = output.folder
@@ -202,7 +203,7 @@ def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None
 
 
 def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> None:
-    """A new run takes an output's tokens, columns and tokenizer, and none of its other settings."""
+    """Warn where a default replaces an output's setting: a run inherits only its tokens, columns and tokenizer."""
     for url, manifest in {output.url: output.manifest for each in stored.values() for output in each}.items():
         dropped = {}
         if manifest.config.get("shuffle") and "shuffle" not in config.model_fields_set:
@@ -217,6 +218,7 @@ def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> Non
 
 
 def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
+    """Raise a `ConfigError` if a step or setting needs the text of a source that holds only tokens."""
     is_mixed = len(stored) < len(config.sources)
     for name in stored:
         source = config.source(name)
@@ -273,7 +275,7 @@ def bytes_per_token(source: SourceConfig, outputs: Outputs) -> float:
 
 
 def inherited_tokenizer(config: TokenizerConfig, outputs: Outputs) -> TokenizerConfig:
-    """Where the config names no tokenizer, the first output's serves, with its BOS, EOS and pad."""
+    """Return the settings for the first output's tokenizer, with its BOS, EOS and pad, for a config that names none."""
     folder, info = outputs[0].folder, outputs[0].tokenizer
     ids = {"bos": info.bos_id, "eos": info.eos_id, "pad": info.pad_id}
     roles = {role: "none" if id is None else id for role, id in ids.items() if getattr(config, role) == "auto"}

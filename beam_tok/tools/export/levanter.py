@@ -1,4 +1,4 @@
-"""Levanter's sharded cache: zarr arrays of ids and offsets for each part, and ledgers that list the parts."""
+"""Exporting Levanter's sharded cache: zarr arrays of ids and offsets for each part, and ledgers that list the parts."""
 
 import logging
 from collections import Counter, defaultdict
@@ -42,7 +42,7 @@ class Levanter:
             self._fields.append(_MASK)
             logger.warning(
                 "Give this cache to Levanter with `format: {type: chat}`. "
-                "Its default format, text, passes over the loss mask and trains on every token."
+                "Its default format, text, ignores the loss mask and trains on every token."
             )
 
     def paths(self) -> list[str]:
@@ -88,7 +88,7 @@ class Levanter:
             yield from np.split(values, tokens.offsets[self._batch_size : -1 : self._batch_size])
 
     def _write_array(self, path: str, dtype: str, batches: Iterable[Ints]) -> None:
-        """The array is built in memory, so that its files reach any store, and reach it whole."""
+        """Build a zarr array in memory and then write its files, so that any store works and no file is partial."""
         spec = {
             "driver": "zarr3",
             "kvstore": "memory://",
@@ -127,5 +127,5 @@ class Levanter:
 
 
 def _roots(part: Part) -> tuple[str, str]:
-    """A part belongs to two caches: that of its source, and that of its whole split."""
+    """Return the two caches that a part belongs to: that of its source, and that of its whole split."""
     return part.folder, part.folder.partition("/")[0]

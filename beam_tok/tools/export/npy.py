@@ -1,6 +1,6 @@
-"""NumPy files of int32, each with the same number of rows but for a folder's last.
+"""Exporting NumPy files of int32. All have the same number of rows, except the last in each folder.
 
-On its way to a file, an id without loss is held as its complement, `~id`. So no cut can part it from its mask.
+On its way to a file, an id without loss is held as its complement, `~id`. So it keeps its mask at any cut.
 """
 
 import io
@@ -35,7 +35,7 @@ def _path(folder: str, number: int) -> str:
 
 
 def _mask_path(path: str) -> str:
-    """In a tree of its own, where no pattern for a split's ids finds it."""
+    """Return the path of a file's mask. Masks have their own tree, so that no pattern for a split's ids finds them."""
     return f"{LOSS_MASK}/{path}"
 
 
@@ -146,7 +146,7 @@ class Npy:
         yield from cutter.finish(dropped)
 
     def _read(self, shard: Shard) -> list[tuple[Ids, int]]:
-        """For each of the shard's folders: its ids, and how many of them are no padding."""
+        """Return, for each of the shard's folders, its ids and how many of them are not padding."""
         if self._repacks:
             return [(_with_mask(tokens), len(tokens.ids)) for tokens in self._origin.documents(shard).values()]
         table = self._origin.rows(shard, ["input_ids"])

@@ -1,4 +1,4 @@
-"""The finished output that an export reads."""
+"""Reading the output that is exported, in batches of shards that threads convert side by side."""
 
 import threading
 from collections import defaultdict, deque
@@ -19,7 +19,7 @@ from beam_tok.output.reader import Output, digest_of_files
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Stored exports are mended by these two, so they can't change.
+# These two decide an export's files. Changing them would break the repair of existing exports.
 PART_TOKENS = 1 << 23  # small shards are joined into batches of this size
 MOST_PARTS = 1 << 14
 
@@ -76,7 +76,7 @@ class Origin(Output):
         return digest_of_files(self.shards)
 
     def rows(self, shard: Shard, columns: Iterable[str]) -> pa.Table:
-        """These columns, and the loss mask if the output has one."""
+        """Return these columns of a shard, and the loss mask if the output has one."""
         table = self.read(shard, [*columns, *([LOSS_MASK] if self.manifest.has_loss_mask else [])])
         with self._lock:
             self._shards_read.add(shard.path)
@@ -85,7 +85,7 @@ class Origin(Output):
         return table
 
     def documents(self, shard: Shard) -> dict[str, Tokens]:
-        """A shard's whole documents, without padding, by the folder of their source."""
+        """Return a shard's whole documents, without padding, by the folder of their source."""
         tokens, labels = unpack_documents(self.rows(shard, ROW_COLUMNS))
         folders = folders_of(shard)
         if len(folders) == 1:
@@ -96,7 +96,7 @@ class Origin(Output):
         }
 
     def lanes(self) -> list[list[Shard]]:
-        """The shards, in groups that have no folder in common."""
+        """Return the shards in groups that have no folder in common."""
         mixed = {shard.split for shard in self.shards if len(shard.sources) > 1}
         lanes: dict[str, list[Shard]] = defaultdict(list)
         for shard in self.shards:
@@ -104,7 +104,7 @@ class Origin(Output):
         return list(lanes.values())
 
     def batches(self) -> list[Batch]:
-        """They depend on the manifest alone, and so the files don't depend on the number of threads."""
+        """Return the batches. They depend on the manifest alone, so the files don't depend on the number of threads."""
         size = max(PART_TOKENS, sum(shard.tokens * len(shard.sources) for shard in self.shards) // MOST_PARTS)
         return [batch for lane in self.lanes() for batch in _numbered(_runs_of_at_least(lane, size))]
 

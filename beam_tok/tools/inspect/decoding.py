@@ -17,6 +17,7 @@ _MARKER = re.compile(r"<.+>|\[.+\]")  # such as <think>, which tokenizers add wi
 
 
 def control_ids(info: TokenizerInfo, content: bytes) -> frozenset[int]:
+    """Return the ids that steer a model and stand for no text. `content` is the tokenizer's file."""
     if is_sentencepiece(info.file):
         engine = SentencePiece(content)
         own = list(filter(engine.processor.is_control, range(engine.vocab_size)))
@@ -27,7 +28,7 @@ def control_ids(info: TokenizerInfo, content: bytes) -> frozenset[int]:
 
 
 _INCOMPLETE = "\ufffd"  # what the libraries decode part of a character to
-_LONGEST_SPAN = 16  # tokens; a text may hold that character itself
+_LONGEST_SPAN = 16  # tokens; a limit is needed, since a text may hold U+FFFD itself
 
 
 class TokenSpan(NamedTuple):
@@ -46,7 +47,7 @@ class Decoder:
     controls: frozenset[int] = frozenset()
 
     def body(self, document: Ids) -> range:
-        """The positions between BOS and EOS. A document that `tail: drop` cut has no EOS."""
+        """Return the positions between BOS and EOS. A document that `tail: drop` cut has no EOS."""
         first = int(document[0] == self.info.bos_id)
         return range(first, max(first, len(document) - int(document[-1] == self.info.eos_id)))
 
@@ -67,7 +68,7 @@ class Decoder:
         return [span._replace(has_loss=own) for span, own in zip(spans, learned, strict=True)]
 
     def inner_spans(self, document: Ids) -> list[TokenSpan]:
-        """All between BOS and EOS. Without a control token that is one span, which is far quicker to decode."""
+        """Decode all between BOS and EOS. Without a control token it becomes one span, which is far quicker."""
         body = self.body(document)
         ids = document[body.start : body.stop]
         if self.control_places(ids):
@@ -88,13 +89,16 @@ class Decoder:
         return TokenSpan(self.reference.token(int(token_id)), [int(token_id)], role)
 
     def _groups(self, ids: list[int]) -> Iterator[TokenSpan]:
-        """A span's text is what it adds to the span before: alone, a token may lose its space or keep its "##"."""
+        """Decode ids into spans. A span's text is what it adds to the span before it.
+
+        Decoded alone, a token may lose its leading space, or keep its "##".
+        """
         context = first = 0
         before = ""
         for end in range(1, len(ids) + 1):
             text = self.reference.decode(ids[context:end])
-            may_go_on = end < len(ids) and self.controls.isdisjoint(ids[end - 1 : end + 1])
-            if text.endswith(_INCOMPLETE) and may_go_on and end - first < _LONGEST_SPAN:
+            may_continue = end < len(ids) and self.controls.isdisjoint(ids[end - 1 : end + 1])
+            if text.endswith(_INCOMPLETE) and may_continue and end - first < _LONGEST_SPAN:
                 continue
             if ids[first] in self.controls:  # SentencePiece decodes them to nothing
                 yield TokenSpan(text[len(before) :] or self.reference.token(ids[first]), ids[first:end], "control")
@@ -109,7 +113,7 @@ class Decoder:
 
 
 KEYS = ("⟦ ⟧ is a control token", "⟪ ⟫ has loss", "❰ ❱ is the match")  # each starts with its opening mark
-_SPELLED_OUT = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧⟪⟫❰❱"}  # so that no text can pass for a mark
+_SPELLED_OUT = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧⟪⟫❰❱"}  # so that no text looks like a mark
 
 
 def marked(spans: Iterable[TokenSpan], *, shows_loss: bool) -> str:

@@ -45,7 +45,7 @@ def sources_in_turn(items: Iterable[T], source_of: Callable[[T], str]) -> Iterat
 
 
 def place_of(url: str) -> str:
-    """One spelling for each file or folder, past all links, with a closing slash."""
+    """Return a canonical spelling of a path, for comparing: links are resolved, and a slash ends it."""
     return join(real_places([url])[0], "")
 
 
@@ -55,12 +55,12 @@ def places_of(urls: Iterable[str]) -> set[str]:
 
 
 def own_places(output: Folder) -> tuple[str, ...]:
-    """The folders of an output that only its run writes to."""
+    """Return the folders of an output that only its run writes to."""
     return tuple(place_of(output.url_of(name)) for name in (*DATA_FOLDERS, TOKENIZER, WORK))
 
 
 def input_places(output: Folder) -> set[str]:
-    """The files that an output's run reads. Only its plan tells, and an output is whole without that."""
+    """Return the files that an output's run reads. The set is empty if the output has no readable plan."""
     paths: set[str] = set()
     with contextlib.suppress(BeamTokError):
         if plan := read_plan(output):

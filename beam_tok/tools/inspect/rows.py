@@ -22,11 +22,11 @@ class Piece:
     id: str
     source: str
     index: int  # of its document in the shard
-    document: Ids  # all of it
-    loss: Mask | None  # of all of it, if the output has a mask
+    document: Ids  # the ids of the whole document
+    loss: Mask | None  # of the whole document, if the output has a mask
     offset: int
     length: int
-    next_row: int | None  # where the document goes on
+    next_row: int | None  # where the document continues
 
     @property
     def end(self) -> int:
@@ -79,7 +79,7 @@ class OpenShard:
         return None if mask is None else mask.copy()
 
     def rows_of(self, index: int) -> dict[int, int]:
-        """The row of each of a document's pieces, by the piece's offset, in order."""
+        """Return the row of each of a document's pieces, by the piece's offset, in order."""
         own = slice(*self._first_pieces[index : index + 2])
         return dict(zip(self._offsets[own].tolist(), self._rows[own].tolist(), strict=True))
 
@@ -100,7 +100,7 @@ def shards_of(output: InspectedOutput, split: str) -> list[Shard]:
 
 
 def read_row(output: InspectedOutput, split: str, number: int) -> Row:
-    """A negative number counts from the end."""
+    """Return a row of a split. A negative number counts from the end."""
     shards = shards_of(output, split)
     starts = starts_of([shard.rows for shard in shards])
     count = int(starts[-1])
@@ -129,14 +129,14 @@ class Document:
 
 
 def files_to_search(output: InspectedOutput, split: str | None) -> list[StoredFile]:
-    """The shards, or the saved documents if there are none; then the dropped ones, which belong to no split."""
+    """Return a split's shards. Without a split, return all shards (or else the saved documents), then the dropped."""
     if split:
         return [*shards_of(output, split)]
     return [*(output.manifest.shards or output.files_in(DOCUMENTS)), *output.files_in(DROPPED_DOCUMENTS)]
 
 
 def find_documents(output: InspectedOutput, id: str, split: str | None = None) -> Iterator[Document]:
-    """Every document with this id: in the shards, or in saved documents if there are none; then the dropped ones."""
+    """Yield every document with this id, from the files that `files_to_search` returns."""
     files = files_to_search(output, split)
     wanted = pa.array([id.encode(errors="replace").decode()])  # a command line may hold bytes that are no text
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -146,7 +146,7 @@ def find_documents(output: InspectedOutput, id: str, split: str | None = None) -
 
 
 def documents_in(output: InspectedOutput, stored: StoredFile, wanted: pa.Array) -> Iterator[Document]:
-    """A file's documents that have one of these ids."""
+    """Yield a file's documents that have one of these ids."""
     return _in_shard(output, stored, wanted) if isinstance(stored, Shard) else _in_saved(output, stored, wanted)
 
 

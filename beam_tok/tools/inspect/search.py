@@ -44,7 +44,7 @@ class Match:
 
 @dataclass
 class Found:
-    """Every match is counted, and the first few are kept."""
+    """The matches in one file. All are counted, and the first few are kept."""
 
     matches: int = 0
     documents: int = 0
@@ -69,10 +69,10 @@ class Excerpt(NamedTuple):
 
 
 def as_decoded(decoder: Decoder, text: str) -> str:
-    """What is left of a text in a document that went through the tokenizer."""
+    """Return a text as it reads after encoding and decoding, such as in lower case for an uncased tokenizer."""
     # A tokenizer may add or strip spaces at a whole text's ends, as it would not between two words.
     start, end = (_GUARD * edge.isspace() for edge in (text[0], text[-1]))
-    with contextlib.suppress(Exception):  # a word that it lacks, with no unknown token: no document holds that
+    with contextlib.suppress(Exception):  # if the tokenizer can't encode the text, no document holds it
         (ids,) = decoder.reference.encode([start + text + end])
         return decoder.reference.decode(ids.tolist()).strip().removeprefix(start).removesuffix(end)
     return text
@@ -97,7 +97,7 @@ def _in_shard(output: InspectedOutput, shard: Shard, pattern: re.Pattern[str], l
 
 
 def _row_finder(decoder: Decoder, ids: Ids, pieces: dict[int, int]) -> Callable[[re.Match[str]], list[int]]:
-    """A character whose bytes lie in two rows belongs to the later one."""
+    """Return a function that gives a match's rows. A character whose bytes lie in two rows is in the later one."""
     offsets, rows, body = list(pieces), list(pieces.values()), decoder.body(ids)
 
     @functools.cache
@@ -139,7 +139,7 @@ def _excerpt(match: re.Match[str]) -> Excerpt:
 
 
 MOST_SHOWN = 100_000
-_BYTES_FOR_A_PROCESS = 4 * 10**6  # for less, its start takes longer than its work
+_BYTES_FOR_A_PROCESS = 4 * 10**6  # for less, starting a process takes longer than its work
 
 
 @dataclass
@@ -194,7 +194,7 @@ def _check(text: str, limit: int) -> None:
 def _search_files(
     output: InspectedOutput, files: list[StoredFile], result: Search, limit: int, workers: int | None
 ) -> Iterator[Found]:
-    """In order. Decoding holds Python's lock, so it takes processes to use every core."""
+    """Yield each file's matches, in order. Decoding holds the GIL, so only processes can use every core."""
     worthwhile = sum(stored.bytes for stored in files) // _BYTES_FOR_A_PROCESS
     processes = min(workers or usable_cores(), len(files), worthwhile)
     tasks = ((stored, result.forms_for(stored), limit - len(result.shown)) for stored in files)

@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 def excerpt(text: str, spans: Sequence[tuple[int, int]] = ()) -> list[Part]:
-    """The marked stretches in their surroundings, or else the text's start."""
+    """Return the spans with the text around them. Without spans, return the text's start."""
     if not spans:
         return [Part("plain", text[:_HEAD]), *_gap(len(text) - _HEAD)]
     edges = [0, *itertools.chain.from_iterable(spans[:_MOST_PLACES]), len(text)]
@@ -43,7 +43,7 @@ def excerpt(text: str, spans: Sequence[tuple[int, int]] = ()) -> list[Part]:
 
 
 def difference(old: str, new: str) -> list[Part]:
-    """The first few changes in their surroundings."""
+    """Return the first few changes, with the text around them."""
     parts: list[Part] = []
     places = 0
     for before, after in _changes(old, new):
@@ -61,7 +61,7 @@ def difference(old: str, new: str) -> list[Part]:
 
 
 def _changes(old: str, new: str) -> Iterator[tuple[str, str]]:
-    """Both texts in matching pieces: first by lines, then by words within the lines that differ."""
+    """Yield both texts in matching pieces: first by lines, then by words within the lines that differ."""
     for before, after in _aligned(old, new, _LINE, _LINES_COMPARED):
         if before and after and before != after:
             yield from _aligned(before, after, _WORD, _WORDS_COMPARED)
@@ -84,7 +84,7 @@ def _aligned(old: str, new: str, unit: re.Pattern[str], most: int) -> Iterator[t
 
 
 def _matched(a: list[str], b: list[str], *, is_cut: bool) -> Iterator[tuple[str, str]]:
-    """In a window that is cut, what follows the last match is left, since it may match beyond."""
+    """Yield matching pieces of a window. If it `is_cut`, stop at the last match, since the rest may match later."""
     matches = difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()
     in_a = in_b = 0
     for i, j, size in matches[:-1] if is_cut else matches:  # the last is an empty one, at the end
@@ -95,7 +95,7 @@ def _matched(a: list[str], b: list[str], *, is_cut: bool) -> Iterator[tuple[str,
 
 
 def _shared_start(old: str, new: str) -> int:
-    """The length of the whole words that both start with."""
+    """Return the length of the whole words that both texts start with."""
     if old == new:
         return len(old)
     same = bisect.bisect(range(min(len(old), len(new))), False, key=lambda last: old[: last + 1] != new[: last + 1])
@@ -118,7 +118,7 @@ def _shortened(parts: list[Part], *, is_whole: bool = True) -> list[Part]:
 
 
 def _spelled_out(part: Part) -> Part:
-    """A change must be seen, though it be to spaces or to characters of no width."""
+    """Make spaces and invisible characters visible, so that a change to them can be seen."""
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in part.text)
     return Part(part.kind, text.replace(" ", "·") if text.isspace() else text)
 
@@ -136,10 +136,10 @@ class Example:
     source: str
     note: str
     parts: list[Part]
-    survivor: "Example | None" = None  # of a copy
+    survivor: "Example | None" = None  # if this is a copy, the document that was kept
 
     @classmethod
     def of(cls, id: str, source: str, note: str, parts: list[Part], survivor: "Example | None" = None) -> "Example":
-        """An id or a note may be as long as a document."""
+        """Return an example with its id and note shortened, since either may be as long as a document."""
         id, note = (text[:_LONGEST_LABEL] + "…" * (len(text) > _LONGEST_LABEL) for text in (id, note))
         return cls(id, source, note, parts, survivor)

@@ -20,7 +20,7 @@ _ALL_SAMPLES_SIZE = 400 * 10**6  # the samples of all sources are held at once, 
 _READ_SIZE = 32 * 10**6
 _RECORD_COST = 200  # bytes that take as long to read as one more record
 _PLACES = 16
-_FEWEST_BLOCKS = 4  # where each is huge, as a shard of tokens is
+_FEWEST_BLOCKS = 4  # to read, even if each is huge, as a shard of tokens is
 _BLOCK_SIZE = 1 << 17
 _SMALLEST_UNIT = 1 << 20
 
@@ -31,9 +31,9 @@ class SourceSample:
     records: int  # that were read, to draw from
     places: int  # at which reading began
     has_read_all: bool
-    has_packed_files: bool  # in which reading can't begin just anywhere
+    has_packed_files: bool  # compressed or columnar ones, in which reading can't begin just anywhere
     skipped: Counter[str]  # records, by reason
-    bad_records: int  # among those; a format may also skip sound records that are no documents
+    bad_records: int  # among those; a format may also skip valid records that hold no document
 
     @property
     def is_whole_source(self) -> bool:
@@ -42,7 +42,7 @@ class SourceSample:
 
 @dataclass
 class _Stretch:
-    """Neighbouring units, which are read from the first on."""
+    """Neighbouring units, which are read in order."""
 
     blocks: Generator[Block]
     size: int
@@ -51,7 +51,7 @@ class _Stretch:
 
 
 def draw_sample(draft: Draft, name: str, documents: int) -> SourceSample:
-    """Each stretch of the source is read in proportion to its size. The draw from that is seeded."""
+    """Read each stretch of a source in proportion to its size, and draw documents from that by the seed."""
     scale = max(documents / DOCUMENTS, 1)
     stretches, blocks = _stretches(draft, name), list[Block]()
     unfinished, left = list(stretches), _READ_SIZE * scale

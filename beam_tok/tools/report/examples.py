@@ -97,14 +97,14 @@ _EXAMPLES = 2  # for each reason
 _PAIRS = 4
 _MOST_REASONS = 100
 _MOST_FILES = 200  # whose reasons, or whose ids, are looked through
-_CANDIDATES = 1000  # after a shuffle, few of their survivors lie in those files
+_CANDIDATES = 1000  # near duplicates to consider; after a shuffle, few of the kept documents lie in those files
 _COMPARED = 20_000  # characters
 
 Saved = dict[str, Any]
 
 
 def dropped_examples(output: InspectedOutput) -> dict[str, list[Example]]:
-    """By reason. A list is empty if such documents may have been saved, but none was found."""
+    """Return examples by reason. A list is empty if such documents may have been saved, but none was found."""
     if not output.settings.save_dropped:
         return {}
     sources = output.manifest.sources.values()
@@ -162,7 +162,7 @@ def _with_survivors(output: InspectedOutput, copies: list[Saved]) -> list[Exampl
 
 
 def _are_alike(one: str, other: str) -> bool:
-    """An unrelated document may have the survivor's id too. A survivor may have been truncated."""
+    """Tell whether two texts start alike. An unrelated document may share an id, and a kept one may be truncated."""
     heads = ("".join(text[:_COMPARED].casefold().split()) for text in (one, other))
     a, b = ({head[n : n + 12] for n in range(max(len(head) - 11, 1))} for head in heads)
     return 3 * len(a & b) >= min(len(a), len(b))
@@ -176,7 +176,7 @@ def _pair(copy: Saved, survivor: Document) -> Example:
 
 
 def _side(parts: list[Part], own: str) -> list[Part]:
-    """One text of a difference, with what only it has marked. A gap within the other's part goes with that part."""
+    """Return one of the two texts of a difference, and mark what only it has. Gaps in the other text are left out."""
     other = "added" if own == "removed" else "removed"
     kinds = ["", *(part.kind for part in parts), ""]
     return [
@@ -203,7 +203,7 @@ class Sample(NamedTuple):
 
 
 def sample_rows(output: InspectedOutput, count: int) -> list[Sample]:
-    """Rows of each source in turn, the largest first. The choice is the same each time."""
+    """Return rows of each source in turn, the largest first. The choice is the same each time."""
     rng = random.Random(0)
     wanted: dict[int, list[str]] = defaultdict(list)
     for source, shard in itertools.islice(_turns(output, rng), count):
@@ -216,7 +216,7 @@ def sample_rows(output: InspectedOutput, count: int) -> list[Sample]:
 
 
 def _turns(output: InspectedOutput, rng: random.Random) -> Iterator[tuple[str, int]]:
-    """Each source with the number of a shard that holds it, round after round. Train comes before validation."""
+    """Yield each source with the number of a shard that holds it, round after round. Train comes before validation."""
     sources, shards = output.manifest.sources, output.manifest.shards
     numbers = sorted(rng.sample(range(len(shards)), len(shards)), key=lambda n: shards[n].split != "train")
     holders = {
@@ -239,7 +239,7 @@ def _samples_of(output: InspectedOutput, shard: Shard, sources: list[str], rng: 
 
 
 def _best_rows(table: pa.Table, source: str, shown: set[int]) -> list[int]:
-    """The rows that hold the source; of those, the ones with a boundary in them, if any has."""
+    """Return the rows that hold the source and are not shown yet. Rows with a document boundary are preferred."""
     pieces = pc.list_value_length(table["sources"]).to_numpy()
     rows = [row for row in rows_holding(table["sources"], source).tolist() if row not in shown]
     return [row for row in rows if pieces[row] > 1] or rows

@@ -26,7 +26,7 @@ class Contamination(NamedTuple):
 
 
 class Unwritten(NamedTuple):
-    """What a manifest counts as dropped, told apart."""
+    """The three kinds of record that a manifest counts as dropped."""
 
     dropped: int
     left_out: int  # by sampling or the mix
@@ -81,12 +81,12 @@ def render(output: InspectedOutput, samples: list[Sample], examples: dict[str, l
 
 
 def _without_folders(name: str) -> str:
-    """The page is passed around, so it names no place on anyone's machine. A Hub name stays whole."""
+    """Return a path's last part, since a report is shared and must not show local paths. A Hub name stays whole."""
     return base_name(name.replace("\\", "/")) if os.path.isabs(name) or ":" in name or name[:1] in "~." else name
 
 
 def _length_bins(manifest: Manifest) -> list[int]:
-    """Every power of two from the shortest documents to the longest, the empty ones too."""
+    """Return every power of two from the shortest documents to the longest, including bins that are empty."""
     powers = [length.bit_length() - 1 for length in manifest.totals.lengths]
     return [2**power for power in range(min(powers), max(powers) + 1)] if powers else []
 

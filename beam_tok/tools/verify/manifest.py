@@ -68,7 +68,7 @@ def check_file(output: InspectedOutput, stored: StoredFile) -> Contents:
 
 
 def _read(output: InspectedOutput, path: str, digest: str) -> bytes | str:
-    """The file's content, or what is wrong with it."""
+    """Return the file's content, or a string that says what is wrong with it."""
     try:
         content = output.folder.storage.read_if_present(output.folder.url_of(path))
     except OSError as error:
@@ -121,7 +121,7 @@ def check_tokenizer(output: InspectedOutput) -> list[Problem]:
 def check_listing(output: InspectedOutput) -> Iterator[Problem]:
     listed = Counter(stored.path for stored in (*output.manifest.shards, *output.manifest.files))
     yield from (Problem(MANIFEST, f"lists {path} {times} times") for path, times in listed.items() if times > 1)
-    # Readers pass over the likes of .DS_Store.
+    # Hidden files such as .DS_Store do no harm, since readers ignore them.
     extra = sorted(
         path for path in output.folder.data_sizes().keys() - listed if path.endswith(".parquet") or "/." not in path
     )
@@ -134,7 +134,7 @@ def check_listing(output: InspectedOutput) -> Iterator[Problem]:
 
 
 def check_companions(output: InspectedOutput) -> Iterator[Problem]:
-    """The tokenizer's settings, and the card, which is the user's to edit."""
+    """Check the tokenizer's other files. The dataset card only has to exist, since the user may edit it."""
     info = output.manifest.tokenizer
     for stored in output.manifest.tokenizer_files:
         is_main = info and stored.path == f"{TOKENIZER}/{info.file}"
@@ -165,7 +165,7 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
 
 
 def content_faults(output: InspectedOutput, counts: Counts) -> Iterator[str]:
-    """`counts` are those of all files."""
+    """Compare each source's numbers in the manifest with `counts`, which were counted in the files."""
     manifest = output.manifest
     for name in sorted({*manifest.sources, *(source for source, _ in counts)}):
         source, held = manifest.sources.get(name, SourceReport()), totals_of(+counts, name)
@@ -180,7 +180,10 @@ def content_faults(output: InspectedOutput, counts: Counts) -> Iterator[str]:
 
 
 def _has_only_our_steps(output: InspectedOutput) -> bool:
-    """Only the plan tells. What a user's own step drops may have been saved as kept, and is not saved as dropped."""
+    """Tell whether the plan shows that no pipeline of the user's made the output.
+
+    A document that such a pipeline drops may have been saved as kept, and is not saved as dropped.
+    """
     return bool(output.plan and not output.plan.is_users_pipeline)
 
 
@@ -195,10 +198,10 @@ def _saved_faults(output: InspectedOutput, source: SourceReport, saved: int) -> 
 
 
 def _drop_faults(output: InspectedOutput, name: str, held: dict[str, int]) -> list[str]:
-    """Each drop that the run saves or lists is in a file, and no other is."""
+    """Check that the files hold each drop that the run saves or lists, and no others."""
     stated = output.manifest.sources.get(name, SourceReport()).dropped
     reasons = {*held, *(reason for reason in stated if _is_stored(reason, output, name))}
-    if not _has_only_our_steps(output):  # then these may also be of documents that a step removed without a word
+    if not _has_only_our_steps(output):  # then these may also be of documents that a step removed without a reason
         reasons -= {reason for reason in (EMPTY_TEXT, USER_STEP) if held.get(reason, 0) <= stated.get(reason, 0)}
     return differences(
         {f"dropped.{reason}": held.get(reason, 0) for reason in sorted(reasons)},
@@ -225,7 +228,7 @@ def _is_stored(reason: str, output: InspectedOutput, source: str) -> bool:
 
 
 def _holds_text(output: InspectedOutput, name: str) -> bool:
-    """A source of another output's tokens has no text to save. Without the plan, only some settings rule that out."""
+    """Tell whether a source is known to hold text. A source of stored tokens has none to save when it is dropped."""
     if output.plan and name in output.plan.sources:
         return not output.plan.sources[name].bytes_per_token
     if steps := output.manifest.sources[name].steps:

@@ -72,7 +72,7 @@ def verify_output(
 
 
 def _check_files(output: InspectedOutput, pool: Executor) -> tuple[list[Problem], list[Pick]]:
-    """Return the problems, and all documents of each sound file that can be compared with the source."""
+    """Return the problems, and all documents of each intact file that can be compared with the source."""
     manifest = output.manifest
     files: list[StoredFile] = [*manifest.shards, *manifest.files]
     problems: list[Problem] = []
@@ -93,7 +93,7 @@ def _check_files(output: InspectedOutput, pool: Executor) -> tuple[list[Problem]
 
 
 def _with_true_fix(problem: Problem, output: InspectedOutput) -> Problem:
-    """A run repairs an output only by a plan of this release, and can't repeat a user's own steps."""
+    """Replace a fix that can't work: only a plan of this release, without a user's pipeline, allows a repair."""
     plan = output.plan
     if plan and plan.is_from_older_release and problem.fix == IF_IT_STAYS:
         return replace(problem, fix=MAY_READ_DIFFERENTLY)

@@ -1,4 +1,7 @@
-"""The checks on one shard, and the findings that all checks report."""
+"""The checks on one shard, and the findings that all checks report.
+
+The checks share no code with packing or with `Output`'s reading, so that a fault there can't hide itself.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -58,7 +61,7 @@ class Contents:
 
 
 def differences(found: dict[str, object], stated: dict[str, object]) -> list[str]:
-    """The keys of `found` on which the manifest says something else."""
+    """Return a sentence for each key of `found` on which the manifest says something else."""
     return [
         f"{key} is {_shown(value)}, but the manifest says {_shown(stated.get(key))}"
         for key, value in found.items()
@@ -71,7 +74,7 @@ def _shown(value: object) -> str:
 
 
 def kept_names(output: InspectedOutput) -> list[str]:
-    """Their names in the files. Each file has those of all sources."""
+    """Return the names that the kept columns have in the files. Each file has those of all sources."""
     fields = (field for source in output.settings.sources for field in source.keep_columns)
     names = (
         f"original_{field}" if field.lower() in OUR_COLUMNS or field.startswith("_") else field for field in fields
@@ -80,7 +83,7 @@ def kept_names(output: InspectedOutput) -> list[str]:
 
 
 def names_to_check(output: InspectedOutput, schema: pa.Schema) -> list[str]:
-    """A user's own step may use a column and then remove it."""
+    """Return the kept columns that a file must have. A user's own pipeline may use a column and then remove it."""
     may_be_removed = output.plan and output.plan.is_users_pipeline
     return [name for name in kept_names(output) if name in schema.names or not may_be_removed]
 
@@ -90,7 +93,7 @@ def is_kept_type(kind: pa.DataType) -> bool:
 
 
 def value_hashes(columns: Sequence[pa.Array | pa.ChunkedArray], count: int) -> Ints:
-    """A number for each document or piece. Unlike its values, that is small, and equals itself even for NaN."""
+    """Return a hash of each row's values. Unlike the values, it is small, and equals itself even for NaN."""
     if not columns:
         return np.zeros(count, np.uint64)
     rows = zip(*(column.to_pylist() for column in columns), strict=True)
@@ -153,7 +156,7 @@ def _check_schema(schema: pa.Schema, kept: list[str]) -> None:
 
 def _check_mask_columns(schema: pa.Schema, masked: bool, has_labels: bool) -> None:
     if has_mask(schema) and not masked:
-        raise _Fault(f"has a {LOSS_MASK}, which readers pass over at the manifest's format_version")
+        raise _Fault(f"has a {LOSS_MASK}, which readers ignore at the manifest's format_version")
     own = own_columns(schema)
     for name, item, is_due in ((LOSS_MASK, "bool", masked), (LABELS, "int32", has_labels or LABELS in own)):
         if is_due and not (name in own and schema.field(name).type == pa.list_(pa.field("element", item, False))):
@@ -163,7 +166,7 @@ def _check_mask_columns(schema: pa.Schema, masked: bool, has_labels: bool) -> No
 def _read_pieces(
     file: pq.ParquetFile, info: TokenizerInfo, pack: Packing, kept: list[str]
 ) -> tuple[pa.Table, Ints, int]:
-    """A line for each piece, the tokens in each row, and the padding in all."""
+    """Check the rows. Return a table of their pieces, the tokens in each row, and the total padding."""
     tables, used, first_row, padding = [], [], 0, 0
     for number in range(file.num_row_groups):
         table = file.read_row_group(
@@ -182,7 +185,7 @@ def _read_pieces(
 
 
 class _Rows:
-    """One row group."""
+    """The checks on one row group."""
 
     def __init__(self, table: pa.Table, first_row: int) -> None:
         self._first_row = first_row
@@ -194,16 +197,16 @@ class _Rows:
         self._tokens = Tokens.from_arrow(lists.pop("input_ids"))
         if has_mask(table.schema):
             lengths = lists.pop(LOSS_MASK).value_lengths().to_numpy()
-            self._refuse(lengths != self._tokens.lengths, f"has a {LOSS_MASK} that is not as long as its ids")
+            self._fail_where(lengths != self._tokens.lengths, f"has a {LOSS_MASK} that is not as long as its ids")
             self._tokens = self._tokens._replace(loss=np.asarray(self._flat.pop(LOSS_MASK)))
         self._labels = None
         if LABELS in own_columns(table.schema):
             lengths = lists.pop(LABELS).value_lengths().to_numpy()
-            self._refuse(lengths != self._tokens.lengths, f"has {LABELS} that are not as long as its ids")
+            self._fail_where(lengths != self._tokens.lengths, f"has {LABELS} that are not as long as its ids")
             self._labels = np.asarray(self._flat.pop(LABELS))
         self._counts = lists["seq_lengths"].value_lengths().to_numpy()
         for name, column in lists.items():
-            self._refuse(column.value_lengths().to_numpy() != self._counts, f"has not one of {name} for each piece")
+            self._fail_where(column.value_lengths().to_numpy() != self._counts, f"has not one of {name} for each piece")
         self._lengths = self._flat["seq_lengths"].to_numpy()
         self._row_of_piece = np.repeat(np.arange(len(table)), self._counts)
         self._packed_starts = starts_of(self._lengths)
@@ -211,7 +214,7 @@ class _Rows:
         self.used = np.diff(self._packed_rows)
         self.padding = len(self._tokens.ids) - int(self.used.sum())
 
-    def _refuse(self, wrong: Mask, text: str) -> None:
+    def _fail_where(self, wrong: Mask, text: str) -> None:
         if wrong.any():
             raise _Fault(f"its row {self._first_row + int(wrong.argmax())} {text}")
 
@@ -221,31 +224,31 @@ class _Rows:
         if ids.view(np.uint32).max() >= info.vocab_size:  # seen as unsigned, a negative id is a large one
             at = int((ids.view(np.uint32) >= info.vocab_size).argmax())
             text = f"has the id {ids[at]}, and the tokenizer's go from 0 to {info.vocab_size - 1}"
-            self._refuse(starts[1:] > at, text)
+            self._fail_where(starts[1:] > at, text)
         wrongly_padded = np.zeros(len(self.used), bool)
         for row in np.flatnonzero(self.used < self._tokens.lengths).tolist():
             wrongly_padded[row] = (ids[starts[row] + self.used[row] : starts[row + 1]] != info.pad_id).any()
-        self._refuse(wrongly_padded, f"has other ids than the pad id, {info.pad_id}, after its last piece")
+        self._fail_where(wrongly_padded, f"has other ids than the pad id, {info.pad_id}, after its last piece")
         if loss is not None:
-            self._refuse(self._tokens.with_loss() > self._tokens.with_loss(self.used), "has loss on its padding")
+            self._fail_where(self._tokens.with_loss() > self._tokens.with_loss(self.used), "has loss on its padding")
         if self._labels is not None:
             wrong = self._labels != (ids if loss is None else np.where(loss, ids, IGNORED_LABEL))
             text = f"has {LABELS} that are not its ids with {IGNORED_LABEL} wherever the {LOSS_MASK} is false"
-            self._refuse(np.logical_or.reduceat(wrong, starts[:-1]), text)
+            self._fail_where(np.logical_or.reduceat(wrong, starts[:-1]), text)
 
     def _check_lengths(self, pack: Packing) -> None:
         stored = self._tokens.lengths
-        self._refuse(self._counts == 0, "has no piece")
-        self._refuse(np.bincount(self._row_of_piece, self._lengths < 1) > 0, "has a piece without ids")
-        self._refuse(self.used > stored, "has seq_lengths that add up to more than its ids")
+        self._fail_where(self._counts == 0, "has no piece")
+        self._fail_where(np.bincount(self._row_of_piece, self._lengths < 1) > 0, "has a piece without ids")
+        self._fail_where(self.used > stored, "has seq_lengths that add up to more than its ids")
         if pack.strategy == "none":
-            self._refuse(self._counts > 1, "has several pieces, though the strategy is none")
+            self._fail_where(self._counts > 1, "has several pieces, though the strategy is none")
         elif pack.tail == "keep":
-            self._refuse(stored > pack.seq_len, f"has more than {pack.seq_len:,} ids")
+            self._fail_where(stored > pack.seq_len, f"has more than {pack.seq_len:,} ids")
         else:
-            self._refuse(stored != pack.seq_len, f"doesn't have {pack.seq_len:,} ids")
+            self._fail_where(stored != pack.seq_len, f"doesn't have {pack.seq_len:,} ids")
         if pack.strategy == "none" or pack.tail != "pad":
-            self._refuse(self.used < stored, "has ids that belong to no piece, though rows are not padded")
+            self._fail_where(self.used < stored, "has ids that belong to no piece, though rows are not padded")
 
     def pieces(self) -> pa.Table:
         ids, row_starts, loss = self._tokens
@@ -260,7 +263,7 @@ class _Rows:
 
 
 def _documents(pieces: pa.Table) -> _Documents:
-    """Put the pieces in order, and see that each document's follow one another without a gap."""
+    """Put the pieces in order, and check that each document's pieces follow one another without a gap."""
     pieces = pieces.sort_by([("doc_indices", "ascending"), ("doc_offsets", "ascending")])
     indices, starts = pieces["doc_indices"].to_numpy(), starts_of(pieces["seq_lengths"].to_numpy())
     numbers, firsts = np.unique(indices, return_index=True)
@@ -318,7 +321,7 @@ def _document_faults(documents: _Documents, info: TokenizerInfo, output: Inspect
 
 
 def _counts(documents: _Documents, split: str, masked: bool) -> Counts:
-    """Under the names that receipts use, but counted from the file."""
+    """Count a shard's documents and tokens, under the names that receipts use."""
     counts: Counts = Counter()
     for source in documents.sources.unique().to_pylist():
         own = pc.equal(documents.sources, source).to_numpy()

@@ -78,17 +78,17 @@ def _fingerprint(label: int, kept: int, content: np.ndarray) -> int:
 
 
 def text_content(text: str) -> np.ndarray:
-    """Saved documents are compared by their bytes, as shards are by their ids."""
+    """Return a text's bytes. Saved documents are compared by those, as shards are by their ids."""
     return np.frombuffer(text.encode(), np.uint8)
 
 
 def ids_content(ids: Ints, loss: Mask | None) -> Ints:
-    """The ids, with those that have no loss made negative."""
+    """Return the ids, with those that have no loss made negative."""
     return ids if loss is None else np.where(loss, ids, ~ids)
 
 
 def _stored(output: InspectedOutput, pick: Pick) -> tuple[pa.Table, list[np.ndarray]]:
-    """The picked documents' `id`, `source` and kept columns, and their contents."""
+    """Return the picked documents' `id`, `source` and kept columns, and their contents."""
     table = output.read(pick.file)
     if not isinstance(pick.file, Shard):
         table = table.take(pick.indices)
@@ -131,7 +131,7 @@ class Checklist:
     def awaits(self, labels: Ints) -> Mask:
         return np.asarray(self._labels.take(np.searchsorted(self._labels, labels), mode="clip") == labels)
 
-    def tick(self, label: int, kept: int, content: np.ndarray) -> None:
+    def mark_found(self, label: int, kept: int, content: np.ndarray) -> None:
         for length in {len(content), *(n for n in self._cut_lengths.get(label, ()) if n < len(content))}:
             fingerprint = np.uint64(_fingerprint(label, kept, content[:length]))
             at = min(int(self._fingerprints.searchsorted(fingerprint)), len(self._fingerprints) - 1)
@@ -141,7 +141,7 @@ class Checklist:
                     self._left -= 1
 
     def unmatched(self) -> Iterator[tuple[StoredFile, int, str]]:
-        """Each file that has documents without a match, their number, and the first one's id."""
+        """Yield each file that has documents without a match, their number, and the first one's id."""
         for pick, fingerprints in zip(self._picks, self._by_pick, strict=True):
             wrong = np.flatnonzero(self._awaited[np.searchsorted(self._fingerprints, fingerprints)])
             if len(wrong):
@@ -154,7 +154,7 @@ _WITHOUT = "Verify without --against-source."
 
 
 class Comparison:
-    """Refuses at once an output that can't be compared with its source."""
+    """Compares stored documents with their source. If that is impossible, making it raises a `ConfigError`."""
 
     def __init__(self, output: InspectedOutput, count: int) -> None:
         url, plan = output.folder.url, read_plan(output.folder)
@@ -215,7 +215,7 @@ class Comparison:
         return _result(picks, checklist, [self._search(unit, checklist)] if unit else [])
 
     def _search_all(self, picks: list[Pick], units: list[Unit], pool: Executor) -> tuple[int, list[Problem]]:
-        """A regrouped document may come from any unit, so they are read until every one is found."""
+        """Read units until every picked document is found, since a regrouped document may come from any unit."""
         checklist = Checklist(self._output, picks, repeats=any(step.repeats for step in self._plan.deciding.values()))
         return _result(picks, checklist, list(pool.map(lambda unit: self._search(unit, checklist), units)))
 
@@ -223,7 +223,7 @@ class Comparison:
         blocks = unit_blocks(self._plan, self._plan.reader(unit.source, self._access), unit)
         try:
             while not checklist.is_done and (block := next(blocks, None)) is not None:
-                self._tick_off(block, checklist)
+                self._match_block(block, checklist)
         except BeamTokError as error:
             return Problem(
                 f'source "{unit.source}"',
@@ -232,7 +232,7 @@ class Comparison:
             )
         return None
 
-    def _tick_off(self, block: Block, checklist: Checklist) -> None:
+    def _match_block(self, block: Block, checklist: Checklist) -> None:
         source, steps = itertools.repeat(block.key.source), self._labels[block.key.source]
 
         def awaited(block: Block) -> Block:
@@ -244,10 +244,10 @@ class Comparison:
             labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
             for label, own, windows in zip(labels, kept, self._contents(block, checklist), strict=True):
                 for window in windows:
-                    checklist.tick(label, own, window)
+                    checklist.mark_found(label, own, window)
 
     def _contents(self, block: Block, checklist: Checklist) -> Iterator[list[np.ndarray]]:
-        """For each document, what may be stored of it."""
+        """Yield what may be stored of each document: its text, or the ids of each of its windows."""
         info = self._output.manifest.tokenizer
         if info is None or not checklist.holds_ids:
             return ([text_content(text)] for text in block.array("text").to_pylist())
@@ -261,7 +261,7 @@ class Comparison:
 
     @functools.cached_property
     def _encoders(self) -> Encoders:
-        """No library makes a mask, so segments are encoded again by the run's own code."""
+        """The run's own encoders, for conversations and prompts, since no reference library makes a loss mask."""
         return Encoders(self._config, self._output.tokenizer, self._output.read_tokenizer(), self._plan.chat)
 
     def _encoded(self, block: Block, info: TokenizerInfo) -> Iterator[Ints]:
@@ -275,7 +275,7 @@ def _with_masks(tokens: Tokens) -> Iterator[Ints]:
 
 
 def _result(picks: list[Pick], checklist: Checklist, obstacles: list[Problem | None]) -> tuple[int, list[Problem]]:
-    """Where the source can't be read, a document without a match says nothing about its shard."""
+    """Return the number compared and the problems. If the source can't be read, a missing match proves nothing."""
     if unread := [problem for problem in obstacles if problem]:
         return 0, unread
     problems = []
@@ -285,7 +285,7 @@ def _result(picks: list[Pick], checklist: Checklist, obstacles: list[Problem | N
     return sum(pick.taken for pick in picks), problems
 
 
-# These say again what `Encoder` and `overflow` do, on purpose: a check that shared their code couldn't fault it.
+# The functions below repeat what tokenizing does, on purpose: a check that shared its code couldn't find its faults.
 def _with_marks(ids: Ints, info: TokenizerInfo) -> Ints:
     start, end = ([] if mark is None else [mark] for mark in (info.bos_id, info.eos_id))
     if info.special_tokens == "parse":
@@ -295,7 +295,7 @@ def _with_marks(ids: Ints, info: TokenizerInfo) -> Ints:
 
 
 def _fitted(ids: Ints, config: TokenizerConfig, info: TokenizerInfo) -> list[Ints]:
-    """`ids` are as `ids_content` gives them."""
+    """Apply max_tokens and overflow to one document, and return its windows. `ids` come from `ids_content`."""
     most = config.max_tokens
     if most is None or len(ids) <= most:
         return [ids]
@@ -325,7 +325,7 @@ def _fitted(ids: Ints, config: TokenizerConfig, info: TokenizerInfo) -> list[Int
 
 
 def _fim_parts(ids: list[int], markers: tuple[int, int, int], eos: int | None) -> list[list[int]] | None:
-    """What follows each marker, and the EOS. None if the markers are not in their order."""
+    """Return what follows each marker, and the EOS. Return None if the markers are not in their order."""
     try:
         suffix = ids.index(markers[1])
         middle = ids.index(markers[2], suffix)
