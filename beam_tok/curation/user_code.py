@@ -1,4 +1,8 @@
-"""Running users' own code as a step: from `curate`, from `filter.custom`, or from `MapDocuments`."""
+"""Running a user's own function as a step.
+
+`_UserFunction` calls the function and turns its changes into an `Outcome`. A step under `curate`, a filter under
+`filter.custom` and the function of `MapDocuments` differ only in what their results mean, so each has a small adapter.
+"""
 
 import functools
 import hashlib
@@ -9,9 +13,9 @@ import pkgutil
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -53,15 +57,6 @@ def find_target(kind: str, path: str, arguments: Mapping[str, Any]) -> Any:
     return target
 
 
-def set_up(kind: str, path: str, arguments: Mapping[str, Any]) -> Callable[[Any], Any]:
-    target, given = find_target(kind, path, arguments), reveal(arguments)
-    try:
-        ready = target(**given) if inspect.isclass(target) else functools.partial(target, **given)
-    except Exception as error:
-        raise RunError(f'The {kind} "{path}" failed to set up: {type(error).__name__}: {error}') from error
-    return cast(Callable[[Any], Any], ready)
-
-
 def code_digest(target: Any) -> str:
     """Changes when the module that defines it does."""
     module = inspect.getmodule(target)
@@ -73,6 +68,110 @@ def code_digest(target: Any) -> str:
 
 def short_name(path: str) -> str:
     return re.split(r"[.:]", path)[-1]
+
+
+Document = dict[str, Any]
+
+
+class _Verdict(NamedTuple):
+    """What a user's function decided about one document."""
+
+    reason: str | None  # why the document is dropped, or None if it stays
+    changes: Mapping[str, Any] = {}  # the new values, by column
+
+
+# Interprets a function's result. It also gets the document as it was, and the copy that the function may have changed.
+_Adapter = Callable[[Any, Document, Document], _Verdict]
+
+
+class _BadResult(Exception):
+    """Raised by an adapter for a result that it can't interpret. The argument says what to return instead."""
+
+
+class _UserFunction:
+    """Calls a user's function, one thread at a time, and checks the changes that it makes."""
+
+    def __init__(self, who: str, function: Callable[[Any], Any]) -> None:
+        self.who = who  # starts each error message, as in: The step "my_steps.clean"
+        self._function, self._lock = function, threading.Lock()
+
+    def call(self, given: Any, about: str) -> Any:
+        try:
+            with self._lock:
+                return self._function(given)
+        except Exception as error:
+            raise RunError(
+                f"{self.who}, on {about}, raised {type(error).__name__}: {error}. Correct its code."
+            ) from error
+
+    def call_on_each(self, documents: pa.Table, adapter: _Adapter) -> tuple[dict[str, Mask], dict[str, Any]]:
+        """Call the function with each document. Return the drops by reason, and the values of each changed column."""
+        originals, verdicts = documents.to_pylist(), []
+        for original in originals:
+            about, copy = f'document "{original["id"]}" of source "{original["source"]}"', dict(original)
+            result = self.call(copy, about)
+            try:
+                verdicts.append(adapter(result, original, copy))
+            except _BadResult as advice:
+                raise RunError(f"{self.who}, on {about}, returned {result!r:.80}. {advice}") from None
+        pairs = list(zip(originals, verdicts, strict=True))
+        names = sorted({name for verdict in verdicts for name in verdict.changes}, key=str)
+        changes = {name: [verdict.changes.get(name, old.get(name)) for old, verdict in pairs] for name in names}
+        return masks_by_reason([verdict.reason for verdict in verdicts]), changes
+
+    def outcome(
+        self,
+        documents: pa.Table,
+        drops: Mapping[str, Mask],
+        changes: Mapping[str, Any],
+        *,
+        read_only: Collection[str] = (),
+        can_declare: bool = False,
+    ) -> Outcome:
+        """Convert the changed values to their columns' types. `can_declare` says whether the function has `adds`."""
+        columns = {}
+        for name, values in changes.items():
+            if name not in documents.column_names:
+                declare = f'Declare it with its type, as in: adds = {{"{name}": "float"}}'
+                fix = declare if can_declare else "Remove that key."
+                raise RunError(f'{self.who} returned "{name}", which is no column. {fix}')
+            column = self._column(name, values, documents[name])
+            if name not in read_only:
+                columns[name] = column
+            elif not column.equals(documents[name].chunk(0)):
+                raise RunError(f'{self.who} changed "{name}". It may change only text and columns.')
+        return Outcome(drops, columns.pop("text").fill_null("") if "text" in columns else None, columns)
+
+    def _column(self, name: str, values: Any, old: pa.ChunkedArray) -> pa.Array:
+        try:
+            if isinstance(values, pa.ChunkedArray):
+                column = values.combine_chunks()
+            else:  # Arrow can't infer every nested type from Python values
+                column = pa.array(values, old.type if pa.types.is_nested(old.type) else None)
+            if name == "text" and not (pa.types.is_null(column.type) or "string" in str(column.type)):
+                raise TypeError(f"it holds {column.type}")
+            column = column.cast(old.type)
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise RunError(f'{self.who} gave "{name}" a value of the wrong type: {error}.') from None
+        if len(column) != len(old):
+            raise self.wrong_count(name, len(column), len(old))
+        return column
+
+    def wrong_count(self, name: str, values: int, documents: int) -> RunError:
+        return RunError(
+            f'{self.who} gave {values:,} values of "{name}" for {documents:,} documents. '
+            'Give one for each, in order, and remove documents only through "drop".'
+        )
+
+
+def _set_up(kind: str, path: str, arguments: Mapping[str, Any]) -> _UserFunction:
+    """Return the function with its arguments bound, or an instance of the class."""
+    target, given = find_target(kind, path, arguments), reveal(arguments)
+    try:
+        ready = target(**given) if inspect.isclass(target) else functools.partial(target, **given)
+    except Exception as error:
+        raise RunError(f'The {kind} "{path}" failed to set up: {type(error).__name__}: {error}') from error
+    return _UserFunction(f'The {kind} "{path}"', ready)
 
 
 _CONTRACT = 'Return None to keep a document, or a dict of what changes: "drop" with a reason, "text", or a column.'
@@ -146,106 +245,62 @@ class UserStep(Step):
 
     def load(self, files: Mapping[str, str]) -> Judge:
         copies = {name.rpartition("/")[0]: path for name, path in files.items()}
-        function, lock = set_up("step", self.path, with_strings(self.arguments, copies)), threading.Lock()
+        function = _set_up("step", self.path, with_strings(self.arguments, copies))
         call = self._on_table if getattr(self.target, "batched", False) else self._on_each
         reads = self.reads
 
         def judge(table: pa.Table) -> Outcome:
             documents = document_columns(table)
-            writable = {field.name: field.type for field in documents.schema if field.name not in ("id", "source")}
-            for name in (name for name in reads if name not in documents.column_names):
+            fields = [name for name in reads if name not in documents.column_names]
+            for name in fields:
                 documents = documents.append_column(name, table[field_column(name, reads[name])])
-            with lock:
-                changes = call(function, documents)
-            return self._outcome(changes, documents, writable)
+            drops, changes = call(function, documents)
+            return function.outcome(documents, drops, changes, read_only={"id", "source", *fields}, can_declare=True)
 
         return judge
 
-    def _call(self, function: Callable[[Any], Any], given: Any, about: str) -> Any:
-        try:
-            return function(given)
-        except Exception as error:
-            raise RunError(
-                f'The step "{self.path}", on {about}, raised {type(error).__name__}: {error}. Mend the step.'
-            ) from error
-
-    def _on_each(self, function: Callable[[Any], Any], documents: pa.Table) -> dict[str, Any]:
-        """Return the changes as columns, as a batched step does."""
-        before, after, drops = documents.to_pylist(), [], []
+    def _on_each(self, function: _UserFunction, documents: pa.Table) -> tuple[dict[str, Mask], dict[str, Any]]:
         styles = set()
-        for document in before:
-            about, own = f'document "{document["id"]}" of source "{document["source"]}"', dict(document)
-            result = self._call(function, own, about)
+
+        def adapter(result: Any, original: Document, copy: Document) -> _Verdict:
             if isinstance(result, bool | np.bool_):
                 result = {"drop": not result}
             if not isinstance(result, Mapping | None):
-                raise RunError(f'The step "{self.path}", on {about}, returned {result!r:.80}. {_CONTRACT}')
+                raise _BadResult(_CONTRACT)
             styles.add("none" if result is None else "whole" if "source" in result else "")
             if {"none", "whole"} <= styles:
                 raise RunError(
-                    f'The step "{self.path}" returns some documents whole and None for others. Unlike in MapDocuments, '
+                    f"{function.who} returns some documents whole and None for others. Unlike in MapDocuments, "
                     "None keeps a document here: return False to drop it, or True to keep it."
                 )
-            own |= result or {}
-            drops.append(own.pop("drop", None))
-            after.append(own)
-        pairs = list(zip(before, after, strict=True))
-        names = {name for old, new in pairs for name in new if name not in old or new[name] is not old[name]}
-        return {name: [new.get(name, old.get(name)) for old, new in pairs] for name in names} | {"drop": drops}
+            copy |= result or {}
+            reason = self._reason(copy.pop("drop", None))
+            changes = {name: new for name, new in copy.items() if name not in original or new is not original[name]}
+            return _Verdict(reason, changes)
 
-    def _on_table(self, function: Callable[[Any], Any], documents: pa.Table) -> dict[str, Any]:
+        return function.call_on_each(documents, adapter)
+
+    def _on_table(self, function: _UserFunction, documents: pa.Table) -> tuple[dict[str, Mask], dict[str, Any]]:
         about = f'a block of source "{documents["source"][0]}"'
-        result = self._call(function, documents, about)
+        result = function.call(documents, about)
         if isinstance(result, pa.Table):
-            return dict(zip(result.column_names, result.columns, strict=True))
+            result = dict(zip(result.column_names, result.columns, strict=True))
         if not isinstance(result, Mapping | None):
-            raise RunError(f'The step "{self.path}", on {about}, returned a {type(result).__name__}. {_CONTRACT}')
-        return dict(result or {})
+            raise RunError(f"{function.who}, on {about}, returned a {type(result).__name__}. {_CONTRACT}")
+        changes = dict(result or {})
+        return self._drops(function, changes.pop("drop", {}), len(documents)), changes
 
-    def _outcome(self, changes: dict[str, Any], documents: pa.Table, writable: Mapping[str, pa.DataType]) -> Outcome:
-        drops = self._drops(changes.pop("drop", {}), len(documents))
-        columns = {}
-        for name, values in changes.items():
-            if name not in documents.column_names:
-                raise RunError(
-                    f'The step "{self.path}" returned "{name}", which is no column. '
-                    f'Declare it with its type, as in: adds = {{"{name}": "float"}}'
-                )
-            column = self._column(name, values, documents[name])
-            if name in writable:
-                columns[name] = column
-            elif not column.equals(documents[name].chunk(0)):
-                raise RunError(f'The step "{self.path}" changed "{name}". It may change only text and columns.')
-        return Outcome(drops, columns.pop("text").fill_null("") if "text" in columns else None, columns)
-
-    def _column(self, name: str, values: Any, old: pa.ChunkedArray) -> pa.Array:
-        try:
-            column = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else pa.array(values)
-            if name == "text" and not (pa.types.is_null(column.type) or "string" in str(column.type)):
-                raise TypeError(f"it holds {column.type}")
-            column = column.cast(old.type)
-        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-            raise RunError(f'The step "{self.path}" gave "{name}" a value of the wrong type: {error}.') from None
-        if len(column) != len(old):
-            raise self._wrong_count(name, len(column), len(old))
-        return column
-
-    def _wrong_count(self, name: str, values: int, documents: int) -> RunError:
-        return RunError(
-            f'The step "{self.path}" gave {values:,} values of "{name}" for {documents:,} documents. '
-            'Give one for each, in order, and remove documents only through "drop".'
-        )
-
-    def _drops(self, given: Any, documents: int) -> dict[str, Mask]:
-        """`given` maps reasons to masks, or has for each document a reason or a truth value."""
+    def _drops(self, function: _UserFunction, given: Any, documents: int) -> dict[str, Mask]:
+        """Interpret a batched step's "drop": masks by reason, or else a reason or a truth value for each document."""
         if isinstance(given, Mapping):
             try:
                 return {str(self._reason(reason)): to_mask(mask, documents) for reason, mask in given.items()}
             except BeamTokError as error:
-                raise RunError(f'The step "{self.path}" returned a wrong "drop". {error}') from None
+                raise RunError(f'{function.who} returned a wrong "drop". {error}') from None
         values = given.to_pylist() if hasattr(given, "to_pylist") else given
         if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != documents:
-            raise self._wrong_count("drop", len(values) if isinstance(values, Sequence | np.ndarray) else 1, documents)
+            count = len(values) if isinstance(values, Sequence | np.ndarray) else 1
+            raise function.wrong_count("drop", count, documents)
         return masks_by_reason([self._reason(value) for value in values])
 
     def _reason(self, given: Any) -> str | None:
@@ -284,49 +339,34 @@ class Custom(Step):
         return facts | (imported_code(module) if module else {})
 
     def load(self, files: Mapping[str, str]) -> Judge:
-        function, lock = set_up("filter", self.filter.path, self.filter.args), threading.Lock()
+        function = _set_up("filter", self.filter.path, self.filter.args)
+        return lambda table: Outcome(function.call_on_each(document_columns(table), self._adapter)[0])
 
-        def judge(documents: pa.Table) -> Outcome:
-            with lock:
-                reasons = [self._reason(function, document) for document in document_columns(documents).to_pylist()]
-            return Outcome(masks_by_reason(reasons))
-
-        return judge
-
-    def _reason(self, function: Callable[[Any], Any], document: dict[str, Any]) -> str | None:
-        about = f'The filter "{self.title}", on document "{document["id"]}" of source "{document["source"]}",'
-        try:
-            verdict = function(document)
-        except Exception as error:
-            raise RunError(f"{about} raised {type(error).__name__}: {error}. Mend the filter.") from error
-        if verdict is None or isinstance(verdict, bool | np.bool_):
-            return None if verdict is None or verdict else short_name(self.title)
-        if isinstance(verdict, str) and REASON.fullmatch(verdict):
-            return verdict
-        raise RunError(
-            f"{about} returned {verdict!r:.80}. Return True or None to keep a document, "
-            'and False or a short reason such as "too_many_links" to drop it.'
+    def _adapter(self, result: Any, original: Document, copy: Document) -> _Verdict:
+        if result is None or isinstance(result, bool | np.bool_):
+            return _Verdict(None if result is None or result else short_name(self.title))
+        if isinstance(result, str) and REASON.fullmatch(result):
+            return _Verdict(result)
+        raise _BadResult(
+            'Return True or None to keep a document, and False or a short reason such as "too_many_links" to drop it.'
         )
 
 
-def mapping(function: Callable[[dict[str, Any]], Any], reason: str) -> Judge:
+def mapping(given: Callable[[Document], Any], reason: str) -> Judge:
+    """Return the judge of `MapDocuments`. A document for which the function returns None is dropped under `reason`."""
+    function = _UserFunction("The function of MapDocuments", given)
+
+    def adapter(result: Any, original: Document, copy: Document) -> _Verdict:
+        if result is None:
+            return _Verdict(reason)
+        if isinstance(result, str):
+            return _Verdict(None, {"text": result})
+        if isinstance(result, Mapping):
+            return _Verdict(None, {name: value for name, value in result.items() if name != "source"})
+        raise _BadResult("It must return a dict, a text, or None to drop the document.")
+
     def judge(table: pa.Table) -> Outcome:
         documents = document_columns(table)
-        results = [function(document) for document in documents.to_pylist()]
-        changes = [{"text": each} if isinstance(each, str) else {} if each is None else each for each in results]
-        if not all(isinstance(change, Mapping) for change in changes):
-            raise RunError("The function of MapDocuments must return a dict, a text, or None to drop the document.")
-        names = sorted({name for change in changes for name in change} - {"source"})
-        if unknown := [name for name in names if name not in documents.column_names]:
-            raise RunError(
-                f'The function of MapDocuments returned "{unknown[0]}", which is no column. Remove that key.'
-            )
-        columns = {name: _changed(documents[name], name, changes) for name in names}
-        text = columns.pop("text").fill_null("") if "text" in columns else None
-        return Outcome({reason: np.array([result is None for result in results], bool)}, text, columns)
+        return function.outcome(documents, *function.call_on_each(documents, adapter))
 
     return judge
-
-
-def _changed(old: pa.ChunkedArray, name: str, changes: list[Mapping[str, Any]]) -> pa.Array:
-    return pa.array([change.get(name, value) for change, value in zip(changes, old.to_pylist(), strict=True)], old.type)
