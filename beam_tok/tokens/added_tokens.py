@@ -1,4 +1,4 @@
-"""Adding tokens to a tokenizer's own files, so that all that reads them has the tokens."""
+"""Adding tokens to a tokenizer's own files, so that every library that reads the files has those tokens."""
 
 import itertools
 import json
@@ -19,10 +19,10 @@ _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": 
 
 
 def with_tokens(files: TokenizerFiles, tokens: Sequence[str], *, for_plain_text: bool = False) -> TokenizerFiles:
-    """Add the tokens that only the files beside the tokenizer declare, and then `tokens`, which are special.
+    """Return the tokenizer's files with more tokens: those that only its settings files declare, and then `tokens`.
 
-    Each new one takes the next id, as in `transformers`. With `for_plain_text`, a .model stays as it is if its
-    declared tokens are all special, since no text could give them.
+    `tokens` are added as special tokens. Each new token takes the next id, as in `transformers`. With `for_plain_text`,
+    a .model is left unchanged if all its declared tokens are special, since no text could produce them.
     """
     try:
         reference = load_reference(files.main, files.content, "text")
@@ -47,7 +47,7 @@ def with_tokens(files: TokenizerFiles, tokens: Sequence[str], *, for_plain_text:
     is_enough = for_plain_text and files.main != JSON_FILE and not (tokens or moved)
     if not wanted or (is_enough and all(entry["special"] for entry in wanted)):
         return files
-    if normalizer_prepends(spec):  # a token that is normalized would then be found only after a space
+    if normalizer_prepends(spec):  # a normalized token would then match only after a space
         wanted = [entry | {"normalized": False} for entry in wanted]
     if files.main == JSON_FILE:
         added = sorted([*(spec.get("added_tokens") or ()), *wanted], key=lambda entry: entry["id"])
@@ -58,7 +58,10 @@ def with_tokens(files: TokenizerFiles, tokens: Sequence[str], *, for_plain_text:
 
 
 def _with_pieces(model: bytes, reference: Reference, entries: list[dict[str, Any]]) -> bytes:
-    """A protocol buffer's list grows when another message is appended, so the model's own bytes stay as they are."""
+    """Append pieces to a SentencePiece model.
+
+    Concatenating two protocol buffer messages extends their lists, so the model's own bytes stay unchanged.
+    """
     more = parse_model(b"")
     for entry in entries:
         if entry["id"] >= reference.vocab_size:
@@ -67,7 +70,10 @@ def _with_pieces(model: bytes, reference: Reference, entries: list[dict[str, Any
 
 
 def _listing(files: TokenizerFiles, entries: list[dict[str, Any]]) -> dict[str, bytes]:
-    """The settings, where `transformers` takes the added tokens from them. Those of our own models are made anew."""
+    """Return tokenizer_config.json with the new tokens, if `transformers` would read added tokens from it.
+
+    Nothing is returned for a model that we trained, because its settings are generated again.
+    """
     settings = files.settings(SETTINGS_FILE)
     listed = settings.get("added_tokens_decoder")
     if not settings or files.is_ours or (files.main == JSON_FILE and listed is None):
@@ -75,7 +81,7 @@ def _listing(files: TokenizerFiles, entries: list[dict[str, Any]]) -> dict[str, 
     new = {str(entry["id"]): {key: entry[key] for key in ("content", *_FLAGS)} for entry in entries}
     if new.keys() <= (listed or {}).keys():
         return {}
-    if listed is None:  # with the list, these settings would override the names file
+    if listed is None:  # once they have the list, these settings override special_tokens_map.json
         settings |= files.settings(NAMES_FILE)
     settings["added_tokens_decoder"] = new | (listed or {})
     return {SETTINGS_FILE: json.dumps(settings, indent=2).encode()}

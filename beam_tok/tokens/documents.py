@@ -1,4 +1,4 @@
-"""Turning a source's documents into tokens, with fill-in-the-middle, and fitting them into `max_tokens`."""
+"""`Encoders`, which tokenizes a block in the way that its source needs: as plain text, FIM, chat or prompt pairs."""
 
 import contextlib
 import functools
@@ -24,19 +24,22 @@ from beam_tok.tokens.special_ids import without_prefix_space
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 1 << 20  # of text, for which Python objects exist at one time
+_BATCH_BYTES = 1 << 20  # how many bytes of text are held as Python objects at one time
 
 
 class Encoded(NamedTuple):
-    tokens: Tokens  # with their `loss` if the source masks it
+    tokens: Tokens  # `loss` is set if the source has a loss mask
     failures: dict[int, Failure]  # by row; those documents have no ids
-    trimmed: int = 0  # answers whose reasoning the chat template trimmed
+    trimmed: int = 0  # the number of answers whose reasoning the chat template trimmed
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A batch is many small objects that end with it. Looking for cycles among them would add a tenth to its time."""
-    if not gc.isenabled():  # by the user, or by another thread, which will turn it on again
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector.
+
+    A batch makes many small objects that are freed with it. Searching them for cycles would add a tenth to its time.
+    """
+    if not gc.isenabled():  # disabled by the user, or by another thread that will enable it again
         yield
         return
     gc.disable()
@@ -47,7 +50,7 @@ def _without_collections() -> Iterator[None]:
 
 
 class Encoders:
-    """Each is loaded when a source first needs it. Safe to share between threads."""
+    """Holds a run's encoders, and loads each when a source first needs it. Safe to share between threads."""
 
     def __init__(self, config: Config, info: TokenizerInfo, content: bytes, chat: Chat | None) -> None:
         self.info = info
@@ -70,7 +73,7 @@ class Encoders:
         return self._once(markers, lambda: SegmentEncoder(self.info, self._content, markers))
 
     def _fim_parts(self, markers: tuple[str, ...]) -> SegmentEncoder | None:
-        """None if the tokenizer leaves the spaces at a part's ends as they are."""
+        """Return an encoder for FIM parts that keeps the spaces at their ends, or None if the usual encoder does."""
 
         def load() -> SegmentEncoder | None:
             content = without_prefix_space(self.info, self._content)
@@ -88,12 +91,12 @@ class Encoders:
         return list(added_tokens(self.info, self._content))
 
     def load(self) -> None:
-        """Ahead of the first block, where plain text is to come."""
+        """Load the plain-text encoder before the first block arrives, if any source needs it."""
         if not all(source.has_segments for source in self._config.sources):
             _ = self.plain
 
     def check(self) -> list[str]:
-        """Refuse a tokenizer or template that doesn't fit a source, and return the warnings."""
+        """Raise an error if the tokenizer or chat template doesn't suit a source. Return the warnings."""
         warnings: list[str] = []
         for source in self._config.sources:
             if source.fim:
@@ -114,7 +117,7 @@ class Encoders:
         trimmed = sum(sum(each.trimmed.values()) for each in results if isinstance(each, Conversations))
         return Encoded(tokens if source.has_parts else tokens._replace(loss=None), failures, trimmed)
 
-    @_without_collections()
+    @_gc_paused()
     def _encode_segments(self, source: SourceConfig, block: Block) -> Masked | Conversations:
         if source.fim:
             markers, texts = find_markers(source.fim, self._added_tokens), block.array("text").to_pylist()
@@ -132,7 +135,7 @@ class Encoders:
 
 
 def _filled(text: str | None, pairs: list[Pair], controls: Controls) -> Iterator[list[Piece]]:
-    """Only the template's own words may hold a control token."""
+    """Fill a template with each pair's fields. Control tokens are parsed only in the template's own text."""
     template = parse_template(text or "")
     first, *literals = (controls.split(literal) for literal in template.literals)
     for pair in pairs:
@@ -143,7 +146,7 @@ def _filled(text: str | None, pairs: list[Pair], controls: Controls) -> Iterator
 
 
 def check_before_training(config: Config, chat: Chat | None) -> None:
-    """What `Encoders.check` would refuse whichever tokenizer comes of the training."""
+    """Run the checks of `Encoders.check` that don't depend on the tokenizer, before time is spent on training one."""
     for source in config.sources:
         if source.fim:
             find_markers(source.fim, config.tokenizer.add_tokens)

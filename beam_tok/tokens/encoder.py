@@ -1,4 +1,4 @@
-"""From a column of text to ids with their BOS and EOS."""
+"""Encoding a column of plain text to ids, with BOS and EOS around each document."""
 
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
@@ -20,9 +20,9 @@ from beam_tok.tokens.engines import Engine, Reference, SentencePiece, WithAddedT
 from beam_tok.tokens.files import parse_spec
 from beam_tok.tokens.lost_text import SkipCounter
 
-_BATCH_BYTES = 1 << 20  # small enough that a batch's ids are still in the processor's cache when they are copied
-_CHECKED_DOCUMENTS = 8  # of each block, against the reference
-_CHECKED_BYTES = 1 << 15  # beyond this, a document's start stands in for it
+_BATCH_BYTES = 1 << 20  # small enough that a batch's ids are still in the CPU's cache when they are copied
+_CHECKED_DOCUMENTS = 8  # how many documents of each block are compared with the reference
+_CHECKED_BYTES = 1 << 15  # of a longer document, only the start is compared
 
 
 def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:
@@ -32,6 +32,7 @@ def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:
 
 
 def check_versions(wanted: dict[str, str]) -> None:
+    """Raise an error if this worker has another version of a tokenizer library than the launcher."""
     for library, launchers in wanted.items():
         try:
             own = version(library)
@@ -45,7 +46,7 @@ def check_versions(wanted: dict[str, str]) -> None:
 
 
 class Encoder:
-    """Safe to share between threads."""
+    """Encodes plain text with the chosen engine. Safe to share between threads."""
 
     def __init__(self, info: TokenizerInfo, content: bytes) -> None:
         self.info = info
@@ -60,15 +61,16 @@ class Encoder:
         self._skips = SkipCounter(parse_spec(content), info.special_tokens) if info.skips_characters else None
 
     def count_skipped(self, texts: pa.Array) -> int:
-        """The characters that give no id, since the vocabulary lacks them."""
+        """Count the characters that produce no id because the vocabulary lacks them."""
         return self._skips.count(texts) if self._skips and len(texts) else 0
 
     def encode(self, texts: pa.Array, names: pa.Array) -> Tokens:
-        """`names` serve to name a document that can't be encoded, or on which a fast engine is caught out."""
+        """Return the ids of each text, with BOS and EOS. `names` identify the documents in error messages."""
         sizes = pc.binary_length(texts).to_numpy()
         if isinstance(self._engine, SentencePiece) and self._engine.is_unigram:
-            texts = texts.cast(pa.large_binary())  # it takes UTF-8 as it is, and a huge str is up to five times that
-        # Untouched pages cost nothing, so the buffer starts at about the most that the text can give.
+            # SentencePiece accepts bytes, and a Python str can be up to five times as large.
+            texts = texts.cast(pa.large_binary())
+        # Untouched pages cost nothing, so the buffer starts at about the most ids that the text can produce.
         ids = pooled(int(sizes.sum()) + 4 * len(texts), np.int32)
         lengths, used = np.empty(len(texts), np.int64), 0
         for rows in runs_of(sizes, _BATCH_BYTES):
@@ -86,7 +88,7 @@ class Encoder:
     def _encode_batch(self, texts: list[str], names: pa.Array) -> Sequence[Ints]:
         try:
             return self._engine.encode(texts)
-        except Exception:  # the libraries don't say which text it was
+        except Exception:  # the libraries don't say which text failed
             return [self._encode_alone(text, name) for text, name in zip(texts, names.to_pylist(), strict=True)]
 
     def _encode_alone(self, text: str, name: str) -> Ints:
@@ -106,16 +108,16 @@ class Encoder:
             ) from None
 
     def _with_ends(self, documents: Sequence[Ints]) -> tuple[Ints, Ints]:
-        """The documents end to end, each with its BOS and EOS; and their lengths."""
+        """Concatenate the documents, each with its BOS and EOS. Return the ids and the documents' lengths."""
         if self.info.special_tokens == "parse":  # marked-up text may bring its own BOS and EOS
             documents = [ids[1:] if len(ids) and ids[0] == self.info.bos_id else ids for ids in documents]
             documents = [ids[:-1] if len(ids) and ids[-1] == self.info.eos_id else ids for ids in documents]
         lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + len(self._start) + len(self._end)
         types = set(map(attrgetter("dtype"), documents))
-        if len(documents) == 1 or len(types) > 1:  # one may be huge, and is copied only once
+        if len(documents) == 1 or len(types) > 1:  # a single document may be huge, and this copies it only once
             parts = [part for ids in documents for part in (self._start, ids, self._end)]
             return np.concatenate(parts, dtype=np.int32, casting="unsafe"), lengths
-        # np.concatenate would give up the GIL for each document, and then wait for it.
+        # np.concatenate would release the GIL for each document, and then have to wait for it.
         (id_type,) = types
         start, end = (ids.astype(id_type).tobytes() for ids in (self._start, self._end))
         buffers: Sequence[Any] = documents

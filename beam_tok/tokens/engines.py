@@ -20,12 +20,17 @@ from beam_tok.tokens.files import JSON_FILE, TokenizerFiles, parse_spec
 
 PIECE = 1_000_000  # characters
 OVERLAP = 4_000
-_AGREEING = 32  # ids that all three must share
+_AGREEING = 32  # how many ids the two pieces and their overlap must share at a seam
 
 Encode = Callable[[list[str]], Sequence[Ints]]
 
 
 def encode_in_pieces(encode: Encode, texts: list[str], piece: int = PIECE) -> Sequence[Ints]:
+    """Encode texts, and cut very long ones into pieces to save memory.
+
+    Neighbouring pieces overlap, and are joined only where both give the same ids. Where they don't, the text is not
+    cut.
+    """
     if all(len(text) <= 2 * piece for text in texts):
         return encode(texts)
     return [_encode_one(encode, text, piece) for text in texts]
@@ -36,24 +41,26 @@ def _encode_one(encode: Encode, text: str, piece: int) -> Ints:
         return encode([text[start:end]])[0]
 
     parts = []
-    start = skip = 0  # the current piece starts here, and its first ids belong to the piece before
+    start = skip = 0  # the current piece begins at `start`; its first `skip` ids belong to the previous one
     for seam in range(piece, len(text) - piece, piece):
         overlap = ids_of(seam, seam + OVERLAP)
-        # Short stand-ins for the two pieces rule out a hopeless seam cheaply.
-        if _joint(ids_of(max(seam - OVERLAP - 1, 0), seam + OVERLAP), overlap, ids_of(seam, seam + 2 * OVERLAP + 1)):
+        # Try short samples of the two pieces first, which rules out a bad seam cheaply.
+        if _join_index(
+            ids_of(max(seam - OVERLAP - 1, 0), seam + OVERLAP), overlap, ids_of(seam, seam + 2 * OVERLAP + 1)
+        ):
             left = ids_of(start, seam + OVERLAP)
-            if joint := _joint(left, overlap, ids_of(seam, seam + 4 * OVERLAP)):
-                parts.append(left[skip : len(left) - len(overlap) + joint])
-                start, skip = seam, joint
+            if index := _join_index(left, overlap, ids_of(seam, seam + 4 * OVERLAP)):
+                parts.append(left[skip : len(left) - len(overlap) + index])
+                start, skip = seam, index
     return np.concatenate([*parts, ids_of(start, len(text))[skip:]])
 
 
-def _joint(left: Ints, overlap: Ints, right: Ints) -> int | None:
-    """The index in the overlap at which to change from the left piece to the right one."""
+def _join_index(left: Ints, overlap: Ints, right: Ints) -> int | None:
+    """Return the index in the overlap at which to switch from the left piece to the right, or None if they disagree."""
     first = len(overlap) - _common_prefix(left[::-1], overlap[::-1])
     end = _common_prefix(right, overlap)
     shared = overlap[first:end]
-    # In a run such as "aaaa", ids can agree by chance while they stand for different places.
+    # In a run such as "aaaa", ids can agree although they come from different positions.
     if len(shared) < _AGREEING or len(np.unique(shared)) < 3:
         return None
     return (first + end) // 2
@@ -66,13 +73,17 @@ def _common_prefix(one: Ints, other: Ints) -> int:
 
 
 class Engine(Protocol):
-    name: str  # of its library
+    """A library that turns text into ids."""
+
+    name: str  # the library's name
 
     def encode(self, texts: list[str]) -> Sequence[Ints]:
-        """The ids of each whole text, with no token added at either end."""
+        """Return the ids of each whole text, with no token added at either end."""
 
 
 class Reference(Engine, Protocol):
+    """The engine whose ids are right by definition: `tokenizers` or SentencePiece."""
+
     @property
     def vocab_size(self) -> int:
         """One more than the highest id."""
@@ -84,7 +95,7 @@ class Reference(Engine, Protocol):
     def token(self, token_id: int) -> str: ...
 
     def template(self) -> tuple[list[int], list[int]]:
-        """The ids that the library itself puts before and after a text."""
+        """Return the ids that the library itself puts before and after a text."""
 
 
 def has_compiled_tokenizers() -> bool:
@@ -92,7 +103,7 @@ def has_compiled_tokenizers() -> bool:
 
 
 def without_dropout(content: bytes) -> str:
-    """BPE dropout would make the ids random."""
+    """Return a tokenizer.json with BPE dropout turned off, because dropout would make the ids random."""
     if not re.search(rb'"dropout"\s*:\s*[01]\b', content):
         return content.decode("utf-8-sig")
     spec = parse_spec(content)
@@ -128,19 +139,19 @@ class _Tokenizers:
 
     def template(self) -> tuple[list[int], list[int]]:
         text = next(filter(self._gives_ids, itertools.chain("a", map(self.token, range(self.vocab_size)))), "a")
-        bare, dressed = (self._tokenizer.encode(text, add_special_tokens=adds).ids for adds in (False, True))
-        start = next(n for n in range(len(dressed) + 1) if dressed[n : n + len(bare)] == bare)
-        return dressed[:start], dressed[start + len(bare) :]
+        bare, wrapped = (self._tokenizer.encode(text, add_special_tokens=adds).ids for adds in (False, True))
+        start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(bare)] == bare)
+        return wrapped[:start], wrapped[start + len(bare) :]
 
     def _gives_ids(self, text: str) -> bool:
-        """Around a text of no ids, the template's start can't be told from its end."""
-        with contextlib.suppress(Exception):  # a word that it lacks, with no unknown token
+        """Return whether a text has any ids. Without some, the template's start can't be told from its end."""
+        with contextlib.suppress(Exception):  # raised for an unknown word if there is no unknown token
             return bool(self._tokenizer.encode(text, add_special_tokens=False).ids)
         return False
 
 
 class CompiledTokenizers(_Tokenizers):
-    """`tokenizers` 1.x."""
+    """The reference engine on `tokenizers` 1.x."""
 
     def _ready(self, tokenizer: Any) -> Any:
         tokenizer.truncation = tokenizer.padding = None
@@ -151,7 +162,7 @@ class CompiledTokenizers(_Tokenizers):
         return {token.content: number for number, token in self._tokenizer.added_tokens.items()}
 
     def token_id(self, token: str) -> int | None:
-        """The library's own look-up misses an added token that the normalizer changes, as Llama's does."""
+        """Look in the added tokens first: the library misses one that the normalizer changes, as Llama's does."""
         return self._added_ids.get(token, super().token_id(token))
 
     def encode(self, texts: list[str]) -> Sequence[Ints]:
@@ -161,7 +172,10 @@ class CompiledTokenizers(_Tokenizers):
 
 
 class OldTokenizers(_Tokenizers):
-    """`tokenizers` 0.23. It takes over a hundred bytes for each byte of a text, so huge ones go in pieces."""
+    """The reference engine on `tokenizers` 0.23.
+
+    It needs over a hundred bytes of memory for each byte of a text, so very long texts are encoded in pieces.
+    """
 
     def _ready(self, tokenizer: Any) -> Any:
         tokenizer.no_truncation()
@@ -185,7 +199,7 @@ class SentencePiece:
         import sentencepiece
 
         self.processor = sentencepiece.SentencePieceProcessor()
-        self.processor.LoadFromSerializedProto(content)  # the constructor would take an empty file for no file
+        self.processor.LoadFromSerializedProto(content)  # the constructor would treat empty content as "no model"
         self.vocab_size = int(self.processor.get_piece_size())
         try:
             self.processor.nbest_encode("a", nbest_size=2)
@@ -194,7 +208,8 @@ class SentencePiece:
             self.is_unigram = False
 
     def encode(self, texts: list[str]) -> Sequence[Ints]:
-        # Unigram adds up scores from the text's start in 32-bit floats, so any cut changes how ties fall after it.
+        # Unigram sums scores from the start of the text in 32-bit floats, so a cut would change how later ties are
+        # broken.
         return self._encode_whole(texts) if self.is_unigram else encode_in_pieces(self._encode_whole, texts)
 
     def _encode_whole(self, texts: list[str]) -> Sequence[Ints]:
@@ -215,7 +230,7 @@ class SentencePiece:
 
 
 class WithAddedTokens:
-    """A tokenizer with the tokens that only its settings list. They follow its own, and no text gives them."""
+    """A tokenizer plus the tokens that only its settings list. Their ids follow its own, and no text produces them."""
 
     def __init__(self, reference: Reference, added: dict[int, str]) -> None:
         self._reference, self._added = reference, added
@@ -245,7 +260,7 @@ def is_sentencepiece(file_name: str) -> bool:
     return file_name.endswith(".model")
 
 
-@functools.lru_cache(maxsize=2)  # workers that are threads of the launcher find it loaded
+@functools.lru_cache(maxsize=2)  # workers that are threads of the launcher reuse the loaded tokenizer
 def load_reference(file_name: str, content: bytes, special_tokens: str) -> Reference:
     return SentencePiece(content) if is_sentencepiece(file_name) else open_json(content, special_tokens)
 
@@ -256,7 +271,7 @@ def open_json(content: bytes, special_tokens: str) -> Reference:
 
 
 def set_threads(threads: int) -> None:
-    """How many threads one call to `encode` may use, in this process."""
+    """Set how many threads one call to `encode` may use in this process."""
     SentencePiece.threads = threads
     if has_compiled_tokenizers():
         import tokenizers
@@ -264,8 +279,8 @@ def set_threads(threads: int) -> None:
         tokenizers.set_max_threads(threads)
 
 
-CONTROL = 3  # the type of a piece that no text gives
-USER_DEFINED = 4  # the type of a piece that its text always gives
+CONTROL = 3  # the type of a SentencePiece piece that no text produces
+USER_DEFINED = 4  # the type of a piece that its text always produces
 
 _SCHEMA = """
 name: "model.proto"
@@ -297,6 +312,7 @@ def _model_class() -> Any:
 
 
 def parse_model(content: bytes) -> Any:
+    """Parse a SentencePiece model. Only the fields in `_SCHEMA` can be changed; the others are preserved."""
     return _model_class().FromString(content)
 
 
@@ -309,6 +325,7 @@ _OLD_TOKENIZERS = 'pip install "tokenizers==0.23.*"'
 
 
 def load_error(files: TokenizerFiles, error: Exception) -> ConfigError:
+    """Return an error that explains why a tokenizer's file can't be loaded, and what to do."""
     return ConfigError(f"Can't load the tokenizer {files.name}: {_cause(files, one_line(error))}")
 
 
@@ -339,7 +356,7 @@ def _cause(files: TokenizerFiles, reason: str) -> str:
     library = f"tokenizers {version('tokenizers')}"
     if not has_compiled_tokenizers():
         return f"{library} refuses it ({reason}). If a later version saved it, run: pip install --upgrade tokenizers"
-    if "v1" in reason:  # its word for a layout that it no longer supports
+    if "v1" in reason:  # the library says this about a layout that it no longer supports
         return (
             f"{library} refuses it ({reason}). tokenizers 0.23 reads such files; to install it, run: {_OLD_TOKENIZERS}"
         )
@@ -348,13 +365,16 @@ def _cause(files: TokenizerFiles, reason: str) -> str:
 
 @contextlib.contextmanager
 def loading_meanwhile(config: TokenizerConfig) -> Iterator[None]:
-    """It only fills `load_reference`'s cache. Whatever is wrong with the file is said when the plan is made."""
+    """Load a local tokenizer.json in a background thread, to fill the cache of `load_reference`.
+
+    Errors are ignored here, and reported when the plan is made.
+    """
 
     def load() -> None:
         if config.path:
             path = Path(config.path)
             file = path if path.suffix == ".json" else path / JSON_FILE
-            with contextlib.suppress(BaseException):  # a panic in the library is no Exception
+            with contextlib.suppress(BaseException):  # a Rust panic in the library is not an Exception
                 load_reference(JSON_FILE, file.read_bytes(), config.special_tokens)
 
     loading = threading.Thread(target=load, daemon=True)

@@ -1,4 +1,4 @@
-"""Faster engines, from the `fast` extra. None is trusted: each is held to the reference at launch and in each block."""
+"""Faster engines from the `fast` extra. Each is compared with the reference, at launch and in every block."""
 
 import functools
 import importlib.util
@@ -40,7 +40,7 @@ _PARTS = (
 
 
 class NanoToken:
-    """WordPiece."""
+    """An engine for WordPiece models."""
 
     name = "nanotoken"
 
@@ -59,7 +59,7 @@ class NanoToken:
 
 
 class FasTokens:
-    """Byte-level BPE."""
+    """An engine for byte-level BPE models."""
 
     name = "fastokens"
 
@@ -83,7 +83,7 @@ ENGINES: dict[str, Callable[..., Engine]] = {"nanotoken": NanoToken, "fastokens"
 
 
 def faster_engine_for(content: bytes) -> str | None:
-    """The engine that was measured to beat the installed reference on this kind of model."""
+    """Return the engine that measured faster than the installed reference for this kind of model, if any."""
     if b'"max_input_chars_per_word"' in content:
         return "nanotoken"
     return "fastokens" if re.search(rb'"merges"\s*:\s*\[', content) and not has_compiled_tokenizers() else None
@@ -97,31 +97,35 @@ def load_fast(engine: str, content: bytes, special_tokens: str) -> Engine:
     return _load(ENGINES[engine], content, special_tokens == "parse")
 
 
-@functools.lru_cache(maxsize=1)  # workers that are threads of the launcher find it loaded
+@functools.lru_cache(maxsize=1)  # workers that are threads of the launcher reuse the loaded engine
 def _load(engine: Callable[..., Engine], content: bytes, parse_special: bool) -> Engine:
     return engine(content, parse_special=parse_special)
 
 
 def disagreements(engine: Engine, reference: Engine, texts: list[str]) -> list[int]:
+    """Return the indices of the texts for which two engines give different ids."""
     pairs = zip(engine.encode(texts), reference.encode(texts), strict=True)
     return [index for index, (ours, right) in enumerate(pairs) if not np.array_equal(ours, right)]
 
 
 def passes_probe(engine: str, content: bytes, special_tokens: str, reference: Reference, marks: list[str]) -> bool:
-    """Whether the engine loads the tokenizer, and agrees on each pair of hard strings and special tokens."""
+    """Return whether the engine loads the tokenizer and matches the reference on a set of hard strings.
+
+    The strings are all pairs of `_PARTS` and the special tokens in `marks`.
+    """
     parts = (*_PARTS, *marks)
     try:
         loaded = load_fast(engine, content, special_tokens)
         return not disagreements(loaded, reference, [first + second for first in parts for second in parts])
-    except Exception:  # each library refuses a tokenizer in its own way
+    except Exception:  # each library raises its own kind of error for an unsupported tokenizer
         return False
 
 
 class Guarded:
-    """Sends a text to the reference if it holds a character that the two engines treat differently.
+    """Wraps a fast engine, and uses the reference for any text with a character that the two treat differently.
 
     Libraries follow different versions of Unicode, so they differ on rare characters that no fixed probe can cover.
-    Each character is tried when it first appears.
+    Each character is tested when it first appears.
     """
 
     def __init__(self, engine: Engine, reference: Engine) -> None:

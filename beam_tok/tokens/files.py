@@ -23,7 +23,8 @@ SETTINGS_FILE = "tokenizer_config.json"
 NAMES_FILE = "special_tokens_map.json"
 ADDED_FILE = "added_tokens.json"
 MODEL_SETTINGS_FILE = "config.json"
-PREFERRED_FILE = "beam_tok_file"  # in the settings of a folder that holds both forms: the one that defines the ids
+# A key of tokenizer_config.json in a folder that holds both forms. It names the one that defines the ids.
+PREFERRED_FILE = "beam_tok_file"
 TEMPLATES_FOLDER = "additional_chat_templates"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": f"{TEMPLATES_FOLDER}/tool_use.jinja"}
 TEMPLATE_JSON = "chat_template.json"
@@ -32,7 +33,7 @@ _BESIDE = (SETTINGS_FILE, NAMES_FILE, ADDED_FILE, MODEL_SETTINGS_FILE, TEMPLATE_
 ALL_FILES = (JSON_FILE, MODEL_FILE, *_BESIDE)
 _MODEL_NAMES = (MODEL_FILE, "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "spm.model")
 _BPE_VOCABULARY, _MERGES, _WORD_PIECES = "vocab.json", "merges.txt", "vocab.txt"
-# Where the settings name no class, the model's type decides. Other types are named like their class.
+# If the settings name no tokenizer class, the model's type decides. Types that aren't listed have their class's name.
 _FAMILY_OF_TYPE = {
     **dict.fromkeys(("mistral", "mixtral", "phi3", "phimoe", "jamba", "deepseekv2", "deepseekv3"), "llama"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3text", "recurrentgemma"), "gemma"),
@@ -54,11 +55,12 @@ class TokenizerFiles:
 
     @property
     def is_ours(self) -> bool:
+        """Whether beam-tok trained this tokenizer."""
         return PREFERRED_FILE in self.settings(SETTINGS_FILE)
 
     @property
     def family(self) -> str | None:
-        """Its class in `transformers`, such as "llama". None if there is none, or it comes with code of its own."""
+        """The tokenizer's class in `transformers`, such as "llama". None if it has no class, or uses custom code."""
         own, model = self.settings(SETTINGS_FILE), self.settings(MODEL_SETTINGS_FILE)
         if "auto_map" in own:
             return None
@@ -71,7 +73,7 @@ class TokenizerFiles:
         return _parse_settings(self.contents.get(file), f"{file} of {self.name}")
 
     def read_spec(self) -> dict[str, Any]:
-        """Empty for a .model."""
+        """Return the parsed tokenizer.json, or an empty dict for a .model."""
         spec: dict[str, Any] = parse_spec(self.content) if self.main == JSON_FILE else {}
         return spec
 
@@ -82,15 +84,18 @@ def parse_spec(content: bytes) -> Any:
 
 def _parse_settings(content: bytes | None, shown: str) -> dict[str, Any]:
     try:
-        # Python's own parser takes the Infinity that some published files hold.
+        # Unlike orjson, Python's parser accepts the Infinity that some published files hold.
         settings = json.loads(content or b"{}")
     except ValueError as error:
-        raise ConfigError(f"{shown} is not valid JSON ({error}). Mend or remove it.") from None
+        raise ConfigError(f"{shown} is not valid JSON ({error}). Correct or remove it.") from None
     return settings if isinstance(settings, dict) else {}
 
 
 def fetch_tokenizer(config: TokenizerConfig, storage: Storage) -> TokenizerFiles | None:
-    """None if there is nothing at the path yet, and the config says how to train it."""
+    """Return the tokenizer's files.
+
+    Return None if the config gives no path, or the tokenizer is still to be trained.
+    """
     given = config.path
     if given is None:
         return None
@@ -125,14 +130,14 @@ def _beside(folder: str, config: TokenizerConfig, storage: Storage) -> dict[str,
 
 
 def _named_template(config: TokenizerConfig) -> list[str]:
-    """The file that `chat_template` means, if it is the name of one of the tokenizer's own."""
+    """Return the file that `chat_template` refers to, if it may be the name of one of the tokenizer's own templates."""
     is_name = re.fullmatch(r"[\w-]{1,100}", config.chat_template or "")
     return [f"{TEMPLATES_FOLDER}/{config.chat_template}.jinja"] if is_name else []
 
 
 def _from_file(given: str, url: str, config: TokenizerConfig, storage: Storage) -> TokenizerFiles:
     name = base_name(url)
-    # Settings beside a file of another name may belong to another tokenizer.
+    # Settings files beside a file with an unusual name may belong to another tokenizer.
     is_usual = name in (JSON_FILE, *_MODEL_NAMES, _BPE_VOCABULARY, _MERGES, _WORD_PIECES)
     beside = _beside(url.rpartition("/")[0], config, storage) if is_usual else {}
     for ending in (_BPE_VOCABULARY, _MERGES, _WORD_PIECES):
@@ -146,7 +151,7 @@ def _from_file(given: str, url: str, config: TokenizerConfig, storage: Storage) 
 def _from_vocabulary(
     given: str, start: str, beside: dict[str, bytes], storage: Storage, has_merges: bool
 ) -> TokenizerFiles | None:
-    """Convert the files whose paths begin with `start`, such as tok/ or tok/gpt2-. None if one is missing."""
+    """Convert the files whose paths begin with `start`, such as tok/ or tok/gpt2-. Return None if one is missing."""
     vocabulary = storage.read_if_present(start + (_BPE_VOCABULARY if has_merges else _WORD_PIECES))
     merges = storage.read_if_present(start + _MERGES) if has_merges else None
     if vocabulary is None or (has_merges and merges is None):

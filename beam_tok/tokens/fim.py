@@ -1,4 +1,4 @@
-"""Turning a source's documents into tokens, with fill-in-the-middle, and fitting them into `max_tokens`."""
+"""Fill-in-the-middle (FIM): finding a tokenizer's markers, and encoding documents with their middle moved last."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -31,7 +31,10 @@ _USUAL = (
 
 
 def find_markers(config: FimConfig, tokens: Collection[str]) -> Markers:
-    """`tokens` are the tokenizer's added ones; or `tokenizer.add_tokens`, if it has still to be trained."""
+    """Return the markers to use, or raise an error if `tokens` lacks them.
+
+    `tokens` are the tokenizer's added tokens, or `tokenizer.add_tokens` if the tokenizer is not trained yet.
+    """
     choices = (
         [Markers(config.prefix, config.suffix, config.middle)]
         if config.prefix and config.suffix and config.middle
@@ -46,7 +49,7 @@ def find_markers(config: FimConfig, tokens: Collection[str]) -> Markers:
 
 
 def marker_ids(reference: Reference, sources: Sequence[SourceConfig]) -> list[tuple[int, int, int]]:
-    """The ids of each set of markers that the tokenizer has: the usual ones, and those that the sources name."""
+    """Return the ids of each set of markers that the tokenizer has: the usual sets, and those that sources name."""
     named = [(source.fim.prefix, source.fim.suffix, source.fim.middle) for source in sources if source.fim]
     found = []
     for markers in dict.fromkeys([*_USUAL, *named]):
@@ -65,9 +68,10 @@ def encode_fim(
     seed: int,
     for_parts: SegmentEncoder | None = None,
 ) -> Masked:
-    """All documents with BOS and EOS, rearranged or not. Every token has loss. The encoder must know the markers.
+    """Encode all texts with BOS and EOS, and rearrange a seeded share of them. Every token has loss.
 
-    `for_parts` encodes the rearranged documents, where `encoder` would put a space before each part.
+    `encoder` must know the markers. If it would put a space before each part, `for_parts` is given, and encodes the
+    rearranged documents.
     """
     prefix, suffix, middle = ((encoder.controls.ids[marker], True) for marker in markers)
     chosen = below(draw(places, seed, "fim"), cutoff_for(config.rate))
@@ -90,7 +94,7 @@ def encode_fim(
 
 
 def _encode_apart(documents: list[list[Segment]], chosen: Mask, own: SegmentEncoder, other: SegmentEncoder) -> Masked:
-    """Encode the chosen documents with their own encoder, and the rest with the other."""
+    """Encode the chosen documents with `own` and the rest with `other`, and return them in their original order."""
     groups = [(np.flatnonzero(chosen), own), (np.flatnonzero(~chosen), other)]
     made = [(rows, encoder.encode([documents[row] for row in rows])) for rows, encoder in groups]
     order = np.argsort(np.concatenate([rows for rows, _ in made]))

@@ -1,4 +1,4 @@
-"""Text that a tokenizer loses: to its unknown token, or by skipping what its vocabulary lacks."""
+"""Measuring the text that a tokenizer loses, either to its unknown token or by skipping what its vocabulary lacks."""
 
 import functools
 from collections.abc import Iterator
@@ -15,13 +15,14 @@ from beam_tok.tokens.engines import Reference, SentencePiece, open_json
 
 HIGH_UNKNOWN_RATE = 0.01
 _UTF8_BYTES = (*range(0xC0), *range(0xC2, 0xF5))
-_SCANNED_BYTES = 1 << 16  # stays in the processor's cache while each lacking byte is looked for
+_SCANNED_BYTES = 1 << 16  # small enough to stay in the CPU's cache while it is searched for each missing byte
 _MARK = "<skipped character>"
 
 Spec = dict[str, Any]  # a parsed tokenizer.json
 
 
 def unknown_id(spec: Spec, reference: Reference) -> int | None:
+    """Return the id of the unknown token, or None if the tokenizer can never produce one."""
     if isinstance(reference, SentencePiece):
         return int(reference.processor.unk_id())
     if _lacking_bytes(spec) == b"":
@@ -32,13 +33,13 @@ def unknown_id(spec: Spec, reference: Reference) -> int | None:
 
 
 def skips_characters(spec: Spec) -> bool:
-    """A BPE with no unknown token passes over what it can't spell, and says nothing."""
+    """Return whether this is a BPE without an unknown token, which silently skips what it can't encode."""
     model = spec.get("model", {})
     return "merges" in model and model.get("unk_token") is None and _lacking_bytes(spec) != b""
 
 
 def _lacking_bytes(spec: Spec) -> bytes | None:
-    """The bytes of UTF-8 that the vocabulary can't spell. None if it doesn't spell in bytes."""
+    """Return the UTF-8 bytes that have no piece in the vocabulary, or None if the model doesn't work on bytes."""
     if is_byte_level(spec):
         visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
         hidden = [byte for byte in range(0x100) if byte not in visible]
@@ -64,7 +65,7 @@ def _has_byte_level(parts: list[Spec | None]) -> bool:
 
 
 class SkipCounter:
-    """Counts skipped characters with a twin of the tokenizer that has an unknown token and no merges."""
+    """Counts skipped characters, using a "twin": a copy of the tokenizer with an unknown token and no merges."""
 
     def __init__(self, spec: Spec, special_tokens: str) -> None:
         self._lacking = _lacking_bytes(spec)
@@ -79,6 +80,7 @@ class SkipCounter:
         return sum(int(np.count_nonzero(ids == 0)) for ids in encoded)
 
     def _suspects(self, texts: pa.Array) -> Iterator[pa.Array]:
+        """Yield the batches of texts that may have a skipped character."""
         texts = texts.cast(pa.large_string())
         _, offsets, data = texts.buffers()
         starts = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
@@ -89,7 +91,7 @@ class SkipCounter:
 
 
 def _twin_of(spec: Spec) -> bytes:
-    """Its unknown token has the id 0."""
+    """Return the tokenizer.json of the twin. Its unknown token has the id 0."""
     model, added = spec["model"], spec.get("added_tokens", [])
     affixes = sum(len(model.get(key) or "") for key in ("continuing_subword_prefix", "end_of_word_suffix"))
     single = (piece for piece in model["vocab"] if len(piece) <= 1 + affixes or piece.startswith("<0x"))
@@ -105,7 +107,10 @@ def _twin_of(spec: Spec) -> bytes:
 
 
 def count_unknown(tokens: Tokens, written: Ints, info: TokenizerInfo) -> Ints:
-    """For each document, the unknown tokens in its first `written` ids. BOS or EOS may have the same id."""
+    """Count the unknown tokens in each document's first `written` ids.
+
+    BOS and EOS are not counted, although they may have the unknown token's id.
+    """
     places = np.flatnonzero(tokens.ids == info.unk_id) if info.unk_id is not None else np.zeros(0, np.int64)
     documents = np.searchsorted(tokens.offsets, places, side="right") - 1
     places -= tokens.offsets[documents]

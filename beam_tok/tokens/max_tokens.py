@@ -1,4 +1,8 @@
-"""Putting ids in the place of a block's text, with `max_tokens` applied and all that it costs counted."""
+"""Applying `max_tokens`: a longer document is truncated, split into windows or dropped, and the loss is counted.
+
+A long document that was rearranged for fill-in-the-middle is put back in order, cut, and rearranged again, so that each
+window has its three markers.
+"""
 
 from typing import NamedTuple
 
@@ -14,8 +18,11 @@ _MARKERS = 3
 
 
 def with_ids(block: Block, whole: Tokens, info: TokenizerInfo, config: TokenizerConfig) -> Block:
-    """The windows of a document share its `ROW`, its split and its part in the mix."""
-    may_be_bare = block.has_text and whole.loss is None  # a template gives its own ends
+    """Replace a block's text with its ids, apply `max_tokens`, and drop the documents with nothing to learn from.
+
+    All windows of a document keep its `ROW`, its split and its number of copies in the mix.
+    """
+    may_be_bare = block.has_text and whole.loss is None  # a chat template adds its own BOS and EOS
     ends = (info.bos_id is not None) + (info.eos_id is not None) if may_be_bare else 0
     block = block.with_column(SIZE, block.text_sizes).without("text", PARTS, FILE)
     if config.max_tokens is None or not (too_long := whole.lengths > config.max_tokens).any():
@@ -31,11 +38,12 @@ def with_ids(block: Block, whole: Tokens, info: TokenizerInfo, config: Tokenizer
 
 
 def drop_without_loss(block: Block) -> Block:
+    """Drop and count the masked documents that a model can't learn from."""
     if not block.has_mask:
         return block
     tokens = block.tokens()
-    lossless = ~tokens.is_learnable()
-    return block.counted(tokens_dropped=tokens.lengths[lossless].sum()).drop(lossless, NO_LOSS)
+    unlearnable = ~tokens.is_learnable()
+    return block.counted(tokens_dropped=tokens.lengths[unlearnable].sum()).drop(unlearnable, NO_LOSS)
 
 
 def _truncated(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: int) -> Block:
@@ -45,10 +53,10 @@ def _truncated(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: int
 
 
 def _in_windows(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: int) -> Block:
-    """Each window past a document's first counts as a repeat, so that the documents still add up."""
+    """Split the long documents. Each window after a document's first counts as a repeat, so that the counts add up."""
     windows = fit(whole, max_tokens, info, splits=True)
     places = block.values(PLACE)[windows.document]
-    # With places of their own, a shuffle parts the windows.
+    # Each window gets a place of its own, so that a shuffle separates the windows of a document.
     places = np.where(windows.number > 0, draw(places, 0, "window") + windows.number.astype(np.uint64), places)
     fitted = block.with_table(block.without("input_ids", LOSS).table.take(windows.document))
     fitted = fitted.with_column(PLACE, places).with_column(SIZE, windows.shares(block.values(SIZE)))
@@ -56,16 +64,16 @@ def _in_windows(block: Block, whole: Tokens, info: TokenizerInfo, max_tokens: in
 
 
 class Windows(NamedTuple):
-    """Each stands as a document of its own. A document that fits is its own one window."""
+    """The pieces that documents are split into. Each becomes a document. A document that fits is a single window."""
 
     tokens: Tokens
     document: Ints
-    number: Ints  # within its document
-    end: Ints  # how much of the document this and the earlier windows hold, of `whole`
+    number: Ints  # the window's index within its document
+    end: Ints  # this and the earlier windows hold `end / whole` of the document
     whole: Ints
 
     def shares(self, amounts: Ints) -> Ints:
-        """Divide an amount for each document among its windows, with nothing left over."""
+        """Divide each document's amount among its windows, in proportion and with no remainder."""
         so_far = amounts[self.document] * self.end // self.whole
         return np.where(self.number > 0, np.diff(so_far, prepend=0), so_far)
 
@@ -91,9 +99,10 @@ def _writable(tokens: Tokens) -> Tokens:
 
 
 def split(tokens: Tokens, max_tokens: int | Ints, bos_id: int | None, eos_id: int | None) -> Windows:
-    """Cut what lies between BOS and EOS into windows that don't overlap. All but a document's last are full."""
+    """Split the ids between BOS and EOS into windows that don't overlap. Only a document's last one may be short."""
     is_long = tokens.lengths > max_tokens
-    # A conversation has only the ends that its template gives it, and `tail: drop` may have taken an EOS.
+    # A document may lack BOS or EOS: a conversation has only those that its template adds, and `tail: drop` may have
+    # removed an EOS.
     own_start, own_end = np.zeros((2, len(is_long)), bool)
     own_start[is_long] = tokens.ids[tokens.offsets[:-1][is_long]] == bos_id
     own_end[is_long] = tokens.ids[tokens.offsets[1:][is_long] - 1] == eos_id
@@ -106,7 +115,7 @@ def split(tokens: Tokens, max_tokens: int | Ints, bos_id: int | None, eos_id: in
     start = number * room[document]
     end = np.minimum(start + room[document], bodies[document])
     gets_bos, gets_eos = (is_long[document] & (mark is not None) for mark in (bos_id, eos_id))
-    # Each window is a stand-in for BOS, its text, and a stand-in for EOS: the document's own first and last ids.
+    # Copy the document's first and last ids around each window as placeholders. BOS and EOS replace them below.
     first, last = tokens.offsets[document], np.maximum(tokens.offsets[document + 1] - 1, 0)
     origins = np.column_stack([first, first + own_start[document] + start, last])
     lengths = np.column_stack([gets_bos, end - start, gets_eos])
@@ -124,16 +133,16 @@ def split(tokens: Tokens, max_tokens: int | Ints, bos_id: int | None, eos_id: in
 
 
 class _Infilling(NamedTuple):
-    """How a document was rearranged."""
+    """How a document was rearranged for fill-in-the-middle."""
 
     markers: tuple[int, int, int]
-    prefix: int  # the lengths of its parts
+    prefix: int  # this and the next two are the lengths of its parts
     suffix: int
     middle: int
 
 
 def fit(tokens: Tokens, max_tokens: int, info: TokenizerInfo, *, splits: bool) -> Windows:
-    """Split or truncate the long documents. A truncated document is its own one window."""
+    """Split or truncate the long documents. A truncated document is a single window."""
     head, tail = int(info.bos_id is not None), int(info.eos_id is not None)
     infilled = _infilled(tokens, tokens.lengths > max_tokens, info) if info.fim_markers else {}
     limits = np.full(len(tokens.lengths), max_tokens)
@@ -151,7 +160,7 @@ def fit(tokens: Tokens, max_tokens: int, info: TokenizerInfo, *, splits: bool) -
 
 
 def _infilled(tokens: Tokens, is_long: Mask, info: TokenizerInfo) -> dict[int, _Infilling]:
-    """The long documents that have the three markers in their order, by row. Stored tokens may be such too."""
+    """Find the long documents that have the three FIM markers in order, by row. They may come from stored tokens."""
     found, head = {}, int(info.bos_id is not None)
     for row in np.flatnonzero(is_long & _is_unmasked(tokens)).tolist():
         ids = tokens.ids[tokens.offsets[row] + head : tokens.offsets[row + 1]]
@@ -177,6 +186,7 @@ def _in_order(tokens: Tokens, infilled: dict[int, _Infilling], head: int) -> Tok
 
 
 def _rearranged(windows: Windows, infilled: dict[int, _Infilling], head: int, tail: int) -> Tokens:
+    """Rearrange each window of a FIM document, with its parts in the same proportions, and insert the markers."""
     spans, places, marks = {}, list[int](), list[int]()
     for row in np.flatnonzero(np.isin(windows.document, list(infilled))).tolist():
         markers, *parts = infilled[int(windows.document[row])]
@@ -196,7 +206,7 @@ def _rearranged(windows: Windows, infilled: dict[int, _Infilling], head: int, ta
 
 
 def _reordered(tokens: Tokens, spans: dict[int, list[tuple[int, int]]]) -> Tokens:
-    """Make some documents anew of their own spans, each a start and a length. All have equally many."""
+    """Rebuild some documents from their own spans, each a start and a length. All must have equally many spans."""
     given = np.array(list(spans.values()), np.int64)
     starts, lengths = np.zeros((2, len(tokens.offsets) - 1, given.shape[1]), np.int64)
     lengths[:, 0] = tokens.lengths

@@ -1,4 +1,4 @@
-"""Packing documents into rows: choosing the pieces, building the rows, and warning about cut masked documents."""
+"""Packing documents into rows: choosing the pieces, building the rows, and warning when masked documents are cut."""
 
 import bisect
 import heapq
@@ -17,11 +17,14 @@ from beam_tok.errors import counted, listed
 from beam_tok.output.manifest import Manifest
 from beam_tok.output.parquet import IGNORED_LABEL, LABELS_FIELD, MASK_FIELD
 
-MIN_PIECE = 64  # tokens; `tight` leaves narrower gaps empty, so that it makes no scraps
+MIN_PIECE = 64  # tokens; `tight` leaves narrower gaps empty, to avoid tiny pieces
 
 
 class Pieces(NamedTuple):
-    """Parallel arrays, in the order in which the pieces are stored. Rows are numbered from 0 without gaps."""
+    """The pieces of documents that fill the rows, as parallel arrays in stored order.
+
+    Rows are numbered from 0 without gaps.
+    """
 
     row: Ints
     document: Ints
@@ -37,7 +40,7 @@ _Row = list[_Piece]
 
 
 def lay_out(lengths: Ints, config: PackConfig) -> Pieces:
-    """Every length is 1 or more."""
+    """Assign documents of these lengths to rows, by the packing strategy. Every length must be at least 1."""
     if config.strategy == "none":
         documents = np.arange(len(lengths))
         return Pieces(documents, documents, np.zeros_like(documents), lengths)
@@ -60,6 +63,7 @@ def _concat(lengths: Ints, seq_len: int, *, drop_tail: bool) -> Pieces:
 
 
 def _best_fit(lengths: list[int], seq_len: int) -> list[_Row]:
+    """Give each document's full rows their own, and place the remainders by best-fit decreasing."""
     rows: list[_Row] = []
     remainders = []
     for document, length in enumerate(lengths):
@@ -67,7 +71,7 @@ def _best_fit(lengths: list[int], seq_len: int) -> list[_Row]:
         rows += [[(document, offset, seq_len)] for offset in range(0, whole, seq_len)]
         if whole < length:
             remainders.append((document, whole, length - whole))
-    gaps: list[int] = []  # the distinct ones, sorted
+    gaps: list[int] = []  # the distinct sizes of the rows' gaps, sorted
     rows_with_gap: dict[int, list[_Row]] = defaultdict(list)
     for piece in sorted(remainders, key=lambda piece: -piece[2]):
         at = bisect.bisect_left(gaps, piece[2])
@@ -89,23 +93,23 @@ def _best_fit(lengths: list[int], seq_len: int) -> list[_Row]:
 
 
 def _tighten(rows: list[_Row], is_long: list[bool], seq_len: int) -> list[_Row]:
-    """Take apart as many rows of long documents as the gaps in the other rows can hold, the emptiest first."""
+    """Remove rows that hold only pieces of long documents, emptiest first, by moving them into other rows' gaps."""
     used = [sum(piece[2] for piece in row) for row in rows]
     gaps = [seq_len - tokens if seq_len - tokens >= MIN_PIECE else 0 for tokens in used]
     movable = sorted((n for n, row in enumerate(rows) if all(is_long[p[0]] for p in row)), key=used.__getitem__)
-    # A row that goes needs room for its tokens, and takes its own gap away.
+    # Removing a row needs room for its tokens elsewhere, and its own gap is no longer available.
     count = int(np.searchsorted(np.cumsum([used[n] + gaps[n] for n in movable]), sum(gaps), side="right"))
     while count:
         gone = set(movable[:count])
         open_gaps = [(-gap, n) for n, gap in enumerate(gaps) if gap and n not in gone]
-        added, left_over = _pour([piece for n in movable[:count] for piece in rows[n]], open_gaps)
+        added, left_over = _fill_gaps([piece for n in movable[:count] for piece in rows[n]], open_gaps)
         if not left_over:
             return [row + added[n] for n, row in enumerate(rows) if n not in gone]
         count = max(count - max(1, left_over // seq_len), 0)
     return rows
 
 
-def _pour(pieces: list[_Piece], gaps: list[tuple[int, int]]) -> tuple[dict[int, _Row], int]:
+def _fill_gaps(pieces: list[_Piece], gaps: list[tuple[int, int]]) -> tuple[dict[int, _Row], int]:
     """Fill the widest gaps first. Return what each row gains, and how many tokens found no room."""
     heapq.heapify(gaps)
     added: dict[int, _Row] = defaultdict(list)
@@ -131,7 +135,7 @@ def reorder_rows(pieces: Pieces, ranks: Ints) -> Pieces:
 
 
 def trim_tail_without_loss(pieces: Pieces, tokens: Tokens) -> Pieces:
-    """For `tail: drop`: drop further rows, until the document that the last one cuts keeps some loss."""
+    """For `tail: drop`, drop more final rows until what remains of the last document has some loss."""
     end = len(pieces.row)
     while end:
         document, length = pieces.document[end - 1], pieces.offset[end - 1] + pieces.length[end - 1]
@@ -142,8 +146,8 @@ def trim_tail_without_loss(pieces: Pieces, tokens: Tokens) -> Pieces:
 
 
 def build_rows(tokens: Tokens, documents: pa.Table, pieces: Pieces, config: PackConfig, pad_id: int | None) -> pa.Table:
-    """`documents` has each document's `id`, `source` and kept columns."""
-    # With `concat`, all rows but the last are then a view of the ids as they are.
+    """Build the table of packed rows. `documents` holds each document's `id`, `source` and kept columns."""
+    # The last row is built separately. With `concat`, all other rows are then a view of the ids, with no copy.
     last = int(np.searchsorted(pieces.row, pieces.row[-1])) if len(pieces.row) else 0
     parts = [pieces.take(slice(last)), pieces.take(slice(last, None))] if last else [pieces]
     return pa.concat_tables(_rows(tokens, documents, part, config, pad_id) for part in parts)
@@ -182,7 +186,7 @@ def _rows(tokens: Tokens, documents: pa.Table, pieces: Pieces, config: PackConfi
 
 
 def _gather(ids: NDArray[Any], origins: Ints, targets: Ints, lengths: Ints, size: int, pad_id: int) -> NDArray[Any]:
-    """Copy each piece to its place, and pad the rest. Pieces that move together are copied together."""
+    """Copy each piece to its place, and pad the rest. Pieces that stay adjacent are copied in one operation."""
     starts_run = np.ones(len(origins), bool)
     starts_run[1:] = (origins[1:] != (origins + lengths)[:-1]) | (targets[1:] != (targets + lengths)[:-1])
     firsts = np.flatnonzero(starts_run)
@@ -204,7 +208,10 @@ _BEST_FIT = "set pack.strategy: best_fit, with pack.tail: pad or keep"
 
 
 def foreseen_cuts(pack: PackConfig, masked_sources: list[str]) -> Iterator[str]:
-    """The other strategies cut only what is longer than a row, which the launch can't know."""
+    """Warn at launch if `concat` will cut masked documents.
+
+    The other strategies cut only documents longer than a row, and lengths are not known at launch.
+    """
     if masked_sources and pack.strategy == "concat":
         yield (
             f"pack.strategy: concat cuts the masked documents of {listed(masked_sources)} wherever a row ends, "
@@ -213,6 +220,7 @@ def foreseen_cuts(pack: PackConfig, masked_sources: list[str]) -> Iterator[str]:
 
 
 def cut_warnings(manifest: Manifest) -> Iterator[str]:
+    """Warn after a run about each source whose masked documents were cut by packing."""
     fitting = "raise pack.seq_len, or set tokenizer.overflow: drop with tokenizer.max_tokens at most pack.seq_len"
     for name, source in manifest.sources.items():
         if source.masked_documents_cut:

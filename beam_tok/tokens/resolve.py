@@ -1,4 +1,4 @@
-"""Settling, once, everything about a tokenizer that the ids depend on."""
+"""Deciding once, in the launcher, everything about a tokenizer that the ids depend on."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -18,7 +18,10 @@ from beam_tok.tokens.special_ids import Ends, Settings, choose_ends, doubts_abou
 def resolve_tokenizer(
     files: TokenizerFiles, config: TokenizerConfig, pack: PackConfig, sources: Sequence[SourceConfig] = ()
 ) -> TokenizerInfo:
-    """Given the `sources`, it warns of what bears on their kinds."""
+    """Choose the special ids and the engine, and return the description that workers and the manifest get.
+
+    If `sources` are given, the warnings are those that apply to their kinds of document.
+    """
     try:
         reference = load_reference(files.main, files.content, config.special_tokens)
         before, after = reference.template()
@@ -71,7 +74,7 @@ def _check(config: TokenizerConfig, pack: PackConfig, ends: Ends) -> None:
 def _engine(
     files: TokenizerFiles, reference: Reference, config: TokenizerConfig, marks: list[str]
 ) -> tuple[str, list[str]]:
-    """The engine's name, and advice on speed."""
+    """Choose the engine. Return its name, and any advice on speed."""
     if config.engine == "reference" or files.main != JSON_FILE:
         return reference.name, []
     engine = fast_engines.faster_engine_for(files.content)

@@ -1,4 +1,9 @@
-"""Encoding segments of text and literal ids into ids and a loss mask, so that no text becomes a control token."""
+"""Encoding segments of text and literal ids into ids and a loss mask, so that no text becomes a control token.
+
+A document is encoded whole, since cutting it at each segment would change its ids. To keep literal ids apart from text
+that spells a control token, it goes through a `Twin`. The mask is then found by measuring how much of the text each id
+covers.
+"""
 
 import itertools
 import re
@@ -19,24 +24,27 @@ from beam_tok.tokens.files import parse_spec
 from beam_tok.tokens.lost_text import is_byte_level
 
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
-_CHECKED_DOCUMENTS = 2  # of each batch, against the reference
+_CHECKED_DOCUMENTS = 2  # how many documents of each batch are compared with the reference
 _CHECKED_CHARACTERS = 1 << 13
 
 Added = dict[str, Any]  # an entry of added_tokens
 
 
 class Twin(Protocol):
-    """Its arrays are indexed by its own ids."""
+    """A modified copy of the tokenizer, in which only a literal id produces a control token.
+
+    Its arrays are indexed by its own ids. `real_ids` maps those back to the tokenizer's.
+    """
 
     real_ids: Ints
     is_literal: Mask
-    widths: Ints  # how much of the normalized text an id stands for; 1 for a literal id
+    widths: Ints  # how much of the normalized text each id covers; 1 for a literal id
 
     def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens: ...
 
 
 def added_tokens(info: TokenizerInfo, content: bytes) -> dict[str, Added]:
-    """The tokens that stand apart from ordinary text, by their text."""
+    """Return the tokenizer's added and control tokens, by their text."""
     if not is_sentencepiece(info.file):
         return {token["content"]: token for token in parse_spec(content).get("added_tokens") or ()}
     engine = SentencePiece(content)
@@ -54,13 +62,16 @@ def _width(piece: str) -> int:
 
 
 class _JsonTwin(Twin):
+    """The twin of a tokenizer.json. Its control tokens are renamed to strings that no ordinary text contains."""
+
     def __init__(self, info: TokenizerInfo, content: bytes, controls: Collection[Added]) -> None:
         spec = parse_spec(content)
         model = spec["model"]
         is_unigram = isinstance(model["vocab"], list)
         vocab = {piece: n for n, (piece, _) in enumerate(model["vocab"])} if is_unigram else model["vocab"]
         self._names = {token["id"]: f"<q7x{info.sha256[:8]}n{token['id']}>" for token in controls}
-        for token_id, name in self._names.items() if is_unigram else ():  # it would choose the piece that text spells
+        # Unigram would match the piece in ordinary text.
+        for token_id, name in self._names.items() if is_unigram else ():
             if token_id < len(model["vocab"]) and token_id != info.unk_id:
                 model["vocab"][token_id][0] = name.replace("n", "m")
         kept = [token for token in spec.get("added_tokens") or () if token["id"] not in self._names]
@@ -106,7 +117,10 @@ class _JsonTwin(Twin):
 
 
 class _ModelTwin(Twin):
-    """SentencePiece parses no tokens, so the text between two is encoded alone, as `transformers` does it."""
+    """The twin of a .model.
+
+    SentencePiece can't parse control tokens, so the text between two of them is encoded alone, as in `transformers`.
+    """
 
     def __init__(self, info: TokenizerInfo, content: bytes, controls: Collection[Added]) -> None:
         self._controls = {token["id"]: token for token in controls}
@@ -134,7 +148,7 @@ class _ModelTwin(Twin):
         )
 
     def _runs(self, document: Sequence[Piece]) -> tuple[list[str], list[int]]:
-        """The literal ids, and the texts around them."""
+        """Return the texts around a document's literal ids, and those ids."""
         texts: list[list[str]] = [[]]
         literals = []
         for piece in document:
@@ -153,19 +167,19 @@ class _ModelTwin(Twin):
 
 
 _BATCH_CHARACTERS = 1 << 20
-_CONTEXT = 32  # characters before a segment, with which its width is measured
+_CONTEXT = 32  # how many preceding characters are included when a segment's width is measured
 _RUN_END = 1 << 40  # wider than any text
 
 Segment = tuple[Piece, bool]  # text or a literal id, and whether it has loss
 
 
 class Failure(NamedTuple):
-    reason: str  # for the count of drops
+    reason: str  # the reason under which the drop is counted
     message: str  # says what is wrong with the document, without naming it
 
 
 class Masked(NamedTuple):
-    """One entry of `tokens` for each document given. One that failed has no ids."""
+    """Encoded documents with their loss mask. `tokens` has an entry for each document; a failed one has no ids."""
 
     tokens: Tokens
     mask: Mask  # as long as tokens.ids
@@ -179,13 +193,19 @@ Document = Sequence[Segment] | Failure
 
 
 class _Boundaries:
-    """The places where the loss starts or stops. A run is the text between two literal ids, or a document's ends."""
+    """Collects the positions at which the loss starts or stops.
+
+    A run is the text between two literal ids, or between one and a document's start or end. A boundary is a run's index
+    and a width from that run's start.
+    """
 
     def __init__(self) -> None:
-        self.literals: list[int] = []  # for each document, how many it has
+        self.literals: list[int] = []  # the number of literal ids in each document
         self.runs: list[int] = []
         self.widths: list[int] = []  # from the run's start
-        self.measured: list[tuple[int, int, int, bool]] = []  # a boundary, two texts, and whether it adds to the last
+        # The boundaries whose width must be measured. Each has its index, two texts whose widths are subtracted, and
+        # whether the result adds to the previous boundary's.
+        self.measured: list[tuple[int, int, int, bool]] = []
         self.texts: dict[tuple[Piece, ...], int] = {(): 0}
         self._run = 0
 
@@ -193,7 +213,7 @@ class _Boundaries:
         first_run = run = self._run
         has_loss, follows = False, False
         opening: tuple[Piece, ...] = ()
-        text = context = ""  # since the last boundary, and just before it
+        text = context = ""  # the text since the last boundary, and the text just before that boundary
         for piece, loss in document:
             is_text = isinstance(piece, str)
             if loss != has_loss and piece != "":
@@ -219,7 +239,10 @@ class _Boundaries:
 
 
 class SegmentEncoder:
-    """Safe to share between threads. Its control tokens are the special ones, and those of `markers` that it has."""
+    """Encodes documents that are made of segments. Safe to share between threads.
+
+    Its control tokens are the tokenizer's special tokens, and those of `markers` that the tokenizer has.
+    """
 
     def __init__(self, info: TokenizerInfo, content: bytes, markers: Iterable[str] = ()) -> None:
         self.info = info
@@ -231,13 +254,16 @@ class SegmentEncoder:
         self._is_forged = np.isin(twin.real_ids, list({*self.controls.ids.values()} - {info.unk_id})) & ~twin.is_literal
 
     def text(self, text: str, loss: bool) -> list[Segment]:
-        """A document's own text, which holds control tokens only with `special_tokens: parse`."""
+        """Return the segments of a document's own text. Only `special_tokens: parse` finds control tokens in it."""
         if self.info.special_tokens == "parse":
             return [(piece, loss) for piece in self.controls.split(text)]
         return [(text, loss)]
 
     def encode(self, documents: Sequence[Document]) -> Masked:
-        """Nothing is added at either end. A literal id must be one of `controls`. A document without loss fails."""
+        """Encode documents, adding nothing at either end. A document without any loss is reported as a failure.
+
+        Each literal id must be one of `controls`.
+        """
         failures = {row: each for row, each in enumerate(documents) if isinstance(each, Failure)}
         sound = [() if isinstance(each, Failure) else each for each in documents]
         sizes = np.array([sum([len(p) for p, _ in each if isinstance(p, str)]) for each in sound], np.int64)
@@ -264,7 +290,7 @@ class SegmentEncoder:
             tokens = self._twin.encode(pieces)
         except (MemoryError, BeamTokError, KeyError):
             raise
-        except Exception:  # the libraries don't say which text it was
+        except Exception:  # the libraries don't say which text failed
             if not (failed := self._unencodable(pieces)):
                 raise
         else:
@@ -292,7 +318,7 @@ class SegmentEncoder:
         ends = np.sort(np.concatenate([tokens.offsets[1:], literals]))[runs]
         reached = starts_of(self._twin.widths[tokens.ids])
         places = reached[starts] + self._widths(boundaries)
-        # Boundaries come in pairs. A token that one falls into is inside the pair.
+        # Boundaries come in pairs of a start and a stop. A token that spans a boundary gets loss.
         places[::2] = np.searchsorted(reached, places[::2], side="right") - 1
         places[1::2] = np.searchsorted(reached, places[1::2], side="left")
         edges = np.maximum.accumulate(np.concatenate([[0], np.clip(places, starts, ends), [len(tokens.ids)]]))
@@ -309,7 +335,7 @@ class SegmentEncoder:
 
 
 def _sums(values: Ints | Mask, tokens: Tokens) -> Ints:
-    """For each document, the sum of its tokens' values."""
+    """Sum the values of each document's tokens."""
     return np.diff(np.concatenate([[0], np.cumsum(values, dtype=np.int64)])[tokens.offsets])
 
 
@@ -329,9 +355,10 @@ def with_ends(masked: Masked, info: TokenizerInfo, *, bos_has_loss: bool) -> Mas
 def encode_pairs(
     encoder: SegmentEncoder, prompts: Sequence[Sequence[Piece]], completions: Sequence[Sequence[Piece]]
 ) -> Masked:
-    """BOS, prompt, completion and EOS, with the loss on the last two.
+    """Encode each pair as BOS, prompt, completion and EOS, with loss on the completion and EOS.
 
-    Each is a list of pieces: the fields' text, and what `encoder.controls.split` makes of the text between fields.
+    A prompt or completion is a list of pieces: the fields' text, and what `encoder.controls.split` makes of the
+    template's text between them.
     """
 
     def segments(pieces: Sequence[Piece], loss: bool) -> list[Segment]:

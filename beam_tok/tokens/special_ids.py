@@ -1,4 +1,8 @@
-"""Reading a tokenizer's special tokens, checking the spaces beside them, and choosing BOS, EOS and pad."""
+"""Reading a tokenizer's special tokens, handling its prefix space, and choosing BOS, EOS and pad.
+
+The choices follow `transformers`. The "settings" are the files beside the tokenizer, such as tokenizer_config.json. The
+"template" is the tokenizer's post-processor, which adds ids around a text. A "role" is bos, eos, pad or the like.
+"""
 
 import functools
 import re
@@ -25,10 +29,12 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # in the order in w
 _TAG = re.compile(r"<.+>|\[.+\]")
 _SENTINEL = re.compile(r"<extra_id_\d+>")
 
-Entry = dict[str, Any]  # a token's "content", and what else the files say of it
+Entry = dict[str, Any]  # a token's "content", and any other properties that the files give it
 
 
 class Settings:
+    """What the files beside a tokenizer say about its special and added tokens."""
+
     def __init__(self, files: TokenizerFiles, reference: Reference, spec: dict[str, Any]) -> None:
         self.name, self.family, self.reference = files.name, files.family, reference
         self._old_list = files.settings(ADDED_FILE)
@@ -44,7 +50,7 @@ class Settings:
         return {int(key): entry for key, entry in entries if key.isdecimal() and isinstance(entry, dict)}
 
     def _beyond_the_vocabulary(self) -> dict[int, str]:
-        """The declared tokens that the tokenizer's own file lacks, as far as the ids that they state are right."""
+        """Return the declared tokens that the tokenizer's own file lacks, up to the first with a wrong id."""
         added: dict[int, str] = {}
         new = (entry for entry in self.declared_tokens if self.reference.token_id(entry["content"]) is None)
         for token_id, entry in enumerate(new, self.reference.vocab_size):
@@ -74,8 +80,9 @@ class Settings:
         def is_new(entry: Entry) -> bool:
             return entry["content"] not in listed and self.reference.token_id(entry["content"]) is None
 
-        # A role's token that nothing else declares may be a mistake, which is reported where the role is chosen. It
-        # is added only if later tokens' ids depend on it. A role filled by plain text, such as "!", adds no token.
+        # A role's token that nothing else declares may be a mistake, which is reported when the role is chosen. Such a
+        # token is added only if the ids of later tokens depend on it. A role that is filled by plain text, such as "!",
+        # adds no token.
         has_later = any(map(is_new, extra))
         named = [each for each in named if (has_later if is_new(each) else _TAG.fullmatch(each["content"]))]
         for entry in named + extra:
@@ -90,7 +97,7 @@ class Settings:
         return _entries([self._stated.get(f"{role}_token") for role in _ROLES])
 
     def _extra_entries(self) -> list[Entry]:
-        """The special tokens beyond the usual roles: first those with a name, such as image_token."""
+        """Return the special tokens outside the usual roles. Named ones, such as image_token, come first."""
         stated = self._stated
         own = [v for key, v in stated.items() if key.endswith("_token") and key.removesuffix("_token") not in _ROLES]
         for key in ("extra_special_tokens", "additional_special_tokens"):
@@ -98,7 +105,7 @@ class Settings:
                 found = settings.get(key)
                 own += found.values() if isinstance(found, dict) else found if isinstance(found, list) else ()
         entries = _entries(own)
-        if self.family == "t5":  # it numbers its sentinels from the end
+        if self.family == "t5":  # T5 numbers its sentinels in reverse
             sentinels = [entry for entry in entries if _SENTINEL.fullmatch(entry["content"])]
             return [*sorted(sentinels, key=lambda entry: -int(entry["content"][10:-1])), *entries]
         return entries
@@ -123,7 +130,10 @@ class Settings:
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """What a chat template gets as bos_token and the like. A class has defaults for what its files leave out."""
+        """The variables such as bos_token that a chat template gets.
+
+        BOS and EOS have defaults if no file names them.
+        """
         stated = self._own | self._names
         named = {key: self.token(key.removesuffix("_token")) for key in stated if key.endswith("_token")}
         for role in ("bos", "eos"):
@@ -134,11 +144,16 @@ class Settings:
         return {key: token for key, token in named.items() if isinstance(token, str)}
 
     def adds(self, role: str) -> bool | None:
+        """Return the setting add_bos_token or add_eos_token, or None if it is unset."""
         flag = self._own.get(f"add_{role}_token")
         return None if flag is None else bool(flag)
 
     def token(self, role: str) -> str | None:
-        """The names file overrides older settings, which are those that list no added tokens."""
+        """Return the token that the files name for a role.
+
+        special_tokens_map.json takes precedence over an old tokenizer_config.json, which is one that lists no added
+        tokens.
+        """
         both = [self._own, self._names]
         for settings in both if "added_tokens_decoder" in self._own else reversed(both):
             named = settings.get(f"{role}_token")
@@ -148,7 +163,7 @@ class Settings:
         return None
 
     def lacks(self, role: str) -> bool:
-        """Whether the token that is named for this role has no id."""
+        """Return whether the files name a token for this role that is not in the vocabulary."""
         token = self.token(role)
         return token is not None and self.vocabulary.token_id(token) is None
 
@@ -165,14 +180,14 @@ class Settings:
         return [each for each in (stated if isinstance(stated, list) else [stated]) if type(each) is int]
 
     def _is_special(self, token_id: int) -> bool:
-        """A model's config often holds ids that are left over from a template."""
+        """Return whether an id is a special token. A model's config.json often has stale ids from another model."""
         listed = [*self._added_in_file, *self._listed.values()]
         special = (str(entry.get("content")) for entry in listed if entry.get("special"))
         return token_id in map(self.vocabulary.token_id, special)
 
 
 def _entries(tokens: list[Any]) -> list[Entry]:
-    """The files give a token as its text, or as an object. Anything else is no token."""
+    """Turn tokens into entries. The files give a token as a string or an object; other values are ignored."""
     entries = (token if isinstance(token, dict) else {"content": token} for token in tokens)
     return [entry for entry in entries if isinstance(entry.get("content"), str) and entry["content"]]
 
@@ -196,7 +211,10 @@ def _prefix_space(spec: dict[str, Any]) -> str:
 
 
 def doubts_about_spaces(settings: Settings, spec: dict[str, Any]) -> list[str]:
-    """Warn where `transformers` 5 places it otherwise. Plain text hardly shows that, but each turn of a chat does."""
+    """Return a warning if `transformers` 5 would place the prefix space differently.
+
+    That hardly affects plain text, but it affects each turn of a conversation.
+    """
     if settings.family != "llama" or not spec or is_byte_level(spec):
         return []
     if _prefix_space(spec) == settings.prefix_space_in_5:
@@ -209,7 +227,7 @@ def doubts_about_spaces(settings: Settings, spec: dict[str, Any]) -> list[str]:
 
 
 def without_prefix_space(info: TokenizerInfo, content: bytes) -> bytes:
-    """The tokenizer's file, changed so that it neither adds a space at a text's start nor removes one at its ends."""
+    """Return the tokenizer's file, changed so that it neither adds a space before a text nor strips spaces from it."""
     if is_sentencepiece(info.file):
         model = parse_model(content)
         model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
@@ -225,7 +243,7 @@ def without_prefix_space(info: TokenizerInfo, content: bytes) -> bytes:
 
 
 def _keeping_spaces(step: dict[str, Any], removed: tuple[str, ...]) -> Any:
-    """A normalizer or pre-tokenizer without its prefix space, and without the steps of the `removed` types."""
+    """Return a normalizer or pre-tokenizer without its prefix space, and without steps of the `removed` types."""
     if step.get("type") in removed:
         return None
     if key := next((key for key in ("normalizers", "pretokenizers") if key in step), None):
@@ -258,7 +276,10 @@ class Ends(NamedTuple):
 def choose_ends(
     settings: Settings, config: TokenizerConfig, before: list[int], after: list[int], *, has_plain_text: bool
 ) -> tuple[Ends, list[str]]:
-    """`before` and `after` are what the tokenizer's template puts around a text."""
+    """Choose the ids of BOS, EOS and pad, and return them with any warnings.
+
+    `before` and `after` are the ids that the tokenizer's template puts around a text.
+    """
     bos = _bos(settings, before) if config.bos == "auto" else _given(settings, "bos", config.bos)
     eos = _eos(settings, after, has_plain_text) if config.eos == "auto" else _given(settings, "eos", config.eos)
     pad = _pad(settings, eos.id) if config.pad == "auto" else _given(settings, "pad", config.pad)
@@ -311,7 +332,7 @@ def _follows_settings(settings: Settings) -> bool:
 
 
 def _bos_in_transformers(settings: Settings, template: int | None) -> tuple[int | None, int | None]:
-    """What versions 4 and 5 put first."""
+    """Return the id that `transformers` 4 puts before a text, and the one that version 5 puts there."""
     asked, family = settings.adds("bos"), settings.family
     if not _follows_settings(settings) or (asked is None and family not in _REBUILT):
         return template, template

@@ -1,4 +1,4 @@
-"""Tokenizing plain strings, for a pipeline that has no job and no output."""
+"""Tokenizing plain strings without a job or an output, for the `TokenizeText` transform."""
 
 import logging
 import os
@@ -31,20 +31,23 @@ logger = logging.getLogger(__name__)
 
 TokenizerSource = str | os.PathLike[str] | Mapping[str, Any] | TokenizerConfig
 
-_NAMING_CHARACTERS = 60  # an error names a text by its start
-_ENCODERS: dict[str, Encoder] = {}  # Beam's `Shared` keeps only the object that was last asked for
+_NAMING_CHARACTERS = 60  # an error identifies a text by this many of its first characters
+_ENCODERS: dict[str, Encoder] = {}  # not Beam's `Shared`, which keeps only the most recently requested object
 _LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
 class PortableTokenizer:
-    """All that a worker needs, without the launcher's disk or the Hub. It holds no secret."""
+    """A tokenizer that can be sent to workers, which then need neither the launcher's disk nor the Hub.
+
+    It holds no secret.
+    """
 
     info: TokenizerInfo
     max_tokens: int | None
     size: int
     compressed: bytes = field(repr=False)
-    folder: Folder | None = None  # holds the file, in the place of `compressed`
+    folder: Folder | None = None  # if set, the file is stored there and `compressed` is empty
 
     def stored_under(self, url: str, storage: Storage) -> "PortableTokenizer":
         folder = Folder(f"{url.rstrip('/')}/beam_tok-{self.info.sha256[:32]}", storage)
@@ -57,7 +60,7 @@ class PortableTokenizer:
         return bytes(pa.Codec("zstd").decompress(self.compressed, self.size, asbytes=True))
 
     def encoder(self) -> Encoder:
-        """It is loaded once in each process."""
+        """Return the encoder, which is loaded once in each process."""
         key = self.info.model_dump_json()
         with _LOADING:
             if key not in _ENCODERS:
@@ -68,7 +71,7 @@ class PortableTokenizer:
 
 
 def fetch_portable(given: TokenizerSource, storage_options: StorageOptions | None) -> tuple[PortableTokenizer, Storage]:
-    """Settle the tokenizer as a run would."""
+    """Fetch and resolve a tokenizer in the same way as a run does."""
     config, access = separate_access(load_config({"tokenizer": given, "storage_options": storage_options}))
     files = fetch_tokenizer(config.tokenizer, access.storage)
     if files is None:
@@ -97,7 +100,7 @@ def not_text(element: object) -> InputError:
 
 
 def encode_texts(encoder: Encoder, texts: list[str], max_tokens: int | None) -> tuple[Tokens, dict[str, int]]:
-    """The ids of each text, and what to count."""
+    """Return the ids of each text, and the numbers to add to the runner's counters."""
     try:
         column = pa.array(texts, pa.large_string())
     except UnicodeEncodeError as error:

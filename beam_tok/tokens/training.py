@@ -16,8 +16,9 @@ from beam_tok.tokens.engines import SentencePiece
 from beam_tok.tokens.files import JSON_FILE, MODEL_FILE, PREFERRED_FILE, SETTINGS_FILE
 
 _SPACE = "\u2581"
-# The Unigram of `tokenizers` would match a text such as <0x41> or </s> with the piece of that name. So such a text is
-# cut before its first letter, where no trained piece can span: SentencePiece never joins two scripts.
+# The Unigram model of `tokenizers` would match a text such as <0x41> or </s> with the piece of that name. So such a
+# text is split before its first letter. No trained piece spans that point, because SentencePiece never joins two
+# scripts.
 _CUT_NAMES = {
     "type": "Split",
     "pattern": {"Regex": "<0(?=x[0-9A-F]{2}>)|</?(?=(?:s|unk|pad)>)"},
@@ -27,7 +28,10 @@ _CUT_NAMES = {
 
 
 def transformers_files(model: bytes) -> dict[str, bytes]:
-    """Empty for a model that normalizes text, which these files would not reproduce."""
+    """Return the tokenizer.json and tokenizer_config.json that give the same ids as a SentencePiece model.
+
+    The result is empty for a model that normalizes text, since these files would not reproduce that.
+    """
     engine = SentencePiece(model)
     processor = engine.processor
     if processor.normalize("ﬁ  A\n") != f"{_SPACE}ﬁ{_SPACE}{_SPACE}A\n":
@@ -81,7 +85,10 @@ def _unigram(engine: SentencePiece, pieces: list[str]) -> dict[str, Any]:
 
 
 def _bpe(engine: SentencePiece, pieces: list[str]) -> dict[str, Any]:
-    """SentencePiece keeps no merges: it joins any two pieces whose sum is a piece, the best sum first."""
+    """Describe a BPE model for tokenizer.json.
+
+    SentencePiece stores no merges. It joins any two pieces whose concatenation is a piece, the best-ranked one first.
+    """
     processor = engine.processor
     vocab = {piece: n for n, piece in enumerate(pieces)}
     merges = [
@@ -97,7 +104,8 @@ def _bpe(engine: SentencePiece, pieces: list[str]) -> dict[str, Any]:
 
 _THREADS = 8  # the trainer's result depends on this number
 _FIRST_PIECES = ["<unk>", "<s>", "</s>", "<pad>", "\n", "\t", "<0x00>"]
-_PASSAGE = re.compile(r"(?s:.{1,1000})(?:\n|\Z)|(?s:.{1,1000})(?= )|(?s:.{1,1000})")  # under its limit of 4,192 bytes
+# A passage stays under the trainer's limit of 4,192 bytes.
+_PASSAGE = re.compile(r"(?s:.{1,1000})(?:\n|\Z)|(?s:.{1,1000})(?= )|(?s:.{1,1000})")
 _TOO_SMALL = re.compile(r"smaller than required_chars\. \d+ vs (\d+)")
 
 
@@ -130,7 +138,7 @@ def _train(passages: list[str], config: TrainConfig, vocab_size: int) -> bytes:
 
 
 def is_our_model(content: bytes) -> bool:
-    """Whether the model starts with the pieces that `_train` gives each one, and like them changes no text."""
+    """Return whether `_train` made this model: it starts with our fixed pieces, and doesn't normalize text."""
     try:
         engine = SentencePiece(content)
         first = [engine.token(piece) for piece in range(len(_FIRST_PIECES))]
@@ -165,7 +173,10 @@ def train_model(texts: Iterable[str], config: TrainConfig) -> tuple[bytes, list[
 
 
 def _smallest_size(passages: list[str], config: TrainConfig) -> re.Match[str] | None:
-    """Below the room for its byte pieces, the trainer fails without saying what it needs. Just above, it says."""
+    """Find the smallest vocab_size that works, from the trainer's error message.
+
+    If the size is too small even for the byte pieces, the message doesn't name it. Just above that size, it does.
+    """
     try:
         _train(passages, config, max(config.vocab_size, 262))
     except (RuntimeError, ValueError) as error:
@@ -191,7 +202,7 @@ def measure_fit(model: bytes, held_out: list[str], trained_bytes: int) -> Fit:
 
 
 def check_replaceable(path: str, storage: Storage) -> None:
-    """A model carries its own record: the settings that it was trained with."""
+    """Raise an error if the path holds a file that we didn't train. A model's own content shows whether we did."""
     content = storage.read_if_present(path)
     if content and not is_our_model(content):
         raise ConfigError(f"{path} is no model that beam-tok trained, so it is never replaced. Give another --to.")

@@ -1,6 +1,7 @@
 """Making a tokenizer.json from vocab.json with merges.txt, or from vocab.txt.
 
-Those files don't say how text is split before it is looked up. In `transformers`, the tokenizer's class does.
+Those files don't say how text is split before it is looked up. In `transformers`, the tokenizer's class decides that,
+so this module reproduces the common classes.
 """
 
 import re
@@ -23,10 +24,10 @@ _ROBERTA_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "
 
 
 class _Layout(NamedTuple):
-    name: str  # of its class in `transformers`, without "Tokenizer"
+    name: str  # the name of its class in `transformers`, without "Tokenizer"
     has_merges: bool
     families: str  # a pattern for the classes and model types that share it
-    tokens: Json  # the defaults, by role
+    tokens: Json  # the default special tokens, by role
 
 
 _GPT2 = _Layout(
@@ -40,17 +41,17 @@ _LAYOUTS = (_GPT2, _QWEN2, _ROBERTA, _BERT, _MPNET)
 
 
 class BadVocabulary(Exception):
-    """Its argument says what is wrong with the files."""
+    """The files can't be converted. The argument says what is wrong with them."""
 
 
 def from_vocabulary(vocabulary: bytes, merges: bytes | None, family: str | None, stated: Json) -> tuple[Json, Json]:
-    """Return the tokenizer.json without its added tokens, and the settings that `stated` leaves to the defaults."""
+    """Return a tokenizer.json without added tokens, and the default settings for the keys that `stated` lacks."""
     vocab = _word_pieces(vocabulary) if merges is None else _byte_pieces(vocabulary)
     layout = _layout(vocab, merges is not None, family)
     defaults = {f"{role}_token": token for role, token in layout.tokens.items()}
     defaults["tokenizer_class"] = f"{layout.name}Tokenizer"
     if merges is None:
-        # Lower case is the default of `transformers`, but a cased vocabulary that comes alone would be ruined by it.
+        # `transformers` lower-cases by default, but that would ruin a cased vocabulary that comes without settings.
         is_cased = not stated and any(re.fullmatch("(##)?[A-Z][a-z]*", piece) for piece in vocab)
         defaults["do_lower_case"] = not is_cased
     settings = defaults | stated
@@ -87,7 +88,7 @@ def _layout(vocab: dict[str, int], has_merges: bool, family: str | None) -> _Lay
 
 
 def _lines(content: bytes, file: str) -> list[str]:
-    """Only a line feed ends a line: a vocabulary may have U+2028 and the like as pieces."""
+    """Split a file at line feeds only, because a vocabulary may have U+2028 and similar characters as pieces."""
     try:
         return [line.removesuffix("\r") for line in content.decode("utf-8-sig").removesuffix("\n").split("\n")]
     except UnicodeDecodeError:
