@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 
 
 def to_mask(flags: Any, length: int) -> Mask:
-    """From Arrow's, NumPy's or a list's truth values."""
+    """Convert booleans from Arrow, NumPy or a list to a mask, and check its length. A null counts as false."""
     if isinstance(flags, pa.Array | pa.ChunkedArray) and pa.types.is_boolean(flags.type):
         flags = flags.fill_null(False).to_numpy(zero_copy_only=False)
     mask = np.asarray(flags)
@@ -28,19 +28,22 @@ def to_mask(flags: Any, length: int) -> Mask:
 
 
 def pooled(count: int, dtype: type) -> NDArray[Any]:
-    """Like `np.empty`. Arrow's pool keeps what the last block freed, while fresh pages cost a tenth of a run."""
+    """Allocate an uninitialized array from Arrow's memory pool.
+
+    The pool reuses what the previous block freed. With `np.empty`, fresh pages cost a tenth of a run's time.
+    """
     return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
 
 
 def starts_of(lengths: Ints | Sequence[int]) -> NDArray[np.int64]:
-    """Where items of these lengths start when laid end to end, followed by where the last one ends."""
+    """Return where items of these lengths start when laid end to end, followed by where the last one ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])
     return starts
 
 
 def runs_of(lengths: Ints, most: int) -> list[slice]:
-    """Cut items into consecutive runs whose lengths add up to `most` or less. A longer item is a run alone."""
+    """Group items into consecutive runs whose lengths add up to at most `most`. A longer item is a run by itself."""
     starts = starts_of(lengths)
     runs, first = [], 0
     while first < len(lengths):
@@ -51,12 +54,12 @@ def runs_of(lengths: Ints, most: int) -> list[slice]:
 
 
 def document_columns(table: pa.Table) -> pa.Table:
-    """The table without the columns that only steps use."""
+    """Return the table without our internal columns, whose names start with an underscore."""
     return table.select([name for name in table.column_names if not name.startswith("_")])
 
 
 def grouped(keys: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct key, with the indices at which it stands."""
+    """Yield each distinct key, with the indices at which it occurs."""
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
@@ -70,7 +73,7 @@ def ipc_buffer(table: pa.Table, compression: str | None = None) -> pa.Buffer:
 
 
 def to_ipc(table: pa.Table) -> bytes:
-    """A pickled slice would carry its parent's whole buffer; this holds only the table's own rows."""
+    """Serialize only the table's own rows. Pickling a slice would include its parent's whole buffer."""
     return bytes(ipc_buffer(table).to_pybytes())
 
 

@@ -1,4 +1,4 @@
-"""The unit of work, the block that every step takes and returns, its token ids, and the shared drop reasons."""
+"""The data that flows through a run: units of input, blocks of documents, token ids, and the shared drop reasons."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,38 +15,42 @@ from numpy.typing import NDArray
 from beam_tok.arrays import Ids, Ints, Mask, document_columns, pooled, starts_of, to_mask
 from beam_tok.errors import RunError
 
-UNMEASURED = "unmeasured"  # the version of a file from a long list. Its size is a guess, until a worker asks
+UNMEASURED = "unmeasured"  # the version of a file from a long list. Its size is a guess until a worker looks it up
 
 
 class Members(NamedTuple):
-    """Which of an archive's members are read. It is part of the plan, as the list of a folder's files is."""
+    """Says which of an archive's members are read. It is stored in the plan, like the list of a folder's files."""
 
     extensions: tuple[str, ...]
     exclude: tuple[str, ...]
-    kind: str | None = None  # the main one, where no setting chooses
-    opens_archives: bool = False  # those inside it
+    kind: str | None = None  # the main kind of member, if no setting chooses one
+    opens_archives: bool = False  # whether archives inside the archive are opened
     has_samples: bool = False  # as in WebDataset, where a .json holds the fields of the .txt beside it
 
 
 class Within(NamedTuple):
-    archive: "File"  # the outermost
+    """Says where in an archive a member is."""
+
+    archive: "File"  # the outermost archive
     number: int  # tells apart members of the same name
 
 
 class File(NamedTuple):
+    """An input file, or a member of an archive."""
+
     path: str
     name: str  # relative to the path that the source gives
     size: int
     version: str  # changes when the content does
     format: str
     compression: str
-    download: bool = False  # it can't be read in ranges, or its listed size can't be trusted
-    members: Members | None = None  # of an archive
-    within: Within | None = None  # of a member, which no plan holds
+    download: bool = False  # True if it can't be read in ranges, or its listed size can't be trusted
+    members: Members | None = None  # set for an archive
+    within: Within | None = None  # set for a member; a plan lists only the archives
 
 
 class Span(NamedTuple):
-    """A range of a file's bytes. It owns the lines or row groups that start in it."""
+    """A range of a file's bytes. The lines or row groups that start in the range belong to it."""
 
     file: File
     start: int = 0
@@ -55,21 +59,21 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    """The work that one worker reads in one go. Numbers follow the order of the source's files."""
+    """The input that one worker reads as one task. Units are numbered in the order of the source's files."""
 
     source: str
     number: int
     spans: tuple[Span, ...]
     size: int  # estimated bytes of text
-    first_fingerprint: str = ""  # set once its files have been moved
+    first_fingerprint: str = ""  # its original fingerprint, if its files have been moved since
 
     @property
     def name(self) -> str:
-        """Its blocks' names start with it."""
+        """The unit's name, which starts the names of its blocks."""
         return f"{self.source}-{self.number:05}"
 
 
-LOSS = "_loss_mask"  # a block's column beside `input_ids`. Under this name, it can't clash with a column of the user's
+LOSS = "_loss_mask"  # the column beside `input_ids`; the underscore keeps it apart from users' columns
 
 
 class Tokens(NamedTuple):
@@ -77,7 +81,7 @@ class Tokens(NamedTuple):
 
     ids: Ids
     offsets: NDArray[np.int64]
-    loss: Mask | None = None  # for each id, whether it is to be learned; without it, all are
+    loss: Mask | None = None  # for each id, whether the model learns from it. None means that all ids have loss
 
     @classmethod
     def from_lengths(cls, ids: Ids, lengths: Ints | Sequence[int]) -> "Tokens":
@@ -91,7 +95,7 @@ class Tokens(NamedTuple):
 
     @classmethod
     def concatenate(cls, batches: Sequence["Tokens"]) -> "Tokens":
-        """All have a mask, or none has."""
+        """Join batches of documents. Either all of them have a loss mask, or none has."""
         masks = [batch.loss for batch in batches if batch.loss is not None]
         offsets = starts_of(np.concatenate([batch.lengths for batch in batches]))
         return cls(np.concatenate([batch.ids for batch in batches]), offsets, np.concatenate(masks) if masks else None)
@@ -116,7 +120,7 @@ class Tokens(NamedTuple):
         return pa.LargeListArray.from_arrays(pa.array(self.offsets), pa.array(loss))
 
     def columns(self) -> dict[str, pa.Array]:
-        """As a block holds them."""
+        """Return the columns in which a block holds these tokens."""
         return ({} if self.loss is None else {LOSS: self.masks_to_arrow()}) | {"input_ids": self.to_arrow()}
 
     @property
@@ -127,7 +131,7 @@ class Tokens(NamedTuple):
         return self.stretches(self.offsets[rows], self.lengths[rows])
 
     def stretches(self, starts: Ints, lengths: Ints) -> "Tokens":
-        """Each stretch of the ids as a document."""
+        """Return the given ranges of the ids, each as a document of its own."""
         loss = None if self.loss is None else _stretches(self.loss.view(np.uint8), starts, lengths).view(bool)
         return Tokens(_stretches(self.ids, starts, lengths), starts_of(lengths), loss)
 
@@ -138,26 +142,29 @@ class Tokens(NamedTuple):
         return None if self.loss is None else self.loss[self.offsets.item(row) : self.offsets.item(row + 1)]
 
     def with_loss(self, first: Ints | None = None) -> Ints:
-        """How many of each document's ids have loss, or of its `first` so many."""
+        """Count each document's ids that have loss. With `first`, count only among that many of its first ids."""
         lengths = self.lengths if first is None else first
         if self.loss is None:
             return lengths
         edges = np.flatnonzero(np.diff(self.loss, prepend=False, append=False))
-        # A running sum over the runs, which are few. One over the ids would take eight bytes for each.
+        # Sum over the runs of the mask, which are few. A running sum over the ids would take eight bytes for each id.
         sums = np.cumsum(np.diff(edges, prepend=edges[:1]) * (np.arange(len(edges)) % 2))
         bounds = np.stack([self.offsets[:-1], self.offsets[:-1] + lengths])
         before, after = np.rint(np.interp(bounds, edges, sums)) if len(edges) else np.zeros_like(bounds)
         return np.asarray(after - before, np.int64)
 
     def is_learnable(self) -> Mask:
-        """Whether a model learns from each document. Nothing predicts the very first id."""
+        """Mark the documents that a model can learn from.
+
+        A masked document needs loss on an id after its first, because nothing predicts the first id.
+        """
         lengths = self.lengths
         learned = self.with_loss(lengths)
         return np.asarray((learned == lengths) | (learned > self.with_loss(np.minimum(lengths, 1))))
 
 
 def _stretches(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
-    """Arrow's `take` would copy value by value."""
+    """Concatenate ranges of an array. It copies whole ranges, where Arrow's `take` would copy value by value."""
     views = pa.LargeListViewArray.from_arrays(starts, lengths.astype(np.int64, copy=False), pa.array(values))
     return np.asarray(views.flatten())
 
@@ -167,6 +174,7 @@ def smallest_id_type(vocab_size: int) -> type:
 
 
 def take_rows(table: pa.Table, rows: Ints) -> pa.Table:
+    """Return these rows of a table. For token ids, it is faster than `Table.take`."""
     if np.array_equal(rows, np.arange(len(table))):
         return table.combine_chunks()
     if "input_ids" not in table.column_names:
@@ -189,9 +197,9 @@ TEMPLATE_OMITS = "template_omits"
 WHERE = "where_"  # followed by the column
 CONTAMINATED = "contaminated_"  # followed by the benchmark
 
-LEFT_OUT = (NOT_IN_MIX, NOT_SAMPLED)  # by choice; nothing is wrong with these documents
+LEFT_OUT = (NOT_IN_MIX, NOT_SAMPLED)  # left out on purpose; nothing is wrong with these documents
 BY_TOKENIZING = (NO_TOKENS, TOO_MANY_TOKENS, NO_LOSS)
-UNSAVED_DROPS = (*LEFT_OUT, *BY_TOKENIZING)  # even with save_dropped
+UNSAVED_DROPS = (*LEFT_OUT, *BY_TOKENIZING)  # these documents are not saved, even with save_dropped
 BAD_RECORD_REASONS = frozenset(
     {
         *("invalid_json", "invalid_quotes", "invalid_record", "invalid_utf8", "missing_field", "not_an_object"),
@@ -204,28 +212,28 @@ _NO_DOCUMENT_STARTS = ("binary_file", "member_", "warc_", "http_", "not_html", "
 
 
 def means_no_document(reason: str) -> bool:
-    """Whether a reader's reason is that of a sound record with no document in it, such as a crawler's request."""
+    """Return whether a drop reason stands for a valid record that holds no document, such as a crawler's request."""
     return reason.startswith(_NO_DOCUMENT_STARTS)
 
 
-# (source, name) -> number. A drop is named "dropped_" and its reason.
+# Numbers by (source, name). The name for a drop is "dropped_" followed by its reason.
 Counts = Counter[tuple[str, str]]
 DROPPED = "dropped_"
-DETAIL = "reason_detail"  # beside a saved document's reason: what it matched or measured
-KEEPER = "duplicate_of"  # beside a saved copy: the id of the document that dedup kept
+DETAIL = "reason_detail"  # a column of saved dropped documents: what the step matched or measured
+KEEPER = "duplicate_of"  # a column of saved duplicates: the id of the document that dedup kept
 
 SPLITS = ("train", "validation")
 COLUMN_TYPES = {"string": pa.large_string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
 
 # Columns that steps leave for later ones. They never reach the output.
-ROW = "_row"  # the document's number in its block as read
-PLACE = "_place"  # a number for its file and position; seeded choices draw on it
+ROW = "_row"  # the document's index in its block, when the block was read
+PLACE = "_place"  # a number made from its file and position, which is the key for seeded random choices
 SIZE = "_size"  # bytes of text
 VALIDATION = "_validation"  # whether the document belongs to the validation split
-COPIES = "_copies"  # how often the mix wants the document
+COPIES = "_copies"  # how many copies of the document the mix takes
 CHANGED = "_changed"  # whether a step has changed its text
-PARTS = "_parts"  # the JSON of a conversation or a prompt, of which the text is only a view
-FILE = "_file"  # where the document was read, if tokenizing may still find it bad
+PARTS = "_parts"  # the JSON of a conversation or a prompt; `text` is then these parts joined
+FILE = "_file"  # the file that the document came from, for errors that tokenizing may raise
 FIELD = "_where "  # prefix of the columns that hold a record's field for a step
 
 
@@ -240,7 +248,7 @@ class BlockKey(NamedTuple):
 
 
 class Reached(IntEnum):
-    """How far a block has come."""
+    """How far through the run a block has come."""
 
     READ = 0
     CURATED = 1  # it has passed its whole list of steps
@@ -249,23 +257,23 @@ class Reached(IntEnum):
 
 @dataclass(frozen=True)
 class Block:
-    """Documents or packed rows, with the counts so far. Its content depends on the input and the config alone."""
+    """A table of documents or packed rows, with the counts so far. It depends only on the input and the config."""
 
     key: BlockKey
     table: pa.Table
     counts: Counts = field(default_factory=Counter)
-    last: bool = True  # of its unit
-    made_from: str = ""  # fingerprint of its unit
+    last: bool = True  # whether it is the last block of its unit
+    made_from: str = ""  # the fingerprint of its unit
     side_files: Mapping[str, bytes] = field(default_factory=dict)  # by path in the output; written with the shard
     reached: Reached = Reached.READ
-    as_read: str = ""  # a digest of its documents, where a user's step must not change them yet
-    cache_name: str = ""  # names it in the cache. It is cleared when anything but its listed steps changes it
-    readings: bytes = b"[]"  # which bytes of local files were read for it; stored with its curated form
-    read_digest: str = ""  # of those bytes, and of all that were read for its unit before them
+    as_read: str = ""  # a digest of its documents as they were read, to detect a change by a user's transform
+    cache_name: str = ""  # its cache key, which is cleared when anything but its listed steps changes the block
+    readings: bytes = b"[]"  # which bytes of local files were read for it, as JSON; stored in its cache entry
+    read_digest: str = ""  # a digest of those bytes, and of all that were read earlier for its unit
     position: int = 0  # how many steps of its source's list it has passed
     steps: int = 0  # how many steps have counted it, those of a user's own pipeline included
-    dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, while they are kept for saving
-    texts: pa.Table | None = None  # the table as it went into tokenizing, while it is kept for saving
+    dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, or None if they aren't saved
+    texts: pa.Table | None = None  # the table before tokenizing, if documents are to be saved
 
     @property
     def has_text(self) -> bool:
@@ -277,7 +285,7 @@ class Block:
 
     @property
     def in_validation(self) -> Mask:
-        """Until the split is chosen, this marks only the stored tokens that come from a validation split."""
+        """Which documents are in the validation split. Before the split step, only stored tokens can be."""
         return self.values(VALIDATION) if VALIDATION in self.table.column_names else np.zeros(len(self), bool)
 
     @property
@@ -352,8 +360,8 @@ class Block:
         return replace(block, dropped=(*self.dropped, saved))
 
     def reconciled(self) -> Self:
-        """Count the documents that a user's step removed or added without saying so."""
-        if not self.counts:  # a regrouped block: its documents were counted where they were read
+        """Count the documents that a user's transform removed or added without counting them."""
+        if not self.counts:  # a shuffled block has no counts; its documents were counted where they were read
             return self
         expected = 0
         for (_, name), number in self.counts.items():

@@ -10,9 +10,10 @@ _BREAKS_A_LINE = re.compile("[\x00-\x1f\x85\u2028\u2029]")
 
 
 class BeamTokError(Exception):
-    """A problem that the user can mend. The command prints it without a traceback.
+    """A problem that the user can correct. The command prints it without a traceback.
 
-    Each argument is one line of the message. A line break within one is spelled out, as it may come from a user's data.
+    Each argument is one line of the message. A line break inside an argument is escaped, since it may come from a
+    user's data.
     """
 
     exit_status = 1
@@ -28,7 +29,7 @@ class ConfigError(BeamTokError):
 
 
 class OutputMismatchError(ConfigError):
-    """The output was made with other settings or input. Overwriting it is one way on."""
+    """The output was made with other settings or input. `--overwrite` replaces it."""
 
 
 class InputError(BeamTokError):
@@ -40,7 +41,7 @@ class RunError(BeamTokError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that names the nearest choice, with a space before it, or nothing if none is near."""
+    """Return a sentence that suggests the closest choice, with a space before it, or "" if none is close."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     return f' Did you mean "{by_folded[nearest[0]]}"?' if nearest else ""
@@ -68,28 +69,29 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 
 
 def printable(text: object) -> str:
-    """Spell out what a terminal would obey or a browser hide: all control characters but newline and tab."""
+    """Escape the control characters that a terminal would act on or a browser would hide. Newline and tab stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def one_line(text: object) -> str:
-    """Spell out newline and tab too, so that no name in the text can start a line or shift a column."""
+    """Escape newline and tab as well, so that a name in the text can't start a line or shift a column."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 file" or "2,000 files"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def beside_limit(measure: float, setting: str, limit: float) -> str:
-    """A measure that breaks a limit, with as many digits as it takes to see that."""
+    """Describe a measure that breaks a limit, with enough digits to show that it does."""
     digits = next((n for n in range(3, 17) if (round(measure, n) - limit) * (measure - limit) > 0), 17)
     shown = f"{measure:,.{digits}f}".rstrip("0").rstrip(".")
     return f"measured {shown}, {'under' if measure < limit else 'over'} {setting} {limit:,.12g}"
 
 
 def share(part: float, whole: float) -> str:
-    """Rounding never turns some into none, or most into all."""
+    """Format a share as a percentage. A small share is never rounded to 0%, nor a large one to 100%."""
     if not part or not whole:
         return "0%"
     if part < whole * 0.001:

@@ -1,4 +1,4 @@
-"""Seeded random numbers that belong to a document, whichever worker asks and whenever."""
+"""Seeded random numbers and hashes for documents. They are the same on every worker and in every retry."""
 
 from itertools import pairwise
 
@@ -15,7 +15,7 @@ RANKS = 2**64
 
 
 def draw(keys: Ints, seed: int, purpose: str) -> Ranks:
-    """One evenly spread number for each key, by SplitMix64. Purposes are independent of each other."""
+    """Return a uniform 64-bit number for each key, by SplitMix64. Each `purpose` gives an independent draw."""
     salt = np.uint64(xxhash.xxh3_64_intdigest(f"{seed} {purpose}".encode()))
     mixed = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -24,6 +24,7 @@ def draw(keys: Ints, seed: int, purpose: str) -> Ranks:
 
 
 def below(ranks: Ranks, cutoff: int) -> Mask:
+    """Mark the numbers that are under a cutoff. With `cutoff_for`, this chooses a random share."""
     return np.ones(len(ranks), bool) if cutoff >= RANKS else ranks < np.uint64(cutoff)
 
 
@@ -38,7 +39,7 @@ def string_hashes(strings: pa.Array) -> Ranks:
 
 
 def content_hashes(block: Block) -> NDArray[np.uint64]:
-    """The XXH3-128 of each text, as two numbers. Stored tokens have no text, so their ids stand in."""
+    """Return the XXH3-128 of each text, as two numbers. For stored tokens, which have no text, hash the ids."""
     if not len(block):
         return np.empty((0, 2), np.uint64)
     if block.has_text:

@@ -1,1 +1,1 @@
-"""Document steps, one in each module, and the chain that runs them."""
+"""Document steps: their base class, the code that runs one on a block, users' own steps, and the built-in ones."""

@@ -1,4 +1,4 @@
-"""Between Arrow's columns and the plain arrays that kernels and masks use."""
+"""Converting between Arrow columns and the NumPy arrays that kernels and masks use."""
 
 from collections.abc import Sequence
 
@@ -18,26 +18,27 @@ def texts_of(documents: pa.Table) -> pa.Array:
 
 
 def as_mask(flags: pa.Array) -> Mask:
-    """A null counts as false."""
+    """Convert Arrow booleans to a NumPy mask. A null counts as false."""
     return np.asarray(pc.fill_null(flags, False).to_numpy(zero_copy_only=False))
 
 
 def masks_by_reason(reasons: Sequence[str | None]) -> dict[str, Mask]:
-    """From each document's reason to be dropped, or None."""
+    """Return a mask for each reason, given each document's drop reason, or None for a document that stays."""
     column = np.array(reasons, dtype=object)
     return {reason: column == reason for reason in sorted(filter(None, set(reasons)))}
 
 
 def is_blank(texts: pa.Array) -> Mask:
+    """Mark the texts that are empty or all whitespace."""
     return ~as_mask(pc.and_(pc.greater(pc.binary_length(texts), 0), pc.invert(pc.utf8_is_space(texts))))
 
 
 def utf8_of(texts: pa.Array) -> tuple[Bytes, Offsets]:
-    """Read-only views of a column of large strings. Text n is data[offsets[n]:offsets[n + 1]]."""
+    """Return read-only views of a column of large strings. Text n is `data[offsets[n]:offsets[n + 1]]`."""
     _, offsets, data = texts.buffers()
     views = np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
     for view in views:
-        view.flags.writeable = False  # numba would compile each kernel once more for writable ones
+        view.flags.writeable = False  # numba would compile each kernel a second time for writable arrays
     return views
 
 

@@ -1,4 +1,7 @@
-"""What a user's own code depends on beside its settings: the files that they name, and what it imports."""
+"""Finding what a user's code depends on besides its settings: the files that those name, and what it imports.
+
+The result is a set of facts, each a description and a digest or version. A run resumes only if they are unchanged.
+"""
 
 import ast
 import contextlib
@@ -18,23 +21,26 @@ from beam_tok.errors import ConfigError
 from beam_tok.storage import Entry, Storage, absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls, reveal
 
-FILE_OF = "the content of "  # starts the name of a fact about a file
-OF_FOLDER = "files "  # starts the digest of the local files in a folder or a glob
-_STORES = ("s3", "gs", "az", "abfs", "memory")  # a web address may be a service, or a site to block: it is never asked
+FILE_OF = "the content of "  # the prefix of the description of a fact about a file
+OF_FOLDER = "files "  # the prefix of the digest of a local folder or glob
+# The protocols that are watched. A web address is never fetched, since it may be a service or a site to block.
+_STORES = ("s3", "gs", "az", "abfs", "memory")
 _WILDCARD = re.compile(r"[*?\[]")
 _LONGEST_PATH = 4096
-_MOST_READ = 10**9  # bytes in a folder or a glob
+_MOST_READ = 10**9  # the most bytes that are hashed for one folder or glob
 
 
 @dataclass(frozen=True)
 class Watch:
+    """Gives access to the files that steps depend on, and records in `seen` which ones were looked at."""
+
     storage: Storage
-    passes_over: Callable[[str], bool]  # among the files of a folder or a glob
+    passes_over: Callable[[str], bool]  # says which files of a folder or glob to ignore
     seen: set[str] = field(default_factory=set)
 
 
 def named_files(arguments: Mapping[str, Any], watch: Watch) -> dict[str, str]:
-    """A digest for each argument, at any depth, that names a file, a folder or a glob."""
+    """Return a digest for each argument, at any depth, that names a file, a folder or a glob."""
     digests = {}
     for key, given in _strings(arguments, ""):
         path = given if given.startswith("secret:") else reveal(given)
@@ -53,7 +59,7 @@ def named_files(arguments: Mapping[str, Any], watch: Watch) -> dict[str, str]:
 
 
 def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each string among the values, with its dotted key."""
+    """Yield each string among the nested values, with its dotted key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, Mapping | list):
@@ -62,7 +68,7 @@ def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def with_strings(value: Any, others: Mapping[str, str], key: str = "") -> Any:
-    """Arguments in which the strings at these dotted keys are replaced."""
+    """Return a copy of the nested values in which the strings at the dotted keys of `others` are replaced."""
     if isinstance(value, Mapping):
         return {inner: with_strings(item, others, _below(key, inner)) for inner, item in value.items()}
     if isinstance(value, list):
@@ -75,6 +81,7 @@ def _below(key: str, inner: str | int) -> str:
 
 
 def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Yield what `strings_in` does, and also the keys of nested mappings."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, Mapping | list):
@@ -85,20 +92,26 @@ def _strings(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _may_be_path(text: Any) -> bool:
-    """A separator such as "/" or "." names a folder only by chance."""
+    """Return whether a string may name files. A bare "/" or "." doesn't: it is more likely meant as a separator."""
     if not isinstance(text, str) or len(text) > _LONGEST_PATH or "\0" in text or not re.search(r"\w", text):
         return False
     return protocol_of(text) in _STORES or (is_local(text) and (os.path.exists(absolute(text)) or _is_glob(text)))
 
 
 def _is_glob(text: str) -> bool:
-    """Unlike a regular expression, it names a folder or an extension. One that starts at the root is never walked."""
+    """Return whether a string looks like a glob rather than a regular expression: it names a folder or an extension.
+
+    A glob with a wildcard directly below the root is rejected, so that the whole disk is never searched.
+    """
     is_path = bool(re.fullmatch(r"[^\\()|^$]*(/[^\\()|^$]*|\.\w+|\w-?\*)", text)) and not text.startswith(".*")
     return is_path and bool(_WILDCARD.search(text)) and not re.match(r"/[^/]*[*?\[]", text)
 
 
 def _digest(url: str, watch: Watch) -> str | None:
-    """Local files count by their content, and those in a store by their sizes and versions."""
+    """Return a digest of the files at a URL, or None if there are none.
+
+    Local files are identified by their content, and files in an object store by their sizes and versions.
+    """
     if is_local(url) and os.path.isfile(url):
         watch.seen.add(url)
         return _file_digest(url)
@@ -108,7 +121,8 @@ def _digest(url: str, watch: Watch) -> str | None:
     entries = [entry for entry in entries if not re.search(r"/(\.|__pycache__/)", entry.path[len(url) :])]
     if not (entries and is_local(url)):
         return _short_digest(repr(list(map(tuple, entries))).encode()) if entries else None
-    # Each launch would take too long to read more. The change time then shows a replacement, but also a mere copy.
+    # Hashing more than this would slow down every launch. Larger folders use change times instead, which detect a
+    # replaced file, but also differ for an identical copy.
     is_small = sum(entry.size or 0 for entry in entries) <= _MOST_READ
     root = os.path.commonpath([url, *(entry.path for entry in entries)])
     facts = [
@@ -138,9 +152,9 @@ def _short_digest(content: bytes) -> str:
 
 
 def imported_code(module: ModuleType) -> dict[str, str]:
-    """The version of each library that a module imports, and a digest of each of the user's own modules.
+    """Return the version of each library that a module imports, and a digest of each of the user's own modules.
 
-    The imports are read from the source, since those inside functions have not run yet.
+    The imports are read from the source, because those inside functions have not run yet.
     """
     facts, seen, pending = {}, {module.__name__}, [(module.__name__, getattr(module, "__file__", None))]
     own_package = module.__name__.partition(".")[0]
@@ -173,8 +187,8 @@ def _source(file: str | None) -> bytes:
 
 
 def _imports(source: bytes, package: str) -> Iterator[str]:
-    """Every dotted name that may be an imported module, and the packages above it."""
-    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # compiled code, or a relative import gone wrong
+    """Yield every dotted name that may be an imported module, and the packages above it."""
+    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # compiled code, or an invalid relative import
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 above = [] if isinstance(node, ast.Import) else ["." * node.level + (node.module or "")]
@@ -184,7 +198,7 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
 
 
 def _file_of(name: str) -> str | None:
-    """Found without importing anything, which for a library can take many seconds."""
+    """Return a module's file without importing the module, which can take many seconds for a library."""
     top, *below = name.split(".")
     try:
         spec = importlib.util.find_spec(top)
@@ -197,7 +211,10 @@ def _file_of(name: str) -> str | None:
 
 
 def _libraries_of(top: str, file: str) -> list[str]:
-    """An editable install has a version too, but it is the code that changes."""
+    """Return the installed distributions that provide a package.
+
+    An editable install counts as the user's own code, because its code changes while its version stays the same.
+    """
     is_installed = any(part in file for part in ("site-packages", "dist-packages"))
     return sorted(set(_distributions().get(top, ()))) if is_installed else []
 

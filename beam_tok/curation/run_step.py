@@ -1,6 +1,5 @@
-"""Running document steps over a block, counting what they do, and applying their changes to each message or field."""
+"""Running one document step on a block: applying its outcome, and counting and timing what it did."""
 
-import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,93 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.arrays import Ints, Mask
+from beam_tok.arrays import Mask
 from beam_tok.block import CHANGED, COLUMN_TYPES, DROPPED, EMPTY_TEXT, FIELD, PARTS, Block
-from beam_tok.curation.columns import as_mask, is_blank, texts_of
+from beam_tok.curation.columns import as_mask, is_blank
+from beam_tok.curation.per_message import judge_parts
 from beam_tok.curation.step import Judge, Outcome, field_column
 from beam_tok.errors import RunError
 from beam_tok.output.receipts import step_count
-from beam_tok.tokens.chat.texts import SEPARATOR, AllTexts, Parts, joined, parts_in
 
-
-def judge_parts(judge: Judge, documents: pa.Table, label: str, *, only_rewrites: bool, masks: bool) -> Outcome:
-    """A step judges each whole text. Where it changes one, it is then given each part on its own.
-
-    A step that masks is given every string, also those that are no part of the joined text, such as names and tools.
-    """
-    if only_rewrites:
-        rows = np.arange(len(documents))
-        views = [AllTexts(each) if masks else each for each in parts_in(documents[PARTS])]
-        outcome, texts, _ = _on_each_part(judge, documents, rows, views)
-        return _with_parts(Outcome(counts=outcome.counts), documents, rows, views, texts)
-    outcome = judge(documents)
-    if outcome.text is None or len(outcome.text) != len(documents):
-        return outcome
-    is_new = as_mask(pc.not_equal(texts_of(documents), outcome.text)) & ~_dropped(outcome, len(documents))
-    rows = np.flatnonzero(is_new & as_mask(pc.greater(pc.binary_length(outcome.text), 0)))  # the chain drops the blank
-    if not len(rows):
-        return outcome
-    wholes = parts_in(documents[PARTS].take(rows))
-    _, texts, refused = _on_each_part(judge, documents, rows, wholes)
-    for number, (row, whole) in enumerate(zip(rows.tolist(), wholes, strict=True)):
-        wanted = outcome.text[row].as_py()
-        is_unsure = refused[number] or texts[number] == whole.texts()
-        if is_unsure and joined(whole.with_texts(texts[number])) != wanted:
-            if (by_lines := _cut_alike(wanted, whole.texts())) is None:
-                raise RunError(
-                    f'The step "{label}" changes document "{documents["id"][row]!s:.200}", but given its messages or '
-                    "fields one by one, it drops one or changes none. Filter in one step and rewrite in another, "
-                    "with a rewrite that works on each message; or give the source a curate without this step."
-                )
-            texts[number] = by_lines
-    return _with_parts(outcome, documents, rows, wholes, texts)
-
-
-def _dropped(outcome: Outcome, count: int) -> Mask:
-    return np.asarray(np.logical_or.reduce([np.zeros(count, bool), *outcome.drops.values()]))
-
-
-def _on_each_part(
-    judge: Judge, documents: pa.Table, rows: Ints, wholes: Sequence[Parts | AllTexts]
-) -> tuple[Outcome, list[list[str]], Mask]:
-    """Also each document's new texts, and whether the step dropped one of them. Empty ones stay as they are."""
-    old = [whole.texts() for whole in wholes]
-    owners = np.array([number for number, own in enumerate(old) for text in own if text], np.int64)
-    flat = pa.array([text for own in old for text in own if text], pa.large_string())
-    table = documents.drop_columns(["text", PARTS]).take(rows[owners]).append_column("text", flat)
-    outcome = judge(table.combine_chunks()) if len(table) else Outcome()
-    refused = np.isin(np.arange(len(wholes)), owners[_dropped(outcome, len(table))])
-    if outcome.text is None:
-        return outcome, old, refused
-    new = iter(outcome.text.to_pylist())
-    return outcome, [[text and next(new) for text in own] for own in old], refused
-
-
-def _cut_alike(text: str, old: list[str]) -> list[str] | None:
-    """The parts of a text that has been changed only within its lines."""
-    lines, before = text.split("\n"), SEPARATOR.join(filter(None, old)).split("\n")
-    if list(map(bool, lines)) != list(map(bool, before)):
-        return None
-    rest = iter(lines)
-    # Each part is followed by the separator's empty line.
-    return [own and "\n".join(list(itertools.islice(rest, own.count("\n") + 2))[: own.count("\n") + 1]) for own in old]
-
-
-def _with_parts(
-    outcome: Outcome, documents: pa.Table, rows: Ints, wholes: Sequence[Parts | AllTexts], texts: list[list[str]]
-) -> Outcome:
-    changed = [whole.with_texts(own) for whole, own in zip(wholes, texts, strict=True)]
-    marked = pa.array(np.isin(np.arange(len(documents)), rows))
-
-    def replaced(column: pa.Array, values: list[str] | list[bytes]) -> pa.Array:
-        return pc.replace_with_mask(column.cast(pa.large_string()), marked, pa.array(values, pa.large_string()))
-
-    text = replaced(texts_of(documents) if outcome.text is None else outcome.text, list(map(joined, changed)))
-    parts = replaced(documents[PARTS].chunk(0), [each.to_json() for each in changed])
-    return replace(outcome, text=text, parts=parts)
-
-
-# Takes what has just been done, for the runner's counters: a name, and numbers under it.
+# Reports to the runner's counters. It takes a step's label, and the step's numbers for one block.
 Meter = Callable[[str, Mapping[str, int]], None]
 
 
@@ -105,11 +26,11 @@ def unmetered(name: str, numbers: Mapping[str, int]) -> None:
 
 
 class Link(NamedTuple):
-    """A step that is ready to run."""
+    """A loaded step, ready to run."""
 
     label: str
     judge: Judge
-    only_rewrites: bool = False  # see Step
+    only_rewrites: bool = False  # this and `masks` are copied from the `Step`
     masks: bool = False
 
     def outcome(self, documents: pa.Table) -> Outcome:
@@ -119,6 +40,7 @@ class Link(NamedTuple):
 
 
 def run_chain(block: Block, links: Sequence[Link], meter: Meter = unmetered) -> Block:
+    """Run the steps in order, and remove the columns that were read only for them."""
     for link in links:
         block = run_step(block, link, meter)
     return without_fields(block)
@@ -130,7 +52,7 @@ def without_fields(block: Block) -> Block:
 
 
 def with_dropped_masked(block: Block, link: Link) -> Block:
-    """Apply a masking step to the documents that were dropped so far, since they are saved."""
+    """Apply a masking step to the documents that were dropped before it, since those are saved too."""
     if not block.dropped:
         return block
     dropped = pa.concat_tables(block.dropped, promote_options="permissive").combine_chunks()
@@ -146,8 +68,9 @@ def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
 
 
 def step_with_outcome(block: Block, link: Link, meter: Meter = unmetered) -> tuple[Block, Outcome]:
+    """Return the block after the step, with the step's counts added, and the step's outcome."""
     started = time.perf_counter()
-    if block.has_text:  # a user's step may have left another type of string
+    if block.has_text:  # a transform in a user's pipeline may have left another string type
         block = block.with_column("text", block.table["text"].cast(pa.large_string()))
     documents = block.table.combine_chunks()
     outcome = link.outcome(documents) if len(block) else Outcome()
@@ -170,12 +93,12 @@ def _check_rows(outcome: Outcome, label: str, documents: int) -> None:
 
 
 def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
-    """Return the block after the step, and how many texts it changed. A document that it drops is saved as it came."""
+    """Return the block after the step, and how many texts the step changed. Dropped documents keep their old text."""
     for name, values in outcome.columns.items():
         block = _with_column(block, name, values)
     if outcome.text is None:
         return block.drop_each(outcome.drops, outcome.details), 0
-    stays = ~np.logical_or.reduce([np.zeros(len(block), bool), *outcome.drops.values()])
+    stays = ~outcome.dropped(len(block))
     is_new = stays & changed_rows(block, outcome)
     block = block.drop_each(outcome.drops, outcome.details)
     if outcome.parts is not None:
@@ -186,7 +109,7 @@ def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
 
 
 def _with_column(block: Block, name: str, values: pa.Array) -> Block:
-    """Later steps that read a field of this name get these values too."""
+    """Set a column. Later steps that read a field of the same name get the new values too."""
     for kind, arrow_type in COLUMN_TYPES.items():
         if field_column(name, kind) in block.table.column_names:
             try:
@@ -215,7 +138,7 @@ def _is_same_buffer(one: pa.Buffer | None, other: pa.Buffer | None) -> bool:
 
 
 def _with_texts(block: Block, texts: pa.Array, is_new: np.ndarray) -> Block:
-    """A document counts as changed once, however many steps change it."""
+    """Set the new texts. A document is counted as changed only once, however many steps change it."""
     was_changed = block.values(CHANGED) if CHANGED in block.table.column_names else np.zeros(len(block), bool)
     block = block.with_column("text", texts).with_column(CHANGED, was_changed | is_new)
     return block.counted(documents_changed=(is_new & ~was_changed).sum())

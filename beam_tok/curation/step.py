@@ -1,9 +1,10 @@
-"""What a document step is. Its fields are its settings, and its declarations tell the rest of the run what it needs."""
+"""`Step`, the base class of document steps, and `Outcome`, which a step returns for a table of documents."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from beam_tok.arrays import Mask
@@ -14,94 +15,109 @@ from beam_tok.curation.dependencies import Watch
 
 
 class Finding(NamedTuple):
-    """Why a document was dropped, for people."""
+    """An explanation of why a document was dropped, for the preview and the report."""
 
     note: str
-    spans: Sequence[tuple[int, int]] = ()  # of the characters that show it, in order
+    spans: Sequence[tuple[int, int]] = ()  # the ranges of characters to highlight, in order
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a step makes of some documents. Every array has a value for each of them, dropped or not."""
+    """What a step decides about a table of documents. Every array has a value for each document, dropped or not."""
 
-    drops: Mapping[str, Mask] = field(default_factory=dict)  # by reason; the first that marks a document names it
-    text: pa.Array | None = None  # None: unchanged
-    columns: Mapping[str, pa.Array] = field(default_factory=dict)  # those that `Step.adds` declares
-    counts: Mapping[str, int] = field(default_factory=dict)  # beyond drops and changed texts, which the chain counts
-    details: pa.Array | None = None  # strings that are saved beside the dropped documents' reasons
+    # A mask for each reason. A document is counted under the first reason that marks it.
+    drops: Mapping[str, Mask] = field(default_factory=dict)
+    text: pa.Array | None = None  # the new texts, or None if the step changes none
+    # New values for kept columns and those in `Step.adds`.
+    columns: Mapping[str, pa.Array] = field(default_factory=dict)
+    counts: Mapping[str, int] = field(default_factory=dict)  # extra counts; `run_step` counts drops and changes
+    details: pa.Array | None = None  # strings that are saved beside the reasons of dropped documents
     explain: Callable[[str, int], Finding] | None = None  # takes a reason and a row; a run never calls it
-    parts: pa.Array | None = None  # the chain's own: the messages or fields behind a changed text
+    parts: pa.Array | None = None  # set by `per_message`, never by a step: the new messages or fields
+
+    def dropped(self, documents: int) -> Mask:
+        """Mark the documents that are dropped, for any reason."""
+        return np.asarray(np.logical_or.reduce([np.zeros(documents, bool), *self.drops.values()]))
 
 
-# Takes one or more documents: `id`, `text` (large strings, never null), `source`, kept columns and `Step.reads`.
-# Each column is one chunk, which may be a slice. Threads share one judge. A document's result depends on it alone.
+# A loaded step. It takes a table of one or more documents, with the columns `id`, `text` (large strings, never null),
+# `source`, the kept columns and the fields in `Step.reads`. Each column is one chunk, which may be a slice. Threads
+# share one judge, and its result for a document must depend on that document alone.
 Judge = Callable[[pa.Table], Outcome]
 
 
 class Launch(Protocol):
-    """What a step may read at launch. A failure is a `ConfigError` or an `InputError` that names the file."""
+    """Lets a step read files in the launcher. A failure is a `ConfigError` or an `InputError` that names the file."""
 
     def read(self, path: str, *, unpack: bool = True) -> bytes:
-        """A local file or a URL, unpacked if its name says that it is compressed."""
+        """Return the content of a local file or a URL. With `unpack`, decompress it if its name says so."""
 
     def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
-        """A source's `id` and `text`, in order, a block at a time."""
+        """Yield the `id` and `text` of a source's documents, in order, one block at a time."""
 
 
 def field_column(name: str, type: str = "string") -> str:
-    """The column in which a step finds a field that it reads. It is null where a record lacks the field."""
+    """Return the name of the column in which a step finds a field that it reads. Missing values are null."""
     return f"{FIELD}{name} {type}"
 
 
 class Step(Section):
-    name: ClassVar[str]
-    version: ClassVar[int] = 1  # rises when the same settings give other results
-    curates: ClassVar[bool] = True  # otherwise it only prepares tokenizing and packing, as the split and the mix do
-    needs_text: ClassVar[bool] = True  # otherwise it works on stored tokens too
-    rewrites: ClassVar[bool] = False
-    fits_parts: ClassVar[bool] = False  # its rewriting makes sense for each message of a conversation
-    masks: ClassVar[bool] = False  # then its rewriting also applies to the dropped documents that are saved
-    may_repeat: ClassVar[bool] = False  # in a second Normalize of a user's pipeline
-    runs_user_code: ClassVar[bool] = False  # the report never runs such a step, since an output may come from anyone
-    holds_gil: ClassVar[bool] = False
-    libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need beyond our own dependencies
-    extra: ClassVar[str] = "curate"  # which installs them
-    trial_settings: ClassVar[Mapping[str, object]] = {}  # for `warm`, if it has kernels and required settings
+    """A step that judges each document alone.
 
-    when: Conditions = ()  # it leaves alone the documents that fail one of these
+    Its pydantic fields are its settings. Its class variables and properties tell the rest of the run what it needs and
+    does. A subclass sets `name` and implements `load`.
+    """
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1  # raise it when the same settings start to give other results
+    curates: ClassVar[bool] = True  # False for a step that only prepares tokenizing, such as the split or the mix
+    needs_text: ClassVar[bool] = True  # False for a step that also works on stored tokens
+    rewrites: ClassVar[bool] = False  # it may change a document's text
+    fits_parts: ClassVar[bool] = False  # its rewriting can be applied to each message of a conversation
+    masks: ClassVar[bool] = False  # its rewriting also applies to the dropped documents that are saved
+    may_repeat: ClassVar[bool] = False  # it runs again if a user's pipeline applies Normalize a second time
+    runs_user_code: ClassVar[bool] = False  # the report never runs such a step, since an output may come from anyone
+    holds_gil: ClassVar[bool] = False  # it holds Python's GIL, so more threads don't make it faster
+    libraries: ClassVar[tuple[str, ...]] = ()  # the distributions that workers need besides our own dependencies
+    extra: ClassVar[str] = "curate"  # the extra of this package that installs `libraries`
+    # Values for its required settings, so that `warm` can compile its kernels.
+    trial_settings: ClassVar[Mapping[str, object]] = {}
+
+    when: Conditions = ()  # documents that fail one of these conditions pass through unchanged
 
     @property
     def title(self) -> str:
-        """What counts and messages call it."""
+        """The step's name in counts and messages."""
         return self.name
 
     @property
     def identity(self) -> str:
+        """A string that is equal for two steps if they give the same results, so that they can be loaded once."""
         return f"{self.name} {self.model_dump_json()}"
 
     @property
     def only_rewrites(self) -> bool:
-        """Whether it may change a text, and does nothing else. It then never needs a conversation's whole text."""
+        """Whether the step may change a text and does nothing else. It then needs no conversation's joined text."""
         return False
 
     @property
     def reads(self) -> dict[str, str]:
-        """The records' fields that it needs beside the text, with their types."""
+        """The fields of the records that the step needs besides the text, with their types."""
         return {}
 
     @property
     def tested(self) -> list[Condition]:
-        """The conditions that documents are tested against, in this step."""
+        """The conditions that the step tests documents against."""
         return list(map(Condition.parse, self.when))
 
     @property
     def fields(self) -> list[tuple[str, str]]:
-        """All fields that must be read for it, with their types: those of `reads`, and those of its conditions."""
+        """All fields that must be read for the step, with their types: those in `reads` and in its conditions."""
         return [*self.reads.items(), *((condition.column, condition.column_type) for condition in self.tested)]
 
     @property
     def adds(self) -> dict[str, str]:
-        """The columns that it gives each document, with their types."""
+        """The columns that the step adds to each document, with their types."""
         return {}
 
     @property
@@ -120,16 +136,17 @@ class Step(Section):
         return None
 
     def depends_on(self, watch: Watch) -> dict[str, str]:
-        """What else decides its results, beside its settings, version, libraries and packed files."""
+        """Return whatever decides the step's results besides its settings, version, libraries and packed files."""
         return {}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
-        """Check what the settings name, and return all that workers need of it, the same bytes each time.
+        """Check the files that the settings name, and return the content that workers need, by name.
 
-        The files are stored under the output by digest, so they reach every worker and a changed one is seen.
+        It runs in the launcher, and must return the same bytes each time. The files are stored in the output folder by
+        digest, so that they reach every worker and a change is noticed.
         """
         return {}
 
     def load(self, files: Mapping[str, str]) -> Judge:
-        """Called once in each worker process, with a local path for each packed file."""
+        """Return the step's judge. Each worker process calls this once, with a local path for each packed file."""
         raise NotImplementedError

@@ -58,7 +58,7 @@ def find_target(kind: str, path: str, arguments: Mapping[str, Any]) -> Any:
 
 
 def code_digest(target: Any) -> str:
-    """Changes when the module that defines it does."""
+    """Return a digest of the source of the module that defines a function or class, or "" if there is none."""
     module = inspect.getmodule(target)
     try:
         return hashlib.sha256(inspect.getsource(module).encode()).hexdigest()[:16] if module else ""
@@ -178,6 +178,8 @@ _CONTRACT = 'Return None to keep a document, or a dict of what changes: "drop" w
 
 
 class UserStep(Step):
+    """A user's function or class that `curate` names by its dotted path. It may drop, rewrite and add columns."""
+
     name = "user's step"
     runs_user_code = True
     rewrites = True
@@ -234,13 +236,16 @@ class UserStep(Step):
         )
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
-        """Only the settings that it lists in `files`: a word may name a file by chance, and a file may be a secret."""
+        """Pack the files named by the arguments that the step lists in `files`.
+
+        Other arguments are never packed: a word may name a file by chance, and a file may hold a secret.
+        """
         declared = getattr(self.target, "files", ())
         keys = [declared] if isinstance(declared, str) else declared
         named = strings_in({key: own for key, own in self.arguments.items() if key in keys})
         # Loading the config expanded the variables in every argument with a slash.
         paths = {key: reveal(path if "/" in path else expand_path(path, f"{self.path}'s {key}")) for key, path in named}
-        # Each copy keeps its file's name, by which some libraries tell its format.
+        # Each copy keeps its file's name, because some libraries detect the format from it.
         return {f"{key}/{base_name(path)}": launch.read(path, unpack=False) for key, path in paths.items()}
 
     def load(self, files: Mapping[str, str]) -> Judge:
@@ -315,13 +320,15 @@ class UserStep(Step):
 
 
 class Custom(Step):
+    """A user's function or class under `filter.custom`. It can only drop documents."""
+
     name = "filter.custom"
     runs_user_code = True
     may_repeat = True
     holds_gil = True
 
     filter: CustomFilter
-    index: int = Field(exclude=True)  # in the list; sources that share a filter share its set-up too
+    index: int = Field(exclude=True)  # its place in the list; excluded so that sources share one loaded filter
 
     @property
     def title(self) -> str:

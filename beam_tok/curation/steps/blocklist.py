@@ -39,22 +39,25 @@ _DOTS = re.compile("[.\u3002\uff0e\uff61]")
 
 
 def changed_where(strings: pa.Array, pattern: str, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """Change only the strings that hold the pattern, since finding it is cheaper than any change."""
+    """Apply `change` only to the strings that match the pattern, since matching is cheaper than changing."""
     found = pc.match_substring_regex(strings, pattern)
     return pc.replace_with_mask(strings, found, change(strings.filter(found))) if found.true_count else strings
 
 
 def hosts_of(urls: pa.Array) -> pa.Array:
-    """Takes large strings without nulls. A URL may lack its scheme, and one without a host gives an empty string."""
+    """Return the host of each URL in one spelling: lower case, in punycode, and without outer dots.
+
+    The URLs are large strings without nulls. One may lack its scheme. One without a host gives an empty string.
+    """
     hosts = pc.ascii_lower(pc.ascii_trim(urls, _AROUND_URL))
     hosts = changed_where(hosts, r"[/\\?#:@]", _bare_hosts)
-    # What is left of an overlong host is still too long to match, but its parents can.
+    # An overlong host is cut to its end. That is still too long to match, but its parent domains can match.
     hosts = pc.utf8_slice_codeunits(pc.ascii_trim(hosts, "."), -LONGEST_HOST - 1)
     return changed_where(hosts, r"[%:[:^ascii:]]", _respelled)
 
 
 def parents_of(hosts: pa.Array) -> pa.Array:
-    """Each host without its first label. It must have a second."""
+    """Return each host without its first label. Each must have at least two labels."""
     return pc.list_element(pc.split_pattern(hosts, ".", max_splits=1), 1)
 
 
@@ -81,7 +84,7 @@ def _respell(host: str) -> str:
 
 
 def _ascii_label(label: str) -> str:
-    """As browsers map it. Python's own codec follows an older standard, which takes faß.de for fass.de."""
+    """Map a label to ASCII as browsers do. Python's codec follows an older standard, which turns faß into fass."""
     try:
         mapped = idna.uts46_remap(label, std3_rules=False)
     except idna.IDNAError:
@@ -94,15 +97,15 @@ HASH_TYPE = "<u8"
 
 _PIECE = 2**21
 _LINE_END = re.compile(rb"\r\n?|\n")
-_BLANKS = " \t\v\f\xa0\u200b\ufeff"  # lists that were joined have a BOM in the middle
+_BLANKS = " \t\v\f\xa0\u200b\ufeff"  # concatenated lists may have a BOM in the middle
 _HOSTS_LINE = r"^(?:0|\d+(?:\.\d+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+(?:%\w+)?)[ \t]+"
 _HOST = r"^(?:(?:[a-z\d_-]+\.)*[\d_-]*[a-z][a-z\d_-]*|\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]{4}(?::[0-9a-f]{4}){7})$"
-_MOST_STRAY = 0.01  # public lists have a few stray lines; more mean another kind of file
+_MOST_STRAY = 0.01  # public lists have a few invalid lines; a larger share means that the file is something else
 
 
 @dataclass
-class _Noted:
-    """Lines of one kind, for a message."""
+class _LineCount:
+    """Counts the lines that have some problem, and remembers the first, for a message."""
 
     count: int = 0
     first: int = 0
@@ -117,7 +120,10 @@ class _Noted:
 
 
 def compile_values(content: bytes, path: str) -> bytes:
-    """Every line is a value, since an id may start with #. One with blanks around it is listed both ways."""
+    """Return the sorted hashes of a list of values.
+
+    There are no comments, since an id may start with #. A line with blanks around it is listed with and without them.
+    """
     hashes, has_plain_line = [], False
     for _, lines in _pieces(content, path):
         trimmed = pc.utf8_trim(lines, _BLANKS)
@@ -135,9 +141,10 @@ def compile_values(content: bytes, path: str) -> bytes:
 
 
 def compile_domains(content: bytes, path: str) -> bytes:
-    hashes, stray, with_path = [], _Noted(), _Noted()
+    """Return the sorted hashes of the domains in a list of domains, a list of URLs or a hosts file."""
+    hashes, stray, with_path = [], _LineCount(), _LineCount()
     for first, lines in _pieces(content, path):
-        is_plain = _is_host(lines)  # as nearly all lines of most lists are
+        is_plain = _is_host(lines)  # the fast path, for nearly all lines of most lists
         hashes.append(string_hashes(lines.filter(is_plain)))
         entries, places = _domain_entries(lines.filter(~is_plain))
         numbers = first + np.flatnonzero(~is_plain)[places]
@@ -164,7 +171,7 @@ def _is_host(strings: pa.Array) -> Mask:
 
 
 def _domain_entries(lines: pa.Array) -> tuple[pa.Array, Ints]:
-    """The domains or URLs that the lines name, and the place of each one's line. A hosts file's line has several."""
+    """Return the domains or URLs in the lines, and the index of each one's line. A hosts file has several in a line."""
     lines = changed_where(lines, "#", lambda own: pc.list_element(pc.split_pattern(own, "#", max_splits=1), 0))
     lines = changed_where(pc.utf8_trim(lines, _BLANKS), _HOSTS_LINE, _names_on_lines)
     names = pc.split_pattern(lines, "\n")
@@ -179,7 +186,7 @@ def _names_on_lines(hosts_lines: pa.Array) -> pa.Array:
 
 
 def _pieces(content: bytes, path: str) -> Iterator[tuple[int, pa.Array]]:
-    """Runs of lines, each with the number of its first."""
+    """Yield the file's lines in batches, each with the number of its first line."""
     _check_kind(content, path)
     start, number = 0, 1
     while start < len(content):
@@ -250,8 +257,8 @@ def _by_domain(urls: pa.Array, hashes: Hashes) -> Outcome:
     domains, places = hosts, np.arange(len(hosts))
     while len(places):
         blocked[places] = _is_listed(domains, hashes)
-        goes_on = ~blocked[places] & as_mask(pc.match_substring(domains, "."))
-        domains, places = parents_of(domains.filter(goes_on)), places[goes_on]
+        has_parent = ~blocked[places] & as_mask(pc.match_substring(domains, "."))
+        domains, places = parents_of(domains.filter(has_parent)), places[has_parent]
     return Outcome({"blocklist_domain": blocked}, counts=_unchecked(hosts), details=hosts)
 
 
@@ -261,5 +268,5 @@ def _is_listed(strings: pa.Array, hashes: Hashes) -> Mask:
 
 
 def _unchecked(strings: pa.Array) -> dict[str, int]:
-    """These documents stay, so a column that is mostly empty must show in the counts."""
+    """Count the documents without a value. They are kept, so the count is the only sign of a mostly empty column."""
     return {"without_value": pc.equal(strings, "").true_count}

@@ -26,23 +26,27 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-# Scripts from Thai on may have no spaces, so each of their letters stands alone.
+# Scripts from Thai upward in Unicode may have no spaces, so each of their letters counts as a word.
 _WORD = re.compile(r"[^\W\u0e00-\U0010ffff]{1,20}|\w")
 _REACH = 1500  # characters on each side of the first match
 
 
 def quoted_spans(text: str, quote: Callable[[Sequence[str]], Mask]) -> list[tuple[int, int]]:
-    """The stretches around the first match, in order. `quote` marks the texts that quote the item."""
+    """Return the ranges of a text that quote a benchmark item, in order, near the first match.
+
+    The index says only whether a text quotes the item, so this bisects over substrings. `quote` marks the texts that
+    do.
+    """
     first = bisect.bisect_left(range(len(text)), True, key=lambda end: bool(quote([text[:end]])[0]))
     words = [word.span() for word in _WORD.finditer(text, max(first - _REACH, 0), first + _REACH)]
-    # For all words at once: the nearest word up to which the text from there quotes the item, or none.
+    # For each word, bisect for the nearest later word such that the text between them quotes the item.
     low, high = np.arange(len(words)), np.full(len(words), len(words))
     while len(unsettled := np.flatnonzero(low < high)):
         middle = (low[unsettled] + high[unsettled]) // 2
         quotes = quote([text[words[a][0] : words[b][1]] for a, b in zip(unsettled, middle, strict=True)])
         high[unsettled[quotes]], low[unsettled[~quotes]] = middle[quotes], middle[~quotes] + 1
     spans: list[tuple[int, int]] = []
-    for word in np.flatnonzero(high < np.append(high[1:], len(words))):  # it can't do without its first word
+    for word in np.flatnonzero(high < np.append(high[1:], len(words))):  # the quote needs its first word
         start, end = words[word][0], words[high[word]][1]
         if spans and start <= spans[-1][1]:
             start = spans.pop()[0]
@@ -53,7 +57,7 @@ def quoted_spans(text: str, quote: Callable[[Sequence[str]], Mask]) -> list[tupl
 MAX_NGRAMS = 100_000_000
 MAX_ITEM_SIZE = 16_000_000
 
-WordCount = Annotated[Whole, Field(ge=1, le=50)]  # the index's keys have room for the length of 50 words
+WordCount = Annotated[Whole, Field(ge=1, le=50)]  # a key of the index can hold the length of 50 words at most
 
 
 class Decontaminate(Step):
@@ -137,7 +141,7 @@ class Decontaminate(Step):
 
 
 def _items(launch: Launch, benchmark: SourceConfig) -> Iterator[tuple[str, bytes]]:
-    """The id and the UTF-8 text of each item that isn't blank."""
+    """Yield the id and the UTF-8 text of each of a benchmark's items that isn't blank."""
     for table in launch.documents(benchmark):
         ids, texts = table["id"].cast(pa.large_string()), table["text"].cast(pa.large_binary())
         for item, text in zip(ids.to_pylist(), texts.to_pylist(), strict=True):

@@ -1,4 +1,7 @@
-"""Extracting the main text from HTML, with limits on pages that would take too much time or memory."""
+"""Extracting the main text from HTML, with limits on pages that would take too much time or memory.
+
+The markup is checked before it is parsed, by counts that err on the high side. The tree's depth is checked after.
+"""
 
 import functools
 import logging
@@ -19,12 +22,12 @@ TOO_LARGE, TOO_DEEP, TOO_COMPLEX = "extract_too_large", "extract_too_deep", "ext
 
 MAX_UNCLOSED = 5000
 MAX_ATTRIBUTES = 500  # of one element
-MAX_NAMES = 20_000  # different ones, of elements or of attributes
+MAX_NAMES = 20_000  # distinct names of elements, or of attributes
 MAX_OPTIONS = 10_000  # in one select
 MAX_FORMATTING = 500  # different formatting elements, such as <font>, that are open at once
-MAX_COPIES = 1_000_000  # a parser may open each of those again at every later tag
+MAX_COPIES = 1_000_000  # a parser may reopen each open formatting element at every later tag
 
-# No match can fail once it has begun, which keeps the search linear.
+# Once a match has begun it can't fail, which keeps the search linear in time.
 _TAG = re.compile(
     r"""<(?:!--(?:-?>|(?:[^-]++|-(?!-!?>))*+)
     |(?i:script(?=[\s>])(?:[^<]++|<(?!/script))*+)
@@ -43,11 +46,11 @@ _ORDINARY_DEPTH = 40
 _FORMATTING_TAG = re.compile(rf"<(?i:{'|'.join(sorted(_FORMATTING))})(?=[\s/>])[^>]*+", re.ASCII)
 _LONG_TAG = re.compile(rf"<[a-zA-Z][^>]{{{2 * MAX_ATTRIBUTES},}}+")
 
-Tags = list[tuple[str, str]]  # each one's name, after a slash if it ends an element, and its attributes
+Tags = list[tuple[str, str]]  # each tag's name (with a slash first for an end tag) and its attributes
 
 
 class Limits(NamedTuple):
-    """Those that differ between extractors. Their work grows with the depth times the size, of either kind."""
+    """The limits that differ between extractors. Their work grows with depth times tags, or depth times characters."""
 
     elements: int
     depth: int
@@ -55,7 +58,9 @@ class Limits(NamedTuple):
     depth_times_characters: int
 
 
-class Refused(Exception):
+class PageRejected(Exception):
+    """Raised to drop a page, with the reason and the detail that is saved beside it."""
+
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(reason, detail)
         self.reason, self.detail = reason, detail
@@ -63,11 +68,11 @@ class Refused(Exception):
 
 def _check(count: int, most: int, reason: str, what: str) -> None:
     if count > most:
-        raise Refused(reason, f"more than {most:,} {what}")
+        raise PageRejected(reason, f"more than {most:,} {what}")
 
 
 def _check_attributes(tags: Tags) -> None:
-    """An attribute takes two characters or more, so most tags need no closer look."""
+    """Limit the number of attributes. An attribute takes at least two characters, so short tags are not examined."""
     lists = {attributes for _, attributes in tags}
     lists.add(" ".join(attributes for name, attributes in tags if name in ("html", "body")))  # a parser merges those
     for attributes in lists:
@@ -94,7 +99,7 @@ def _check_formatting(tags: Tags) -> None:
     _check(copies, MAX_COPIES, TOO_COMPLEX, "formatting elements to open again")
 
 
-def _check_runs(tags: Tags) -> None:
+def _check_unclosed(tags: Tags) -> None:
     unclosed: Counter[str] = Counter()
     total = options = 0
     for name, attributes in tags:
@@ -114,7 +119,7 @@ def _check_runs(tags: Tags) -> None:
 
 def _check_markup(markup: str) -> None:
     tags = [(name.lower(), attributes) for name, attributes in _TAG.findall(markup) if name]
-    _check_runs(tags)
+    _check_unclosed(tags)
     _check(len({name for name, _ in tags if name[0] != "/"}), MAX_NAMES, TOO_COMPLEX, "names of elements")
     _check_attributes(tags)
     _check_formatting(tags)
@@ -133,11 +138,11 @@ def _check_tree(tree: Any, depth: int, limits: Limits) -> None:
             return
         elements += len(level)
         _check(elements, limits.elements, TOO_LARGE, "elements")
-    raise Refused(TOO_DEEP, f"more than {depth:,} levels")
+    raise PageRejected(TOO_DEEP, f"more than {depth:,} levels")
 
 
 def _is_ordinary(markup: str, tags: int, limits: Limits) -> bool:
-    """Whether a glance shows the markup to be harmless. That holds for most pages, and spares half of the time."""
+    """Return whether a quick check shows the markup to be harmless. Most pages pass, which saves half of the time."""
     if len(markup) > _ORDINARY_SIZE or tags > MAX_UNCLOSED or markup.count("=") > MAX_NAMES:
         return False
     formatting = _FORMATTING_TAG.findall(markup)
@@ -148,7 +153,7 @@ def _is_ordinary(markup: str, tags: int, limits: Limits) -> bool:
 
 
 def parsed(markup: str, parse: Callable[[str], Any], limits: Limits) -> Any:
-    """The page's tree, unless it is refused."""
+    """Parse a page and return its tree. Raise `PageRejected` if it is over a limit."""
     tags = markup.count("<")
     _check(tags, 2 * limits.elements, TOO_LARGE, "tags")
     if not (is_ordinary := _is_ordinary(markup, tags, limits)):
@@ -166,7 +171,7 @@ _LONG_SPACE = re.compile(r"((?:\s|&nbsp;){100})(?:\s|&nbsp;)++")
 
 
 class Extract(Step):
-    """With resiliparse."""
+    """Replaces each page's HTML with its main text, using resiliparse."""
 
     name = "extract"
     rewrites = True
@@ -190,7 +195,7 @@ class Extract(Step):
 
 
 class ExtractPrecisely(Extract):
-    """With trafilatura, set as for FineWeb, but without its memory of the pages before."""
+    """Extracts with trafilatura. Its settings are FineWeb's, except that it doesn't deduplicate across pages."""
 
     libraries = ("resiliparse", "trafilatura", "lxml")
 
@@ -200,17 +205,20 @@ class ExtractPrecisely(Extract):
 
     @property
     def limits(self) -> Limits:
-        # lxml ends a page without a word at a depth of 256.
+        # lxml silently cuts a page off at a depth of 256.
         return Limits(elements=50_000, depth=250, depth_times_tags=2 * 10**6, depth_times_characters=2 * 10**8)
 
     def extractor(self) -> Extractor:
         extract = _imported("trafilatura").extract
-        logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs each page without text, which we count
-        return lambda tree: extract(_tamed(tree), favor_precision=True, include_comments=False, deduplicate=False)
+        logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs each page without text; we count those
+        return lambda tree: extract(_simplified(tree), favor_precision=True, include_comments=False, deduplicate=False)
 
 
-def _tamed(tree: Any) -> str:
-    """trafilatura takes quadratic time over a run of spaces, and fills in every cell that a table's cell spans."""
+def _simplified(tree: Any) -> str:
+    """Return the page's HTML without cell spans and very long runs of spaces.
+
+    trafilatura takes quadratic time on a run of spaces, and creates every cell that a table cell spans.
+    """
     for cell in tree.document.query_selector_all("[colspan], [rowspan]"):
         cell.remove_attribute("colspan")
         cell.remove_attribute("rowspan")
@@ -228,16 +236,16 @@ def _imported(module: str) -> Any:
 
 def _main_text(parse: Callable[[str], Any], extract: Extractor, limits: Limits, page: pa.Scalar) -> str:
     if page.as_buffer().size > MAX_PAGE_SIZE:
-        raise Refused(TOO_LARGE, f"more than {MAX_PAGE_SIZE:,} bytes")
+        raise PageRejected(TOO_LARGE, f"more than {MAX_PAGE_SIZE:,} bytes")
     tree = parsed(page.as_py(), parse, limits)
     try:
         text = extract(tree)
-    except MemoryError:  # that depends on the machine, and no result may
+    except MemoryError:  # this depends on the machine, so it must not decide whether a page is dropped
         raise
     except Exception as error:  # one odd page among billions must not stop a run
-        raise Refused("extract_failed", type(error).__name__) from None
+        raise PageRejected("extract_failed", type(error).__name__) from None
     if not text or text.isspace():
-        raise Refused("extract_no_text", "")
+        raise PageRejected("extract_no_text", "")
     return text
 
 
@@ -246,7 +254,7 @@ def _judge(main_text: Callable[[pa.Scalar], str], documents: pa.Table) -> Outcom
     for page in texts_of(documents):
         try:
             results.append((main_text(page), None, None))
-        except Refused as refused:
-            results.append(("", refused.reason, refused.detail or None))
+        except PageRejected as rejected:
+            results.append(("", rejected.reason, rejected.detail or None))
     texts, reasons, details = zip(*results, strict=True)
     return Outcome(masks_by_reason(reasons), pa.array(texts, pa.large_string()), details=pa.array(details, pa.string()))

@@ -25,7 +25,7 @@ _CENTROIDS = 256
 
 
 class _Cursor:
-    """Raises ValueError where the file ends early."""
+    """Reads a model's file from start to end. It raises ValueError if the file ends early."""
 
     def __init__(self, content: bytes) -> None:
         self._content, self._place = content, 0
@@ -41,14 +41,17 @@ class _Cursor:
         return struct.unpack_from(layout, self._content, start)
 
     def entry(self) -> bytes:
-        """A word or label, which a NUL, its count and its kind follow."""
+        """Read a word or label from the dictionary, and skip the NUL, the count and the type that follow it."""
         start, end = self._place, self._content.index(0, self._place)
         self._place = end + 10
         return self._content[start:end]
 
 
 def model_labels(content: bytes, path: str) -> list[str]:
-    """The labels of a whole, supervised model."""
+    """Check that a file is a complete supervised model, and return its labels.
+
+    The library doesn't check: on a truncated file it hangs, crashes or gives meaningless scores.
+    """
     if content.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path} is a Git LFS pointer, not the model. Run git lfs pull, or download the model.")
     if not content.startswith(_MAGIC):
@@ -114,7 +117,7 @@ class FastText(Step):
     min: Share | None = None
     max: Share | None = None
     column: Text | None = None
-    max_chars: Length = 1_000_000  # fastText adds up all of a text's vectors in 32 bits, and holds a list of them
+    max_chars: Length = 1_000_000  # fastText keeps a list of all of a text's vectors, and sums them in 32-bit floats
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -159,7 +162,7 @@ class FastText(Step):
         return judge
 
     def _wanted(self, labels: Sequence[str]) -> set[str]:
-        """The model's own names for the labels in the settings."""
+        """Return the model's own names for the labels in the settings."""
         short = {label.removeprefix(_PREFIX): label for label in labels}
         known = short | {label: label for label in labels}
         for label in self.label:
@@ -176,7 +179,7 @@ def _library() -> ModuleType:
 
 
 def _score(model: Any, text: str, wanted: set[str]) -> float:
-    """A label that `predict` leaves out, as hierarchical softmax does with unlikely ones, scores 0."""
+    """Sum the probabilities of the wanted labels. Hierarchical softmax omits unlikely labels, which count as 0."""
     labels, scores = model.predict(_END_WORD.sub(" ", text).replace("\n", " "), k=-1, on_unicode_error="replace")
     total = scores[[label in wanted for label in labels]].sum() if labels else 0
     return min(float(total), 1.0)  # fastText adds 0.00001 to each probability

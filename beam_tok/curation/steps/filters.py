@@ -13,6 +13,8 @@ from beam_tok.seeded import below, cutoff_for, draw
 
 
 class Sample(Step):
+    """Keeps a seeded random share of a source's documents."""
+
     name = "sample"
     needs_text = False
 
@@ -31,6 +33,8 @@ class Sample(Step):
 
 
 class Length(Step):
+    """Drops the documents whose length in characters is outside the limits."""
+
     name = "filter.length"
     may_repeat = True
 
@@ -39,7 +43,7 @@ class Length(Step):
 
     @property
     def title(self) -> str:
-        """Its settings, so that a message names what the user wrote."""
+        """The names of the limits that are set, so that a message names what the user wrote."""
         return "filter." + "+".join(key for key in ("min_chars", "max_chars") if getattr(self, key))
 
     def load(self, files: Mapping[str, str]) -> Judge:

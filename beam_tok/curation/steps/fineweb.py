@@ -17,12 +17,12 @@ from beam_tok.curation.columns import texts_of
 from beam_tok.curation.step import Finding, Judge, Outcome, Step
 from beam_tok.errors import beside_limit
 
-# Not null, which means the default, and not False, which compares equal to a limit of 0.
+# A limit that is turned off. Null can't serve, as it means the default, nor False, as it equals a limit of 0.
 Off = Literal["off"]
 
 
 def _or_off(kind: Any) -> PlainValidator:
-    """A value of that kind, or 0, or off."""
+    """Return a validator that accepts a value of this kind, 0, or "off"."""
 
     def parse(value: Any) -> Any:
         if value is False or (isinstance(value, str) and value.strip().lower() in ("off", "false", "no", "none")):
@@ -38,7 +38,7 @@ CountLimit = Annotated[int | Off, _or_off(Count)]
 
 
 def ratio(parts: NDArray[Any], wholes: NDArray[Any]) -> NDArray[np.float64]:
-    """A share of nothing is NaN, which breaks no limit."""
+    """Divide elementwise. Division by zero gives NaN, which breaks no limit."""
     return np.divide(parts, wholes, out=np.full(len(parts), np.nan), where=wholes > 0)
 
 
@@ -51,14 +51,14 @@ def below(measures: NDArray[Any], limit: float | Off) -> Mask:
 
 
 class Rule(NamedTuple):
-    """Each document's measure, and the setting that limits it. Its name starts with min_ or max_."""
+    """A measure for each document, and the name of the setting that limits it, which starts with min_ or max_."""
 
     measures: NDArray[Any]
     setting: str
 
 
 def by_rules(step: Step, rules: Mapping[str, Rule | Mask]) -> Outcome:
-    """Drop what breaks a rule, under the step's name and the rule's."""
+    """Drop the documents that break a rule. The reason is the step's name joined to the rule's."""
     named = {f"{step.name}_{name}": rule for name, rule in rules.items()}
 
     def breaks(rule: Rule) -> Mask:
@@ -80,6 +80,8 @@ def check_order(step: Any, least: str, most: str) -> None:
 
 
 class GopherRepetition(Step):
+    """Gopher's rules against repeated paragraphs, lines and phrases."""
+
     name = "gopher_repetition"
     libraries = ("numba",)
 
@@ -120,6 +122,8 @@ class GopherRepetition(Step):
 
 
 class GopherQuality(Step):
+    """Gopher's rules for text that reads like prose: its length, its words, and few symbols or bullets."""
+
     name = "gopher_quality"
     libraries = ("numba",)
 
@@ -181,6 +185,8 @@ _SIGNS = {"c4_lorem_ipsum": re.compile("lorem ipsum", re.IGNORECASE), "c4_curly_
 
 
 class C4(Step):
+    """C4's rules. They remove lines that are not prose, and drop documents with code, filler or too little left."""
+
     name = "c4"
     rewrites = True
     libraries = ("numba",)
@@ -207,7 +213,7 @@ class C4(Step):
 
         def judge(documents: pa.Table) -> Outcome:
             texts, lines, sentences = clean(texts_of(documents), rules)
-            # Each kept line has a sentence, so only texts of few lines need a closer look.
+            # Each kept line counts as a sentence, so only texts with few lines need their sentences counted.
             few = below(sentences, self.min_sentences)
             sentences[few] += count_inner_sentences(texts.filter(few))
             drops = {f"{self.name}_{rule}": lines[rule] > 0 for rule in DROPS}
@@ -227,6 +233,8 @@ class C4(Step):
 
 
 class FineWebQuality(Step):
+    """FineWeb's own rules against pages that are lists, menus or repeated lines."""
+
     name = "fineweb_quality"
     libraries = ("numba",)
 
@@ -239,7 +247,8 @@ class FineWebQuality(Step):
     def load(self, files: Mapping[str, str]) -> Judge:
         from beam_tok.curation.kernels.quality import measure_layout
 
-        # With more words than this for each line end, a document is no list. At a limit of 0, one word decides.
+        # A document with more words than this for each line end is not a list. At a limit of 0, one word is enough to
+        # decide.
         limit = self.max_lines_per_word
         enough_words = 0.0 if limit == "off" or limit == 0 else min(1 / limit, 2.0**31)
 
@@ -259,6 +268,8 @@ class FineWebQuality(Step):
 
 
 class FineWeb(Section):
+    """The preset `fineweb`: the four steps that made FineWeb, in its order."""
+
     gopher_repetition: GopherRepetition = Field(default_factory=GopherRepetition)
     gopher_quality: GopherQuality = Field(default_factory=GopherQuality)
     c4: C4 = Field(default_factory=lambda: C4(terminal_mark=False))

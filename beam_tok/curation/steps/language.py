@@ -1,4 +1,4 @@
-"""The language filter, on Compact Language Detector 2."""
+"""The `filter.languages` step, which uses Compact Language Detector 2."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,13 +16,13 @@ from beam_tok.errors import ConfigError, import_extra, suggest
 
 CHARACTERS_LOOKED_AT = 10_000
 
-_ISO_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh"}  # where the detector has a code of its own
+_ISO_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh"}  # for the detector's codes that differ from ISO's
 _ALIASES = {"zh-cn": "zh", "zh-tw": "zh", "fil": "tl", "nynorsk": "nn"}
 # The detector's "no" is Bokmål alone, while ISO's also covers Nynorsk.
 _NORWEGIAN = {"no": {"no", "nn"}, "norwegian": {"no", "nn"}, "nb": {"no"}}
-# The detector refuses text with control characters or noncharacters.
+# The detector raises an error on text with control characters or noncharacters.
 _PLANE_ENDS = "".join(chr(plane << 16 | end) for plane in range(17) for end in (0xFFFE, 0xFFFF))
-_REFUSED = re.compile(rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
+_UNSUPPORTED = re.compile(rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
 
 
 class Language(Step):
@@ -35,7 +35,7 @@ class Language(Step):
     threshold: float
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
-        _Detector(self.languages, self.threshold)  # it refuses a language that it doesn't know
+        _Detector(self.languages, self.threshold)  # raises an error for an unknown language
         return {}
 
     def load(self, files: Mapping[str, str]) -> Judge:
@@ -60,7 +60,7 @@ def _heads(texts: pa.Array) -> list[str]:
 class _Detector:
     def __init__(self, languages: Sequence[str], threshold: float) -> None:
         self._detector = import_extra("pycld2", feature="filter.languages", extra=Language.extra)
-        # It has names for more languages than it detects.
+        # The library names more languages than it can detect.
         detected = [pair for pair in self._detector.LANGUAGES if pair[0] in self._detector.DETECTED_LANGUAGES]
         by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in detected}
         codes = by_name | {code.lower(): code for code in by_name.values()} | _ALIASES
@@ -75,7 +75,7 @@ class _Detector:
         self._percent = max(threshold * 100, 1)
 
     def rejects(self, texts: pa.Array) -> Mask:
-        """Mark the texts of which the wanted languages make up less than the threshold."""
+        """Mark the texts in which the wanted languages make up less than the threshold."""
         return np.array([self._wanted_percent(head) < self._percent for head in _heads(texts)], bool)
 
     def describe(self, text: pa.Array) -> str:
@@ -86,10 +86,11 @@ class _Detector:
     def _detect(self, text: str) -> Any:
         try:
             return self._detector.detect(text, isPlainText=True)[2]
-        except self._detector.error:  # few texts have such a character, and looking for one in each costs a seventh
-            return self._detector.detect(_REFUSED.sub(" ", text), isPlainText=True)[2]
+        # Such characters are rare, and searching every text for them would add a seventh to the time.
+        except self._detector.error:
+            return self._detector.detect(_UNSUPPORTED.sub(" ", text), isPlainText=True)[2]
 
     def _wanted_percent(self, text: str) -> int:
         found = self._detect(text)
         percent = sum(percent for _, code, percent, _ in found if _ISO_CODES.get(code, code) in self._wanted)
-        return percent + 1 if percent >= 95 else percent  # it rounds down, so a text of one language gives 99
+        return percent + 1 if percent >= 95 else percent  # the detector rounds down, so a text in one language gives 99

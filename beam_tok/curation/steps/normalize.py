@@ -1,4 +1,7 @@
-"""Opt-in changes to text. One scan finds the documents that may need any, and only those are rewritten."""
+"""The `normalize` step's opt-in changes to text.
+
+One scan finds the texts that may change, and only those are rewritten.
+"""
 
 import functools
 import re
@@ -17,16 +20,17 @@ from beam_tok.curation.step import Judge, Outcome, Step
 # What Python's str.isspace calls whitespace; RE2's \s is ASCII only.
 _SPACE = r"[\t-\r\x1c-\x20\x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}]"
 _CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x{9f}]"
-_STRIDE, _SAMPLES = 64, 6  # a run of marks is long if so many characters in a row, taken at this stride, are in it
+# A text may have a long run of combining marks if `_SAMPLES` characters in a row, taken at this stride, are marks.
+_STRIDE, _SAMPLES = 64, 6
 
 
 class _Rewrite(NamedTuple):
-    sign: str  # a pattern that stands in every text that it changes
+    trigger: str  # a pattern that matches in every text that this rewrite changes
     apply: Callable[[pa.Array], pa.Array]
 
 
 class Normalize(Step):
-    """Every chain of text has it, if only to drop the blank texts."""
+    """Applies the `normalize` settings. Every source of text has this step, because it also drops blank texts."""
 
     name = "normalize"
     may_repeat = True
@@ -54,34 +58,37 @@ def _rewritten(texts: pa.Array, found: pa.Array, rewrite: Callable[[pa.Array], p
     return texts if (after := rewrite(before)).equals(before) else pc.replace_with_mask(texts, found, after)
 
 
-def _replacing(pattern: str, by: str, sign: str) -> _Rewrite:
+def _replacing(pattern: str, by: str, trigger: str) -> _Rewrite:
     def replace(texts: pa.Array) -> pa.Array:
-        found = pc.match_substring_regex(texts, sign)
+        found = pc.match_substring_regex(texts, trigger)
         return _rewritten(texts, found, lambda own: pc.replace_substring_regex(own, pattern, by))
 
-    return _Rewrite(sign, replace)
+    return _Rewrite(trigger, replace)
 
 
 @functools.cache
 def _mark_runs(decomposed: Literal["NFD", "NFKD"]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Return a quick pattern for a sample of a text that may have a long run of marks, and the pattern of such runs."""
+    """Return two patterns: a fast one for a sample of a text's characters, and one for long runs of combining marks."""
     candidates = (c for c in map(chr, range(0x20000)) if unicodedata.combining(c) or unicodedata.decomposition(c))
     marks = "".join(c for c in candidates if all(map(unicodedata.combining, unicodedata.normalize(decomposed, c))))
-    # `re` tests the characters past U+FFFF range by range, so the quick pattern takes them all.
+    # `re` tests characters past U+FFFF one range at a time, so the fast pattern accepts that whole plane.
     basic = "".join(c for c in marks if c <= "\uffff")
     return re.compile(f"[{basic}\U00010000-\U0001ffff]{{{_SAMPLES}}}"), re.compile(f"[{marks}]{{8,}}")
 
 
 def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
-    """Normalize a text in linear time. Python puts marks in order by insertion, so long runs are sorted beforehand."""
+    """Normalize a text in linear time.
+
+    Python orders combining marks by insertion sort, which is quadratic, so long runs of them are sorted first.
+    """
     decomposed: Literal["NFD", "NFKD"] = "NFD" if form == "NFC" else "NFKD"
 
     def in_order(run: re.Match[str]) -> str:
         marks = "".join(unicodedata.normalize(decomposed, mark) for mark in run[0])
         return "".join(sorted(marks, key=unicodedata.combining))
 
-    sign, runs = _mark_runs(decomposed)
-    return unicodedata.normalize(form, runs.sub(in_order, text) if sign.search(text[::_STRIDE]) else text)
+    trigger, runs = _mark_runs(decomposed)
+    return unicodedata.normalize(form, runs.sub(in_order, text) if trigger.search(text[::_STRIDE]) else text)
 
 
 def _composing(form: Literal["NFC", "NFKC"]) -> _Rewrite:
@@ -113,7 +120,7 @@ def normalize_texts(texts: pa.Array, config: NormalizeConfig) -> pa.Array:
         return functools.reduce(lambda so_far, rewrite: rewrite.apply(so_far), rewrites, own)
 
     if len(rewrites) > 1:
-        result = _rewritten(texts, pc.match_substring_regex(texts, "|".join(r.sign for r in rewrites)), apply_all)
+        result = _rewritten(texts, pc.match_substring_regex(texts, "|".join(r.trigger for r in rewrites)), apply_all)
     else:
         result = apply_all(texts)
     return pc.utf8_trim_whitespace(result) if config.strip else result

@@ -1,4 +1,4 @@
-"""Masking e-mail addresses and public IP addresses."""
+"""The `pii` step, which masks e-mail addresses and public IP addresses."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self
@@ -41,7 +41,7 @@ class Pii(Step):
 
     @property
     def _stand_ins(self) -> dict[str, str]:
-        """In the order of masking: each kind can hold one of the next."""
+        """The replacement for each kind that is on, in masking order: each kind can contain the next one."""
         return {kind: getattr(self, f"{kind}_stand_in") for kind in ("email", "ipv6", "ipv4") if getattr(self, kind)}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:

@@ -1,4 +1,7 @@
-"""Conditions on a document's fields: the `where` step, `filter.where`, and the `when` setting of any document step."""
+"""Conditions on fields: the `where` step, `filter.where`, and the `when` setting of any document step.
+
+A missing value fails every condition.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -27,7 +30,7 @@ _COMPARISONS = {
 
 
 class Where(Step):
-    """Drops the documents that fail a condition, under the first one that they fail."""
+    """Drops the documents that fail a condition. Each is counted under the column of the first condition it fails."""
 
     name = "where"
     needs_text = False
@@ -50,6 +53,8 @@ class Where(Step):
 
 
 class FilterWhere(Where):
+    """The same step, under the name that it has when `filter.where` asks for it."""
+
     name = "filter.where"
 
 
@@ -82,10 +87,11 @@ def _failing(conditions: list[Condition], documents: pa.Table) -> Outcome:
 
 
 def only_when(conditions: list[Condition], judge: Judge) -> Judge:
-    """Return a judge that leaves alone the documents which fail a condition."""
+    """Wrap a judge so that it sees only the documents that pass all conditions. The others stay unchanged."""
 
     def judge_some(documents: pa.Table) -> Outcome:
-        # Saved dropped documents have no fields. Only a step that masks is given those, and it masks them all.
+        # Documents that were dropped earlier no longer have their fields. Only a masking step gets those, and it masks
+        # them all.
         known = [each for each in conditions if field_column(each.column, each.column_type) in documents.column_names]
         chosen = np.logical_and.reduce([np.ones(len(documents), bool), *(_passes(each, documents) for each in known)])
         if chosen.all():
@@ -98,7 +104,7 @@ def only_when(conditions: list[Condition], judge: Judge) -> Judge:
 
 
 def _among_all(outcome: Outcome, chosen: Mask, documents: pa.Table) -> Outcome:
-    """Turn the outcome for the chosen documents into one for all, in which the others stay as they are."""
+    """Expand an outcome for the chosen documents to one for all documents, in which the others are unchanged."""
     own_row = np.cumsum(chosen) - 1
 
     def placed(values: pa.Array, old: pa.Array) -> pa.Array:
