@@ -59,7 +59,7 @@ def execute(arguments: list[str], command: click.Command = commands, *, owns_pro
         print_error(without_secrets_of(arguments, str(error)))
         return error.exit_status
     except (click.Abort, KeyboardInterrupt):
-        jobs.print_how_to_go_on(arguments)
+        jobs.print_how_to_resume(arguments)
         return INTERRUPTED
     finally:
         logger.removeHandler(handler)

@@ -1,25 +1,30 @@
 """The commands that read a corpus: run, plan, preview and train-tokenizer."""
 
 import contextlib
+import itertools
 import logging
 import os
+import re
 import shlex
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError
-from beam_tok.runners.startup import import_beam_quickly
+from beam_tok.runners.startup import import_arrow_quickly, import_beam_quickly, importing_quickly
 from beam_tok.storage.secrets import hide_arguments, hide_secret, redact_urls
 
 if TYPE_CHECKING:
     from beam_tok.config import Config
+    from beam_tok.runners.pool import Processes
 
-OWNS_PROCESS = "owns_process"  # in Click's context: the command is all that this process is for
+OWNS_PROCESS = "owns_process"  # a key in Click's context, which says that this process runs nothing but the command
+_SMALL_INPUT = 2_000_000  # bytes, for which threads are the quicker workers on any machine
 
 _INPUT = click.option(
     "--input", "input", multiple=True, metavar="PATH", help="A file, folder, glob or URL. Repeatable."
@@ -31,7 +36,9 @@ _SET = click.option(
     metavar="KEY=VALUE",
     help="Any setting, such as pack.strategy=tight. Repeatable.",
 )
-_WORKERS = click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core.")
+_WORKERS = click.option(
+    "--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core, as memory allows."
+)
 
 
 def job_command(function: Callable[..., None]) -> click.Command:
@@ -54,7 +61,16 @@ def job_command(function: Callable[..., None]) -> click.Command:
 def checked_job(
     arguments: Sequence[str], flags: dict[str, Any], *, overwrite: bool, append: bool
 ) -> tuple["Config", list[str]]:
-    """Return the config, and Beam's options. A word is the config's path unless it is a Beam option's value."""
+    """Return the config and Beam's options, both checked."""
+    config, beam_args = _config_and_beam_args(arguments, flags, overwrite=overwrite, append=append)
+    _check_beam_args(beam_args)
+    return config, beam_args
+
+
+def _config_and_beam_args(
+    arguments: Sequence[str], flags: dict[str, Any], *, overwrite: bool, append: bool
+) -> tuple["Config", list[str]]:
+    """Load the config, without importing Beam. A word is the config's path unless it is a Beam option's value."""
     from beam_tok.config import load_config
 
     if overwrite and append:
@@ -68,13 +84,15 @@ def checked_job(
             f'Unexpected argument "{hide_secret(arguments[words[1]])}". Put --input before each path, and quote a glob.'
         )
     beam_args = [argument for n, argument in enumerate(arguments) if n not in words]
-    config = load_config(arguments[words[0]] if words else None, **flags)
+    return load_config(arguments[words[0]] if words else None, **flags), beam_args
+
+
+def _check_beam_args(beam_args: Sequence[str]) -> None:
     if beam_args:
         _import_beam(beam_args)
         from beam_tok.runners.options import parse_options
 
         parse_options(beam_args, [flag for parameter in run.params for flag in parameter.opts if flag[0] == "-"])
-    return config, beam_args
 
 
 def _import_beam(beam_args: Sequence[str]) -> None:
@@ -89,21 +107,20 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
     CONFIG is a YAML file; flags override it. Other options go to Beam, such as --runner=FlinkRunner.
     """
     started = time.monotonic()
-    config, beam_args = checked_job(arguments, flags, overwrite=overwrite, append=append)
+    config, beam_args = _config_and_beam_args(arguments, flags, overwrite=overwrite, append=append)
+    if not config.output:  # a misspelled --output is the likelier mistake, so it is reported first
+        _check_beam_args(beam_args)
     config.check_output()
-    from beam_tok.tokens.engines import loading_meanwhile
-
-    with loading_meanwhile(config.tokenizer):
+    with _load_and_fork(config, beam_args, workers) as forked:
+        _check_beam_args(beam_args)
         _import_beam(beam_args)
         from beam_tok.cli.progress import showing_progress
         from beam_tok.cli.summary import print_skipped, print_summary
-        from beam_tok.runners.forking import forker_if_safe
         from beam_tok.runners.launch import launch
 
-    may_fork = (click.get_current_context().obj or {}).get(OWNS_PROCESS) and _is_local(beam_args)
-    with forker_if_safe() if may_fork else contextlib.nullcontext() as forker, showing_progress() as report:
-        choices: dict[str, Any] = {"workers": workers, "overwrite": overwrite, "append": append, "forker": forker}
-        launched = launch(config, beam_args, report=report, announce=_print_page, **choices)
+        with showing_progress() as report:
+            choices: dict[str, Any] = {"workers": workers, "overwrite": overwrite, "append": append, "forked": forked}
+            launched = launch(config, beam_args, report=report, announce=_print_page, **choices)
     for source, skipped in launched.skipped.items():
         print_skipped(source, skipped, 3)
     if launched.manifest is None:
@@ -111,6 +128,48 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
         return
     print_summary(launched.manifest)
     print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")
+
+
+def _load_and_fork(
+    config: "Config", beam_args: Sequence[str], workers: int | None
+) -> AbstractContextManager["Processes | None"]:
+    """Load the tokenizer beside the slow imports, and fork a pool if the run may need one.
+
+    Planning starts threads, after which a fork is unsafe. So the pool gets as many processes as the run could use, and
+    is closed again if the plan shows that threads will do.
+    """
+    from beam_tok.cores import usable_cores, usable_memory, worker_memory
+    from beam_tok.tokens.engines import loading_meanwhile
+
+    spelled = " ".join(beam_args)
+    owns_process = (click.get_current_context().obj or {}).get(OWNS_PROCESS)
+    is_threads = workers == 1 or "multi_threading" in spelled or ("multi_proc" not in spelled and _is_small(config))
+    may_fork = owns_process and _is_local(beam_args) and not is_threads
+    with loading_meanwhile(config.tokenizer):
+        if not may_fork:
+            _import_beam(beam_args)
+            return contextlib.nullcontext()
+        import_arrow_quickly()
+        with importing_quickly():
+            import beam_tok.runners.stages  # noqa: F401 (the workers inherit it)
+            from beam_tok.runners.pool import forked_pool
+    return forked_pool(min(workers or usable_cores(), usable_memory() // worker_memory(0)))
+
+
+def _is_small(config: "Config") -> bool:
+    """Say whether the input is just a few small local files. Globs, URLs and datasets are taken to be large."""
+    size = 0
+    for source in config.sources:
+        if not source.path or not all(map(os.path.exists, source.path)):
+            return False
+        for path in source.path:
+            inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+            for file in itertools.chain([path], inside):
+                with contextlib.suppress(OSError):  # planning reports a broken link
+                    size += max(os.path.getsize(file), _SMALL_INPUT // 1000)  # so that the walk ends soon
+                if size > _SMALL_INPUT:
+                    return False
+    return True
 
 
 @job_command
@@ -155,10 +214,10 @@ def _print_page(address: str) -> None:
 
 def _is_local(arguments: Sequence[str]) -> bool:
     spelled = " ".join(arguments).lower()
-    return "--runner" not in spelled or any(f"--runner{gap}direct" in spelled for gap in "= ")
+    return "--runner" not in spelled or re.search("--runner[= ](direct|fnapi)", spelled) is not None
 
 
-def print_how_to_go_on(arguments: Sequence[str]) -> None:
+def print_how_to_resume(arguments: Sequence[str]) -> None:
     print_line("Interrupted.", err=True)
     if list(arguments[:1]) != ["run"]:
         return
@@ -166,7 +225,7 @@ def print_how_to_go_on(arguments: Sequence[str]) -> None:
         print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)
     words = ["beam-tok", *(word for word in hide_arguments(arguments) if word != "--overwrite")]
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-    print_line("Finished shards are kept. To go on, run:", err=True)
+    print_line("Finished shards are kept. To resume, run:", err=True)
     print_line(f"  {command}", err=True)
 
 

@@ -1,10 +1,9 @@
-"""The handle that travels in the job graph."""
+"""`Job`, the small handle to a stored plan that the launcher sends to every worker."""
 
 import contextlib
 import logging
 import os
 import tempfile
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -26,14 +25,7 @@ logger = logging.getLogger(__name__)
 class Local:
     """How a run on this machine is carried out. None of it changes the bytes."""
 
-    workers: int
     threads: int  # for each call to the tokenizer
-    folder: str  # where workers leave word for each other; it lasts as long as the run
-
-    @property
-    def stop_file(self) -> str:
-        """It appears when any worker fails, or the user interrupts."""
-        return os.path.join(self.folder, "stop")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +62,7 @@ class Job:
         return plan
 
     def read_manifest(self) -> Manifest:
-        """The manifest, once the pipeline has finished."""
+        """Return the manifest, once the pipeline has finished."""
         return read_manifest(self.workspace.folder)
 
     @property
@@ -87,17 +79,21 @@ class Job:
 
     @property
     def passes_path(self) -> str:
-        """It holds an empty file for each pass that this launch has begun."""
+        """The folder that holds an empty file for each pass that this launch has begun."""
         return self.workspace.path(f"scratch/passes/{self.launch}")
 
     def note_end(self) -> None:
-        """No worker is going on with this launch, so a different run may take an output that it left empty."""
+        """Record that this launch has no workers left, so that a different run may take an output that is empty."""
         with contextlib.suppress(RunError):
             self.workspace.note_end(self.launch)
 
     @contextlib.contextmanager
     def noting_failure(self, *, runs_here: bool) -> Iterator[None]:
-        """For the launcher. Ctrl-C doesn't stop a cluster, and gives up no survey or training."""
+        """Record the end of a launch that fails.
+
+        Ctrl-C is no such end on a cluster, whose job keeps running. Nor is it one while a corpus step is undecided,
+        because a different run must not discard that step's work.
+        """
         try:
             yield
         except BaseException as error:
@@ -110,31 +106,10 @@ class Job:
                 )
             raise
 
-    def check_not_stopped(self) -> None:
-        if self.local and (os.path.exists(self.local.stop_file) or not os.path.isdir(self.local.folder)):
-            raise Stopped
-
-    def report_failure(self, description: str) -> None:
-        """The local runner tells nobody of a failure until the other workers are done, which may take hours."""
-        if self.local:
-            with contextlib.suppress(OSError), open(self.local.stop_file, "x", encoding="utf-8") as stream:
-                stream.write(description)
-
-    @contextlib.contextmanager
-    def reporting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report_failure("".join(traceback.format_exception(error, chain=False)))
-            raise
-
 
 def spill_folder(output: Folder, run: str) -> Folder:
+    """Return a run's folder on this machine's disk: in a local output, or else in the temporary folder."""
     if is_local(output.url):
         return Folder(output.url_of(Workspace(output, run).path("scratch")), Storage(), output.guard)
     url = absolute(os.path.join(tempfile.gettempdir(), own_name(f"beam-tok-{run}")))
     return Folder(url, Storage(), output.guard, private_root=url)
-
-
-class Stopped(Exception):
-    """Another worker failed, or the user interrupted the run."""

@@ -50,7 +50,6 @@ def _read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
         if not reader.source.limit:  # its one unit has all files, and few of them are reached
             unit = noting_measures(unit, worker.workspace, reader.storage)
         for block in unit_blocks(worker.plan, reader, unit):
-            worker.job.check_not_stopped()
             worker.meter(during, {name: block.counts[unit.source, name] for name in ("documents_read", "bytes_read")})
             readings = log.take()
             store_readings(worker.workspace, made_from, readings)
@@ -63,7 +62,6 @@ def blocks_from(worker: Worker, unit: Unit, part: int, position: int, during: st
     """Yield a unit's blocks from this part on, each as far along its steps as the cache has it, up to `position`."""
     for checkpoint in reversed(checkpoints(worker, unit.source)):
         for block in cached_blocks(worker, unit, part, checkpoint) if checkpoint <= position else ():
-            worker.job.check_not_stopped()
             yield block
             if block.last:
                 return

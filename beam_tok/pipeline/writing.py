@@ -120,7 +120,6 @@ def publish(worker: Worker, receipt: Receipt, contents: Contents) -> None:
     A resumed run trusts a receipt only if its files are there with the digests that it gives.
     """
     folder, receipt_path = worker.folder, worker.workspace.receipt_path(receipt.key, receipt.made_from)
-    worker.job.check_not_stopped()
     for path in filter(folder.exists, contents):
         _check_ours(worker, path, contents[path], receipt_path)
     earlier = read_receipt(folder, receipt_path) if worker.job.resumes else None

@@ -23,6 +23,7 @@ from apache_beam.transforms.resources import CpuCountHint, MinRamHint, resource_
 
 import beam_tok
 from beam_tok.config.values import format_size
+from beam_tok.cores import worker_memory
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
 from beam_tok.pipeline.job import Job
@@ -169,8 +170,6 @@ def job_page(result: PipelineResult, options: PipelineOptions) -> str:
 
 
 _MACHINE_BYTES = 10**9  # for the system and Dataflow's own processes
-_BUNDLE_BYTES = 600 * 10**6
-_BUNDLE_BLOCKS = 16  # four of them for what is fetched and uploaded beside the work
 _FEWEST_CORES = 2  # of the machines with which Dataflow meets a hint
 # No common family has more than this for a core.
 _GIB_A_CORE = {"highcpu": 2, "standard": 4, "highmem": 8}
@@ -241,7 +240,7 @@ def _size_of(machine_type: str) -> Machine | None:
 
 
 def _needed(block_size: int, cores: int) -> int:
-    return _MACHINE_BYTES + cores * (_BUNDLE_BYTES + _BUNDLE_BLOCKS * block_size)
+    return _MACHINE_BYTES + cores * worker_memory(block_size)
 
 
 def _cores_for(memory: int) -> int:

@@ -1,4 +1,7 @@
-"""Building Beam's graph from passes. It knows four kinds of operation, and no step."""
+"""Building Beam's graph from passes, for a cluster or a user's own pipeline. `local.py` builds that of a local run.
+
+The graph knows the four kinds of lowered operation, and no step.
+"""
 
 import functools
 import itertools
@@ -25,13 +28,13 @@ NAMESPACE = "beam_tok"
 # Beam keeps one shared object alive for each process, so all steps of a job use one handle.
 _HANDLES: weakref.WeakKeyDictionary[Job, Shared] = weakref.WeakKeyDictionary()
 
-# Gives a worker its operations. It travels in the graph, in the place of the operations' own functions.
+# A recipe gives a worker its operations. The graph holds the recipe, so that their functions need not be pickled.
 Recipe = Callable[[Worker], Sequence[Operation]]
 
 
 class Machine(NamedTuple):
     memory: int  # bytes
-    cores: int  # 0 leaves them open
+    cores: int  # 0 lets the runner choose
 
     @property
     def hints(self) -> dict[str, str]:
@@ -99,7 +102,7 @@ class Operations(beam.PTransform):
 
     def _grouping(self, operation: Lowered, number: int) -> beam.PTransform:
         if isinstance(operation, Gather):
-            return _GatherAll(_Combine(self._job, self._recipe, number) if operation.combine else None)
+            return GatherAll(_Combine(self._job, self._recipe, number) if operation.combine else None)
         return beam.GroupByKey() if isinstance(operation, Group) else beam.Reshuffle()
 
 
@@ -124,31 +127,27 @@ class _OnWorker:
         self._handle = _HANDLES.setdefault(job, Shared())
 
     def _load(self) -> Any:
-        with self._job.reporting_failure():
-            self._worker = self._handle.acquire(lambda: Worker(self._job, _count, _observe))
-            return _lowered(self._worker, self._recipe)[self._number]
+        self._worker = self._handle.acquire(lambda: Worker(self._job, add_to_counters, add_to_distribution))
+        return _lowered(self._worker, self._recipe)[self._number]
 
 
 class _Map(_OnWorker, beam.DoFn):
     def start_bundle(self) -> None:
-        """Make the operation anew, and so forget what a failed bundle held back. The runner sends that again."""
+        """Make a new operation, to drop the elements that a failed bundle held back. The runner sends them again."""
         self._operation: Map = self._load()
 
     def process(self, element: Any) -> Iterator[Any]:
-        with self._job.reporting_failure():
-            self._job.check_not_stopped()
-            yield from self._operation.function(element)
+        yield from self._operation.function(element)
 
     def finish_bundle(self) -> Iterator[Any]:
-        with self._job.reporting_failure():
-            yield from map(GlobalWindows.windowed_value, self._operation.flush())
+        yield from map(GlobalWindows.windowed_value, self._operation.flush())
 
     def infer_output_type(self, input_type: Any) -> Any:
         return Any
 
 
 class _Combine(_OnWorker, beam.CombineFn):
-    """Its accumulator, and its result, is a list of one element or none."""
+    """Applies a reduction's `combine`. The accumulator and the result are lists of at most one element."""
 
     def setup(self) -> None:
         self._combine = self._load().combine
@@ -168,8 +167,10 @@ class _Combine(_OnWorker, beam.CombineFn):
         return accumulator
 
 
-class _GatherAll(beam.PTransform):
-    def __init__(self, combine: _Combine | None) -> None:
+class GatherAll(beam.PTransform):
+    """Make one element, an iterable, of all elements."""
+
+    def __init__(self, combine: _Combine | None = None) -> None:
         self._combine = combine
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
@@ -178,20 +179,20 @@ class _GatherAll(beam.PTransform):
         return keyed | "Gather" >> gather | beam.Values()
 
 
-def _count(prefix: str, numbers: Mapping[str, int]) -> None:
+def add_to_counters(prefix: str, numbers: Mapping[str, int]) -> None:
     """Add to the counters in the runner's own UI. Totals never come from them, since they drift under retries."""
     for name, number in numbers.items():
         Metrics.counter(NAMESPACE, f"{prefix}.{name}" if prefix else name).inc(int(number))
 
 
-def _observe(name: str, values: Iterable[int]) -> None:
+def add_to_distribution(name: str, values: Iterable[int]) -> None:
     distribution = Metrics.distribution(NAMESPACE, name)
     for value in values:
         distribution.update(value)
 
 
 class BlockCoder(beam.coders.Coder):
-    """Beam samples the size of elements even between fused steps, and by default encodes them to learn it.
+    """Encodes blocks, and gives their size without encoding them. Beam samples sizes even between fused steps.
 
     Other elements, such as the receipt of a finished block, may travel in a block's place.
     """

@@ -1,4 +1,4 @@
-"""From a config to a finished output, in one call."""
+"""Launching a job: `run` and `train_tokenizer` take a config to a finished output, on the runner that is chosen."""
 
 import logging
 import tempfile
@@ -21,12 +21,13 @@ from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.prepare import claim_output
+from beam_tok.pipeline.sizing import check_workers
 from beam_tok.runners import cluster, dataflow
 from beam_tok.runners.dataflow import hint_memory, pinning_libraries
-from beam_tok.runners.forking import Forker
 from beam_tok.runners.graph import run_passes
 from beam_tok.runners.local import run_locally
 from beam_tok.runners.options import parse_options, pipeline_options, runner_kind
+from beam_tok.runners.pool import Processes
 from beam_tok.runners.progress import Progress, reporting_progress
 from beam_tok.storage import absolute
 from beam_tok.tokens.lost_text import loss_warnings
@@ -44,7 +45,7 @@ class Launched:
     job: Job
     result: PipelineResult | None  # Beam's, which holds the counters. None if no pipeline had to run
     manifest: Manifest | None  # None if the job was only submitted
-    skipped: dict[str, list[tuple[str, str]]]  # each source's files that were passed over, and why
+    skipped: dict[str, list[tuple[str, str]]]  # each source's files that were skipped, and why
 
     @property
     def when_finished(self) -> str:
@@ -67,7 +68,7 @@ def run(
     wait: bool = True,
     **flags: Any,
 ) -> Manifest | None:
-    """Run a job, or go on with one that was stopped, and return its manifest.
+    """Run a job, or resume one that was stopped, and return its manifest.
 
     `config` and `flags` (`input`, `output`, `tokenizer`, `seq_len`, `overrides`) are those of `load_config`.
     `beam_args` are Beam's own options. The result is None only where those merely submit or save the job, or
@@ -89,13 +90,14 @@ def launch(
     report: Report | None = None,
     announce: Announce | None = None,
     wait: bool = True,
-    forker: Forker | None = None,
+    forked: Processes | None = None,
 ) -> Launched:
-    """Every check comes before the first write.
+    """Plan a job, claim its output and run it. Every check comes before the first write.
 
     On Dataflow, `announce` is given the address of the job's page, and without `wait` the call returns right then.
+    `forked` is a pool of processes that the command has started early, for a local run.
     """
-    _check_workers(workers)
+    check_workers(workers)
     config.check_output()
     options = parse_options(beam_args)
     if not overwrite and (older := finished_by_older_release(config)):
@@ -105,7 +107,7 @@ def launch(
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
         with job.noting_failure(runs_here=True), reporting_progress(job, report):
-            result = run_locally(job, options, workers, forker)
+            result = run_locally(job, options, workers, forked)
         return _launched(draft, job, result, is_finished=True)
 
     if dataflow.is_dry_run(options) and (overwrite or append):
@@ -149,7 +151,7 @@ def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Re
     with reporting_progress(job, report if is_running else None):
         cluster.wait_for(result)
     if is_running:
-        result.metrics()  # Beam keeps them, and later the job server is gone
+        result.metrics()  # Beam caches the counters, which can't be fetched once the job server has stopped
     return _launched(draft, job, result, is_finished=is_running)
 
 
@@ -164,11 +166,6 @@ def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bo
     if manifest and manifest.tokenizer and held_out and "validation" not in manifest.splits:
         logger.warning(f"No document fell into the validation split. Raise validation.fraction above {held_out:g}.")
     return Launched(job, result, manifest, {name: found.skipped for name, found in draft.found.items()})
-
-
-def _check_workers(workers: int | None) -> None:
-    if workers is not None and workers < 1:
-        raise ConfigError(f"--workers is {workers}; set it to 1 or more.")
 
 
 def _warn(warnings: Iterable[str]) -> None:
@@ -190,7 +187,7 @@ def train_tokenizer(
 
     `to` defaults to the config's `tokenizer.path`. A model that is already there is kept unless `overwrite`.
     """
-    _check_workers(workers)
+    check_workers(workers)
     given = load_config(config, **flags)
     own_path = given.tokenizer.path if (given.tokenizer.path or "").endswith(".model") else None
     path = absolute(str(to or own_path or "tokenizer.model"))

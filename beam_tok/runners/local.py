@@ -1,167 +1,193 @@
-"""Running on this machine, with Beam's FnApiRunner. The DirectRunner proper would download Prism first."""
+"""Running on this machine: Beam schedules, and a pool computes.
+
+Beam's FnApiRunner runs the graph with one worker inside the launcher, so it starts no server. (The DirectRunner proper
+would first download Prism.) That worker does the groupings, and hands the elements of each stage (`stages.py`) to a
+pool of threads or processes (`pool.py`).
+"""
 
 import contextlib
+import itertools
 import logging
-import os
-import shlex
-import subprocess
-import sys
-import tempfile
-import threading
-import time
-import traceback
-from collections.abc import Iterator
-from concurrent.futures import Future, wait
-from dataclasses import replace
-from pathlib import Path
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
 from apache_beam.runners.runner import PipelineResult
+from apache_beam.transforms.window import GlobalWindows
 
-from beam_tok.cores import usable_cores
-from beam_tok.errors import RunError
+from beam_tok.corpus.operations import Gather, Group, Lowered, Map
+from beam_tok.errors import BeamTokError
 from beam_tok.pipeline.job import Job, Local
-from beam_tok.pipeline.passes import passes
 from beam_tok.pipeline.plan.model import Plan
+from beam_tok.pipeline.sizing import choose_workers, prefers_processes
 from beam_tok.pipeline.warm import warm
-from beam_tok.runners import beam_internals
-from beam_tok.runners.failures import MEMORY_ADVICE, error_from
-from beam_tok.runners.forking import Forker
-from beam_tok.runners.graph import run_passes
-from beam_tok.runners.relay import Receiver
-from beam_tok.tokens.engines import has_compiled_tokenizers
+from beam_tok.pipeline.worker import Worker
+from beam_tok.runners.graph import GatherAll, add_to_counters, add_to_distribution
+from beam_tok.runners.options import local_workers
+from beam_tok.runners.pool import Pool, Processes, Threads
+from beam_tok.runners.stages import Failure, Result, Stage, StageRunner, log_once, lowered_passes
 
 logger = logging.getLogger(__name__)
 
-# The share of a worker's time that holds the GIL, rounded up from the measurements in docs/performance.md.
-_GIL_SHARE = 0.2
-_GIL_SHARE_OF_PYTHON_WORK = 0.5
-_BYTES_A_SECOND = 40e6  # of one worker
-_PARTS_FOR_PROCESSES = 30_000_000  # bytes of conversations and prompts, whose work holds the GIL throughout
-_PROCESS_START_SECONDS = 2
-_FORK_SECONDS = 0.3
-_POLL_SECONDS = 0.1
-_OPEN_FILES, _OPEN_FILES_FOR_A_PROCESS = 128, 8
-_REPORT_SECONDS = 0.5  # Beam can see a broken connection before the news of its worker's death comes
-_KILLED = ("-9", "137")
+_TASKS_FOR_A_WORKER = 2  # one at work and one in the queue, so that no worker waits for the launcher
 
 
-def prefers_processes(plan: Plan, workers: int, *, forks: bool = False) -> bool:
-    """Whether threads would lose more time waiting for the GIL than processes take to start."""
-    if (
-        any(step.libraries for step in plan.deciding.values()) and workers <= 2
-    ):  # its work leaves the GIL free, and each process would load numba
-        return False
-    if sum(plan.sources[each.name].size for each in plan.config.sources if each.has_parts) > _PARTS_FOR_PROCESSES:
-        return workers > 1
-    is_slow_library = (
-        plan.tokenizer is not None and plan.tokenizer.engine == "tokenizers" and not has_compiled_tokenizers()
-    )
-    is_python_work = is_slow_library or plan.has_short_records or any(step.holds_gil for step in plan.all_steps)
-    is_python_work = is_python_work or any(source.has_segments for source in plan.config.sources)
-    share, rate = (_GIL_SHARE_OF_PYTHON_WORK, _BYTES_A_SECOND / 3) if is_python_work else (_GIL_SHARE, _BYTES_A_SECOND)
-    # A thread waits while another holds the GIL, and they start to queue well before it is held all the time.
-    waiting = plan.size / rate * max(share * (workers - 1) / workers**2, min(1.5 * share, 1) - 1 / workers)
-    loads_numba = any("numba" in step.libraries for step in plan.all_steps)
-    return waiting > (_FORK_SECONDS if forks and not loads_numba else _PROCESS_START_SECONDS)
+@dataclass
+class _Run:
+    pool: Pool
+    warnings_given: set[str] = field(default_factory=set)
+    error: BeamTokError | None = None  # as it was raised, since Beam adds its own words to an error
+
+
+# Beam pickles each DoFn, even for a worker in this process. A pool can't be pickled, so the DoFn holds a key to it.
+_RUNS: dict[str, _Run] = {}
 
 
 def run_locally(
-    job: Job, options: PipelineOptions, workers: int | None, forker: Forker | None = None
+    job: Job, options: PipelineOptions, workers: int | None, forked: Processes | None = None
 ) -> PipelineResult:
+    """Run a job's passes. `forked` is a pool that was started early, which is used if the job needs processes."""
     plan, direct = job.read_plan(), options.view_as(DirectOptions)
-    # Beam's defaults, one worker and in_memory, leave the choice to us.
-    cores = workers or (direct.direct_num_workers if direct.direct_num_workers > 1 else usable_cores())
-    lanes = cores if plan.regroups else min(cores, plan.units)
+    chosen = choose_workers(plan, local_workers(options, workers))
+    for warning in chosen.warnings:
+        logger.warning(warning)
     mode = direct.direct_running_mode
-    is_better = mode == "in_memory" and prefers_processes(plan, lanes, forks=forker is not None)
-    in_processes = (is_better or mode == "multi_processing") and _may_open_files_for(lanes)
-    if in_processes:  # or each would compile the same kernels, and out of the user's sight
-        warm(plan.all_steps)
-    elif forker:
-        forker.close()
-    beam_internals.in_memory_threads(direct, lanes)
+    direct.direct_num_workers, direct.direct_running_mode = 1, "in_memory"
     options.view_as(StandardOptions).runner = None
-    with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as folder:
-        local = Local(lanes, max(1, cores // min(lanes, plan.units)), folder)
-        job = replace(job, local=local)
-        job.clear_exchanges()  # those of a launch that was stopped
-        runner = beam_internals.runner_of_processes(_worker_command(local, forker)) if in_processes else "FnApiRunner"
-        pipeline = beam.Pipeline(runner, options)
-        run_passes(pipeline, job, passes)
-        with _watching_processes(job), beam_internals.listening_on_loopback():
-            return _run_until_stopped(pipeline, job, local)
+    job = replace(job, local=Local(chosen.threads))
+    job.clear_exchanges()  # a launch that was stopped may have left some
+    key, pipeline = uuid.uuid4().hex, beam.Pipeline("FnApiRunner", options)
+    processes = _processes_for(plan, chosen.number, mode, forked)
+    with processes or Threads(chosen.number) as pool:
+        elements = pipeline | "Start" >> beam.Impulse()
+        for number, (name, operations) in enumerate(lowered_passes(Worker(job))):
+            elements = elements | name >> _Pass(key, number, operations)
+        if isinstance(pool, Threads):
+            pool.share(StageRunner(job, pool.closed))
+        elif processes:
+            processes.begin(chosen.number, StageRunner.in_process, job)
+        result = _run(pipeline, key, _Run(pool))
+        if processes:
+            processes.finish()
+        return result
 
 
-def _may_open_files_for(processes: int) -> bool:
-    """Short of descriptors, Beam would wait for its workers forever."""
-    needed = _OPEN_FILES + _OPEN_FILES_FOR_A_PROCESS * processes
-    if sys.platform == "win32":
-        return True
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+def _processes_for(plan: Plan, workers: int, mode: str, forked: Processes | None) -> Processes | None:
+    """Return a pool of at least this many processes, or None if the workers are to be threads."""
+    fitting = forked if forked and forked.size >= workers else None
+    is_wanted = mode == "multi_processing" or (
+        mode == "in_memory" and prefers_processes(plan, workers, forks=fitting is not None)
+    )
+    # A step that is defined in the user's script or notebook exists only in this process.
+    is_wanted = is_wanted and not any(step.title.startswith("__main__") for step in plan.all_steps)
+    if forked and not (is_wanted and fitting):
+        forked.close()
+    if not is_wanted:
+        return None
+    warm(plan.all_steps)  # otherwise each process would compile the same kernels, out of the user's sight
     try:
-        if 0 <= soft < needed:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-    except (ValueError, OSError):
-        logger.warning(f"The workers are threads, which is slower. For processes, raise `ulimit -n` to {needed}.")
-        return False
-    return True
+        return fitting or Processes(workers)
+    except OSError as error:
+        logger.warning(f"The workers are threads, which is slower, because processes can't be started: {error}.")
+        return None
 
 
-def _worker_command(local: Local, forker: Forker | None) -> str:
-    program = forker.command if forker else [sys.executable, "-m", "beam_tok.runners.worker"]
-    words = [*program, str(os.getpid()), local.stop_file]
-    return subprocess.list2cmdline(words) if os.name == "nt" else f"exec {shlex.join(words)}"
-
-
-@contextlib.contextmanager
-def _watching_processes(job: Job) -> Iterator[None]:
-    previous = threading.excepthook
-
-    def hook(failure: threading.ExceptHookArgs) -> None:
-        if code := beam_internals.dead_workers_status(failure.exc_value):
-            cause = f"A worker process ended with status {code}. Try --direct_running_mode=multi_threading."
-            if code in _KILLED:
-                cause = f"A worker process was killed (status {code}), most likely for lack of memory. {MEMORY_ADVICE}"
-            job.report_failure(f"{RunError.__module__}.RunError: {cause}")
-        elif not type(failure.exc_value).__module__.startswith("grpc"):  # a dead worker's broken connections
-            previous(failure)
-
-    threading.excepthook = hook
+def _run(pipeline: beam.Pipeline, key: str, run: _Run) -> PipelineResult:
+    _RUNS[key] = run
     try:
-        yield
+        return pipeline.run()
+    except Exception:
+        if run.error:
+            raise run.error from None
+        raise
     finally:
-        threading.excepthook = previous
+        del _RUNS[key]
 
 
-def _run_until_stopped(pipeline: beam.Pipeline, job: Job, local: Local) -> PipelineResult:
-    """Beam runs in a thread of its own, so that a failure or Ctrl-C never has to wait for it."""
-    result: Future[PipelineResult] = Future()
-    stop_file, relayed = Path(local.stop_file), Receiver(local.folder)
+class _Pass(beam.PTransform):
+    """A pass, as stages and the groupings between them. A Spread only ends a stage: the pool spreads all elements."""
 
-    def run() -> None:
+    def __init__(self, run_key: str, number: int, operations: list[Lowered]) -> None:
+        self._run_key, self._number, self._operations = run_key, number, operations
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        operations, start = self._operations, 0
+        prepare: Callable[[Any], Any] | None = None
+        for is_stage, run in itertools.groupby(operations, lambda operation: isinstance(operation, Map)):
+            own = list(run)
+            stop = start + len(own)
+            if is_stage:
+                do = beam.ParDo(_HandToPool(self._run_key, Stage(self._number, start, stop), prepare))
+                is_grouped = stop < len(operations) and isinstance(operations[stop], Group)
+                name = "+".join(operation.name for operation in own)
+                elements = elements | name >> do.with_output_types(tuple[int, bytes] if is_grouped else Any)
+            elif isinstance(own[-1], Group):
+                elements, prepare = elements | own[-1].name >> beam.GroupByKey(), _listed_group
+            elif isinstance(own[-1], Gather):
+                elements, prepare = elements | own[-1].name >> GatherAll(), list
+            else:
+                prepare = None
+            start = stop
+        return elements
+
+
+def _listed_group(group: tuple[int, Any]) -> tuple[int, list[bytes]]:
+    return group[0], list(group[1])
+
+
+class _HandToPool(beam.DoFn):
+    """Has the pool take each element through a stage, and yields the results in the order in which they come.
+
+    `prepare` reads the iterable in a grouping's element, which may not be readable outside Beam's worker.
+    """
+
+    def __init__(self, run_key: str, stage: Stage, prepare: Callable[[Any], Any] | None) -> None:
+        self._run_key, self._stage, self._prepare = run_key, stage, prepare
+
+    def start_bundle(self) -> None:
+        self._run = _RUNS[self._run_key]
+        self._pending: set[Future[Result]] = set()
+
+    def process(self, element: Any) -> Iterator[Any]:
+        with self._keeping_error():
+            pool, element = self._run.pool, self._prepare(element) if self._prepare else element
+            self._pending.add(pool.submit(StageRunner.process, self._stage, element))
+            yield from self._collect(until=_TASKS_FOR_A_WORKER * pool.size - 1)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        with self._keeping_error():
+            self._pending.update(self._run.pool.submit_to_each(StageRunner.flush, self._stage))
+            yield from map(GlobalWindows.windowed_value, self._collect(until=0))
+
+    def _collect(self, until: int) -> Iterator[Any]:
+        """Yield the elements of finished tasks, until no more than this many tasks are pending."""
+        while len(self._pending) > until:
+            for future in self._run.pool.wait(self._pending):
+                self._pending.remove(future)
+                result = future.result()
+                log_once(result.logged, self._run.warnings_given)
+                for (prefix, name), number in result.counts.items():
+                    add_to_counters(prefix, {name: number})
+                for name, arrays in result.observed.items():
+                    for values in arrays:
+                        add_to_distribution(name, values.tolist())
+                yield from result.elements
+
+    @contextlib.contextmanager
+    def _keeping_error(self) -> Iterator[None]:
         try:
-            result.set_result(pipeline.run())
-        except BaseException as error:
-            result.set_exception(error)
+            yield
+        except Failure as failure:
+            log_once(failure.logged, self._run.warnings_given)
+            self._run.error = failure.error()
+            raise self._run.error from None
+        except BeamTokError as error:  # a worker process has died
+            self._run.error = error
+            raise
 
-    threading.Thread(target=run, name="beam", daemon=True).start()
-    try:
-        while not result.done() and not stop_file.exists():
-            wait([result], _POLL_SECONDS)
-            relayed.give_new_warnings()
-    finally:
-        if not result.done():
-            job.report_failure("interrupted")
-            wait([result], 1)  # workers stop at their next step
-    relayed.give_new_warnings()
-    if result.done() and result.exception() is None:
-        return result.result()
-    if not stop_file.exists():
-        time.sleep(_REPORT_SECONDS)
-    reported = stop_file.read_text(encoding="utf-8") if stop_file.exists() else ""
-    # A full disk leaves no report, and then the runner's own error has to do.
-    raise error_from(reported or "".join(traceback.format_exception(result.exception()))) from None
+    def infer_output_type(self, input_type: Any) -> Any:
+        return Any

@@ -1,4 +1,4 @@
-"""Beam's own options: checked, and completed with our defaults."""
+"""Checking Beam's own options, and completing them with our defaults."""
 
 import argparse
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 
 from beam_tok.cores import usable_cores
 from beam_tok.errors import ConfigError, suggest
-from beam_tok.runners.beam_internals import flags_of
+from beam_tok.runners.beam_internals import flags_of, in_memory_threads
 from beam_tok.runners.dataflow import complete_options
 from beam_tok.runners.flink import flink_flags
 from beam_tok.storage.secrets import hide_secret, without_secrets_of
@@ -49,8 +49,8 @@ _JAVA_FLAGS = [
 ]
 
 
-class ViewsKept(PipelineOptions):
-    """Beam asks for a view several times for each step of a graph, and would build an argument parser for each."""
+class CachedViews(PipelineOptions):
+    """Options that cache their views. Beam asks for several at each transform, and would build a parser for each."""
 
     def view_as(self, cls: Any) -> Any:
         views = self.__dict__.setdefault("_views", {})
@@ -68,7 +68,7 @@ def runner_kind(options: PipelineOptions) -> Kind:
 
 
 def _beam_parser() -> argparse.ArgumentParser:
-    """Beam hands its parser to whoever would add arguments."""
+    """Return Beam's argument parser, which Beam only passes to a callback for extra arguments."""
     parsers: list[argparse.ArgumentParser] = []
     PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)
     parsers[0].exit_on_error = False
@@ -80,16 +80,16 @@ def beam_flags() -> list[str]:
 
 
 def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> PipelineOptions:
-    """Beam drops an unknown flag silently; here it is an error that names the nearest one."""
+    """Parse Beam's options. Beam ignores an unknown flag, but here it is an error that names the nearest known one."""
     if not arguments:
-        return ViewsKept([])
+        return CachedViews([])
     parser = _beam_parser()
     try:
         _, unknown = parser.parse_known_args(list(arguments))
     except argparse.ArgumentError as error:
         error.message = hide_secret(without_secrets_of(arguments, error.message))
         raise ConfigError(f"{error}. See Beam's pipeline options.") from None
-    options = ViewsKept(list(arguments))
+    options = CachedViews(list(arguments))
     java_flags = [f"--{name}" for name in _JAVA_FLAGS] if runner_kind(options) in ("flink", "other") else []
     for before, argument in zip(["", *unknown], unknown, strict=False):
         flag = argument.partition("=")[0]
@@ -105,10 +105,17 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
     return options
 
 
-def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = None) -> PipelineOptions:
-    """Beam options for a pipeline of your own, with the defaults of `beam-tok run`.
+def local_workers(options: PipelineOptions, workers: int | None) -> int | None:
+    """Return the number of local workers that the user asks for, with our option or with Beam's, if any."""
+    beams: int = options.view_as(DirectOptions).direct_num_workers
+    return workers or (beams if beams > 1 else None)  # Beam's default is 1
 
-    Locally that is a thread for each core, and a runner that downloads nothing.
+
+def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = None) -> PipelineOptions:
+    """Return Beam options for a pipeline of your own, with the defaults of `beam-tok run`.
+
+    Locally that is a thread for each core, and a runner that downloads nothing and opens no port. Only with
+    --direct_running_mode=multi_processing does Beam start processes of its own, and servers for them.
     """
     options = parse_options(arguments)
     kind = runner_kind(options)
@@ -124,5 +131,6 @@ def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = Non
         options.view_as(StandardOptions).runner = "FnApiRunner"
         direct, given = options.view_as(DirectOptions), options.get_all_options(drop_default=True)
         direct.direct_num_workers = workers or given.get("direct_num_workers") or usable_cores()
-        direct.direct_running_mode = given.get("direct_running_mode", "multi_threading")
+        if direct.direct_running_mode != "multi_processing":  # Beam's multi_threading would start servers too
+            in_memory_threads(direct, direct.direct_num_workers)
     return options

@@ -116,7 +116,7 @@ def test_the_command_to_go_on_with_hides_secrets_and_nothing_else(monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("beam_tok.cli.jobs.checked_job", interrupt)
+    monkeypatch.setattr("beam_tok.config.load_config", interrupt)
     plain = "--input data/key=1 --output token --tokenizer gpt2 --set mix.tokens=1B --set tokenizer.max_tokens=9"
     secret = [
         *("--s3_secret_access_key", "SEKRET", "--s3_access_key_id=SEKRET", "--s3_session_token", "SEKRET"),

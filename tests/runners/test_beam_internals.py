@@ -14,8 +14,6 @@ import grpc
 import pytest
 from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions
 from apache_beam.runners.portability import stager
-from apache_beam.runners.portability.local_job_service import SubprocessSdkWorker
-from apache_beam.runners.worker import statesampler
 from apache_beam.utils import subprocess_server
 
 from beam_tok import RunError
@@ -35,7 +33,6 @@ PUBLIC_MODULES = {
     "apache_beam.utils.windowed_value",  # what finish_bundle must yield
 }
 MEETING = threading.Barrier(2)
-SAMPLING_PERIODS = []
 
 
 def imports_in(nodes):
@@ -60,10 +57,6 @@ def test_the_parser_lists_every_spelling_of_a_flag():
     assert {"--machine_type", "--worker_machine_type", "--flink_master"} <= set(beam_flags())
 
 
-def note_sampling_period(element):
-    SAMPLING_PERIODS.append(statesampler.get_current_tracker().sampling_period_ms)
-
-
 def meet(element):
     MEETING.wait(timeout=60)
 
@@ -80,67 +73,6 @@ def test_a_steps_error_ends_in_the_note():
     with pytest.raises(ZeroDivisionError) as caught, beam.Pipeline("FnApiRunner", PipelineOptions([])) as pipeline:
         pipeline | beam.Impulse() | beam.Map(lambda element: 1 / len(element))
     assert f"by zero{beam_internals.STEP_NOTE}" in str(caught.value)
-
-
-def test_a_worker_process_is_started_with_our_command(monkeypatch):
-    def note(worker, command, *arguments):
-        raise InterruptedError(command)
-
-    monkeypatch.setattr(SubprocessSdkWorker, "__init__", note)
-    monkeypatch.setattr(grpc, "server", lambda *arguments, **options: mock.MagicMock())  # it would listen everywhere
-    pipeline = beam.Pipeline(beam_internals.runner_of_processes("our command"), PipelineOptions([]))
-    pipeline | beam.Impulse() | beam.Map(len)
-    with pytest.raises(InterruptedError, match="our command"):
-        pipeline.run()
-
-
-def test_the_servers_for_worker_processes_are_given_loopback(monkeypatch):
-    addresses = []
-
-    def stop(*arguments, **options):
-        raise InterruptedError
-
-    def server(*arguments, **options):
-        return mock.MagicMock(add_insecure_port=lambda address: addresses.append(address) or 1)
-
-    monkeypatch.setattr(grpc, "server", server)
-    provision = mock.Mock(**{"provision_info.pipeline_options": PipelineOptions([]).to_runner_api()})
-    monkeypatch.setattr(SubprocessSdkWorker, "__init__", stop)
-    pipeline = beam.Pipeline(beam_internals.runner_of_processes("exit 0"), PipelineOptions([]))
-    pipeline | beam.Impulse() | beam.Map(len)
-    with beam_internals.listening_on_loopback():
-        with pytest.raises(InterruptedError):
-            pipeline.run()
-        monkeypatch.undo()
-        monkeypatch.setattr(grpc, "server", server)
-        SubprocessSdkWorker(b"exit 0", "localhost:1", provision).run()
-    assert addresses == ["localhost:0"] * 5
-
-
-def test_the_sampler_that_a_bundle_waits_for_takes_our_period(monkeypatch):
-    monkeypatch.setattr(statesampler.StateSampler, "__init__", statesampler.StateSampler.__init__)  # to be restored
-    beam_internals.end_bundles_promptly()
-    with beam.Pipeline("FnApiRunner", PipelineOptions([])) as pipeline:
-        pipeline | beam.Impulse() | beam.Map(note_sampling_period)
-    assert SAMPLING_PERIODS == [20]
-
-
-def test_a_worker_process_has_its_entry_point(monkeypatch):
-    from apache_beam.runners.worker import sdk_worker_main
-
-    harness = mock.create_autospec(sdk_worker_main.main)
-    monkeypatch.setattr(sdk_worker_main, "main", harness)
-    beam_internals.serve_as_worker()
-    harness.assert_called_once()
-
-
-def test_a_dead_workers_status_is_read_from_beams_error(monkeypatch):
-    monkeypatch.setattr(grpc, "server", lambda *arguments, **options: mock.MagicMock())
-    provision = mock.Mock(**{"provision_info.pipeline_options": PipelineOptions([]).to_runner_api()})
-    with pytest.raises(RuntimeError) as caught:
-        SubprocessSdkWorker(b"exit 137", "localhost:1", provision).run()
-    assert beam_internals.dead_workers_status(caught.value) == "137"
-    assert beam_internals.dead_workers_status(RuntimeError("Something else")) is None
 
 
 def test_beams_validator_judges_names_and_folders():

@@ -54,8 +54,9 @@ def test_options_of_beams_java_side_are_kept(flags):
 
 
 def test_a_local_pipeline_gets_threads_and_a_runner_that_downloads_nothing():
-    expected = {"runner": "FnApiRunner", "direct_num_workers": 3, "direct_running_mode": "multi_threading"}
+    expected = {"runner": "FnApiRunner", "direct_num_workers": 3}  # the default mode, in_memory, opens no port
     assert given("--runner=DirectRunner", workers=3) == expected
+    assert given("--direct_running_mode=multi_threading", workers=3) == expected
     assert given("--direct_running_mode=multi_processing")["direct_running_mode"] == "multi_processing"
 
 

@@ -4,8 +4,8 @@ import errno
 import os
 import shlex
 import signal
-import socket
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,6 @@ from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.worker import Worker
 from beam_tok.pipeline.writing import write_block
-from beam_tok.runners.local import prefers_processes
 from beam_tok.storage import files as atomic
 from tests.sources.reading import put
 from tests.support import COMMAND, GPT2_EOS, Output, make_texts, tokenizer_folder, write_jsonl
@@ -38,6 +37,29 @@ def wait(document):
 """
 PROCESSES = "--direct_running_mode=multi_processing"
 THREADS = "--direct_running_mode=multi_threading"
+# A script without an `if __name__ == "__main__"` guard. Its workers start afresh.
+SCRIPT = """
+import os, sys, beam_tok
+os.fork = None
+print("The script began.", file=sys.stderr)
+try:
+    beam_tok.run("job.yaml", workers=2, beam_args=sys.argv[1:])
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+OWN_PIPELINE = """
+import apache_beam as beam, beam_tok
+job = beam_tok.prepare("job.yaml")
+with beam.Pipeline(options=beam_tok.pipeline_options(workers=2)) as blocks:
+    for step in (beam_tok.ReadDocuments, beam_tok.Normalize, beam_tok.Pack, beam_tok.WriteShards):
+        blocks = blocks | step(job)
+"""
+PROGRAMS = {
+    "command": (*COMMAND, "run", "job.yaml", "--workers", "2"),
+    "script": (sys.executable, "script.py"),
+    "own pipeline": (sys.executable, "-c", OWN_PIPELINE),
+    "training": (*COMMAND, "train-tokenizer", "job.yaml", "--workers=2", "--to=new.model", "--vocab-size=400"),
+}
 
 
 @pytest.fixture
@@ -45,6 +67,7 @@ def job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "gate.py").write_text(GATE)
+    (tmp_path / "script.py").write_text(SCRIPT)
     write_jsonl(tmp_path / "a.jsonl", [f"{text} <|endoftext|> end" for text in make_texts(400)])
 
     def configure(**settings):
@@ -66,9 +89,9 @@ def start(tmp_path):
     """Starts the real command in a process group of its own, and waits until a path appears."""
     started = []
 
-    def start_and_wait(*arguments, until, hold="a-200"):
+    def start_and_wait(*arguments, until, hold="a-200", program="command"):
         (tmp_path / "hold").write_text(hold)
-        command = [*COMMAND, "run", "job.yaml", "--workers", "2", *arguments]
+        command = [*PROGRAMS[program], *arguments]
         started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True))
         deadline = time.monotonic() + 120
         while not list(tmp_path.glob(until)):
@@ -83,7 +106,7 @@ def start(tmp_path):
         process.communicate()
 
 
-def assert_goes_on_to(clean, tmp_path):
+def assert_resumes_to(clean, tmp_path):
     output = Output(tmp_path / "out")
     assert not (output.path / "manifest.json").exists()
     assert output.digests().items() <= clean.items()
@@ -101,7 +124,7 @@ def test_sigkill_of_the_whole_run(job, start, tmp_path, moment):
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     receipts = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/.beam_tok/*/receipts/*/*")}
-    assert_goes_on_to(clean, tmp_path)
+    assert_resumes_to(clean, tmp_path)
     assert {path: path.stat().st_mtime_ns for path in receipts} == receipts
 
 
@@ -110,10 +133,10 @@ def test_sigkill_in_the_survey_of_a_shuffle(job, start, tmp_path):
     process = start(until="held")
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    assert_goes_on_to(clean, tmp_path)
+    assert_resumes_to(clean, tmp_path)
 
 
-def test_ctrl_c_prints_the_command_to_go_on(job, start, tmp_path):
+def test_ctrl_c_prints_the_command_to_resume(job, start, tmp_path):
     clean = job()
     process = start("--overwrite", "--set", "seed= 0", until="held")
     os.killpg(process.pid, signal.SIGINT)
@@ -121,50 +144,81 @@ def test_ctrl_c_prints_the_command_to_go_on(job, start, tmp_path):
     assert process.returncode == 130
     assert "Traceback" not in errors
     assert shlex.split(errors.splitlines()[-1]) == ["beam-tok", "run", "job.yaml", "--workers", "2", "--set", "seed= 0"]
-    assert_goes_on_to(clean, tmp_path)
+    assert_resumes_to(clean, tmp_path)
 
 
 def assert_all_end(processes):
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(processes, timeout=3)[1])
 
 
-@pytest.mark.parametrize("victim", ["worker", "forker", "stand-in"])
-def test_a_killed_process_is_an_error_and_no_other_stays(job, start, tmp_path, victim):
+@pytest.mark.parametrize(
+    ("number", "message"), [(signal.SIGKILL, "for lack of memory"), (signal.SIGTERM, "ended with signal 15")]
+)
+def test_a_killed_worker_is_an_error_and_no_other_stays(job, start, tmp_path, number, message):
     clean = job()
     process = start(PROCESSES, until="held")
-    launcher = psutil.Process(process.pid)
-    everyone = launcher.children(recursive=True)
-    forker, stand_in, _ = sorted(launcher.children(), key=lambda child: not child.children())
-    assert len(forker.children()) == 2
-    {"worker": forker.children()[0], "forker": forker, "stand-in": stand_in}[victim].kill()
+    workers = psutil.Process(process.pid).children(recursive=True)
+    assert len(workers) == 2
+    workers[1].send_signal(number)
     errors = process.communicate(timeout=30)[1]
-    assert process.returncode == 1
-    assert ("ended with status 1" if victim == "forker" else "for lack of memory") in errors
-    assert "Traceback" not in errors
-    assert_all_end(everyone)
-    assert_goes_on_to(clean, tmp_path)
+    assert (process.returncode, message in errors, "Traceback" in errors) == (1, True, False)
+    assert_all_end(workers)
+    assert_resumes_to(clean, tmp_path)
 
 
-@pytest.mark.parametrize(("kill", "number"), [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGINT)])
-def test_no_process_outlives_the_launcher(job, start, tmp_path, kill, number):
+@pytest.mark.parametrize("program", ["command", "script"])
+@pytest.mark.parametrize(
+    ("kill", "number"), [(os.kill, signal.SIGKILL), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
+)
+def test_no_process_outlives_the_launcher(job, start, tmp_path, program, kill, number):
     clean = job()
-    process = start(PROCESSES, until="held")
+    process = start(PROCESSES, until="held", program=program)
     everyone = psutil.Process(process.pid).children(recursive=True)
     kill(process.pid, number)
     assert "Traceback" not in process.communicate(timeout=30)[1]
     assert_all_end(everyone)
-    assert_goes_on_to(clean, tmp_path)
+    assert_resumes_to(clean, tmp_path)
 
 
-def test_worker_processes_are_reached_on_loopback_and_past_a_proxy(job, start, monkeypatch):
+def test_ctrl_c_ends_a_script_whose_thread_is_stuck(job, start):
     job()
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        for name in ("no_proxy", "NO_PROXY"):
-            monkeypatch.delenv(name, raising=False)
-        launcher = psutil.Process(start(PROCESSES, until="held").pid)
-    addresses = {each.laddr.ip for each in launcher.net_connections() if each.status == psutil.CONN_LISTEN}
-    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    process = start(THREADS, until="held", program="script")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(timeout=30) == 130
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "children"),
+    [
+        ("command", [], 0),  # the job is small
+        ("command", [THREADS], 0),
+        ("command", [PROCESSES], 2),
+        ("script", [PROCESSES], 3),  # one is multiprocessing's resource tracker
+        ("own pipeline", [], 0),
+        ("training", [], 0),
+    ],
+)
+def test_a_local_run_opens_no_socket(job, start, program, arguments, children):
+    job()
+    launcher = psutil.Process(start(*arguments, until="held", program=program).pid)
+    workers = launcher.children(recursive=True)
+    assert len(workers) == children
+    assert [connection for each in (launcher, *workers) for connection in each.net_connections("all")] == []
+    assert not [part.path for each in workers for part in each.memory_maps() if "apache_beam" in part.path]
+
+
+@pytest.mark.parametrize("mode", [PROCESSES, THREADS])
+def test_a_failure_does_not_wait_for_a_worker_that_is_busy(job, start, tmp_path, mode):
+    job()
+    failing = """
+    while document["id"] == "a-399":
+        assert not pathlib.Path("held").exists(), "This is the failure."
+        time.sleep(0.02)
+    """
+    (tmp_path / "gate.py").write_text(GATE + failing)
+    process = start(mode, until="held")
+    errors = process.communicate(timeout=30)[1]
+    assert (process.returncode, "This is the failure." in errors) == (1, True)
 
 
 FORKING_STEPS = {
@@ -213,10 +267,26 @@ def test_the_warnings_of_worker_processes_reach_the_launcher_once(tmp_path, capl
     assert len(given) == len(set(given)) == warnings
 
 
-def test_the_python_call_starts_its_worker_processes_afresh(job, tmp_path, monkeypatch):
+def test_a_script_without_a_guard_runs_once_and_forks_nothing(job, tmp_path):
     clean = job()
-    monkeypatch.setattr(os, "fork", None)
-    beam_tok.run("job.yaml", workers=2, beam_args=[PROCESSES])
+    result = subprocess.run([*PROGRAMS["script"], PROCESSES], check=True, capture_output=True, text=True, timeout=120)
+    assert result.stderr == "The script began.\n"
+    assert Output(tmp_path / "out").digests() == clean
+
+
+def test_a_step_may_be_defined_in_the_script(job, tmp_path):
+    clean = job()
+    script = SCRIPT.replace("os.fork = None", "def wait(document): pass").replace(
+        "workers=2", 'workers=2, overrides={"filter.custom": "__main__.wait"}'
+    )
+    (tmp_path / "script.py").write_text(script)
+    subprocess.run([*PROGRAMS["script"], PROCESSES], check=True, capture_output=True, timeout=120)
+    assert Output(tmp_path / "out").digests() == clean
+
+
+def test_forked_processes_that_the_plan_has_no_units_for_stay_idle(job, tmp_path):
+    clean = job(block_size="10MB")
+    subprocess.run([*COMMAND, "run", "job.yaml", "--workers=3", PROCESSES], check=True, capture_output=True, timeout=60)
     assert Output(tmp_path / "out").digests() == clean
 
 
@@ -262,7 +332,7 @@ def test_a_full_disk(job, tmp_path, monkeypatch, settings, fails_at):
         beam_tok.run("job.yaml", workers=2)
     if settings and fails_at == "train/":  # the tokens are in the scratch files
         monkeypatch.setattr("beam_tok.tokens.encoder.Encoder.encode", None)
-    assert_goes_on_to(clean, tmp_path)
+    assert_resumes_to(clean, tmp_path)
 
 
 def worker_for(**flags):
@@ -291,7 +361,7 @@ def test_a_bundle_that_runs_twice_in_turn_or_at_once(job, tmp_path):
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(attempt, range(2))
     assert first == second
-    assert_goes_on_to(clean, tmp_path)
+    assert_resumes_to(clean, tmp_path)
 
 
 def test_a_run_that_was_taken_over_cannot_add_its_shards(job, tmp_path):
@@ -313,16 +383,3 @@ def test_a_file_that_changed_since_the_plan_is_noticed_by_the_worker(job, tmp_pa
     write_jsonl(tmp_path / "a.jsonl", make_texts(400, seed=1))
     with pytest.raises(InputError, match=r"a\.jsonl changed after the run was planned"):
         list(packed_blocks(worker))
-
-
-def test_threads_serve_a_small_job_and_processes_a_large_one(gpt2, tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", make_texts(9, words=(2000, 3000)))
-    plan = draft_plan(beam_tok.load_config(input=path, tokenizer=gpt2)).plan
-
-    def choice(size, cores, forks):
-        sized = plan.model_copy(update={"sources": {"data": plan.sources["data"].model_copy(update={"size": size})}})
-        return prefers_processes(sized, cores, forks=forks)
-
-    assert not any(choice(10**6, cores, forks) for cores in (1, 2, 64) for forks in (False, True))
-    assert [choice(10**11, cores, True) for cores in (1, 2, 64)] == [False, True, True]
-    assert [choice(4 * 10**8, 2, forks) for forks in (False, True)] == [False, True]

@@ -1,0 +1,191 @@
+"""What the workers of a local run do: they take elements through stages. This module imports no Beam.
+
+A stage is a run of consecutive maps in a pass, such as read, curate, tokenize, pack and write. One worker takes an
+element through the whole stage, so blocks never leave it. Only small things travel: tasks, receipts, and pointers to
+the files of a shuffle.
+"""
+
+import contextlib
+import logging
+import threading
+import traceback
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from beam_tok.arrays import Ints
+from beam_tok.corpus.operations import Gather, Lowered, Map, lower
+from beam_tok.errors import BeamTokError
+from beam_tok.pipeline.job import Job
+from beam_tok.pipeline.passes import passes
+from beam_tok.pipeline.worker import Worker
+from beam_tok.runners.failures import error_from
+from beam_tok.runners.pool import Stopped
+from beam_tok.sources import reader
+from beam_tok.storage.secrets import redact_urls
+
+
+class Stage(NamedTuple):
+    """Names a stage, which each worker makes again from the plan."""
+
+    pass_number: int
+    start: int  # the range of its maps among the pass's lowered operations
+    stop: int
+
+
+class Logged(NamedTuple):
+    """A warning that was logged in a worker process."""
+
+    logger: str
+    level: int
+    message: str
+    source: reader.Key | None  # if it is about a source, which gets only a few warnings
+
+
+class Result(NamedTuple):
+    """What a stage yielded, and what was counted and logged since the last result."""
+
+    elements: list[Any]
+    counts: Mapping[tuple[str, str], int]  # by prefix and name
+    observed: Mapping[str, list[Ints]]  # the values of each distribution
+    logged: list[Logged]
+
+
+class Failure(Exception):
+    """Carries one of our errors to the launcher. Pickle alone would lose attributes that a constructor requires."""
+
+    @classmethod
+    def of(cls, error: BaseException, logged: list[Logged]) -> "Failure":
+        if not isinstance(error, BeamTokError):
+            error = error_from("".join(traceback.format_exception(error, chain=False)))
+        return cls(type(error), [str(line) for line in error.args], vars(error), logged)
+
+    @property
+    def logged(self) -> list[Logged]:
+        return cast(list[Logged], self.args[-1])
+
+    def error(self) -> BeamTokError:
+        kind, lines, attributes, _ = self.args
+        error: BeamTokError = kind.__new__(kind, *lines)
+        vars(error).update(attributes)
+        return error
+
+
+def lowered_passes(worker: Worker) -> list[tuple[str, list[Lowered]]]:
+    """Return the name and the lowered operations of each pass."""
+    return [(each.name, lower(each.operations, worker.exchange)) for each in passes(worker)]
+
+
+class StageRunner:
+    """The state of a pool's workers. A process has one of its own, and threads share one."""
+
+    def __init__(self, job: Job, stopped: threading.Event | None = None) -> None:
+        self._job, self._stopped = job, stopped or threading.Event()
+        self._worker: Worker | None = None
+        self._maps: dict[tuple[int, Stage], list[Map]] = {}  # by thread, since a map may hold elements back
+        self._lock = threading.Lock()
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._observed: dict[str, list[Ints]] = defaultdict(list)
+        self._logged: deque[Logged] = deque()
+
+    @classmethod
+    def in_process(cls, job: Job) -> "StageRunner":
+        """Make the state of a worker process, which hands its warnings to the launcher."""
+        runner, logger = cls(job), logging.getLogger("beam_tok")
+        logger.handlers, logger.propagate = [_Collector(runner._logged)], False
+        return runner
+
+    def process(self, stage: Stage, element: Any) -> Result:
+        with self._reporting_failure():
+            key = threading.get_ident(), stage
+            if key not in self._maps:
+                self._maps[key] = self._make(stage)
+            return self._result(self._through(self._maps[key], [element]))
+
+    def flush(self, stage: Stage) -> Result:
+        """End a stage on this worker: pass on the elements that its maps hold back, from the first map to the last."""
+        with self._reporting_failure():
+            maps = self._maps.pop((threading.get_ident(), stage), [])
+            flushed = (self._through(maps[number:], each.flush()) for number, each in enumerate(maps, 1))
+            return self._result(element for elements in flushed for element in elements)
+
+    def _make(self, stage: Stage) -> list[Map]:
+        with self._lock:
+            self._worker = worker = self._worker or Worker(self._job, self._count, self._observe)
+        operations = lower(passes(worker)[stage.pass_number].operations, worker.exchange)
+        maps = cast(list[Map], operations[stage.start : stage.stop])
+        following = next(iter(operations[stage.stop :]), None)
+        return [*maps, _combining(following.combine)] if isinstance(following, Gather) and following.combine else maps
+
+    def _through(self, maps: Sequence[Map], elements: Iterable[Any]) -> Iterator[Any]:
+        """Take each element through all maps before the next is made, so that a worker holds one block at a time."""
+        if not maps:
+            yield from elements
+            return
+        for element in elements:
+            if self._stopped.is_set():
+                raise Stopped
+            yield from self._through(maps[1:], maps[0].function(element))
+            del element  # or it would stay in memory while the next one is made
+
+    def _count(self, prefix: str, numbers: Mapping[str, int]) -> None:
+        with self._lock:
+            self._counts.update({(prefix, name): int(number) for name, number in numbers.items()})
+
+    def _observe(self, name: str, values: Iterable[int]) -> None:
+        array = np.fromiter(values, np.int64)
+        with self._lock:
+            self._observed[name].append(array)
+
+    def _result(self, elements: Iterable[Any]) -> Result:
+        made = list(elements)
+        with self._lock:
+            counts, observed = self._counts, self._observed
+            self._counts, self._observed = Counter(), defaultdict(list)
+        return Result(made, counts, observed, self._take_logged())
+
+    def _take_logged(self) -> list[Logged]:
+        return [self._logged.popleft() for _ in range(len(self._logged))]
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # a panic in a library, or sys.exit in a user's step, is no Exception
+            raise Failure.of(error, self._take_logged()) from None
+
+
+def _combining(combine: Callable[[Iterable[Any]], Any]) -> Map:
+    """Return a map that merges all of a worker's elements into one, and yields that when it is flushed."""
+    held: list[Any] = []
+
+    def add(element: Any) -> list[None]:
+        if element is None:
+            return [None]
+        combined = combine([*held, element])
+        held[:] = [] if combined is None else [combined]
+        return []
+
+    return Map("Combine", add, lambda: held)
+
+
+class _Collector(logging.Handler):
+    def __init__(self, logged: deque[Logged]) -> None:
+        super().__init__()
+        self._logged = logged
+
+    def emit(self, record: logging.LogRecord) -> None:
+        source = getattr(record, reader.ABOUT, None)
+        self._logged.append(Logged(record.name, record.levelno, redact_urls(record.getMessage()), source))
+
+
+def log_once(logged: Iterable[Logged], given: set[str]) -> None:
+    """Log the workers' warnings in the launcher, except those in `given`. Each worker may report the same one."""
+    for logger, level, message, source in logged:
+        if source:
+            reader.warn_once_about(source, message)
+        elif message not in given:
+            given.add(message)
+            logging.getLogger(logger).log(level, message)
