@@ -292,7 +292,7 @@ def gil(bench: Bench) -> Result:
             spy = [BIN / "py-spy", "record", "--nonblocking", "--format=raw", f"--output={profile}", *only, "--"]
             compare({name: Command([*spy, sys.executable, "-m", "beam_tok", *run.words[1:]], run.out)}, 1)
             stacks = [line.rpartition(" ") for line in profile.read_text().splitlines()]
-            samples.append(sum(int(count) for stack, _, count in stacks if "process (beam_tok" in stack))
+            samples.append(sum(int(count) for stack, _, count in stacks if "runners/stages.py" in stack))
         result[f"{name}: share with the GIL"] = round(samples[0] / samples[1], 2)
     modes = {mode: (f"--direct_running_mode=multi_{mode}",) for mode in ("threading", "processing")}
     return result | compare(

@@ -1,4 +1,4 @@
-"""The `beam-tok` command. Heavy libraries are imported only once the command and its config are seen to be right."""
+"""The `beam-tok` command. Heavy libraries are imported only after the command and its config have been checked."""
 
 import io
 import logging

@@ -42,6 +42,7 @@ _WORKERS = click.option(
 
 
 def job_command(function: Callable[..., None]) -> click.Command:
+    """Make a command that takes the arguments of `run`."""
     options = [
         click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[CONFIG] [BEAM OPTIONS]"),
         _INPUT,
@@ -175,14 +176,18 @@ def _is_small(config: "Config") -> bool:
 @job_command
 def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
     """Say what `run` would do with the same arguments, with estimates. Writes nothing."""
-    config, _ = checked_job(arguments, flags, overwrite=overwrite, append=append)
+    config, beam_args = checked_job(arguments, flags, overwrite=overwrite, append=append)
     from beam_tok.cli.summary import print_estimate
     from beam_tok.tools.estimate import plan_run
 
-    estimate = plan_run(config, overwrite=overwrite, append=append)
-    for warning in estimate.warnings:
+    if beam_args:
+        from beam_tok.runners.options import local_workers, parse_options
+
+        workers = local_workers(parse_options(beam_args), workers)
+    estimate, is_local = plan_run(config, workers=workers, overwrite=overwrite, append=append), _is_local(beam_args)
+    for warning in (*estimate.warnings, *(estimate.workers.warnings if is_local else ())):
         logging.getLogger(__name__).warning(warning)
-    print_estimate(estimate)
+    print_estimate(estimate, is_local=is_local)
 
 
 @click.command("train-tokenizer")
@@ -192,7 +197,7 @@ def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append:
 @click.option("--to", metavar="FILE.model", help="Default: the config's tokenizer.path, or tokenizer.model.")
 @_SET
 @_WORKERS
-@click.option("--overwrite", is_flag=True, help="Train anew though the file exists.")
+@click.option("--overwrite", is_flag=True, help="Train again although the file exists.")
 def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequence[str], **arguments: Any) -> None:
     """Train a SentencePiece tokenizer on a corpus."""
     from beam_tok.config import load_config
@@ -213,6 +218,7 @@ def _print_page(address: str) -> None:
 
 
 def _is_local(arguments: Sequence[str]) -> bool:
+    """Say whether Beam's options choose this machine, without importing Beam to parse them."""
     spelled = " ".join(arguments).lower()
     return "--runner" not in spelled or re.search("--runner[= ](direct|fnapi)", spelled) is not None
 
@@ -230,7 +236,7 @@ def print_how_to_resume(arguments: Sequence[str]) -> None:
 
 
 @job_command
-@click.option("--to", metavar="FILE.html", help="Write a page, which takes the examples. A file or URL.")
+@click.option("--to", metavar="FILE.html", help="Write the examples to a page instead. A file or URL.")
 @click.option("--documents", default=2000, metavar="N", help="The most to draw from each source. Default: 2000.")
 @click.option("--examples", default=2, metavar="N", help="For each reason and each rewrite. Default: 2.")
 def preview(

@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 class _Meter:
-    """Rates count from a stage's first report, so that what an earlier run did is not taken for speed."""
+    """Describes the speed and the time left. It counts from a stage's first report, to leave out earlier runs' work."""
 
     def __init__(self) -> None:
         self._first = Progress("", None)

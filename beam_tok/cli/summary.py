@@ -135,7 +135,7 @@ def print_skipped(source: str, skipped: list[tuple[str, str]], most: int) -> Non
         print_line(f"{source}: skipped {len(names):,} ({reason}): {listed(names, most)}")
 
 
-def print_estimate(estimate: "Estimate") -> None:
+def print_estimate(estimate: "Estimate", *, is_local: bool) -> None:
     config = estimate.config
     print_table(
         ["Source", "Files", "Size", "Units", "~Documents", "~Tokens", "~Epochs"],
@@ -164,6 +164,8 @@ def print_estimate(estimate: "Estimate") -> None:
         print_line(
             f"{listed(estimate.sampled_steps)}: applied to the sample alone here, and to all documents in a run."
         )
+    if is_local:
+        print_line(f"Workers: {estimate.workers.number:,}, because {estimate.workers.reason}.")
     if config.output:
         print_line(f"A run would {_ACTIONS[estimate.action]} {config.output}. Nothing was written.")
 

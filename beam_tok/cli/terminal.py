@@ -1,4 +1,4 @@
-"""Printing. A user's text stays text: no control character and no markup in it reaches the terminal."""
+"""Printing to the terminal. Control characters in a user's text are escaped, and markup in it has no effect."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ def print_heading(text: str) -> None:
 
 
 def print_error(message: str) -> None:
-    """Further lines are indented, since they may be another program's words."""
+    """Print an error. Lines after the first are indented, since they may be another program's words."""
     lines = map(one_line, redact_urls(message).split("\n"))
     click.echo(click.style("Error: ", fg="red", bold=True) + "\n  ".join(lines), file=sys.stderr)
 
@@ -41,7 +41,7 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The first column is set left and the others right. No cell is ever cut to fit the terminal."""
+    """Print a table, with the first column aligned left and the others right. No cell is cut to fit the terminal."""
     cells = [[f"{cell:,}" if isinstance(cell, int) else one_line(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, (first, *others) in enumerate(cells):

@@ -16,12 +16,14 @@ _CHAT_BYTES_FOR_PROCESSES = 30_000_000  # the work on conversations and prompts 
 _SPAWN_SECONDS = 2
 _FORK_SECONDS = 0.3
 
+Limit = Literal["cores", "memory", "units", "--workers"]
+
 
 class Workers(NamedTuple):
     """How many workers a run on this machine gets, and why."""
 
     number: int
-    limit: Literal["cores", "memory", "units", "--workers"]  # what keeps the number from being higher
+    limit: Limit  # what keeps the number from being higher
     reason: str  # the same in words, with its figures
     threads: int  # for each call to the tokenizer, which uses the cores that no worker has
     warnings: list[str]
@@ -33,8 +35,9 @@ def check_workers(asked: int | None) -> None:
 
 
 def choose_workers(plan: Plan, asked: int | None = None) -> Workers:
-    """Give each core a worker, as far as there are units and memory. A number that the user asks for overrides both
-    the cores and the memory, since the rule for a worker's memory is generous.
+    """Give each core a worker, as far as there are units and memory.
+
+    A number that the user asks for overrides both the cores and the memory, since the rule for memory is generous.
     """
     check_workers(asked)
     cores, free = asked or usable_cores(), usable_memory()
@@ -42,14 +45,14 @@ def choose_workers(plan: Plan, asked: int | None = None) -> Workers:
     fitting = max(free // each, 1)
     memory = f"{format_size(free)} of memory is free, and each worker may need {format_size(each)}"
 
-    limit: Literal["cores", "memory", "units", "--workers"] = "--workers" if asked else "cores"
+    limit: Limit = "--workers" if asked else "cores"
     number, reason = cores, f"--workers is {asked}" if asked else f"this process may use {counted(cores, 'core')}"
     if plan.units < number and not plan.regroups:  # a mix or a shuffle also has buckets to hand out
         limit, number = "units", max(plan.units, 1)
         reason = f"the input is read as {counted(plan.units, 'unit')}, and a worker takes a whole unit"
     if fitting < number and not asked:
-        limit, number, reason = "memory", fitting, f"{memory}; a smaller block_size or --workers allows more"
-    warnings = [f"{number:,} workers may run out of memory: {memory}. Without --workers, it would use {fitting:,}."]
+        limit, number, reason = "memory", fitting, f"{memory}. For more, lower block_size or set --workers"
+    warnings = [f"{number:,} workers may run out of memory: {memory}. That is enough for {fitting:,}."]
     threads = max(1, cores // max(min(number, plan.units), 1))
     return Workers(number, limit, reason, threads, warnings if number > fitting else [])
 

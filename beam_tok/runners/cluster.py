@@ -28,7 +28,7 @@ _VARIABLE = re.compile(r"'env:([^']+)'")
 
 
 def check_reach(config: Config, options: PipelineOptions) -> None:
-    """Refuse the paths and secrets that workers could not get at. Nothing is read for this."""
+    """Raise an error for paths and secrets that the workers could not reach. This check reads no file."""
     _check_secrets(config, options)
     paths = listed(local := _local_paths(config), 3)
     is_dataflow = runner_kind(options) == "dataflow"
@@ -48,7 +48,7 @@ def check_reach(config: Config, options: PipelineOptions) -> None:
 
 
 def _local_paths(config: Config) -> list[str]:
-    """A tokenizer that exists is not among them: the launch copies it to the output."""
+    """Return the local paths that workers would use. An existing tokenizer is none, as it is copied to the output."""
     paths = [
         str(config.output),
         *filter(None, [config.cache]),
@@ -79,7 +79,7 @@ def _check_secrets(config: Config, options: PipelineOptions) -> None:
 
 @contextlib.contextmanager
 def new_pipeline(options: PipelineOptions) -> Iterator[beam.Pipeline]:
-    """An empty pipeline, whose options Beam has accepted."""
+    """Yield an empty pipeline, whose options Beam has accepted."""
     with contextlib.ExitStack() as cleanup:
         try:
             resource_hints_from_options(options)
@@ -97,12 +97,12 @@ def submit(pipeline: beam.Pipeline) -> PipelineResult:
     except Exception as error:
         raise RunError(
             *f"The job could not be submitted: {tidied(str(error))}".splitlines(),
-            "Mend that, then run the same command again.",
+            "Correct that, then run the same command again.",
         ) from error
 
 
 def wait_for(result: PipelineResult) -> None:
-    cancelled = RunError("The job was cancelled. Finished shards are kept: the same command goes on from there.")
+    cancelled = RunError("The job was cancelled. Finished shards are kept: the same command resumes the run.")
     try:
         state = result.wait_until_finish()
     except Exception as error:

@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 _OUR_SETUP_FILE = Path(beam_tok.__file__).parents[1] / "setup.py"
 _STORE_LIBRARIES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
-# Whatever else could change a shard's bytes; the tokenizer's libraries come from the job.
+# These can change a shard's bytes too. The job lists the libraries of the tokenizer and the steps.
 _SHAPING_LIBRARIES = ("numpy", "pyarrow")
 
 
@@ -47,7 +47,7 @@ def has_own_image(options: PipelineOptions) -> bool:
 
 
 def choose_shipping(options: PipelineOptions) -> None:
-    """Where no option says how workers get the package, Beam is to build it from this checkout."""
+    """Have Beam build the package from this checkout, unless an option says how the workers get it."""
     setup = options.view_as(SetupOptions)
     if not (has_own_image(options) or setup.setup_file or setup.extra_packages):
         if not _OUR_SETUP_FILE.is_file():
@@ -66,7 +66,10 @@ def choose_shipping(options: PipelineOptions) -> None:
 
 @contextlib.contextmanager
 def pinning_libraries(draft: Draft, job: Job, options: PipelineOptions) -> Iterator[None]:
-    """Left to itself, a worker would install no extra, and the newest tokenizer library, which it must then refuse."""
+    """Give the workers a requirements file with the launcher's versions.
+
+    Without it, a worker would install no extra, and would install the newest tokenizer library, which fails our check.
+    """
     setup = options.view_as(SetupOptions)
     if has_own_image(options):
         yield
@@ -105,7 +108,7 @@ def complete_options(options: PipelineOptions, workers: int | None) -> None:
 
 
 def has_service_option(options: PipelineOptions, name: str) -> bool:
-    """A template's launch gives them as experiments."""
+    """Say whether a service option is set. The launch of a template passes these as experiments."""
     own = options.view_as(GoogleCloudOptions).dataflow_service_options or ()
     return name in (each.partition("=")[0] for each in (*own, *(options.view_as(DebugOptions).experiments or ())))
 
@@ -123,7 +126,10 @@ def _keep_machine_type(options: PipelineOptions) -> None:
 
 
 def _keep_workers(options: PipelineOptions, workers: int | None) -> None:
-    """The pool shrinks while a step is serial. A unit stands for much work but is tiny, so it is slow to grow again."""
+    """Set the number of machines, and keep Dataflow from going below it.
+
+    Dataflow removes machines while a step is serial. It is slow to add them again, since a unit looks like little work.
+    """
     pool, cloud = options.view_as(WorkerOptions), options.view_as(GoogleCloudOptions)
     if workers:
         pool.max_num_workers = pool.max_num_workers or max(workers, pool.num_workers or 0)
@@ -136,7 +142,7 @@ def _keep_workers(options: PipelineOptions, workers: int | None) -> None:
 
 
 def _check_cloud_options(options: PipelineOptions) -> None:
-    """Beam checks these only after it has called gcloud for a region, or made a bucket for temporary files."""
+    """Check the cloud options. Beam does so only after it has called gcloud for a region, or has made a bucket."""
     cloud = options.view_as(GoogleCloudOptions)
     cloud.temp_location = cloud.temp_location or cloud.staging_location
     if missing := [f"--{name}={example}" for name, example in _REQUIRED.items() if not getattr(cloud, name)]:
@@ -152,7 +158,7 @@ def _check_cloud_options(options: PipelineOptions) -> None:
 
 
 def is_on_this_machine(options: PipelineOptions) -> bool:
-    """Whether --dataflow_endpoint names a local stand-in for the service, which Beam lets use local paths."""
+    """Say whether --dataflow_endpoint names a local fake of the service, with which Beam allows local paths."""
     return urllib.parse.urlsplit(options.view_as(GoogleCloudOptions).dataflow_endpoint or "").hostname == "localhost"
 
 
@@ -201,7 +207,7 @@ def hint_memory(plan: Plan, options: PipelineOptions) -> MemoryHints:
 
 
 def _what_rules_out_hints(options: PipelineOptions) -> str | None:
-    """A hint overrides a machine type, and has Dataflow choose among machines, which these others don't allow."""
+    """Return an option that needs a fixed type of machine, if one is set. With a hint, Dataflow chooses it."""
     pool = options.view_as(WorkerOptions)
     obstacles = {
         "--machine_type": pool.machine_type,
@@ -231,7 +237,7 @@ def _warn_of_memory(plan: Plan, obstacle: str, machine_type: str) -> None:
 
 
 def _size_of(machine_type: str) -> Machine | None:
-    """Its cores and the most memory that it can have, if its name tells."""
+    """Return a machine type's cores and the most memory that it can have, if its name tells."""
     if found := _CUSTOM_TYPE.search(machine_type):
         return Machine(int(found[2]) * 2**20, int(found[1]))
     if found := _LISTED_TYPE.search(machine_type):
@@ -244,7 +250,7 @@ def _needed(block_size: int, cores: int) -> int:
 
 
 def _cores_for(memory: int) -> int:
-    """Dataflow takes `cpu_count` as exact, so it must be that of a machine which has this much memory."""
+    """Return the cores of the smallest machine that has this much memory. Dataflow takes `cpu_count` as exact."""
     cores = _FEWEST_CORES
     while cores * _GIB_A_CORE["highmem"] * 10**9 < memory:
         cores *= 2

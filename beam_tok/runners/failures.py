@@ -17,6 +17,7 @@ _OUT_OF_MEMORY = re.compile(r"(?<!OutOf)MemoryError|[Oo]ut of memory")
 
 
 def error_from(text: str) -> BeamTokError:
+    """Return the last of our errors that a traceback holds, or else a RunError that explains or quotes it."""
     if found := _OURS.findall(text):
         name, message = found[-1]
         return _CLASSES[name](*message.split("\n"))
@@ -24,9 +25,9 @@ def error_from(text: str) -> BeamTokError:
         return RunError(f"A worker ran out of memory. {MEMORY_ADVICE}")
     if "No module named 'beam_tok'" in text:
         return RunError("A worker lacks beam-tok. Install it there, in the version that launches the run.")
-    return RunError("A worker failed. Running the same command again goes on from here.", *tidied(text).splitlines())
+    return RunError("A worker failed. Running the same command again resumes the run.", *tidied(text).splitlines())
 
 
 def tidied(text: str) -> str:
-    """A runner's own words, without secrets or Java's stack."""
+    """Remove secrets and Java's stack frames from a runner's message."""
     return _JAVA_FRAME.sub("", redact_urls(text)).strip()

@@ -46,7 +46,7 @@ class _Cluster:
     slots_per_task_manager: int
     network_mb_per_slot: int
     restarts_failed_tasks: bool
-    most_failed_tasks: int | None  # if each counts, however many fail together
+    most_failed_tasks: int | None  # the limit on restarts, if the strategy counts each failed task as one
 
 
 def flink_flags(options: PipelineOptions, workers: int | None) -> list[str]:
@@ -117,7 +117,7 @@ def _warn_of_restarts(cluster: _Cluster, parallelism: int) -> None:
     has_several_machines = parallelism > cluster.slots_per_task_manager
     if not cluster.restarts_failed_tasks:
         _LOGGER.warning(f"The Flink cluster has no restart strategy, so one lost worker fails the job. {advice}")
-    # A slot's task may fail twice: with its machine, and then for want of the results that lay there.
+    # A slot's task may fail twice: when its machine is lost, and again because the results on that machine are gone.
     elif has_several_machines and cluster.most_failed_tasks is not None and cluster.most_failed_tasks < 2 * parallelism:
         _LOGGER.warning(
             f"The Flink cluster gives up after {counted(cluster.most_failed_tasks, 'failed task')}, "
@@ -128,7 +128,7 @@ def _warn_of_restarts(cluster: _Cluster, parallelism: int) -> None:
 def _one_bundle_per_worker(cluster: _Cluster, given: dict[str, Any]) -> _Defaults:
     """Return the options that stop two busy slots from sharing a Python worker while another idles.
 
-    Beam deals workers to tasks in the order that they happen to start. Load balancing gives each bundle a worker of
+    Beam assigns workers to tasks in the order that they happen to start. Load balancing gives each bundle a worker of
     its own instead, but is safe only if no stage waits on another, which Flink 1 ensures with BATCH_FORCED.
     """
     chosen_mode = given.get("execution_mode_for_batch", "BATCH_FORCED")
@@ -262,8 +262,10 @@ _GRPC_POLL_SECONDS = 0.3
 
 
 def tidy_flink_runner(cleanup: contextlib.ExitStack) -> Any:
+    """Return a Flink runner whose job server stops with `cleanup`, and whose failure to start is a clear error."""
+
     def start(server: Any, logger: logging.Logger) -> Any:
-        with _listening(logger) as lines, _without_grpc_tracebacks():
+        with _capturing_log(logger) as lines, _without_grpc_tracebacks():
             try:
                 service = server.start()
             except Exception as error:
@@ -289,7 +291,7 @@ class _LastLines(logging.Handler):
 
 
 @contextlib.contextmanager
-def _listening(logger: logging.Logger) -> Iterator[deque[str]]:
+def _capturing_log(logger: logging.Logger) -> Iterator[deque[str]]:
     handler, level = _LastLines(), logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""How far a run has come, read from what its workers have stored. It works alike on every runner."""
+"""Reading a run's progress from the files that its workers have stored. It works alike on every runner."""
 
 import contextlib
 import threading
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.5
 
 class Progress(NamedTuple):
     stage: str
-    share_done: float | None  # None where it can't be told
+    share_done: float | None  # None if it is unknown
     bytes_read: int = 0
     tokens: int = 0
 
@@ -37,7 +37,7 @@ class _Watcher:
         self._buckets = self._tokens = 0
         self._is_in_last_pass = False
 
-    def look(self) -> Progress:
+    def read(self) -> Progress:
         if self._passes and not self._is_in_last_pass:
             begun = (path.rpartition("/")[2].split("-") for path in self._folder.sizes(self._job.passes_path))
             number, round = max(((int(number), int(round)) for number, round in begun), default=(0, 0))
@@ -80,6 +80,7 @@ class _Watcher:
 
 @contextlib.contextmanager
 def reporting_progress(job: Job, report: Callable[[Progress], None] | None) -> Iterator[None]:
+    """Call `report` with the progress from another thread, about twice a second, until the block ends."""
     ended = threading.Event()
 
     def watch(report: Callable[[Progress], None]) -> None:
@@ -88,10 +89,10 @@ def reporting_progress(job: Job, report: Callable[[Progress], None] | None) -> I
             started = time.monotonic()
             with contextlib.suppress(BeamTokError):  # if the store is down, the workers will say so
                 watcher = watcher or _Watcher(job)
-                progress = watcher.look()
+                progress = watcher.read()
                 if not ended.is_set():
                     report(progress)
-            # Listing a huge run takes long, so it is then done seldom.
+            # Listing a huge run takes long, so it is then done less often.
             pause = max(_POLL_SECONDS, 10 * (time.monotonic() - started))
 
     if report:

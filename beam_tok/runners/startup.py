@@ -23,9 +23,7 @@ class _Hiding:
 
 @contextlib.contextmanager
 def importing_quickly() -> Iterator[None]:
-    """Hide the libraries that a local run doesn't use, and pause the garbage collector. Beam then loads in half the
-    time.
-    """
+    """Hide the libraries that a local run doesn't use, and pause the garbage collector. It halves Beam's import."""
     hiding = _Hiding()
     sys.meta_path.insert(0, hiding)
     gc.disable()

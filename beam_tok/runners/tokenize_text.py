@@ -16,7 +16,7 @@ from beam_tok.storage import is_local
 from beam_tok.tokens.standalone import PortableTokenizer, TokenizerSource, encode_texts, fetch_portable, not_text
 
 BATCH_CHARACTERS, BATCH_TEXTS = 1 << 20, 4096
-GRAPH_BYTES = 4_000_000  # of all its tokenizers. Dataflow takes a graph of 10 MB, and encoding swells these
+GRAPH_BYTES = 4_000_000  # of all its tokenizers. Dataflow takes a graph of 10 MB, and they grow when they are encoded
 
 _CARRIED: weakref.WeakKeyDictionary[beam.Pipeline, int] = weakref.WeakKeyDictionary()
 
@@ -35,7 +35,7 @@ class TokenizeText(beam.PTransform):
         return texts | "Encode" >> beam.ParDo(_Encode(self._sent_with(texts.pipeline))).with_output_types(np.ndarray)
 
     def _sent_with(self, pipeline: beam.Pipeline) -> PortableTokenizer:
-        """In the graph while that has room, and otherwise through the folder that Dataflow always has."""
+        """Return the tokenizer to send: in the graph while that has room, and otherwise through --temp_location."""
         carried = _CARRIED.get(pipeline, 0) + len(self._tokenizer.compressed)
         cloud = pipeline.options.view_as(GoogleCloudOptions)
         shared = cloud.temp_location or cloud.staging_location
@@ -46,7 +46,7 @@ class TokenizeText(beam.PTransform):
 
 
 class _Encode(beam.DoFn):
-    """`BatchElements` would lose each element's timestamp."""
+    """Encodes strings in batches. It batches them itself, since `BatchElements` would lose their timestamps."""
 
     def __init__(self, tokenizer: PortableTokenizer) -> None:
         self._tokenizer = tokenizer

@@ -44,7 +44,7 @@ def _reading(worker: Worker) -> list[passes.Pass]:
 
 
 class ReadDocuments(_OfJob):
-    """The config's sources, as blocks of `id`, `text`, `source` and the kept columns.
+    """Read the config's sources as blocks of `id`, `text`, `source` and the kept columns.
 
     The passes that the config needs (training, dedup, mixing) run first, on the documents as the sources hold them.
     """
@@ -54,7 +54,7 @@ class ReadDocuments(_OfJob):
 
 
 class ToBlocks(_OfJob):
-    """Strings, dicts or rows, as blocks of a source that has no path. It costs a shuffle."""
+    """Turn strings, dicts or rows into blocks of a source that has no path. It costs a shuffle."""
 
     def __init__(self, job: Job, source: str | None = None) -> None:
         super().__init__(job)
@@ -119,7 +119,7 @@ class Pack(_OfJob):
         self._loss_mask = loss_mask
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        blocks = blocks | self._each("Tokenize", tokenizing.tokenize)  # only those that Tokenize has not had
+        blocks = blocks | self._each("Tokenize", tokenizing.tokenize)  # it skips blocks that already have ids
         blocks = blocks | self._each("TakeMask", own_steps.take_mask, self._loss_mask)
         if self._job.read_plan().regroups:
             regrouped = _with_none(blocks) | "Regroup" >> Operations(self._job, passes.regroup)

@@ -22,6 +22,7 @@ from beam_tok.pipeline.plan.model import Draft, Plan, text_size
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.plan.resume import choose_action
 from beam_tok.pipeline.reading import unit_blocks
+from beam_tok.pipeline.sizing import Workers, choose_workers
 from beam_tok.sources.sampling import sample_files
 from beam_tok.tokens.documents import Encoders
 from beam_tok.tokens.max_tokens import with_ids
@@ -62,9 +63,17 @@ class Estimate:
     warnings: list[str]
     skipped_steps: list[str]  # titles of the steps whose drops the figures leave out
     sampled_steps: list[str]  # titles of the corpus steps that judged only each source's sample
+    workers: Workers  # of a run on this machine
 
 
-def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bool = False, **flags: Any) -> Estimate:
+def plan_run(
+    config: ConfigSource = None,
+    *,
+    workers: int | None = None,
+    overwrite: bool = False,
+    append: bool = False,
+    **flags: Any,
+) -> Estimate:
     """Return what `run` would do with the same arguments, with estimates from a sample."""
     given = load_config(config, **flags)
     draft = draft_plan(given)
@@ -81,8 +90,9 @@ def plan_run(config: ConfigSource = None, *, overwrite: bool = False, append: bo
     shards = _shards(draft, sources)
     curating = {step.title: _is_skipped(step) for step in plan.deciding.values() if step.curates}
     skipped, sampled = ([title for title, is_skipped in curating.items() if is_skipped == b] for b in (True, False))
+    warnings, chosen = refusals + warnings, choose_workers(plan, workers)
     return Estimate(
-        checked, action, plan.tokenizer, sources, tokens, shards, scratch, refusals + warnings, skipped, sampled
+        checked, action, plan.tokenizer, sources, tokens, shards, scratch, warnings, skipped, sampled, chosen
     )
 
 

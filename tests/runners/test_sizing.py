@@ -7,7 +7,7 @@ import beam_tok
 from beam_tok import cores
 from beam_tok.pipeline import sizing
 from beam_tok.pipeline.plan.draft import draft_plan
-from tests.support import make_texts, write_jsonl
+from tests.support import cli, make_texts, write_jsonl
 
 GB = 10**9
 
@@ -85,3 +85,11 @@ def test_cgroups_limit_the_memory_and_the_cores(tmp_path, monkeypatch, own, file
     monkeypatch.setattr(cores.os, "sched_getaffinity", lambda pid: range(16), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GB))
     assert (cores.usable_memory(), cores.usable_cores()) == expected
+
+
+def test_plan_says_how_many_workers_and_why(gpt2, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", make_texts(200))
+    plan = "plan", "--input", path, "--tokenizer", gpt2
+    assert "Workers: 1, because the input is read as 1 unit" in cli(*plan, "--workers=3").out
+    assert "Workers: 3, because --workers is 3." in cli(*plan, "--workers=3", "--set=block_size=4kB").out
+    assert "Workers:" not in cli(*plan, "--runner=FlinkRunner").out
