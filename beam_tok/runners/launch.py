@@ -100,10 +100,9 @@ def launch(
     check_workers(workers)
     config.check_output()
     options = parse_options(beam_args)
-    if not overwrite and (older := finished_by_older_release(config)):
-        job = Job(older.url, older.run, "", older.access, {}, beam_tok.__version__)
-        return Launched(job, None, older.manifest, {})
     if runner_kind(options) == "local":
+        if not overwrite and (older := _older_output(config)):
+            return older
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
         with job.noting_failure(runs_here=True), reporting_progress(job, report):
@@ -115,12 +114,22 @@ def launch(
     options = pipeline_options(beam_args, workers=workers)
     cluster.check_reach(config, options)
     with cluster.new_pipeline(options) as graph:
+        # This is the first read of the output, so it comes after all checks of the options.
+        if not overwrite and (older := _older_output(config)):
+            return older
         draft = draft_plan(config)
         job = claim_output(draft, overwrite=overwrite, append=append)
         with job.noting_failure(runs_here=False):
             if runner_kind(options) == "dataflow":
                 return _on_dataflow(graph, draft, job, report, announce, wait=wait)
             return _through_job_server(graph, draft, job, report)
+
+
+def _older_output(config: Config) -> Launched | None:
+    """Return the result of a launch that has nothing to do, if an older release has finished this very job."""
+    if (older := finished_by_older_release(config)) is None:
+        return None
+    return Launched(Job(older.url, older.run, "", older.access, {}, beam_tok.__version__), None, older.manifest, {})
 
 
 def _on_dataflow(

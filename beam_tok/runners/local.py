@@ -8,9 +8,10 @@ pool of threads or processes (`pool.py`).
 import contextlib
 import itertools
 import logging
+import threading
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +21,6 @@ from apache_beam.runners.runner import PipelineResult
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_tok.corpus.operations import Gather, Group, Lowered, Map
-from beam_tok.errors import BeamTokError
 from beam_tok.pipeline.job import Job, Local
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.sizing import choose_workers, prefers_processes
@@ -33,6 +33,7 @@ from beam_tok.runners.stages import Failure, Result, Stage, StageRunner, log_onc
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.2
 _TASKS_FOR_A_WORKER = 2  # one at work and one in the queue, so that no worker waits for the launcher
 
 
@@ -40,7 +41,12 @@ _TASKS_FOR_A_WORKER = 2  # one at work and one in the queue, so that no worker w
 class _Run:
     pool: Pool
     warnings_given: set[str] = field(default_factory=set)
-    error: BeamTokError | None = None  # as it was raised, since Beam adds its own words to an error
+    # It is set by the pipeline's end or the first error, and cancelled by Ctrl-C.
+    outcome: Future[PipelineResult] = field(default_factory=Future)
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):  # only the first error counts
+            self.outcome.set_exception(error)
 
 
 # Beam pickles each DoFn, even for a worker in this process. A pool can't be pickled, so the DoFn holds a key to it.
@@ -97,15 +103,24 @@ def _processes_for(plan: Plan, workers: int, mode: str, forked: Processes | None
 
 
 def _run(pipeline: beam.Pipeline, key: str, run: _Run) -> PipelineResult:
+    """Run the pipeline in a thread of its own, so that neither an error nor Ctrl-C has to pass through Beam."""
+
+    def run_pipeline() -> None:
+        try:
+            run.outcome.set_result(pipeline.run())
+        except BaseException as error:
+            run.fail(error)
+        finally:
+            del _RUNS[key]
+
     _RUNS[key] = run
+    threading.Thread(target=run_pipeline, name="beam", daemon=True).start()
     try:
-        return pipeline.run()
-    except Exception:
-        if run.error:
-            raise run.error from None
-        raise
+        while not wait([run.outcome], _POLL_SECONDS).done:  # on Windows, Ctrl-C can't interrupt an endless wait
+            pass
+        return run.outcome.result()
     finally:
-        del _RUNS[key]
+        run.outcome.cancel()
 
 
 class _Pass(beam.PTransform):
@@ -142,6 +157,7 @@ def _listed_group(group: tuple[int, Any]) -> tuple[int, list[bytes]]:
 class _HandToPool(beam.DoFn):
     """Has the pool take each element through a stage, and yields the results in the order in which they come.
 
+    Beam would log an error and reword it, so this reports errors to the run instead, and from then on does nothing.
     `prepare` reads the iterable in a grouping's element, which may not be readable outside Beam's worker.
     """
 
@@ -153,13 +169,17 @@ class _HandToPool(beam.DoFn):
         self._pending: set[Future[Result]] = set()
 
     def process(self, element: Any) -> Iterator[Any]:
-        with self._keeping_error():
+        if self._run.outcome.done():
+            return
+        with self._reporting_error():
             pool, element = self._run.pool, self._prepare(element) if self._prepare else element
             self._pending.add(pool.submit(StageRunner.process, self._stage, element))
             yield from self._collect(until=_TASKS_FOR_A_WORKER * pool.size - 1)
 
     def finish_bundle(self) -> Iterator[Any]:
-        with self._keeping_error():
+        if self._run.outcome.done():
+            return
+        with self._reporting_error():
             self._pending.update(self._run.pool.submit_to_each(StageRunner.flush, self._stage))
             yield from map(GlobalWindows.windowed_value, self._collect(until=0))
 
@@ -178,16 +198,14 @@ class _HandToPool(beam.DoFn):
                 yield from result.elements
 
     @contextlib.contextmanager
-    def _keeping_error(self) -> Iterator[None]:
+    def _reporting_error(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
             log_once(failure.logged, self._run.warnings_given)
-            self._run.error = failure.error()
-            raise self._run.error from None
-        except BeamTokError as error:  # a worker process has died
-            self._run.error = error
-            raise
+            self._run.fail(failure.error())
+        except Exception as error:  # a worker process has died, or the pool was closed
+            self._run.fail(error)
 
     def infer_output_type(self, input_type: Any) -> Any:
         return Any
