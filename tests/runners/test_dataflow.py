@@ -173,13 +173,15 @@ def test_a_sources_steps_share_its_hint_and_stay_fused(submit, config, tmp_path,
     config |= settings
     graph = submit()
     steps = ["ReadUnit", "Curate", "Tokenize", *(["Send"] if settings else ["Pack", "WriteAndCount"])]
+    passes = 3 if settings else 1  # dedup and the shuffle each read the text before the last pass does
     for step in steps:
-        assert memory_of(graph, step) == [2_200_640_000, 8 * GB]
+        times = passes if step == "ReadUnit" else 1
+        assert memory_of(graph, step) == [2_200_640_000] * times + [8 * GB] * times
 
     phases = [translations.annotate_downstream_side_inputs, translations.expand_gbk, translations.greedily_fuse]
     _, stages = translations.create_and_optimize_stages(graph, phases, frozenset(), use_state_iterables=False)
     fused = [{each.unique_name.rpartition("/")[2] for each in stage.transforms} for stage in stages]
-    assert [names >= set(steps) for names in fused if "ReadUnit" in names] == [True, True]
+    assert sum(names >= set(steps) for names in fused) == 2
 
     run_graph(graph)
     assert Output(tmp_path / "out").digests() == run_job(**{**config, "output": tmp_path / "local"}).digests() != {}

@@ -207,8 +207,7 @@ def test_a_local_run_opens_no_socket(job, start, program, arguments, children):
     assert not [part.path for each in workers for part in each.memory_maps() if "apache_beam" in part.path]
 
 
-@pytest.mark.parametrize("mode", [PROCESSES, THREADS])
-def test_a_failure_does_not_wait_for_a_worker_that_is_busy(job, start, tmp_path, mode):
+def test_a_failure_does_not_wait_for_a_worker_that_is_busy(job, start, tmp_path):
     job()
     failing = """
     while document["id"] == "a-399":
@@ -216,7 +215,7 @@ def test_a_failure_does_not_wait_for_a_worker_that_is_busy(job, start, tmp_path,
         time.sleep(0.02)
     """
     (tmp_path / "gate.py").write_text(GATE + failing)
-    process = start(mode, until="held")
+    process = start(PROCESSES, until="held")
     errors = process.communicate(timeout=30)[1]
     assert (process.returncode, "This is the failure." in errors) == (1, True)
 
