@@ -26,7 +26,7 @@ _CHECKED_BYTES = 1 << 15  # of a longer document, only the start is compared
 
 
 def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:
-    """The reference library's tokenizer for an output."""
+    """Return the reference library's tokenizer for an output."""
     reference = load_reference(info.file, read_tokenizer(folder, info), info.special_tokens)
     return WithAddedTokens(reference, info.added_tokens) if info.added_tokens else reference
 

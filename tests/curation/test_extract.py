@@ -93,13 +93,13 @@ def test_a_steps_own_source_is_extracted_too(tmp_path):
     assert [table["text"].to_pylist() for table in tables] == [[ARTICLE]]
 
 
-def test_an_output_of_markup_goes_on_with_extract_none(tmp_path, monkeypatch):
+def test_an_output_of_markup_resumes_with_extract_none(tmp_path, monkeypatch):
     source = {"path": put(tmp_path / "in/a.html", page()).parent, "extensions": [".html"]}
     with monkeypatch.context() as patch:  # as before there was a format for HTML
         patch.setattr("beam_tok.sources.selection.reads_markup_as_text", lambda source: True)
         output = run_job(source, tmp_path / "out")
     shutil.rmtree(output.path / "train")
-    with pytest.raises(ConfigError, match="unless their source has extract: none"):
+    with pytest.raises(ConfigError, match='extract was not set and is now "resiliparse"'):
         run_job(source, output.path)
     assert run_job(source | {"extract": "none"}, output.path).texts() == [page()]
 

@@ -160,7 +160,7 @@ def test_a_broken_filter_is_named(own_filters, run, tmp_path, custom, error, mes
         run(write_jsonl(tmp_path / "a.jsonl", make_texts(2)), filter={"custom": custom})
 
 
-def test_a_run_does_not_go_on_with_a_changed_filter(own_filters, run, tmp_path):
+def test_a_run_does_not_resume_with_a_changed_filter(own_filters, run, tmp_path):
     source = {"path": write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "n": 2}]), "keep_columns": "n"}
     output = run(source, filter={"custom": "own_filters.is_even"})
     own_filters.write_text(MODULE.replace("% 2 ==", "% 20 =="))

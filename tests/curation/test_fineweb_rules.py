@@ -145,7 +145,7 @@ def test_c4_rewrites_the_text_and_counts_removed_lines():
 
 def test_c4_with_every_rule_off_only_trims_lines():
     text = f"  {{lorem ipsum}} [1] \n\njavascript\n{'x' * 2000}\nterms of use"
-    outcome = judge(C4(**{key: "off" for key, _ in C4()}), text)
+    outcome = judge(C4(**{key: "off" for key, _ in C4() if key != "when"}), text)
     assert reasons(outcome) == [None]
     assert outcome.text.to_pylist() == [text.strip().replace(" \n", "\n")]
 
