@@ -168,7 +168,7 @@ def _set_up(kind: str, path: str, arguments: Mapping[str, Any]) -> _UserFunction
     """Return the function with its arguments bound, or an instance of the class."""
     target, given = find_target(kind, path, arguments), reveal(arguments)
     try:
-        ready = target(**given) if inspect.isclass(target) else functools.partial(target, **given)
+        ready: Any = target(**given) if inspect.isclass(target) else functools.partial(target, **given)
     except Exception as error:
         raise RunError(f'The {kind} "{path}" failed to set up: {type(error).__name__}: {error}') from error
     return _UserFunction(f'The {kind} "{path}"', ready)

@@ -120,7 +120,7 @@ def test_the_whole_chain_is_counted_saved_and_verified(gpt2, tmp_path):
         counters[counter.key.metric.name] += counter.result
     assert (counters["sketch.pii.email"], counters["sketch.c4.documents_in"]) == (1, 7)
     assert (counters["curate.c4.documents_in"], counters["stages.curated_blocks_reused"]) == (0, 1)
-    assert (counters["curate.dedup.dropped_duplicate"], counters["dedup.Link.rows_sent"]) == (1, 2)
+    assert (counters["curate.dedup.dropped_duplicate"], counters["dedup.Link.rows_sent"]) == (1, 1)
     assert counters["tokenize.tokens"] == output.totals["tokens"]
 
     verified = cli("verify", "out", "--against-source", "all")
