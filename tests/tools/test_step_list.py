@@ -1,5 +1,8 @@
 """The tools follow the list of steps, on a job with several sources and corpus steps."""
 
+import subprocess
+import sys
+
 import pytest
 
 import beam_tok
@@ -78,3 +81,26 @@ def test_a_plan_tests_a_field_of_pages_after_their_text_is_extracted(tmp_path):
     source = {"path": str(write_jsonl(tmp_path / "a.jsonl", pages)), "extract": "resiliparse"}
     config = {"sources": [source], "curate": [{"where": ["score >= 7"]}], "save_documents": "only"}
     assert beam_tok.plan_run(config).sources[0].documents == 3
+
+
+def test_looking_at_an_output_imports_none_of_its_users_code(tmp_path, monkeypatch):
+    code = "def long(document):\n    return len(document['text']) > 3\n"
+    (tmp_path / "own_rules.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    for key, own in {"curate": ["own_rules.long"], "filter": {"custom": ["own_rules.long"]}}.items():
+        data = write_jsonl(tmp_path / "a.jsonl", ["a", "longer"])
+        output = run_job(data, tmp_path / key, save_dropped=True, **{key: own})
+        assert output.totals["dropped"]
+        del sys.modules["own_rules"]
+        for command in (["inspect"], ["verify"], ["report", "--to", tmp_path / f"{key}.html"]):
+            assert cli(*command, output.path).status == 0
+        assert "own_rules" not in sys.modules
+
+
+def test_looking_at_an_output_imports_no_beam(output, tmp_path):
+    program = (
+        "import sys, beam_tok; out, page = sys.argv[1:]\n"
+        "beam_tok.open_dataset(out)[0]; beam_tok.write_report(out, page)\n"
+        "assert beam_tok.verify_output(out, against_source='all').ok and 'apache_beam' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, output.path, tmp_path / "r.html"], check=True)

@@ -12,10 +12,12 @@ from beam_tok.output.folder import DATA_FOLDERS, TOKENIZER, WORK, Folder
 from beam_tok.output.reader import Output
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.workspace import Workspace, read_plan
+from beam_tok.pipeline.steps import Listed
 from beam_tok.storage import join
 from beam_tok.storage.urls import real_places
 from beam_tok.tokens.encoder import stored_reference
 from beam_tok.tools.inspect.decoding import Decoder, control_ids
+from beam_tok.tools.pages.funnel import steps_of_run
 
 T = TypeVar("T")
 
@@ -27,6 +29,10 @@ class InspectedOutput(Output):
     def decoder(self) -> Decoder:
         info = self.tokenizer
         return Decoder(stored_reference(self.folder, info), info, control_ids(info, self.read_tokenizer()))
+
+    @cached_property
+    def steps(self) -> list[Listed]:
+        return steps_of_run(self.manifest)
 
     @cached_property
     def plan(self) -> Plan | None:

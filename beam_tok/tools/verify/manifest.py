@@ -13,10 +13,8 @@ from beam_tok.block import (
     BAD_RECORD_REASONS,
     BY_TOKENIZING,
     DROPPED,
-    DUPLICATE,
     EMPTY_TEXT,
     LANGUAGE,
-    NEAR_DUPLICATE,
     NOT_IN_MIX,
     TAIL,
     TOO_LONG,
@@ -33,6 +31,7 @@ from beam_tok.output.ownership import RunRecord
 from beam_tok.output.parquet import open_parquet
 from beam_tok.output.receipts import WITH_LOSS, sum_if_counted, totals_of
 from beam_tok.pipeline.plan.workspace import is_being_appended_to
+from beam_tok.pipeline.steps import of_source
 from beam_tok.tokens.engines import load_reference
 from beam_tok.tools.inspect.output import InspectedOutput
 from beam_tok.tools.verify.shard import (
@@ -216,12 +215,8 @@ def _is_stored(reason: str, output: InspectedOutput, source: str) -> bool:
         return False
     if reason in _FILTER_REASONS:
         return True
-    steps = output.manifest.sources[source].steps
-    is_ours = (
-        reason in (DUPLICATE, NEAR_DUPLICATE)
-        or reason.startswith(WHERE)
-        or any(reason in step.dropped for step in steps)
-    )
+    steps = output.manifest.sources[source].all_steps
+    is_ours = reason.startswith(WHERE) or any(reason in step.dropped for step in steps)
     if not is_ours and means_no_document(reason):
         return False
     return (is_ours or _has_only_our_steps(output)) and _holds_text(output, source)
@@ -231,8 +226,9 @@ def _holds_text(output: InspectedOutput, name: str) -> bool:
     """Tell whether a source is known to hold text. A source of stored tokens has none to save when it is dropped."""
     if output.plan and name in output.plan.sources:
         return not output.plan.sources[name].bytes_per_token
-    if steps := output.manifest.sources[name].steps:
-        return any(step.name == "normalize" for step in steps)
+    if reports := output.manifest.sources[name].steps:  # stored tokens skip the steps that need text
+        own = of_source(output.steps, name)
+        return any(own[report.name].step.needs_text for report in reports if report.name in own)
     from_hub = any(source.dataset for source in output.settings.sources if source.name == name)
     return from_hub or bool(output.settings.save_documents)
 
