@@ -165,7 +165,8 @@ def test_only_dedup_allows_an_append(run, data):
 def test_preview_and_plan_follow_the_list(data):
     preview = beam_tok.preview_run({"curate": RECIPE}, input=data)
     assert preview.sources[0].kept == len(by_the_recipe(records()))
-    assert any(limit.startswith("percentile sees only") for limit in preview.limits)
+    limits = beam_tok.preview_run({"curate": RECIPE}, input=data, documents=50).limits
+    assert any(limit.startswith("percentile ranks only the sample") for limit in limits)
     settings = {"curate": [{"percentile": {"column": "score", "keep_top": "10%"}}]}
     estimate = beam_tok.plan_run(settings, input=data, tokenizer=tokenizer_folder("gpt2"))
     assert estimate.sources[0].documents == 24 and estimate.scratch_size > 0

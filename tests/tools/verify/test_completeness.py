@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import beam_tok
-from beam_tok.block import BAD_RECORD_REASONS, means_no_document
+from beam_tok.block import BAD_RECORD_REASONS, TEMPLATE_OMITS, means_no_document
 from tests.support import ROOT, cli, make_texts, run_job, write_jsonl
 from tests.tools.verify.forging import copy_of, edit_manifest, forge, problems, reseal
 
@@ -80,7 +80,7 @@ def test_every_reason_for_a_bad_record_is_known():
     code = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "beam_tok").rglob("*.py"))
     first = re.findall(r'\b(?:BadRecord\)?|BadLayout|Failure|kind)\(\s*"(\w+)"', code)
     last = re.findall(r'(?:BadConversation\((?:\s*f?"[^"]*")+,\s*|message: str, reason: str = )"(\w+)"', code)
-    assert {*first, *last} == BAD_RECORD_REASONS
+    assert {*first, *last, TEMPLATE_OMITS} == BAD_RECORD_REASONS
     assert all(means_no_document(reason) for reason in re.findall(r'NoDocument\(f?"(\w+)', code))
 
 
