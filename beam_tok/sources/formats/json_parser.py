@@ -75,9 +75,7 @@ def _diagnose(content: bytes, complaint: str) -> BadRecord:
         return BadLayout("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
     if b"}\r{" in content:
         return BadLayout("invalid_json", "has records that end in a carriage return alone. Set format: json.")
-    return BadRecord(
-        "invalid_json", f"is not valid JSON ({complaint}). Repair it, or fetch the file again if it is cut."
-    )
+    return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Mend it, or fetch the file again if it is cut.")
 
 
 def not_an_object(value: Any) -> BadRecord:
