@@ -389,7 +389,8 @@ def describe_file(path, folder):
         table = pq.read_table(path)
         types, rows = [str(type) for type in table.schema.types], table.to_pylist()
     else:
-        types, rows = [], [json.loads(line) for line in path.read_bytes().splitlines()]
+        # A bad record's message may be reworded. Its file, place and reason are pinned.
+        types, rows = [], [json.loads(line) | {"problem": None} for line in path.read_bytes().splitlines()]
     return f"{len(rows)} rows, {digest([types, rows], folder)}"
 
 
