@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from beam_tok import load_config, plan_run
-from beam_tok.corpus.exchange import Exchange
+from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
 from beam_tok.runners.launch import launch
 from tests.corpus.test_order import RECIPE, by_the_recipe, records
 from tests.curation.rule_texts import prose
@@ -152,7 +152,7 @@ def test_training_near_dedup_mix_validation_and_shuffle_equal_the_local_run(comm
         "validation": {"fraction": 0.05},
         "shuffle": True,
     }
-    assert Exchange.needs_relays(sum(source.units for source in plan_run(config).sources))
+    assert sum(source.units for source in plan_run(config).sources) > MOST_DIRECT_SENDERS
     done = finish(command())
     assert (done.returncode, noise(done.stderr)) == (0, [])
     output = assert_equals_a_local_run(config, tmp_path)
