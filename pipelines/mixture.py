@@ -77,7 +77,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """Return the file system of a path or URL, and the absolute path within it."""
-    return fsspec.url_to_fs(path)  # type: ignore[no-any-return]
+    return fsspec.url_to_fs(path)
 
 
 def read_mixture(url: str) -> Mixture:
@@ -109,7 +109,7 @@ def source_of(entry: Entry, number: int) -> dict[str, Any]:
     source = {"name": name, "text_field": entry.text_column, "document": "line"}
     files = entry.data_files
     if isinstance(files, dict):
-        files = files[next(split for split in (entry.split, *USUAL_SPLITS, *files) if split in files)] if files else ()
+        files = files[next(split for split in (entry.split, *USUAL_SPLITS, *files) if split in files)] if files else []
     if entry.dataset in LOADERS:
         return {**source, "path": files, "format": LOADERS[entry.dataset]}
     hub = {"dataset": entry.dataset, "subset": entry.subset, "data_files": files}
