@@ -42,7 +42,7 @@ def _entry_name(worker: Worker, key: BlockKey, cache_name: str, position: int) -
     passed = list(worker.plan.listed(key.source).values())[:position]
     decided = (worker.chain.corpus(each.name).digest(key) for each in passed if each.name in worker.plan.deciding)
     digest = "".join(decided)
-    return f"{folder}/{cache_name}{digest and '-' + xxhash.xxh3_64_hexdigest(digest.encode())}.stage"
+    return f"{folder}/{cache_name}{digest and '-' + xxhash.xxh3_64_hexdigest(digest.encode())}.entry"
 
 
 def with_cache_names(worker: Worker, blocks: Iterable[Block], unit: Unit) -> Iterator[Block]:

@@ -108,7 +108,7 @@ def test_a_cache_spares_the_work_and_changes_no_byte(work, caplog):
 
 def test_a_cache_serves_no_run_whose_input_or_steps_differ_and_mends_itself(work, tmp_path):
     first = work.run("first", cache="cache")
-    for number, path in enumerate(sorted(tmp_path.glob("cache/**/*.stage"))):
+    for number, path in enumerate(sorted(tmp_path.glob("cache/**/*.entry"))):
         path.write_bytes(path.read_bytes()[: number * 50])
     assert same(first, work.run("damaged", cache="cache"))
     write_jsonl(tmp_path / "books/b.jsonl", ["another text"])

@@ -65,7 +65,7 @@ def test_scratch_is_as_private_as_a_private_data_folder(public):
     with pytest.raises(InputError, match="are bad"):
         go(public / "in", public / "out", shuffle=True, on_bad_record="skip")
     (scratch,) = public.glob("out/.beam_tok/*/scratch")
-    assert list(scratch.rglob("*.stage"))
+    assert list(scratch.rglob("*.entry"))
     assert (mode(scratch), mode(public / "out/.beam_tok/tmp")) == (0o700, 0o700)
 
 

@@ -115,7 +115,7 @@ def ids_name(folder: str, block: Block, source: SourceConfig) -> str:
     digest.update(utf8[offsets[0] : offsets[-1]].data)
     if source.fim:
         digest.update(block.values(PLACE).tobytes())
-    return f"{folder}/{block.made_from}-{digest.hexdigest()}.stage"
+    return f"{folder}/{block.made_from}-{digest.hexdigest()}.entry"
 
 
 def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:

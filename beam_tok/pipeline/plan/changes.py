@@ -95,13 +95,17 @@ def changed_config(old: Config, new: Config) -> list[Difference]:
     files are left out, and the caller compares the files.
     """
     sources = [source.name for source in old.sources if source.name in {each.name for each in new.sources}]
-    found = list(differences(*(_settings(config, sources, _is_compared_by_value) for config in (old, new))))
+
+    def changed(is_wanted: Callable[[Declaration], bool]) -> list[Difference]:
+        return list(differences(_settings(old, sources, is_wanted), _settings(new, sources, is_wanted)))
+
+    found = changed(_is_compared_by_value)
     # Dropped documents are saved with a column of details as soon as the config has a `curate`.
     has_details = [
         config.save_dropped and any(config.curate_for(config.source(n)) for n in sources) for config in (old, new)
     ]
     if _steps(old, sources) != _steps(new, sources) or has_details[0] != has_details[1]:
-        found += differences(*(_settings(config, sources, _is_compared_as_steps) for config in (old, new)))
+        found += changed(_is_compared_as_steps)
         if not found:  # a new source has a corpus step of its own, which takes the name of an earlier one
             names = [[each.name for each in list_steps(config) if each.step.curates] for config in (old, new)]
             found.append(Difference("the list of steps", *names))
