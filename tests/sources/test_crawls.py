@@ -216,6 +216,12 @@ def test_each_page_has_its_own_charset(tmp_path, text, encoding, header, head):
     assert read(put(tmp_path / "a.warc", content)).texts == [markup]
 
 
+@pytest.mark.parametrize("text", ["Гавань снова открыта", "港は再建された", "Die Häfen öffnen früh für große Schiffe"])
+def test_a_stray_byte_leaves_an_undeclared_page_readable(tmp_path, text):
+    body = f"<p>{text}".encode() + b" \xa9 2009"
+    assert read(put(tmp_path / "a.warc", response(body, content_type="text/html"))).texts == [f"<p>{text} \ufffd 2009"]
+
+
 @pytest.mark.parametrize(("encoding", "header"), [("utf-8", ""), ("utf-8", "utf-8"), ("shift_jis", "shift_jis")])
 def test_a_page_that_was_cut_inside_a_character_keeps_the_others(tmp_path, encoding, header):
     body = '<meta charset="utf-8"><p>港は再建された'.encode(encoding)[:-1]

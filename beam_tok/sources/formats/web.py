@@ -40,7 +40,12 @@ def page_of(content: bytes, content_type: str, request: Request, **fields: Any) 
     if len(content) > size_limit(request):
         return NoDocument("page_too_large")
     encodings = import_extra("w3lib.encoding", feature="Reading HTML", extra="html")
-    _, markup = encodings.html_to_unicode(content_type, content, url=fields.get("url"))
+    charset, markup = encodings.html_to_unicode(content_type, content, url=fields.get("url"))
+    # One stray byte, as in a pasted footer, makes w3lib guess a legacy charset for a whole undeclared UTF-8 page.
+    if charset != "utf-8" and not encodings.http_content_type_encoding(content_type):
+        utf8 = content.decode(errors="replace")
+        invalid, beyond_ascii = utf8.count("\ufffd"), len(utf8) - len(utf8.encode("ascii", "ignore"))
+        markup = utf8 if beyond_ascii > 4 * invalid and not encodings.html_body_declared_encoding(content) else markup
     if "\0" in markup and is_binary(markup.encode("ascii", "replace")):
         return NoDocument(NOT_HTML)
     return {**fields, "text": markup}
