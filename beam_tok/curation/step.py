@@ -91,6 +91,11 @@ class Step(Section):
         return self.name
 
     @property
+    def variant(self) -> str:
+        """The step's title with the setting that decides what it needs, for an error about those needs."""
+        return self.title
+
+    @property
     def identity(self) -> str:
         """A string that is equal for two steps if they give the same results, so that they can be loaded once."""
         return f"{self.name} {self.model_dump_json()}"

@@ -57,6 +57,10 @@ class Dedup(CorpusStep, DedupConfig):
     method: Annotated[Literal["exact", "near"], AnyCase] = "near"
 
     @property
+    def variant(self) -> str:
+        return f"dedup: {self.method}"
+
+    @property
     def needs_text(self) -> bool:  # type: ignore[override]
         return self.method == "near"
 

@@ -205,7 +205,7 @@ def _library_versions(step: Step) -> dict[str, str]:
     try:
         return library_versions(*step.libraries)
     except PackageNotFoundError:
-        raise missing_extra(f"The step {step.title}", step.extra) from None
+        raise missing_extra(f"The step {step.variant}", step.extra) from None
 
 
 def _safe_file_name(name: str) -> str:

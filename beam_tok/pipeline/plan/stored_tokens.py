@@ -225,7 +225,7 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
         # Beside sources of text, the shared normalize is meant for those.
         normalizes = config.normalize_for(source).model_dump() != NormalizeConfig().model_dump()
         needing_text = {
-            step.title: step.needs_text
+            step.variant: step.needs_text
             for step in curation_steps(config, source).values()
             if not isinstance(step, Normalize)
         } | {
