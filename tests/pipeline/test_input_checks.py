@@ -129,6 +129,33 @@ def test_a_bad_file_that_is_repaired_at_its_size_and_time_is_read_anew(tmp_path)
     assert repaired.digests() == clean.digests()
 
 
+@pytest.mark.parametrize("reruns_between", [False, True])
+@pytest.mark.parametrize("last", ["4711", "another length"])
+def test_a_corpus_that_is_moved_and_repaired_keeps_its_shards(tmp_path, reruns_between, last):
+    def run(folder, output="out"):
+        return go(tmp_path / folder, tmp_path / output, block_size="6kB")
+
+    def times():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/train/data-00000-*")}
+
+    put(tmp_path / "in/a.jsonl", "the longest of all the last words")
+    bad = put(tmp_path / "in/b.jsonl")
+    bad.write_bytes(bad.read_bytes().replace(b"4711", b'"711'))
+    os.utime(bad, (1, 1))
+    with pytest.raises(InputError, match=r"b\.jsonl line 111"):
+        run("in")
+    before = times()
+    (tmp_path / "in").rename(tmp_path / "moved")
+    if reruns_between:
+        with pytest.raises(InputError, match=r"moved/b\.jsonl line 111"):
+            run("moved")
+    put(tmp_path / "moved/b.jsonl", last)
+    repaired = run("moved")
+    assert before and before == times()
+    assert repaired.digests() == run("moved", "clean").digests()
+    assert beam_tok.verify_output(repaired.path, against_source="all").ok
+
+
 def test_a_file_that_is_replaced_during_the_run_gives_no_manifest(tmp_path, monkeypatch):
     path, shard_bytes = put(tmp_path / "a.jsonl"), writing.shard_bytes
     monkeypatch.setattr(writing, "shard_bytes", lambda rows: put(path, "XXXX") and shard_bytes(rows))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -306,18 +306,31 @@ def replaced_between_readings(workspace: Workspace, units: Iterable[Unit]) -> li
     return sorted(find_replaced(workspace, suspects.values(), stamps.keys() - touched)[0])
 
 
-def find_moved(changes: InputChanges) -> dict[str, File]:
-    """Pair the local files that are gone with new ones that differ only in where they lie, by their old paths."""
+def find_moved(changes: InputChanges, has_failed_on: Callable[[str], bool]) -> dict[str, File]:
+    """Map the old path of each local file that was moved to that file as it was, but with its new path.
 
-    def identity(file: File) -> tuple[File, bytes]:
-        return file._replace(path=""), orjson.dumps(partition_of(file.path))  # key=value folders give fields
+    A moved file differs only in where it lies. One on which the run stopped may have been repaired too, so its name is
+    enough.
+    """
 
-    candidates = defaultdict(list)
-    for file in sorted(changes.added, reverse=True) if changes.removed else ():
-        if is_local(file.path):
-            candidates[identity(file)].append(file)
-    gone = (file for file in changes.removed if is_local(file.path))
-    return {file.path: alike.pop() for file in gone if (alike := candidates.get(identity(file)))}
+    def by_name(file: File) -> Hashable:
+        return file.name, orjson.dumps(partition_of(file.path))  # key=value folders give fields
+
+    def by_content(file: File) -> Hashable:
+        return file._replace(path=""), by_name(file)
+
+    def pair(gone: Iterable[File], new: Iterable[File], identity: Callable[[File], Hashable]) -> dict[str, File]:
+        paths = defaultdict(list)
+        for file in sorted(new, reverse=True):
+            paths[identity(file)].append(file.path)
+        return {file.path: file._replace(path=alike.pop()) for file in gone if (alike := paths.get(identity(file)))}
+
+    gone = [file for file in changes.removed if is_local(file.path)]
+    new = [file for file in changes.added if is_local(file.path)] if gone else []
+    moved = pair(gone, new, by_content)
+    taken = {file.path for file in moved.values()}
+    failed = [file for file in gone if file.path not in moved and has_failed_on(file.path)] if new else []
+    return moved | pair(failed, (file for file in new if file.path not in taken), by_name)
 
 
 def with_moved_files(unit: Unit, moved: Mapping[str, File]) -> Unit:

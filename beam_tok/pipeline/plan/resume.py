@@ -197,15 +197,18 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
             "Use the old settings, give another output, or start anew with --overwrite."
         )
     planned = list(workspace.units(old))
-    old_units, inputs, exact, renewed = _compare_input(draft, planned, workspace)
+    old_units, inputs, exact, renewed, old_paths = _compare_input(draft, planned, workspace)
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
-    if _only_repairs_failures(draft, old, workspace, inputs):
+    if _only_repairs_failures(draft, old, workspace, inputs, old_paths):
         # Receipts are found by their units' fingerprints, so those of unchanged units stay valid. Files of a long
         # path list have no size in a draft, so the repaired ones get theirs here, which changes those fingerprints.
         changed = {file.path for each in inputs.values() for file in each.changed}
         repaired = changed | {s.file.path for unit in old_units for s in unit.spans if s.file.version != UNMEASURED}
         shown = {name: {path: own[path] for path in repaired & own.keys()} for name, own in exact.items()}
         units = [with_files(unit, shown[unit.source]) for unit in draft.units]
+        # A unit whose files were moved keeps its first fingerprint.
+        stored = {replace(unit, first_fingerprint=""): unit for unit in old_units}
+        units = [stored.get(unit, unit) for unit in units]
         return LaunchAction("resume", plan, units, _not_kept(old_units, set(units), changed), renewed)
     for each in inputs.values():
         for differing, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
@@ -240,6 +243,7 @@ class _Input(NamedTuple):
     changes: dict[str, InputChanges]  # by source
     measured: dict[str, dict[str, File]]  # by source and path: the files of a long list that a worker has read
     renewed: tuple[StoredReadings, ...]
+    old_paths: dict[str, str]  # of the moved files, by their new paths
 
 
 def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _Input:
@@ -254,7 +258,7 @@ def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _In
         files = [exact[name].get(file.path, file) for file in found.files]
         before[name] = sorted(old_files[name])
         inputs[name] = changed_input(before[name], files)
-        moved[name] = find_moved(inputs[name])
+        moved[name] = find_moved(inputs[name], workspace.has_failed_on)
         if moved[name]:
             before[name] = [moved[name].get(file.path, file) for file in before[name]]
             inputs[name] = changed_input(before[name], files)
@@ -263,10 +267,13 @@ def _compare_input(draft: Draft, units: list[Unit], workspace: Workspace) -> _In
     replaced, renewed = find_replaced(workspace, units, differing)
     for name, each in inputs.items():
         each.changed.extend(file for file in before[name] if file.path in replaced)
-    return _Input(units, inputs, exact, tuple(renewed))
+    old_paths = {file.path: path for own in moved.values() for path, file in own.items()}
+    return _Input(units, inputs, exact, tuple(renewed), old_paths)
 
 
-def _only_repairs_failures(draft: Draft, old: Plan, workspace: Workspace, inputs: dict[str, InputChanges]) -> bool:
+def _only_repairs_failures(
+    draft: Draft, old: Plan, workspace: Workspace, inputs: dict[str, InputChanges], old_paths: dict[str, str]
+) -> bool:
     """Whether the only files that differ are ones on which the run stopped."""
     differing = [file for each in inputs.values() for file in each.changed + each.removed]
     if not differing or old.judges_together or any(each.added for each in inputs.values()):
@@ -275,7 +282,7 @@ def _only_repairs_failures(draft: Draft, old: Plan, workspace: Workspace, inputs
         return False
     if _shapes(draft.plan.sources) != _shapes(old.sources):
         return False
-    return all(workspace.has_failed_on(file.path) for file in differing)
+    return all(workspace.has_failed_on(old_paths.get(file.path, file.path)) for file in differing)
 
 
 def _shapes(sources: dict[str, SourcePlan]) -> dict[str, object]:
