@@ -8,11 +8,30 @@ import contextlib
 import os
 import re
 from codecs import BOM_UTF8
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from beam_tok.output.folder import DATA_FOLDERS, EXPORT_RECORD, MANIFEST, TOKENIZER, WORK, Folder
-from beam_tok.output.ownership import PAGE_RECORD_WITHIN, Status, page_status, recorded_paths
+from beam_tok.errors import RunError
+from beam_tok.output.folder import (
+    BAD_RECORDS,
+    DATA_FOLDERS,
+    DOCUMENTS,
+    DROPPED_DOCUMENTS,
+    EXPORT_RECORD,
+    MANIFEST,
+    TOKENIZER,
+    WORK,
+    Folder,
+)
+from beam_tok.output.ownership import (
+    PAGE_RECORD_WITHIN,
+    Status,
+    listed_in,
+    manifest_if_sound,
+    page_status,
+    recorded_paths,
+)
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.selection import folders_above
 from beam_tok.storage import Entry, Storage, is_local, join
@@ -177,6 +196,7 @@ def _repository_above(folder: str) -> str | None:
 
 # Our own files. They are left out of a source, while users' files beside them are read.
 
+TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS}
 # The formats of our tokenizer files, cards and exports.
 _OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]
 _OUTPUT_MARKER = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")
@@ -203,6 +223,25 @@ def own_files(paths: list[str], root: str, storage: Storage, *, is_whole: bool, 
         if url in outputs and _NEVER_DATA.match(path, len(url) + 1):
             ours[path] = url
     return {path: ours[path] for path in paths if path in ours}
+
+
+def unfinished_files(paths: Iterable[str], storage: Storage) -> set[str]:
+    """Return the paths that an unfinished append wrote to an output's text folders. Its manifest doesn't list them."""
+    names = defaultdict(set)
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        output, _, kind = folder.rpartition("/")
+        if kind in TEXT_FOLDERS:
+            names[output].add(f"{kind}/{name}")
+
+    def unfinished_in(url: str) -> set[str]:
+        folder = Folder(url, storage)
+        with contextlib.suppress(RunError):  # the user may have no access above the source's own folder
+            if (manifest := manifest_if_sound(folder)) and (unlisted := names[url] - listed_in(manifest)):
+                return set(map(folder.url_of, unlisted & recorded_paths(folder)))
+        return set()
+
+    return set().union(*at_once(unfinished_in, list(names)))
 
 
 def own_reports(entries: Iterable[Entry], storage: Storage) -> set[str]:

@@ -15,11 +15,11 @@ from beam_tok.block import UNMEASURED, File
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, InputError, listed
-from beam_tok.output.folder import BAD_RECORDS, DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.output.folder import DOCUMENTS
 from beam_tok.sources import hub
 from beam_tok.sources.advice import why_empty
 from beam_tok.sources.archives.selection import with_members, with_tars_marked
-from beam_tok.sources.exclusions import IgnoreFiles, own_files, own_reports
+from beam_tok.sources.exclusions import TEXT_FOLDERS, IgnoreFiles, own_files, own_reports, unfinished_files
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.hub.source import from_hub, hub_token
 from beam_tok.sources.records import open_file
@@ -177,13 +177,17 @@ def expand(given: str, url: str, source: SourceConfig, storage: Storage) -> List
 
 
 def _first_wildcard(given: str, url: str) -> int | None:
-    """Return the index of the URL's first wildcard. Brackets in the working folder's name are not wildcards."""
+    """Return the index of the URL's first wildcard. Brackets in the name of a local folder are not wildcards."""
     match = _WILDCARD.search(given)
     if match is None:
         return None
     folder = given[: match.start()].replace(os.sep, "/").rpartition("/")
     known = len(absolute(folder[0] + folder[1] or ".")) if is_local(url) else 0
-    return (_WILDCARD.search(url, known) or match).start()
+    while match := _WILDCARD.search(url, known):
+        known = url.find("/", match.start())
+        if not is_local(url) or known < 0 or "*" in url[match.start() : known] or not os.path.isdir(url[:known]):
+            return match.start()
+    return None
 
 
 def _split_folder(folder: str, source: SourceConfig, storage: Storage) -> str:
@@ -209,7 +213,6 @@ def _split_folder(folder: str, source: SourceConfig, storage: Storage) -> str:
 
 _POINTERS_TRIED = 3  # of each format
 _USUAL_POINTER_SIZES = range(126, 153)
-_TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS}
 _SPECIAL_CHARACTER = re.compile(r"[*?\[\]\\]")  # characters that must be escaped in a pattern
 _BLOCK_NUMBERS = re.compile(r"-\d{5,}-\d{3,}\.(?=\w+$)")
 
@@ -261,6 +264,11 @@ def _from_path(given: str, source: SourceConfig, storage: Storage, output: str |
         raise ConfigError(f'No file was found at {given}, the path of source "{source.name}".{why_empty(given, url)}')
     ours = _written_by_us(listing, storage, output)
     candidates, left_out = _without_outputs(listing, ours, given, source, output)
+    unfinished = unfinished_files((found.entry.path for found in candidates if not found.named), storage)
+    left_out += [(found.name, "an unfinished append") for found in candidates if found.entry.path in unfinished]
+    candidates = [found for found in candidates if found.entry.path not in unfinished]
+    if not candidates:
+        raise ConfigError(f"{given} holds only files of an unfinished append. Finish that append first.")
     left_out += [(found.name, "ignored by git") for found in candidates if found.entry.path in ignored]
     candidates = [found for found in candidates if found.entry.path not in ignored]
     if not candidates:
@@ -323,7 +331,7 @@ def _is_asked_for(path: str, listing: Listing) -> bool:
     folder = path.rpartition("/")[0]
     name = base_name(folder)
     is_named = name in listing.pattern.split("/") or (bool(listing.pattern) and folder == listing.root)
-    return is_named and name in _TEXT_FOLDERS
+    return is_named and name in TEXT_FOLDERS
 
 
 def _passed_over(listing: Listing, ours: dict[str, str], source: SourceConfig) -> tuple[PassedOver, ...]:
@@ -333,16 +341,16 @@ def _passed_over(listing: Listing, ours: dict[str, str], source: SourceConfig) -
     its shards.
     """
 
-    def excluded_by(found: Listed) -> str:
+    def with_patterns(found: Listed) -> PassedOver:
+        by_name = "/" + _BLOCK_NUMBERS.sub("-[0-9]*-[0-9]*.", _SPECIAL_CHARACTER.sub(r"\\\g<0>", found.name))
         output = join(ours[found.entry.path], "").removeprefix(join(listing.root, ""))
         if output and found.name.startswith(output):
-            return "/" + _SPECIAL_CHARACTER.sub(r"\\\g<0>", output)
-        # The output folder holds the input too, so the pattern matches only the names of our own files.
-        return "/" + _BLOCK_NUMBERS.sub("-[0-9]*-[0-9]*.", _SPECIAL_CHARACTER.sub(r"\\\g<0>", found.name))
+            return PassedOver(found.entry.path, "/" + _SPECIAL_CHARACTER.sub(r"\\\g<0>", output), by_name)
+        return PassedOver(found.entry.path, by_name, by_name)  # the output folder holds the input too
 
     own = eligible([found for found in listing.candidates if found.entry.path in ours], source)
-    matched = (found for found in own if listing.pattern or found.entry.path.split("/")[-2] in _TEXT_FOLDERS)
-    return tuple(PassedOver(found.entry.path, excluded_by(found)) for found in matched)
+    matched = (found for found in own if listing.pattern or found.entry.path.split("/")[-2] in TEXT_FOLDERS)
+    return tuple(map(with_patterns, matched))
 
 
 def _without_reports(

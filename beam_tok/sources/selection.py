@@ -64,7 +64,9 @@ class PassedOver(NamedTuple):
     """A file of one of our outputs, which a source's path matches but which is not read."""
 
     path: str
-    excluded_by: str  # a pattern for `exclude` that leaves out this file, and none of the user's own
+    # Patterns for `exclude` that leave out this file. They may also match files under the source's other paths.
+    folder_pattern: str
+    name_pattern: str
 
 
 class Selection(NamedTuple):

@@ -7,6 +7,7 @@ import beam_tok
 from beam_tok import BeamTokError, ConfigError, InputError
 from beam_tok.pipeline.plan.owner import Owner
 from tests.pipeline.test_harmless import go, stopping_after
+from tests.sources.reading import read
 from tests.support import cli, make_texts, run_job, tokenizer_folder, write_jsonl
 
 
@@ -51,6 +52,8 @@ def test_a_failed_append_leaves_the_old_rows_and_can_be_abandoned(data, tmp_path
     assert (opened(output), loaded(output), loaded(output, "documents")) == (rows, rows, texts)
     assert beam_tok.verify_output(output.path, against_source="all").problems == []
     assert go(output.path / "documents", tmp_path / "again").totals["documents_read"] == len(texts)
+    for pattern in ("out", "out/documents", "ou*/documents", "out/documents/*.parquet", "**/documents/*.parquet"):
+        assert read(tmp_path / pattern).texts == texts
     (data / "c.jsonl").unlink()
     with pytest.raises(ConfigError, match=r"new files: .*b\.jsonl.*--append.*To abandon it"):
         go(data, output.path, on_bad_record="skip", **settings)

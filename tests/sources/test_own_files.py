@@ -7,7 +7,7 @@ import pytest
 
 import beam_tok
 from beam_tok.errors import ConfigError
-from tests.sources.reading import parquet, plan, put, read
+from tests.sources.reading import jsonl, parquet, plan, put, read, tar
 from tests.support import Output, cli, make_texts, run_job, write_jsonl
 
 TEXTS = make_texts(5)
@@ -148,3 +148,37 @@ def test_a_malformed_record_of_an_export_hides_nothing(tmp_path, name, files):
     put(tmp_path / "a.txt", "mine")
     put(tmp_path / name, f'{{"beam_tok_version": "1", "files": {files}}}')
     assert read(tmp_path).texts == ["mine"]
+
+
+@pytest.mark.parametrize("in_archive", [False, True])
+def test_the_advised_exclude_leaves_out_no_file_of_the_user(tmp_path, in_archive):
+    write_jsonl(tmp_path / "p/a.jsonl", TEXTS)
+    write_jsonl(tmp_path / "q/c.jsonl", ["other"])
+    if in_archive:
+        put(tmp_path / "r/b.tar", tar({"out/b.jsonl": jsonl(["mine"])}))
+    else:
+        write_jsonl(tmp_path / "q/out/b.jsonl", ["mine"])
+    source, output = {"path": sorted(tmp_path.iterdir())}, tmp_path / "p/out"
+    assert run_job(source, output, save_documents=True).texts() == [*TEXTS, "other", "mine"]
+    source["exclude"] = advised_exclude(source, output)
+    assert run_job(source, output, overwrite=True).texts() == [*TEXTS, "other", "mine"]
+
+
+def test_no_exclude_is_advised_if_each_would_leave_out_a_file_of_the_user(tmp_path):
+    write_jsonl(tmp_path / "p/a.jsonl", TEXTS)
+    put(tmp_path / "q/out/documents/data-1-1.parquet", parquet({"text": ["mine"]}))
+    source, output = {"path": [tmp_path / "p", tmp_path / "q"]}, tmp_path / "p/out"
+    run_job(source, output, save_documents=True)
+    with pytest.raises(ConfigError, match=r"If they are not wanted, remove them\.$"):
+        run_job(source, output, overwrite=True)
+    shutil.rmtree(output / "documents")
+    assert run_job(source, output, overwrite=True).texts() == [*TEXTS, "mine"]
+
+
+def test_brackets_in_a_folder_that_exists_are_no_wildcards(tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "d[1]/a.jsonl", ["meant"])
+    write_jsonl(tmp_path / "d1/a.jsonl", ["other"])
+    monkeypatch.setenv("DATA", str(tmp_path / "d[1]"))
+    for path in ("${DATA}", "${DATA}/*.jsonl", "${DATA}/**/[ab].jsonl"):
+        assert read(path).texts == ["meant"]
+    assert read(tmp_path / "d[12]/*.jsonl").texts == ["other"]

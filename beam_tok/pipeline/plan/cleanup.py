@@ -18,6 +18,8 @@ from beam_tok.pipeline.plan.model import Draft
 from beam_tok.pipeline.plan.owner import OWNER
 from beam_tok.pipeline.plan.resume import LaunchAction
 from beam_tok.pipeline.plan.workspace import Workspace
+from beam_tok.sources.listing import list_files
+from beam_tok.sources.selection import PassedOver
 from beam_tok.storage import absolute, join
 from beam_tok.storage.files import is_temporary
 from beam_tok.storage.urls import real_places
@@ -199,12 +201,32 @@ def _check_unmatched(draft: Draft, folder: Folder, changing: Iterable[str]) -> N
         places = real_places(each.path for each in found.passed_over)
         doomed = [each for each, place in zip(found.passed_over, places, strict=True) if place in at_risk]
         if doomed:
-            patterns = dict.fromkeys([*draft.plan.config.source(name).exclude, *(each.excluded_by for each in doomed)])
+            exclude = _harmless_exclude(draft, name, doomed)
+            fix = f"set the source's exclude: {json.dumps(exclude, ensure_ascii=False)}" if exclude else "remove them."
             raise ConfigError(
                 f'The path of source "{name}" matches {listed((each.path for each in doomed), 3)}, which starting anew '
                 f"in {folder.url} would remove unread. To keep those files, give another output. If they are not "
-                f"wanted, set the source's exclude: {json.dumps(list(patterns), ensure_ascii=False)}"
+                f"wanted, {fix}"
             )
+
+
+def _harmless_exclude(draft: Draft, name: str, doomed: list[PassedOver]) -> list[str] | None:
+    """Return an `exclude` that leaves out the doomed files and none that the source reads, or None if none is found.
+
+    A pattern applies below each of the source's paths, so it is tried by listing the source again.
+    """
+    source, files = draft.plan.config.source(name), draft.found[name].files
+    choices = [[each.folder_pattern for each in doomed], [each.name_pattern for each in doomed]]
+    if any(file.members for file in files):  # a folder's name may also occur in an archive, which no listing shows
+        del choices[0]
+    for patterns in choices:
+        exclude = tuple(dict.fromkeys([*source.exclude, *patterns]))
+        trial = source.model_copy(update={"exclude": exclude})
+        with contextlib.suppress(ConfigError):  # raised if nothing is left of a path
+            left = list_files(trial, draft.access.source(name), draft.plan.config.output).files
+            if [file.path for file in left] == [file.path for file in files]:
+                return list(exclude)
+    return None
 
 
 def _check_unread(read: list[str], folder: Folder, changing: Iterable[str]) -> None:
