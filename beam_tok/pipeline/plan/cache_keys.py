@@ -135,6 +135,10 @@ def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
             for what, folder in folders.items()
         }
         held = " and ".join(f"the {what} of {count:,}" for what, count in found.items() if count)
-        if folders:
-            outcome = f"reuses {held} of its {len(fingerprints):,} unit(s) from" if held else "has nothing yet in"
-            logger.info(f'Source "{name}" {outcome} the cache {plan.config.cache}.')
+        if held:
+            logger.info(
+                f'Source "{name}" has {held} of its {len(fingerprints):,} unit(s) in the cache {plan.config.cache}. '
+                "It reuses those whose input is unchanged."
+            )
+        elif folders:
+            logger.info(f'Source "{name}" has nothing yet in the cache {plan.config.cache}.')
