@@ -117,6 +117,7 @@ class Condition(NamedTuple):
     column: str
     operator: str
     values: tuple[Any, ...]
+    words: tuple[str, ...]  # the values as they were written
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
@@ -130,11 +131,17 @@ class Condition(NamedTuple):
         values = tuple(_literal(word.strip(), is_ordered=operator[0] in "<>") for word in words)
         if len({type(value) for value in values}) > 1:
             raise ValueError("give values of one kind; put them in quotes to compare them as text")
-        return cls(column, "==" if operator == "=" else operator, values)
+        return cls(column, "==" if operator == "=" else operator, values, tuple(map(str.strip, words)))
 
     @property
     def column_type(self) -> str:
         return {bool: "bool", float: "float", str: "string"}[type(self.values[0])]
+
+    @property
+    def quoted(self) -> str:
+        """The same condition with its values in quotes, which compares them as text."""
+        words = ", ".join(f"'{word}'" for word in self.words)
+        return f"{self.column} {self.operator} {f'[{words}]' if self.operator.endswith('in') else words}"
 
     def check_column(self, types: set[str]) -> None:
         """Raise an error if a column whose values have these types holds numbers, and the value is meant as one."""

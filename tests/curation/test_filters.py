@@ -6,7 +6,8 @@ import pytest
 
 from beam_tok import ConfigError, RunError
 from beam_tok.curation.steps.language import Language
-from tests.support import make_texts, write_jsonl
+from tests.sources.reading import plan, read
+from tests.support import make_texts, run_job, write_jsonl
 
 ENGLISH = "The committee met on Tuesday to discuss the future of the old library, and nothing was decided. " * 3
 GERMAN = "Der Ausschuss hat gestern lange über die Zukunft der alten Bibliothek gesprochen und nichts beschlossen. " * 3
@@ -127,6 +128,23 @@ def test_conditions_on_columns(run, tmp_path, where, kept):
 def test_numbers_are_not_compared_with_text_by_accident(run, tmp_path, where):
     with pytest.raises(ConfigError, match='"words", which holds numbers, with the text'):
         run(write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "words": 5}]), filter={"where": where})
+
+
+@pytest.mark.parametrize("where", ["model == 7b", "model in [7b, 1k]"])
+@pytest.mark.parametrize("in_folders", [False, True])
+def test_a_number_is_not_compared_with_a_column_of_text(tmp_path, where, in_folders):
+    for model in ("7b", "13b"):
+        folder, fields = (f"model={model}", {}) if in_folders else (model, {"model": model})
+        write_jsonl(tmp_path / folder / "a.jsonl", [{"text": model, **fields}])
+    with pytest.raises(ConfigError, match="holds text, such as '13b'") as refusal:
+        plan(tmp_path, filter={"where": [where]}, on_bad_record="skip")
+    advised = str(refusal.value).rpartition("write: ")[2]
+    assert run_job(tmp_path, tmp_path / "out", filter={"where": [advised]}).texts() == ["7b"]
+
+
+def test_a_rare_word_among_numbers_is_a_bad_record(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "n": n} for n in ("1", 2, "n/a")])
+    assert read(path, filter={"where": "n > 0"}, on_bad_record="skip").counts["dropped_wrong_type"] == 1
 
 
 def test_own_filters_name_their_reasons_and_set_up_once(own_filters, run, tmp_path):

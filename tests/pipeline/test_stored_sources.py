@@ -171,6 +171,24 @@ def test_kept_and_added_columns_are_carried_over_unless_keep_columns_chooses(run
     assert "leaves out the stored columns original_source, score" in caplog.text
 
 
+@pytest.mark.parametrize("inside", ["", "documents"])
+def test_saved_documents_carry_over_their_columns(run, tmp_path, inside):
+    def saved(name, **fields):
+        path = write_jsonl(tmp_path / f"{name}.jsonl", [{"id": name, "text": "Some text.", **fields}])
+        sources = [{"path": path, "keep_columns": list(fields)}]
+        beam_tok.run({"sources": sources, "save_documents": "only", **scoring}, output=tmp_path / name)
+        return tmp_path / name / inside
+
+    scoring = {"curate": [f"{__name__}.Score"]}
+    a, b = saved("a", source="crawl", n=1), saved("b", n=0.5, meta={"seen": True})
+    assert columns_of(run({"path": [a, b]})) == {
+        "a": {"original_source": "crawl", "n": 1.0, "score": 5.0, "meta": None},
+        "b": {"original_source": None, "n": 0.5, "score": 5.0, "meta": '{"seen":true}'},
+    }
+    assert columns_of(run(a, **scoring)) == {"a": {"original_source": "crawl", "n": 1, "score": 5.0}}
+    assert columns_of(run({"path": a, "keep_columns": ["n"]})) == {"a": {"n": 1}}
+
+
 def test_a_column_that_cannot_be_carried_over_must_be_left_out_on_purpose(run, tmp_path):
     output = run(write_jsonl(tmp_path / "a.jsonl", ["Some text."]))
     (shard,) = output.shards()

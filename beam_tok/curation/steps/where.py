@@ -78,7 +78,7 @@ def _failing(conditions: list[Condition], documents: pa.Table) -> Outcome:
         drops[WHERE + condition.column] = (first_failed == number) | drops.get(WHERE + condition.column, False)
 
     def explain(reason: str, row: int) -> Finding:
-        column, operator, wanted = condition = conditions[first_failed[row]]
+        column, operator, wanted, _ = condition = conditions[first_failed[row]]
         value = _values(condition, documents)[row]
         found = repr(value.as_py()) if value.is_valid else "missing"
         return Finding(f"{column} is {found}; wanted: {operator} {', '.join(map(repr, wanted))}")

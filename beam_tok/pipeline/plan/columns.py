@@ -7,17 +7,20 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from beam_tok.block import DETAIL, KEEPER, PARTS
+from beam_tok.block import COLUMN_TYPES, DETAIL, KEEPER, PARTS
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.source import ChatConfig, parse_template
 from beam_tok.curation.step import field_column
 from beam_tok.curation.user_code import UserStep
 from beam_tok.errors import ConfigError, listed
+from beam_tok.output.folder import DOCUMENTS
 from beam_tok.output.parquet import MASK_COLUMNS, OUR_COLUMNS
+from beam_tok.output.reader import Output
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps
 from beam_tok.sources.conversations import TOOLS, VARIABLES
-from beam_tok.sources.fields import Column, common_type, text_fields
+from beam_tok.sources.fields import Column, column_value, common_type, lookup, text_fields
+from beam_tok.sources.formats.base import BadRecord
 from beam_tok.tokens.chat.messages import Conversation
 from beam_tok.tokens.chat.texts import Pair, parts_in
 from beam_tok.tokens.packing import foreseen_cuts
@@ -69,6 +72,31 @@ def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
         others[source.id_field] = "id_field"
     text = text_fields(source)
     return text | others | text
+
+
+def check_conditions(config: Config, source: SourceConfig, records: list[Mapping[str, Any]]) -> None:
+    """Raise an error if a condition needs numbers or booleans, and most of the sampled values are other text.
+
+    A few such values are a fault of the data instead, and their records are reported as bad when they are read.
+    """
+    fields = step_fields(config, source)
+    for condition in (each for step in curation_steps(config, source).values() for each in step.tested):
+        if condition.column_type == "string" or condition.column not in fields:
+            continue
+        column = Column(condition.column, condition.column, condition.column_type)
+        fitting, texts = 0, []
+        for value in (lookup(record, condition.column) for record in records):
+            try:
+                fitting += column_value(value, column) is not None
+            except BadRecord:
+                texts += [value] if isinstance(value, str) else []
+        if len(texts) > fitting:
+            kind = "a number" if condition.column_type == "float" else "a boolean"
+            raise ConfigError(
+                f'A condition compares "{condition.column}" with {condition.words[0]}, which is read as {kind}, but in '
+                f'source "{source.name}" that column holds text, such as {texts[0]!r:.60}. '
+                f"To compare as text, write: {condition.quoted}"
+            )
 
 
 def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> dict[str, tuple[Column, ...]]:
@@ -184,6 +212,17 @@ def saved_types(config: Config) -> dict[str, pa.DataType]:
     if fields := sorted({field for s in config.sources if s.prompt is not None for field in text_fields(s)}):
         types[_FIELDS] = pa.struct(dict.fromkeys(fields, pa.large_string()))
     return types
+
+
+def saved_columns(output: Output) -> dict[str, str]:
+    """Return the types of the kept and added columns of an output's saved documents. Only one footer is read."""
+    origins = output.manifest.config.get("sources", ())
+    own = {"id", "text", "source"}
+    own.update((_MESSAGES, TOOLS, VARIABLES) if any(each.get("chat") for each in origins) else ())
+    own.update((_FIELDS,) if any(each.get("prompt") is not None for each in origins) else ())
+    names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
+    fields = (field for stored in output.files_in(DOCUMENTS)[:1] for field in output.schema_of(stored))
+    return {field.name: names.get(field.type, "string") for field in fields if field.name not in own}
 
 
 def _saved_values(parts: Conversation | Pair) -> dict[str, Any]:

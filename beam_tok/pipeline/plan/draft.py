@@ -15,6 +15,7 @@ from beam_tok.output.ownership import RunRecord
 from beam_tok.pipeline.plan import stored_tokens
 from beam_tok.pipeline.plan.changes import step_settings
 from beam_tok.pipeline.plan.columns import (
+    check_conditions,
     check_masks,
     check_parts,
     named_fields,
@@ -211,6 +212,7 @@ def _sample_source(
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
     seen = sample_files(files, reader, named, _SAMPLE_SIZE)
+    check_conditions(config, source, [record for _, _, record in seen.records if isinstance(record, Mapping)])
     restart_warnings(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
     record_size = seen.text_size / max(len(seen.records), 1)

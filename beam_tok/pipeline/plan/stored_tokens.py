@@ -4,8 +4,8 @@ import contextlib
 import fnmatch
 import logging
 import os
-import posixpath
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
 from beam_tok.block import File
@@ -17,12 +17,13 @@ from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
 from beam_tok.output.manifest import Manifest, SourceReport, TokenizerInfo
-from beam_tok.output.ownership import listed_in, manifest_if_sound
+from beam_tok.output.ownership import manifest_if_sound
 from beam_tok.output.reader import Output
-from beam_tok.pipeline.plan.columns import kept_name, reading_saved_parts, with_strategy
+from beam_tok.pipeline.plan.columns import kept_name, reading_saved_parts, saved_columns, with_strategy
 from beam_tok.pipeline.plan.model import Found
-from beam_tok.pipeline.plan.workspace import Workspace, is_being_appended_to, read_plan
+from beam_tok.pipeline.plan.workspace import Workspace, read_plan
 from beam_tok.pipeline.steps import curation_steps, list_steps, of_source
+from beam_tok.sources.fields import common_type
 from beam_tok.sources.formats.registry import describe_name
 from beam_tok.sources.stored_tokens import STORED_FORMAT, Outputs, stored_columns
 from beam_tok.storage import Storage, absolute, is_local, protocol_of
@@ -61,7 +62,9 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
         has_tokens = not wants_text and all(output.manifest.tokenizer for output in outputs)
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
         first = len(sources)
-        source = _with_stored_columns(source, outputs) if has_tokens else source
+        source = (
+            _keeping(source, stored_columns(outputs)) if has_tokens else _with_saved_columns(source, outputs, config)
+        )
         for each in _expanded(source, outputs, keeps_names and not (source.weight or source.limit)):
             if has_tokens:
                 stored[each.name] = outputs
@@ -81,9 +84,22 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
     return config, stored
 
 
-def _with_stored_columns(source: SourceConfig, outputs: Outputs) -> SourceConfig:
-    """Keep all columns of the outputs, unless `keep_columns` chooses among them."""
-    names = tuple(stored_columns(outputs))
+def _with_saved_columns(source: SourceConfig, outputs: Outputs, config: Config) -> SourceConfig:
+    """Keep the columns of the outputs' saved documents with their types, except those that a step adds anew."""
+    added = {name.lower() for step in curation_steps(config, source).values() for name in step.adds}
+    found: dict[str, set[str]] = {}
+    for output in outputs:
+        for name, type in saved_columns(output).items():
+            if name.lower() not in added:
+                found.setdefault(name, set()).add(type)
+    source = _keeping(source, found)
+    types = {name: common_type(found[name]) for name in source.keep_columns if name in found}
+    return source.model_copy(update={"column_types": types | dict(source.column_types)}) if types else source
+
+
+def _keeping(source: SourceConfig, columns: Iterable[str]) -> SourceConfig:
+    """Keep all these columns of the outputs, unless `keep_columns` chooses among them."""
+    names = tuple(columns)
     if "keep_columns" not in source.model_fields_set:
         return source.model_copy(update={"keep_columns": names}) if names else source
     if left_out := [name for name in names if name not in map(kept_name, source.keep_columns)]:
@@ -165,19 +181,11 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
     ]
     if not paths:
         return []
-    unfinished = [
-        posixpath.basename(path)
-        for output in outputs
-        if is_being_appended_to(output.folder)
-        for path in sorted(output.folder.sizes(DOCUMENTS).keys() - listed_in(output.manifest))
-    ]
     origins = [
         each for output in outputs for each in _sources_of(output.manifest) if source.subset in (None, each["name"])
     ]
     source = reading_saved_parts(source, origins)
-    return [
-        source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike, *unfinished)})
-    ]
+    return [source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike)})]
 
 
 def _warn_of_unread_files(sources: list[SourceConfig], outputs: Outputs) -> None:
