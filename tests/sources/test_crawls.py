@@ -96,7 +96,6 @@ def chunks(body, line=b"%x\r\n"):
         (chunks(LONG), CHUNKED + GZIP, False),
         (gzip.compress(LONG), CHUNKED + GZIP, False),
         (gzip.compress(LONG)[:30_000], GZIP, True),
-        (gzip.compress(LONG)[:-8] + bytes(8), GZIP, True),
         (gzip.compress(LONG) + b"\r\n", GZIP, False),
         (gzip.compress(LONG) + b"<!-- cached -->", GZIP, False),
         (zlib.compress(LONG, wbits=-15), "Content-Encoding: deflate\r\n", False),
@@ -107,13 +106,21 @@ def chunks(body, line=b"%x\r\n"):
         (b"Short text", GZIP, False),
         (b"Notice\n" + LONG, CHUNKED, False),
     ],
-    ids=range(18),
+    ids=range(17),
 )
 def test_a_body_is_read_as_warcio_reads_it(tmp_path, body, headers, truncated):
     content = response(body, headers=headers)
     expected = next(ArchiveIterator(io.BytesIO(content))).content_stream().read()
     (row,) = read(put(tmp_path / "a.warc", content), keep_columns="truncated").rows
     assert expected and (row["text"].encode(), row["truncated"]) == (expected, truncated)
+
+
+@pytest.mark.parametrize("body", [b"<p>A short page", LONG], ids=["short", "long"])
+@pytest.mark.parametrize(("name", "pack"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
+def test_a_body_with_a_wrong_checksum_is_kept_and_marked(tmp_path, name, pack, body):
+    content = response(pack(body)[:-4] + bytes(4), headers=f"Content-Encoding: {name}\r\n")
+    (row,) = read(put(tmp_path / "a.warc", content), keep_columns="truncated").rows
+    assert (row["text"].encode(), row["truncated"]) == (body, True)
 
 
 @pytest.mark.parametrize(

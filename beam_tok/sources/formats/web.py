@@ -76,7 +76,8 @@ _UNREADABLE = "http_unreadable"
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _ENCODINGS = ("Content-Encoding", "Transfer-Encoding")  # in the order in which a server applies them
 _MOST_ENCODINGS = 4  # each further one could multiply the work
-_PIECE = 1 << 14  # damage to a compressed body loses only the piece that holds it, and the later ones
+_PIECE = 1 << 14  # bytes that are decompressed at a time
+_SURELY_PACKED = (*PACKED, b"x\x01", b"x\x9c", b"x\xda")  # the last three are zlib's usual headers
 # Matches up to the final status line, past any interim responses such as "103 Early Hints".
 _STATUS = re.compile(rb"(?is)\s*+(?:HTTP/\S*+[ \t]++1\d\d.*?\n\r?\n\s*+)*+(?=HTTP/\S*+[ \t]++(\d{3})(?!\d))")
 _CHUNK_SIZE = re.compile(rb"(?i)[ \t]*+(?:0x)?([0-9a-f]{1,32})[ \t]*+(?:;[^\n]*+)?\r?(?:\n|\Z)")
@@ -121,14 +122,23 @@ def _unchunked(body: bytes, most: int) -> _Body:
     return _Body(bytes(content) + body[at:], at < len(body))
 
 
-def _decompressed(body: bytes, most: int, start: Callable[[], Any], failure: type[Exception]) -> _Body:
-    """Decompress as much as possible. `start` makes a decompressor with zlib's interface for each member or frame."""
+def _decompressed(
+    body: bytes, most: int, start: Callable[[], Any], failure: type[Exception], slow_from: int | None = None
+) -> _Body:
+    """Decompress as much as possible. `start` makes a decompressor with zlib's interface for each member or frame.
+
+    A call that fails returns nothing of its piece. So a damaged body is decompressed again, a byte at a time from the
+    offset `slow_from` of that piece.
+    """
     pieces, size, at, decompressor = [], 0, 0, start()
     while at < len(body) and size <= most:
-        piece = body[at : at + _PIECE]
+        piece = body[at : at + (_PIECE if slow_from is None or at < slow_from else 1)]
         try:
             pieces.append(decompressor.decompress(piece, most + 1 - size))
         except failure:
+            # The first bytes of a body that was never compressed may pass for raw deflate, and would give garbage.
+            if slow_from is None and (size or body.startswith(_SURELY_PACKED)):
+                return _decompressed(body, most, start, failure, at)
             break
         size, at = size + len(pieces[-1]), at + len(piece) - len(decompressor.unused_data)
         if decompressor.eof:
