@@ -88,6 +88,19 @@ Operation = Start | Spread | Map | Shuffle | Reduce
 Lowered = Map | Spread | Group | Gather  # all that a runner needs to know
 
 
+def ending_with(end: Callable[[], None], operations: Sequence[Operation]) -> list[Operation]:
+    """Return the operations, changed so that `end` is called once, when all their work is done."""
+    *before, last = operations
+    if not isinstance(last, Reduce):
+        return [*operations, Reduce("End", lambda elements: end(), combine=lambda elements: None)]
+
+    def reduce_and_end(elements: Iterable[Any]) -> None:
+        list(last.function(elements) or ())  # the function may be a generator
+        end()
+
+    return [*before, replace(last, function=reduce_and_end)]
+
+
 def lower(operations: Sequence[Operation], exchange: Callable[[int], Exchange]) -> list[Lowered]:
     """Turn shuffles and reductions into maps around a grouping. `exchange` takes the number of receivers."""
     lowered: list[Lowered] = []

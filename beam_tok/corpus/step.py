@@ -126,7 +126,7 @@ class SourceFacts(Protocol):
 
 
 class PlanFacts(Protocol):
-    """What corpus steps use of the plan. `pipeline/plan.py` describes each."""
+    """What corpus steps use of the plan. `pipeline/plan/model.py` describes each."""
 
     @property
     def config(self) -> Config: ...

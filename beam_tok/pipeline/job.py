@@ -41,7 +41,7 @@ class Job:
     resumes: bool = False
     appends: bool = False  # the manifest from before the append stays until the run is finished
     undecided: tuple[str, ...] = ()  # the corpus steps that still need their passes, by their names in the list
-    has_main_pass: bool = True  # otherwise it only trains a tokenizer
+    has_last_pass: bool = True  # otherwise it only trains a tokenizer
     local: Local | None = None
 
     @property

@@ -46,11 +46,16 @@ STEPS = {
 
 
 class Listed(NamedTuple):
-    """A step in the list."""
+    """A step in the list.
+
+    A step is known by three words. `step.title` is what the user wrote, such as `dedup`. Its *label* is the title with a
+    number if the same source has it twice, and appears in that source's counts. `name` is unique in the whole run, and
+    names a corpus step's stored files.
+    """
 
     step: Step
     sources: tuple[str, ...]  # whose documents pass it; a corpus step judges them together
-    name: str  # unique in the list
+    name: str
 
 
 def list_steps(config: Config) -> list[Listed]:

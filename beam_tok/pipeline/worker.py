@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
 import beam_tok
 from beam_tok.arrays import Ints
 from beam_tok.block import Block
@@ -76,11 +78,27 @@ class Worker:
         scratch = self.job.exchange_folder if self.job.local else None
         return self.once(("exchange", receivers), lambda: Exchange(self.plan.blocks, receivers, scratch))
 
-    def begin(self, number: int, round: int) -> None:
-        """Tell the launcher that a round of a pass has begun. Only the progress line needs it, so it may fail."""
-        path = f"{self.job.passes_path}/{number}-{round}"
-        with contextlib.suppress(RunError):
-            self.once(path, lambda: self.folder.update(path, b""))
+    def announcing(self, pass_number: int, round: int, function: Callable[..., T]) -> Callable[..., T]:
+        """Wrap a function so that it tells the launcher's progress line that this round of this pass has begun."""
+        path = f"{self.job.passes_path}/{pass_number}-{round}"
+
+        def announce(*arguments: Any, **keywords: Any) -> T:
+            with contextlib.suppress(RunError):  # the run can do without the progress line
+                self.once(path, lambda: self.folder.update(path, b""))
+            return function(*arguments, **keywords)
+
+        return announce
+
+    def counting_rows(self, name: str, function: Callable[..., Any]) -> Callable[..., Iterator[Any]]:
+        """Wrap an operation's function so that the rows which it yields are added to the runner's counters."""
+
+        def count(*arguments: Any) -> Iterator[Any]:
+            for element in function(*arguments) or ():
+                if isinstance(element, pa.Table):
+                    self.meter(name, {"rows_sent": len(element)})
+                yield element
+
+        return count
 
     def end_pass(self, step: str, *, is_last: bool) -> None:
         self.job.clear_exchanges()

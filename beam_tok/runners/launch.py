@@ -211,7 +211,7 @@ def train_tokenizer(
         if draft.plan.tokenizer:
             logger.warning(f"{path} exists, so nothing was trained. To train it anew, add --overwrite.")
             return draft.plan.tokenizer
-        job = replace(claim_output(draft, overwrite=False, append=False), has_main_pass=False)
+        job = replace(claim_output(draft, overwrite=False, append=False), has_last_pass=False)
         job = replace(job, undecided=job.undecided[: job.undecided.index(TrainTokenizer.name) + 1])
         with reporting_progress(job, on_progress):
             run_locally(job, parse_options([]), workers)
