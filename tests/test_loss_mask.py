@@ -190,7 +190,7 @@ def test_only_a_plain_output_may_keep_a_column_named_labels(run, tmp_path):
 def test_verify_finds_a_mask_that_old_readers_would_pass_over(talk, tmp_path):
     copy = copy_of(talk, tmp_path)
     edit_manifest(copy, lambda manifest: manifest.update(format_version=1))
-    assert "which readers pass over" in "\n".join(problems(copy))
+    assert "which readers ignore" in "\n".join(problems(copy))
 
 
 def test_inspect_and_the_report_show_the_mask(tmp_path):

@@ -173,6 +173,9 @@ def _condition(text: str) -> str:
     return text
 
 
+_MAIN_SETTINGS = {"where": "conditions", "dedup": "method"}  # what a value right after the step's name sets
+
+
 def _steps(given: Any) -> Any:
     """Turn a list of names and {name: settings} into one in which every step has the second form."""
     items = [dict([pair]) for pair in given.items()] if isinstance(given, Mapping) else _comma_list(given)
@@ -181,8 +184,8 @@ def _steps(given: Any) -> Any:
         step = {item: {}} if isinstance(item, str) else item
         if not isinstance(step, Mapping) or len(step) != 1 or not isinstance(name := next(iter(step)), str):
             raise ValueError("give each step as a name, or as {name: {setting: value}}; indent settings under the name")
-        if name.strip().lower() == "where" and isinstance(step[name], str | list | tuple):
-            step = {name: {"conditions": step[name]}}
+        if (setting := _MAIN_SETTINGS.get(name.strip().lower())) and isinstance(step[name], str | list | tuple):
+            step = {name: {setting: step[name]}}
         if not isinstance(step[name], Mapping | None):
             raise ValueError(f"the settings of {name} must be keys and values, as in {{{name}: {{setting: value}}}}")
         steps.append({name.strip(): to_jsonable_python(step[name] or {})})

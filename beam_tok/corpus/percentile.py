@@ -23,7 +23,7 @@ from beam_tok.config.values import AnyCase, Share, Text
 from beam_tok.corpus.operations import Reduce, Shuffle
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
 from beam_tok.curation.columns import as_mask
-from beam_tok.curation.step import Finding, Outcome, field_column
+from beam_tok.curation.step import Finding, Outcome, field_column, field_values
 from beam_tok.seeded import draw, string_hashes
 
 _ORDER = ("group", "value", "draw")
@@ -63,7 +63,11 @@ class Percentile(CorpusStep):
 
     @property
     def reads(self) -> dict[str, str]:
-        return {self.column: "float"} | ({self.per: "string"} if self.per and self.per != "source" else {})
+        return {self.column: "float"}
+
+    @property
+    def fields(self) -> list[tuple[str, str]]:
+        return [*super().fields, *([(self.per, "string")] if self.per else [])]
 
     @property
     def adds(self) -> dict[str, str]:
@@ -85,7 +89,7 @@ class Percentile(CorpusStep):
         """Return the documents that have a value, in the order of their ranks."""
         groups = np.zeros(len(block), np.uint64)
         if self.per:
-            names = block.array("source" if self.per == "source" else field_column(self.per))
+            names = field_values(block.table, self.per)
             groups = np.where(as_mask(names.is_valid()), string_hashes(names.fill_null("")), groups)
         columns = {
             "group": groups,

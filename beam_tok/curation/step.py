@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_tok.arrays import Mask
 from beam_tok.block import FIELD
@@ -59,6 +60,14 @@ class Launch(Protocol):
 def field_column(name: str, type: str = "string") -> str:
     """Return the name of the column in which a step finds a field that it reads. Missing values are null."""
     return f"{FIELD}{name} {type}"
+
+
+def field_values(documents: pa.Table, name: str, type: str = "string") -> pa.Array:
+    """Return the values of a field. For a record that has no field `source`, the name of its source stands in."""
+    values = documents[field_column(name, type)]
+    if (name, type) == ("source", "string"):
+        values = pc.coalesce(values, documents["source"].cast(values.type))
+    return values.combine_chunks() if values.num_chunks != 1 else values.chunk(0)
 
 
 class Step(Section):

@@ -32,7 +32,7 @@ _SHORT_PIECE = 256  # bytes of text in a row. Columns that fill no block with ro
 def checkpoints(worker: Worker, source: str) -> list[int]:
     return worker.once(
         ("checkpoints", source),
-        lambda: cache_keys.checkpoints(worker.plan, source, has_main_pass=worker.job.has_last_pass),
+        lambda: cache_keys.checkpoints(worker.plan, source, has_last_pass=worker.job.has_last_pass),
     )
 
 

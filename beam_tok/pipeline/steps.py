@@ -48,9 +48,9 @@ STEPS = {
 class Listed(NamedTuple):
     """A step in the list.
 
-    A step is known by three words. `step.title` is what the user wrote, such as `dedup`. Its *label* is the title with a
-    number if the same source has it twice, and appears in that source's counts. `name` is unique in the whole run, and
-    names a corpus step's stored files.
+    A step is known by three words. `step.title` is what the user wrote, such as `dedup`. Its *label* is the title with
+    a number if the same source has it twice, and appears in that source's counts. `name` is unique in the whole run,
+    and names a corpus step's stored files.
     """
 
     step: Step

@@ -159,7 +159,7 @@ def column_value(value: Any, column: Column) -> Any:
     except (ValueError, TypeError, OverflowError):
         pass
     kept = f"Set column_types: {{{column.field}: {'float' if type(value) is float else 'string'}}}."
-    for_step = "Correct the value; or, to compare text in filter.where, put the condition's value in quotes."
+    for_step = "Correct the value; or, to compare text in a condition, put the condition's value in quotes."
     fix = for_step if column.name.startswith("_") else kept
     shown = value if isinstance(value, str | float) else type(value).__name__
     raise BadRecord("wrong_type", f'holds {shown!r:.60} in "{column.field}", which is no {column.type}. {fix}')

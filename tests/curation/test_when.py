@@ -142,3 +142,48 @@ def test_preview_explains_each_chosen_document_by_its_own_values(tmp_path, block
 def test_a_condition_on_a_field_that_no_record_has_is_an_error(run, data):
     with pytest.raises(ConfigError, match=r'"knid".*Did you mean "kind"'):
         run(data, curate=[{"pii": {"when": ["knid == y"]}}])
+
+
+@pytest.mark.parametrize("block_size", ["1MB", 1])
+def test_skipped_conversations_are_counted_once_each(run, tmp_path, block_size):
+    messages = [{"role": "user", "content": MAIL}, {"role": "assistant", "content": MAIL}]
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", records(messages=messages)), "chat": True}
+    output = run(source, curate=[{"pii": WHEN}], block_size=block_size, save_documents="only")
+    assert output.manifest["sources"]["data"]["steps"][-1]["counts"]["documents_skipped"] == 3
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("Y", True), ("y", False)])
+def test_preview_warns_if_no_document_passes(data, kind, warns):
+    config = {"sources": [{"path": str(data)}], "curate": [{"pii": {"when": [f"kind == {kind}"]}}]}
+    assert any("pii skips every" in each for each in beam_tok.preview_run(config).warnings) == warns
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_source_is_the_field_of_that_name_or_else_the_name_of_the_source(run, tmp_path, suffix):
+    def source(name, **fields):
+        rows = [{"id": f"{name}{n}", "text": MAIL, "n": n} | {k: v[n] for k, v in fields.items()} for n in range(2)]
+        path = tmp_path / f"{name}.{suffix}"
+        write_jsonl(path, rows) if suffix == "jsonl" else pq.write_table(pa.Table.from_pylist(rows), path)
+        return {"name": name, "path": str(path)}
+
+    sources = [source("web"), source("books"), source("mixed", source=["web", "news"])]
+    curate = [{"pii": {"when": ["source == web"]}}, {"percentile": {"column": "n", "per": "source", "into": "rank"}}]
+    rows = saved(run(sources=sources, curate=curate, save_documents="only"), "documents", "text", "rank")
+    assert {id for id, (text, _) in rows.items() if text == MASKED} == {"web0", "web1", "mixed0"}
+    assert [rows[id][1] for id in ("web1", "books1", "mixed1")] == [2 / 3, 1 / 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("curate", "advice"),
+    [
+        ([{"where": "size > 1"}, own(shout)], "condition of where .* Or move .*shout up in curate"),
+        ([{"percentile": {"column": "id", "per": "knid", "into": "rank"}}], "Set per of percentile"),
+    ],
+)
+def test_an_error_names_the_setting_that_wants_a_missing_field(run, data, curate, advice):
+    with pytest.raises(ConfigError, match=advice):
+        run(data, curate=curate)
+
+
+def test_dedup_takes_its_method_right_after_its_name(run, data):
+    assert run(data, curate=[{"dedup": "exact"}]).texts() == [MAIL]

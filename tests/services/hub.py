@@ -337,12 +337,12 @@ def hub_server(home: Path) -> Iterator[FakeHub]:
 @contextmanager
 def hub_without_waits(home: Path) -> Iterator[FakeHub]:
     """Our waits in this process move the Hub's clock on at once. `hub.clock.sleeps` lists them."""
-    with (
-        hub_server(home) as hub,
-        mock.patch.object(remote, "time", hub.clock),
-        mock.patch.object(remote, "time", hub.clock),
-    ):
+    with hub_server(home) as hub, mock.patch.object(remote, "time", hub.clock):
         yield hub
+        # A request that a failed read left behind would wait by the real clock, and hold up the next test.
+        for thread in threading.enumerate():
+            if thread.name == remote._THREAD_NAME:
+                thread.join(10)
 
 
 def _client_patches(hub: FakeHub, home: Path) -> Iterator[Any]:

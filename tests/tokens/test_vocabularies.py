@@ -145,7 +145,8 @@ def test_an_added_token_that_the_normalizer_changes_leaves_the_other_ids_alone(m
         spec["added_tokens"][0] | {"id": SIZE, "content": "<x>", "normalized": True, "special": False}
     )
     write_json(tmp_path, own=spec)
-    encoder = chat_encoder(tmp_path / "own.json", "all", eos="</s>", chat_template="{{ messages[0].content }}")
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    encoder = chat_encoder(tmp_path / "own.json", "all", eos="</s>", chat_template=template)
     made = encoder.encode([parse_conversation([user("the <x> mill")])])
     assert made.tokens.ids.tolist() == reference_ids("the <x> mill", tmp_path / "own.json")
 

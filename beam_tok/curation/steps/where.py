@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from beam_tok.arrays import Mask
-from beam_tok.block import WHERE
+from beam_tok.block import ROW, WHERE
 from beam_tok.config.values import Condition, Conditions
 from beam_tok.curation.columns import as_mask
-from beam_tok.curation.step import Finding, Judge, Outcome, Step, field_column
+from beam_tok.curation.step import Finding, Judge, Outcome, Step, field_column, field_values
 
+SKIPPED = "documents_skipped"  # counts the documents that fail a step's `when`
 _COMPARISONS = {
     "<": "less",
     "<=": "less_equal",
@@ -59,7 +60,7 @@ class FilterWhere(Where):
 
 
 def _values(condition: Condition, documents: pa.Table) -> pa.Array:
-    return documents[field_column(condition.column, condition.column_type)].chunk(0)
+    return field_values(documents, condition.column, condition.column_type)
 
 
 def _passes(condition: Condition, documents: pa.Table) -> Mask:
@@ -97,10 +98,16 @@ def only_when(conditions: list[Condition], judge: Judge) -> Judge:
         if chosen.all():
             return judge(documents)
         if not chosen.any():
-            return Outcome()
-        return _among_all(judge(documents.filter(chosen).combine_chunks()), chosen, documents)
+            return Outcome(counts={SKIPPED: _distinct(documents)})
+        outcome = _among_all(judge(documents.filter(chosen).combine_chunks()), chosen, documents)
+        return replace(outcome, counts={**outcome.counts, SKIPPED: _distinct(documents.select([ROW]).filter(~chosen))})
 
     return judge_some if conditions else judge
+
+
+def _distinct(documents: pa.Table) -> int:
+    """Count the documents in a table, which may have a row for each message of a conversation."""
+    return len(documents[ROW].unique())
 
 
 def _among_all(outcome: Outcome, chosen: Mask, documents: pa.Table) -> Outcome:

@@ -34,7 +34,7 @@ def cache_folder(plan: Plan, storage: Storage) -> Folder | None:
     return Folder(join(plan.config.cache, CACHE), storage) if plan.config.cache else None
 
 
-def checkpoints(plan: Plan, source: str, *, has_main_pass: bool = True) -> list[int]:
+def checkpoints(plan: Plan, source: str, *, has_last_pass: bool = True) -> list[int]:
     """Return the positions in a source's list at which its blocks are stored, so that no step runs twice.
 
     Blocks are stored after the last expensive step before each pass over the corpus. With a cache, they are also
@@ -46,7 +46,7 @@ def checkpoints(plan: Plan, source: str, *, has_main_pass: bool = True) -> list[
             found, due = [*found, due], 0
         is_cheap = not each.step.rewrites if isinstance(each.step, CorpusStep) else each.step == _NO_NORMALIZING
         due = due if is_cheap else position + 1
-    return [*found, *([due] if due else [])] if plan.config.cache else found if has_main_pass else []
+    return [*found, *([due] if due else [])] if plan.config.cache else found if has_last_pass else []
 
 
 def stores_ids(plan: Plan, source: str) -> bool:

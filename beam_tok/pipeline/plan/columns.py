@@ -10,8 +10,7 @@ import pyarrow as pa
 from beam_tok.block import COLUMN_TYPES, DETAIL, KEEPER, PARTS
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.source import ChatConfig, parse_template
-from beam_tok.curation.step import field_column
-from beam_tok.curation.user_code import UserStep
+from beam_tok.curation.step import Step, field_column
 from beam_tok.errors import ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS
 from beam_tok.output.parquet import MASK_COLUMNS, OUR_COLUMNS
@@ -38,12 +37,24 @@ def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     fields: dict[str, str] = {}
     added: set[str] = set()
     for step in curation_steps(config, source).values():
-        setting = (
-            f"reads of {step.title}" if isinstance(step, UserStep) and step.reads else f"the column of {step.title}"
-        )
-        fields |= dict.fromkeys(dict(step.fields).keys() - added, setting)
+        fields |= {field: _setting_of(step, field) for field in dict(step.fields).keys() - added}
         added.update(step.adds)
     return dict(sorted(fields.items()))
+
+
+def _setting_of(step: Step, field: str) -> str:
+    """Say which of a step's settings names a field, for an error."""
+    if any(condition.column == field for condition in step.tested):
+        return f"the column in the condition of {step.title}"
+    return f"{next((key for key, value in step if value == field), 'reads')} of {step.title}"
+
+
+def with_order_advice(error: ConfigError, config: Config, source: SourceConfig) -> ConfigError:
+    """Add the likely fix to an error about a missing field, if a step adds that column after another has read it."""
+    for step in curation_steps(config, source).values():
+        if any(f'has no field "{name}"' in str(error) for name in step.adds):
+            return ConfigError(f"{error} Or move {step.title} up in curate, since it adds that column only later.")
+    return error
 
 
 def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
@@ -65,7 +76,10 @@ def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
 
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Return each field that the source's records must have, and the setting that names it."""
+    steps = curation_steps(config, source).values()
     others = step_fields(config, source)
+    if not any("source" in step.reads for step in steps):
+        others.pop("source", None)  # see `field_values`
     # A column whose type is given may be too rare to be in the sample.
     others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
     if source.id_field and source.id_field != "id":  # records without the usual id get a hash

@@ -22,6 +22,7 @@ from beam_tok.pipeline.plan.columns import (
     plan_columns,
     step_fields,
     with_max_tokens,
+    with_order_advice,
 )
 from beam_tok.pipeline.plan.model import Draft, Found, Plan, SourcePlan, cut_units, default_block_size, text_size
 from beam_tok.pipeline.plan.step_files import (
@@ -211,7 +212,10 @@ def _sample_source(
     columns = tuple(Column(field, field, "string") for field in named)
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
-    seen = sample_files(files, reader, named, _SAMPLE_SIZE)
+    try:
+        seen = sample_files(files, reader, named, _SAMPLE_SIZE)
+    except ConfigError as error:
+        raise with_order_advice(error, config, source) from None
     check_conditions(config, source, [record for _, _, record in seen.records if isinstance(record, Mapping)])
     restart_warnings(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)

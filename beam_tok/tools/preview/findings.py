@@ -16,6 +16,7 @@ from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.run_step import Link, changed_rows, step_with_outcome
 from beam_tok.curation.step import Finding, Outcome, Step
+from beam_tok.curation.steps.where import SKIPPED
 from beam_tok.errors import ConfigError, counted, listed, share
 from beam_tok.output.folder import Folder
 from beam_tok.output.receipts import step_reports
@@ -131,6 +132,11 @@ def warnings_for(source: SourcePreview, sample: SourceSample, steps: Mapping[str
         yield f'Source "{source.name}" has no documents.'
     is_warned, share_kept = False, Fraction(1)
     for stage in source.stages[1:]:
+        if stage.came and stage.counts[SKIPPED] == stage.came:
+            yield (
+                f'{stage.name} skips every sampled document of source "{source.name}", since none passes its when. '
+                "Check the spelling and letter case of the values."
+            )
         drops = Counter({r: n for r, n in stage.dropped.items() if r not in steps[stage.name].intended_drops})
         gone = drops.total()
         share_kept *= 1 - Fraction(gone, stage.came or 1)
