@@ -12,7 +12,7 @@ from beam_tok.block import DROPPED
 from beam_tok.errors import BeamTokError, ConfigError, InputError
 from beam_tok.pipeline.plan.changes import changed_input
 from beam_tok.pipeline.plan.model import decode_unit, encode_unit
-from beam_tok.sources.archives import members, tar_zip
+from beam_tok.sources.archives import entries, members
 from tests.sources.reading import jsonl, parquet, plan, put, read, tar, zipped
 from tests.storage.servers import Site, serving
 
@@ -186,7 +186,7 @@ def test_the_limit_on_nesting(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.tar.bz2", "bzip2.zip", "a.zip"])
 def test_the_limit_on_expansion(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(tar_zip, "ALWAYS_ALLOWED", 100_000)
+    monkeypatch.setattr(entries, "ALWAYS_ALLOWED", 100_000)
     large = b"a" * 1_000_000
     files = {"a.txt.gz": gzip.compress(large)} if name == "a.zip" else {"a.txt": large}
     with pytest.raises(InputError, match="500 times its size"):

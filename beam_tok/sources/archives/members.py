@@ -15,7 +15,9 @@ from beam_tok.config import SourceConfig
 from beam_tok.config.values import format_size
 from beam_tok.errors import listed
 from beam_tok.sources import streams
-from beam_tok.sources.archives.tar_zip import CHUNK, ArchiveEntry, ExpansionLimit, NextChunk, drain, read_tar, read_zip
+from beam_tok.sources.archives.entries import CHUNK, ArchiveEntry, ExpansionLimit, NextChunk, drain
+from beam_tok.sources.archives.tar import read_tar
+from beam_tok.sources.archives.zip import read_zip
 from beam_tok.sources.formats.base import BadFile, BadRecord, FileTooLarge, NoDocument, Request
 from beam_tok.sources.formats.json_parser import parse_object
 from beam_tok.sources.formats.registry import FORMATS, archive_named, describe_name, is_streamed, may_hide_tar

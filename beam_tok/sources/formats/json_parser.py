@@ -72,10 +72,10 @@ def _diagnose(content: bytes, complaint: str) -> BadRecord:
     if "depth" in complaint or "recursion" in complaint:
         return BadRecord("too_deep", TOO_DEEP)
     if content.strip() in (b"[", b"{"):
-        return BadLayout("invalid_json", "starts JSON that goes on over several lines. Set format: json.")
+        return BadLayout("invalid_json", "starts JSON that spans several lines. Set format: json.")
     if b"}\r{" in content:
         return BadLayout("invalid_json", "has records that end in a carriage return alone. Set format: json.")
-    return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Mend it, or fetch the file again if it is cut.")
+    return BadRecord("invalid_json", f"is not valid JSON ({complaint}). Fix it, or fetch the file again if it is cut.")
 
 
 def not_an_object(value: Any) -> BadRecord:
