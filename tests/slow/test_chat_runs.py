@@ -122,7 +122,7 @@ def test_a_rejected_conversation_is_named_and_can_be_mended(tmp_path):
 def test_the_advised_omit_works_on_the_same_output(tmp_path):
     calling = {"id": "t", "messages": [user("q"), call("x"), RESULT, assistant("a")], "tools": TOOLS}
     path = write_jsonl(tmp_path / "a.jsonl", [talk(0), calling, {"messages": [user(), call("y")]}])
-    with pytest.raises(InputError, match=r"line 2 .*the tool calls of answer 1.*chat.omit: \[tools, tool_calls\]\. To"):
+    with pytest.raises(InputError, match=r"line 2 .*the tool calls of answer 1.*chat.omit: \[tools, tool_calls\] on"):
         run_job({"path": path, "chat": True}, tmp_path / "out", tokenizer=smol())
     source = {"path": path, "chat": {"omit": ["tools", "tool_calls"]}}
     output = run_job(source, tmp_path / "out", tokenizer=smol(), save_documents=True, save_dropped=True)

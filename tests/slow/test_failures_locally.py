@@ -88,6 +88,9 @@ def job(tmp_path, monkeypatch):
 def start(tmp_path):
     """Starts the real command in a process group of its own, and waits until a path appears."""
     started = []
+    # A shell's background job ignores Ctrl-C, Dagster extends that to SIGTERM, and children inherit it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def start_and_wait(*arguments, until, hold="a-200", program="command"):
         (tmp_path / "hold").write_text(hold)
