@@ -108,7 +108,7 @@ def test_an_interrupted_survey_is_kept_from_a_different_run(config, monkeypatch)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(local, "_run_until_stopped", interrupt)
+        patch.setattr(local, "_run", interrupt)
         launch.run(config | {"dedup": "exact"})
     with pytest.raises(ConfigError, match="may still be going"):
         beam_tok.run(config)

@@ -115,13 +115,13 @@ def test_one_blocks_verdict_cannot_stand_in_for_anothers(stopped, tmp_path):
 
 def test_a_verdict_that_is_lost_during_the_run_stops_it(stopped, tmp_path, monkeypatch):
     config, _, clean = stopped
-    mark_complete = Corpus.mark_complete
+    mark_complete, lost = Corpus.mark_complete, []
 
     def after_losing_one(corpus):
         mark_complete(corpus)
-        max(
-            tmp_path.glob("out/.beam_tok/*/decisions/*/dedup/verdicts/*"), key=lambda path: path.stat().st_size
-        ).unlink()
+        if list(tmp_path.glob("out/.beam_tok/*/decisions/*/dedup/complete")) and not lost:
+            lost.append(max(tmp_path.glob("out/.beam_tok/*/decisions/*/dedup/verdicts/*"), key=os.path.getsize))
+            lost[0].unlink()
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"verdicts/.* was damaged or removed"):
         patch.setattr(Corpus, "mark_complete", after_losing_one)
