@@ -79,7 +79,8 @@ def test_values_as_typed(override, expected):
     ],
 )
 def test_conditions(text, expected):
-    assert list(map(Condition.parse, load_config({"filter": {"where": text}}).filter.where)) == [expected]
+    [condition] = map(Condition.parse, load_config({"filter": {"where": text}}).filter.where)
+    assert (condition.column, condition.operator, condition.values) == expected
 
 
 @pytest.mark.parametrize(
