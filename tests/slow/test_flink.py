@@ -12,9 +12,9 @@ import yaml
 from beam_tok import load_config, plan_run
 from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
 from beam_tok.runners.launch import launch
-from tests.corpus.test_order import RECIPE, by_the_recipe, records
 from tests.curation.rule_texts import prose
 from tests.services.flink import flink_cluster
+from tests.slow.test_step_order import RECIPE, by_the_recipe, records
 from tests.support import COMMAND, Output, make_texts, run_job, write_jsonl
 
 TIMEOUT_SECONDS = 900

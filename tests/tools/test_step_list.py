@@ -8,7 +8,7 @@ import pytest
 import beam_tok
 from beam_tok.output.reader import Output
 from beam_tok.tools.pages.funnel import funnel
-from tests.corpus.test_order import FOOTER, RECIPE, records
+from tests.slow.test_step_order import FOOTER, RECIPE, records
 from tests.support import cli, run_job, tokenizer_folder, write_jsonl
 from tests.tools.report.pages import Page
 
