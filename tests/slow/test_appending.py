@@ -6,7 +6,7 @@ import pytest
 import beam_tok
 from beam_tok import BeamTokError, ConfigError, InputError
 from beam_tok.pipeline.plan.owner import Owner
-from tests.pipeline.test_harmless import go, stopping_after
+from tests.slow.test_harmless import go, stopping_after
 from tests.sources.reading import read
 from tests.support import cli, make_texts, run_job, tokenizer_folder, write_jsonl
 

@@ -12,7 +12,7 @@ import beam_tok
 from beam_tok import ConfigError, InputError
 from beam_tok.pipeline import writing
 from beam_tok.sources import fingerprints
-from tests.pipeline.test_harmless import go
+from tests.slow.test_harmless import go
 from tests.sources.reading import jsonl
 from tests.support import make_texts
 

@@ -8,7 +8,7 @@ import pytest
 
 from beam_tok.corpus.exchange import Exchange
 from beam_tok.errors import InputError
-from tests.pipeline.test_harmless import go
+from tests.slow.test_harmless import go
 from tests.support import write_jsonl
 
 
