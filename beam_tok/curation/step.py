@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_tok import languages
 from beam_tok.arrays import Mask
 from beam_tok.block import FIELD
 from beam_tok.config import SourceConfig
@@ -63,7 +64,16 @@ def field_column(name: str, type: str = "string") -> str:
 
 
 def field_values(documents: pa.Table, name: str, type: str = "string") -> pa.Array:
-    """Return the values of a field. For a record that has no field `source`, the name of its source stands in."""
+    """Return the values of a field, for a step that groups or looks up documents by it.
+
+    In the field `language`, each human language has its standard label, however the record spells it.
+    """
+    values = written_values(documents, name, type)
+    return languages.labels_of(values) if (name, type) == (languages.COLUMN, "string") else values
+
+
+def written_values(documents: pa.Table, name: str, type: str = "string") -> pa.Array:
+    """Return a field as the records spell it. For a record that has no field `source`, its source's name stands in."""
     values = documents[field_column(name, type)]
     if (name, type) == ("source", "string"):
         values = pc.coalesce(values, documents["source"].cast(values.type))

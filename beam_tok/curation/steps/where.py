@@ -1,6 +1,6 @@
 """Conditions on fields: the `where` step, `filter.where`, and the `when` setting of any document step.
 
-A missing value fails every condition.
+A missing value fails every condition. In the column `language`, a name matches every spelling of its language.
 """
 
 import functools
@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from beam_tok import languages
 from beam_tok.arrays import Mask
 from beam_tok.block import ROW, WHERE
 from beam_tok.config.values import Condition, Conditions
 from beam_tok.curation.columns import as_mask
-from beam_tok.curation.step import Finding, Judge, Outcome, Step, field_column, field_values
+from beam_tok.curation.step import Finding, Judge, Outcome, Step, field_column, written_values
 
 SKIPPED = "documents_skipped"  # counts the documents that fail a step's `when`
 _COMPARISONS = {
@@ -28,6 +29,7 @@ _COMPARISONS = {
     "==": "equal",
     "!=": "not_equal",
 }
+_MEMBERSHIP = {"==": "in", "!=": "not in", "in": "in", "not in": "not in"}
 
 
 class Where(Step):
@@ -60,15 +62,19 @@ class FilterWhere(Where):
 
 
 def _values(condition: Condition, documents: pa.Table) -> pa.Array:
-    return field_values(documents, condition.column, condition.column_type)
+    return written_values(documents, condition.column, condition.column_type)
 
 
 def _passes(condition: Condition, documents: pa.Table) -> Mask:
-    values = _values(condition, documents)
-    if condition.operator in _COMPARISONS:
-        return as_mask(pc.call_function(_COMPARISONS[condition.operator], [values, condition.values[0]]))
-    is_in = as_mask(pc.is_in(values, pa.array(condition.values, values.type)))
-    return is_in if condition.operator == "in" else ~is_in & as_mask(values.is_valid())
+    values, operator, wanted = _values(condition, documents), condition.operator, condition.values
+    if (condition.column, condition.column_type) == (languages.COLUMN, "string") and operator in _MEMBERSHIP:
+        found = values.drop_null().unique().to_pylist()
+        wanted = tuple(value for value in found if any(languages.covers(name, value) for name in condition.values))
+        operator = _MEMBERSHIP[operator]
+    if operator in _COMPARISONS:
+        return as_mask(pc.call_function(_COMPARISONS[operator], [values, wanted[0]]))
+    is_in = as_mask(pc.is_in(values, pa.array(wanted, values.type)))
+    return is_in if operator == "in" else ~is_in & as_mask(values.is_valid())
 
 
 def _failing(conditions: list[Condition], documents: pa.Table) -> Outcome:
