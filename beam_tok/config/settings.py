@@ -31,6 +31,8 @@ class DedupConfig(Section):
     method: Annotated[Literal["none", "exact", "near"], AnyCase] = "near"
     threshold: Annotated[Share, Field(ge=0.3)] | None = None
     within: Annotated[Literal["corpus", "source"], AnyCase] = "corpus"
+    per: Text | None = None
+    count_into: Text | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -160,8 +160,11 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
 
 
 def _is_skipped(step: Step) -> bool:
-    """Tell whether a sample says nothing of a step's drops, since the copies of its documents lie outside it."""
-    return isinstance(step, CorpusStep) and step.drops_copies
+    """Tell whether a sample says nothing of a step's drops, since the copies of its documents lie outside it.
+
+    A step that adds a column is run all the same, because later steps may read that.
+    """
+    return isinstance(step, CorpusStep) and step.drops_copies and not step.adds
 
 
 def _text_size(blocks: list[Block]) -> int:

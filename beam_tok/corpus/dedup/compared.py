@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from beam_tok.block import PARTS, Block
 from beam_tok.corpus.dedup.minhash import Bands, signatures
-from beam_tok.seeded import content_hashes
+from beam_tok.seeded import Ranks, content_hashes
 from beam_tok.tokens.chat.messages import (
     CALL_FIELDS,
     REASONING_FIELDS,
@@ -45,18 +45,20 @@ class _Sections(NamedTuple):
     calls: bytes  # must be equal
 
 
-def fingerprints(block: Block, bands: Bands | None, salt: int) -> Fingerprints:
+def fingerprints(block: Block, bands: Bands | None, salts: Ranks) -> Fingerprints:
     """Hash a block's documents and, with `bands`, sign them. Documents with different salts never match."""
     records = list(map(_canonical, parts_in(block.array(PARTS)))) if PARTS in block.table.column_names else None
     hashes = content_hashes(block) if records is None else _hashes(records)
-    hashes[:, 0] ^= np.uint64(salt)
+    hashes[:, 0] ^= salts
     if bands is None:
         return Fingerprints(hashes)
     if records is None:
-        salts = np.full(len(block), salt, np.uint64)
         return Fingerprints(hashes, *signatures(block.array("text"), hashes[:, 1], salts, bands))
     sections = list(map(_sections, records))
-    salts = np.array([xxhash.xxh3_64_intdigest(each.calls, salt) if each.calls else salt for each in sections], "u8")
+    salted = zip(sections, salts.tolist(), strict=True)
+    salts = np.array(
+        [xxhash.xxh3_64_intdigest(each.calls, salt) if each.calls else salt for each, salt in salted], "u8"
+    )
     turns = pa.array([each.turns for each in sections], pa.large_string())
     of_turns, keys = signatures(turns, hashes[:, 1], salts, bands)
     wholes = pa.array([each.setting and f"{each.setting}\n{each.turns}" for each in sections], pa.large_string())

@@ -9,7 +9,9 @@ from beam_tok.arrays import Ints
 from beam_tok.corpus.dedup.minhash import Bands, close_pairs
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 
+BATCH_BYTES = 8 << 20  # a receiver that may get more rows than a block has takes them in batches
 EXACT = "is_exact"
+LEADER = ["leader_block", "leader_row"]
 OWN_SIGNATURE, OWN_ID = "own_signature", "own_id"  # of the linked document itself, in its first link only
 
 

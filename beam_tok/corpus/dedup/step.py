@@ -9,13 +9,13 @@ documents never change an earlier one's verdict.
 A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from beam_tok.arrays import Ints, grouped
@@ -23,7 +23,8 @@ from beam_tok.block import DUPLICATE, NEAR_DUPLICATE, ROW, Block, Counts
 from beam_tok.config.settings import DedupConfig
 from beam_tok.config.values import AnyCase
 from beam_tok.corpus.dedup.compared import fingerprints
-from beam_tok.corpus.dedup.links import EXACT, keys_of, links_of
+from beam_tok.corpus.dedup.counting import SIZE, Counting, summed
+from beam_tok.corpus.dedup.links import BATCH_BYTES, EXACT, LEADER, keys_of, links_of
 from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands, warm_minhash
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 from beam_tok.corpus.dedup.verdicts import Settler
@@ -31,8 +32,9 @@ from beam_tok.corpus.exchange import in_batches
 from beam_tok.corpus.operations import Reduce, Shuffle
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
 from beam_tok.curation.columns import as_mask
-from beam_tok.curation.step import Outcome
+from beam_tok.curation.step import Outcome, field_values
 from beam_tok.output.manifest import Copies, Manifest
+from beam_tok.seeded import Ranks, string_hashes
 from beam_tok.storage.remote import at_once
 
 # Every block reports one key of this kind, so that Link also visits a block whose copies are all within it.
@@ -40,17 +42,12 @@ _VISIT = 255
 KEY_BYTES = 29
 KEYS_AT_ONCE = 400_000
 _BANDS_FOR_A_RECEIVER = 3  # it gets as many keys as a block has in so many bands
-_BATCH_BYTES = 8 << 20
 _FILES_AT_ONCE = 5  # so that the serial step waits for none
-_GROUP = ["leader_block", "leader_row"]
-
-Totals = Counter[tuple[str, ...]]
 
 
 class Dedup(CorpusStep, DedupConfig):
     name = "dedup"
     activity = "Surveying for copies"
-    allows_append = True
     drops_copies = True
     sample_caveat = "finds only the copies within the sample here. A run may find far more."
 
@@ -69,6 +66,18 @@ class Dedup(CorpusStep, DedupConfig):
         return ("numba",) if self.method == "near" else ()
 
     @property
+    def allows_append(self) -> bool:  # type: ignore[override]
+        return not self.count_into
+
+    @property
+    def fields(self) -> list[tuple[str, str]]:
+        return [(self.per, "string")] if self.per else []
+
+    @property
+    def adds(self) -> dict[str, str]:
+        return {self.count_into: "int"} if self.count_into else {}
+
+    @property
     def bands(self) -> Bands | None:
         return Bands.for_threshold(self.similarity) if self.method == "near" else None
 
@@ -76,14 +85,19 @@ class Dedup(CorpusStep, DedupConfig):
         warm_minhash()
 
     def sketch(self, block: Block, corpus: Corpus) -> pa.Table:
-        salt = xxhash.xxh3_64_intdigest(block.key.source.encode()) if self.within == "source" else 0
-        hashes, signatures, keys = fingerprints(block, self.bands, salt)
+        hashes, signatures, keys = fingerprints(block, self.bands, self._salts(block))
         columns = {"row": block.values(ROW).astype(np.uint32), "key": hashes[:, 0], "rest": hashes[:, 1]}
         if corpus.config.save_dropped:  # a saved copy names the document that was kept
             columns["id"] = block.array("id")
         if signatures is not None:
             columns |= {"signature": signatures} | {f"band {band}": own for band, own in enumerate(keys)}
         return pa.table(columns)
+
+    def _salts(self, block: Block) -> Ranks:
+        """Return a number for each document that is equal for those which may be compared."""
+        salt = xxhash.xxh3_64_intdigest(block.key.source.encode()) if self.within == "source" else 0
+        salts = np.full(len(block), salt, np.uint64)
+        return salts + string_hashes(field_values(block.table, self.per).fill_null("")) if self.per else salts
 
     def decide(self, corpus: Corpus) -> Operations:
         bands, blocks = self.bands, corpus.blocks
@@ -95,17 +109,20 @@ class Dedup(CorpusStep, DedupConfig):
             *([describe] if bands or corpus.config.save_dropped else []),
             Shuffle("Link", "block", blocks, rounds.link),
             *([Reduce("Settle", rounds.settle)] if bands else []),
-            corpus.store_verdicts(then=_copies_by_leader),
-            Shuffle("CountCopies", "leader_block", blocks, rounds.count_copies),
-            Reduce("SumUp", lambda parts: corpus.save("copies", _copies_report(_added(parts))), _added),
+            *Counting(corpus, stores_sizes=bool(self.count_into)).operations(),
         ]
 
     def apply(self, block: Block, corpus: Corpus) -> Outcome:
-        if (verdict := corpus.verdict(block.key)) is None:
-            return Outcome()
-        verdict = by_document(block, verdict)
-        drops = {DUPLICATE: as_mask(verdict[EXACT]), NEAR_DUPLICATE: as_mask(verdict["row"].is_valid())}
-        return Outcome(drops, details=verdict["id"].chunk(0) if "id" in verdict.column_names else None)
+        if (stored := corpus.verdict(block.key)) is None:
+            return Outcome(columns=dict.fromkeys(self.adds, pa.repeat(1, len(block))))
+        verdict = by_document(block, stored)
+        is_copy = verdict[EXACT].is_valid()
+        sizes = {name: pc.if_else(is_copy, None, verdict[SIZE].fill_null(1)).chunk(0) for name in self.adds}
+        return Outcome(
+            {DUPLICATE: as_mask(verdict[EXACT]), NEAR_DUPLICATE: as_mask(is_copy)},
+            columns=sizes,
+            details=verdict["id"].chunk(0) if "id" in verdict.column_names else None,
+        )
 
     def scratch(self, volume: Volume) -> Scratch:
         """The first shuffle is the largest, since the later ones see only documents that share a key."""
@@ -116,7 +133,7 @@ class Dedup(CorpusStep, DedupConfig):
     def report(self, manifest: Manifest, counts: Counts, corpus: Corpus) -> Manifest:
         """Where a run dedups several times, the manifest has the sum."""
         found = [copies for copies in (manifest.copies, corpus.load("copies", Copies)) if copies]
-        return manifest.model_copy(update={"copies": _copies_report(_added(map(_totals_of, found)), found)})
+        return manifest.model_copy(update={"copies": summed(found)})
 
 
 @dataclass(frozen=True)
@@ -126,7 +143,7 @@ class _Rounds:
 
     def describe_leaders(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Add each leader's signature and id. An early block may lead very many keys, so they come in batches."""
-        for batch in in_batches(tables, _BATCH_BYTES):
+        for batch in in_batches(tables, BATCH_BYTES):
             for block, rows in grouped(column(batch, "leader_block")):
                 leaders, sketch = _one_for_each_pair(batch.take(rows)), self.corpus.sketch(block)
                 at = np.searchsorted(column(sketch, "row"), column(leaders, "leader_row"))
@@ -158,22 +175,6 @@ class _Rounds:
         stored = at_once(lambda block: self.corpus.scratch.require(str(block)).table, linked, room=_FILES_AT_ONCE)
         for block, links in zip(linked, stored, strict=True):
             yield _of_block(block, settler.settle(block, links))
-
-    def count_copies(self, _: int, tables: Iterable[pa.Table]) -> Iterator[Totals]:
-        """Count the copies by their source and that of the kept document, and the groups by their size."""
-        totals: Totals = Counter()
-        groups: list[pa.Table] = []
-        for batch in in_batches(tables, _BATCH_BYTES):
-            pairs = _summed(batch, ["block", "leader_block"])
-            for block, leader, copies in zip(*(each.to_pylist() for each in pairs.columns), strict=True):
-                totals["copies", self.corpus.plan.key_of(block).source, self.corpus.plan.key_of(leader).source] += (
-                    copies
-                )
-            groups = [_summed(pa.concat_tables([*groups, batch.select([*_GROUP, "copies"])]), _GROUP)]
-        for group in groups:
-            sizes, numbers = np.unique(column(group, "copies") + 1, return_counts=True)
-            totals.update({("groups", str(size)): n for size, n in zip(sizes.tolist(), numbers.tolist(), strict=True)})
-        yield totals
 
 
 def _keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
@@ -209,47 +210,9 @@ def _find_leaders(_: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 def _one_for_each_pair(leaders: pa.Table) -> pa.Table:
     """Merge the rows of a document and its leader: close copies share many keys, and need it described only once."""
-    sums = leaders.group_by(["block", "row", *_GROUP], use_threads=False).aggregate([("kinds", "sum")])
+    sums = leaders.group_by(["block", "row", *LEADER], use_threads=False).aggregate([("kinds", "sum")])
     return sums.rename_columns({"kinds_sum": "kinds"})
 
 
 def _of_block(block: int, verdict: pa.Table) -> pa.Table:
     return verdict.add_column(0, "block", pa.array(np.full(len(verdict), block, np.int64)))
-
-
-def _copies_by_leader(verdicts: pa.Table) -> Iterator[pa.Table]:
-    counts = verdicts.group_by(["block", *_GROUP], use_threads=False).aggregate([([], "count_all")])
-    yield counts.rename_columns({"count_all": "copies"})
-
-
-def _summed(table: pa.Table, keys: list[str]) -> pa.Table:
-    sums = table.group_by(keys, use_threads=False).aggregate([("copies", "sum")])
-    return sums.select([*keys, "copies_sum"]).rename_columns([*keys, "copies"])
-
-
-def _added(parts: Iterable[Totals]) -> Totals:
-    total: Totals = Counter()
-    for part in parts:
-        total.update(part)
-    return total
-
-
-def _totals_of(copies: Copies) -> Totals:
-    """Return totals that give these figures again, apart from the largest group."""
-    totals: Totals = Counter({("groups", str(size)): number for size, number in copies.groups.items()})
-    for source, by_keeper in copies.by_source.items():
-        totals.update({("copies", source, keeper): number for keeper, number in by_keeper.items()})
-    return totals
-
-
-def _copies_report(totals: Totals, earlier: Iterable[Copies] = ()) -> Copies:
-    by_source: dict[str, dict[str, int]] = {}
-    groups: Counter[int] = Counter()
-    sizes = {int(key[1]): number for key, number in totals.items() if key[0] == "groups"}
-    for size, number in sorted(sizes.items()):
-        groups[1 << (size.bit_length() - 1)] += number
-    for key, number in sorted(totals.items()):
-        if key[0] == "copies":
-            by_source.setdefault(key[1], {})[key[2]] = number
-    largest = max([0, *sizes, *(copies.largest_group for copies in earlier)])
-    return Copies(by_source=by_source, groups=groups, largest_group=largest)
