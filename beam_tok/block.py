@@ -219,6 +219,8 @@ def means_no_document(reason: str) -> bool:
 # Numbers by (source, name). The name for a drop is "dropped_" followed by its reason.
 Counts = Counter[tuple[str, str]]
 DROPPED = "dropped_"
+BY_LANGUAGE = "language "  # starts the name of a count for one language. The label, a tab and the usual name follow
+_MOST_LANGUAGES = 5000  # GlotLID has about 2,100. A column with more values in one block holds something else
 DETAIL = "reason_detail"  # a column of saved dropped documents: what the step matched or measured
 KEEPER = "duplicate_of"  # a column of saved duplicates: the id of the document that dedup kept
 
@@ -235,6 +237,7 @@ CHANGED = "_changed"  # whether a step has changed its text
 PARTS = "_parts"  # the JSON of a conversation or a prompt; `text` is then these parts joined
 FILE = "_file"  # the file that the document came from, for errors that tokenizing may raise
 FIELD = "_where "  # prefix of the columns that hold a record's field for a step
+LABEL = "_language"  # the document's language, for counting, once the fields that steps read are gone
 
 
 class BlockKey(NamedTuple):
@@ -292,6 +295,14 @@ class Block:
     def text_sizes(self) -> Ints:
         return pc.binary_length(self.array("text")).to_numpy() if self.has_text else self.values(SIZE)
 
+    @property
+    def languages(self) -> pa.Array | None:
+        """Each document's language, if a step adds or reads the column `language`, or the source keeps it."""
+        for column in (f"{FIELD}{LANGUAGE} string", LABEL, LANGUAGE):
+            if column in self.table.column_names and self.table[column].type in (pa.string(), pa.large_string()):
+                return self.array(column).cast(pa.large_string())
+        return None
+
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
@@ -333,6 +344,21 @@ class Block:
     def with_counts(self, added: Counts) -> Self:
         return replace(self, counts=self.counts + added, cache_name="")
 
+    def counts_by_language(self, by_document: Mapping[str, NDArray[Any]]) -> Counts:
+        """Sum each array, which has a number for each document, by language. Documents without one are left out."""
+        counts: Counts = Counter()
+        if (languages := self.languages) is None:
+            return counts
+        encoded = languages.dictionary_encode()
+        if len(labels := encoded.dictionary.to_pylist()) > _MOST_LANGUAGES:
+            return counts
+        which = encoded.indices.fill_null(len(labels)).to_numpy()
+        for name, values in by_document.items():
+            sums = np.bincount(which, values, len(labels))[: len(labels)]
+            for index in np.flatnonzero(sums).tolist():
+                counts[self.key.source, f"{BY_LANGUAGE}{labels[index]}\t{name}"] = int(sums[index])
+        return counts
+
     def drop(self, unwanted: Mask | pa.Array | pa.ChunkedArray, reason: str) -> Self:
         """Remove the marked documents, and count them under `reason`. In an Arrow mask, a null marks none."""
         return self.drop_each({reason: to_mask(unwanted, len(self))})
@@ -348,6 +374,11 @@ class Block:
 
     def _noting_drop(self, unwanted: Mask, reason: str, details: pa.Array | None) -> Self:
         block = self.counted(**{DROPPED + reason: int(unwanted.sum())})
+        # A language's documents count as read when a step drops them or they have passed all steps, since a step may
+        # change their language.
+        names = [DROPPED + reason, *["documents_read"] * (self.reached < Reached.CURATED)]
+        if by_language := self.counts_by_language(dict.fromkeys(names, unwanted)):
+            block = block.with_counts(by_language)
         if self.dropped is None or reason in UNSAVED_DROPS:
             return block
         table = self.table.filter(pa.array(unwanted))

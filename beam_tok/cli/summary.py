@@ -1,7 +1,7 @@
 """What the commands print about an output, a tokenizer, a plan or a preview."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -10,7 +10,7 @@ from beam_tok.block import NO_LOSS
 from beam_tok.cli.terminal import print_heading, print_line, print_table
 from beam_tok.config.values import format_size
 from beam_tok.errors import counted, listed, one_line, share
-from beam_tok.output.manifest import Copies, Manifest, Packing, SourceTotals, TokenizerInfo
+from beam_tok.output.manifest import Copies, LanguageTotals, Manifest, Packing, SourceTotals, TokenizerInfo
 from beam_tok.tools.pages.examples import Example
 from beam_tok.tools.pages.funnel import Stage, step_stages, steps_of_run
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from beam_tok.tools.estimate import Estimate
     from beam_tok.tools.preview.findings import Preview
 
+_MOST_LANGUAGES = 30
 _ACTIONS = {
     "start": "start from the beginning in",
     "resume": "do only what is missing in",
@@ -52,6 +53,9 @@ def print_summary(manifest: Manifest) -> None:
         for name in manifest.sources:
             print_line()
             _print_stages(f"Steps of {name}", step_stages(manifest, steps, name))
+    if manifest.languages:
+        print_line()
+        _print_languages(manifest.languages, "Written")
     if manifest.copies and manifest.copies.by_source:
         _print_copies(manifest.copies)
     if totals.tokens_dropped:
@@ -86,6 +90,22 @@ def print_summary(manifest: Manifest) -> None:
     if manifest.tokenizer:
         print_line()
         print_tokenizer(manifest.tokenizer)
+
+
+def _print_languages(languages: Mapping[str, LanguageTotals], kept: str) -> None:
+    """Print the largest languages. `kept` is the heading for the documents that are not dropped."""
+    has_tokens = any(own.tokens for own in languages.values())
+    rows = [
+        [label, own.documents_read, own.documents_dropped, share(own.documents_dropped, own.documents_read)]
+        + [own.documents_written]
+        + [own.tokens, f"{own.bytes_per_token:.2f}" if own.bytes_per_token else "-"] * has_tokens
+        + [own.faults[0] if own.faults else ""]
+        for label, own in list(languages.items())[:_MOST_LANGUAGES]
+    ]
+    tokens = ["Tokens", "Bytes a token"] * has_tokens
+    print_table(["Language", "Read", "Dropped", "Share", kept, *tokens, "Main reason"], rows)
+    if more := len(languages) - len(rows):
+        print_line(f"The HTML page of `preview --to` or `report` lists {counted(more, 'more language')}.")
 
 
 def _print_copies(copies: Copies) -> None:
@@ -183,6 +203,9 @@ def print_preview(preview: "Preview", *, with_examples: bool) -> None:
         print_line(f"Left: {source.kept:,} of {source.documents:,} ({share(source.kept, source.documents)})")
         for note in source.notes:
             print_line(note)
+        print_line()
+    if preview.languages:
+        _print_languages(preview.languages, "Left")
         print_line()
     for limit in preview.limits:
         print_line(limit)

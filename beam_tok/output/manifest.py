@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import orjson
 from pydantic import AfterValidator, AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from beam_tok.block import DUPLICATE, NEAR_DUPLICATE, means_no_document
+from beam_tok.block import DUPLICATE, LEFT_OUT, NEAR_DUPLICATE, means_no_document
 from beam_tok.errors import RunError, counted
 from beam_tok.output.folder import MANIFEST, PLAN, Folder
 
@@ -186,6 +186,28 @@ class Totals(SourceTotals, SplitTotals):
     unknown_rate: float | None = None
 
 
+class LanguageTotals(Stored):
+    """The figures for one language, over all sources. What is written includes repeats."""
+
+    documents_read: int = 0  # without those that were dropped before they had a language
+    documents_written: int = 0
+    dropped: dict[str, int] = Field(default_factory=dict)
+    bytes_written: int = 0
+    tokens: int = 0
+    tokens_unknown: int = 0
+    bytes_per_token: float | None = None
+
+    @property
+    def documents_dropped(self) -> int:
+        """The documents that were dropped for a fault, and not merely left out by sampling or the mix."""
+        return sum(number for reason, number in self.dropped.items() if reason not in LEFT_OUT)
+
+    @property
+    def faults(self) -> list[str]:
+        """Each reason for those drops with its number, the most frequent first."""
+        return [f"{n:,} {reason}" for reason, n in Counter(self.dropped).most_common() if reason not in LEFT_OUT]
+
+
 class Copies(Stored):
     """What dedup found. A group is a kept document and those that were dropped for it."""
 
@@ -214,6 +236,7 @@ class Manifest(Stored):
     totals: Totals
     sources: dict[str, SourceReport]
     splits: dict[str, SplitTotals]
+    languages: dict[str, LanguageTotals] = Field(default_factory=dict)  # of the documents that have one
     copies: Copies | None = None
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     has_labels: bool = False  # beside the loss mask; earlier releases stored only the mask

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from beam_tok.block import Block, Reached
+from beam_tok.block import LABEL, Block, Reached
 from beam_tok.curation.run_step import without_fields
 from beam_tok.errors import RunError
 from beam_tok.pipeline import cache
@@ -58,4 +59,12 @@ def curate(worker: Worker, block: Block) -> Iterator[Block]:
         yield worker.chain.run(accounted(worker, block), again, worker.meter_for("curate"))
         return
     check_as_read(worker, block)
-    yield replace(without_fields(advance(worker, block, len(steps), "curate")), reached=Reached.CURATED)
+    yield as_curated(advance(worker, block, len(steps), "curate"))
+
+
+def as_curated(block: Block) -> Block:
+    """Mark a block that has passed all its steps. Of the fields that they read, it keeps only the language."""
+    if (languages := block.languages) is not None:
+        read = block.counts_by_language({"documents_read": np.ones(len(block))})
+        block = block.with_column(LABEL, languages).with_counts(read)
+    return replace(without_fields(block), reached=Reached.CURATED)

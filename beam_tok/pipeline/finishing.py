@@ -9,6 +9,7 @@ import orjson
 import beam_tok
 from beam_tok.block import NO_LOSS, NO_TOKENS, SPLITS, TAIL, TOO_MANY_TOKENS, BlockKey, Counts
 from beam_tok.errors import InputError, RunError, listed
+from beam_tok.output.by_language import language_totals
 from beam_tok.output.card import dataset_card, with_patterns
 from beam_tok.output.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, digest_of
 from beam_tok.output.manifest import Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals, format_version
@@ -137,6 +138,7 @@ def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Man
         totals=Totals(**totals_of(counts), padding=everything.padding, sequences=everything.sequences),
         sources={name: _source_report(worker, counts, name) for name in worker.plan.sources},
         splits={split: _split_totals(own) for split, own in by_split.items() if own},
+        languages=language_totals(counts),
         inherits_cut_documents=worker.plan.inherits_cut_documents,
         has_labels=is_masked,
         shards=shards,

@@ -43,6 +43,7 @@ from beam_tok.tokens.packing import Pieces, build_rows, lay_out, reorder_rows, t
 
 # A failure's own message says what to do about `template_omits`.
 _ADVICE = {TEMPLATE_OMITS: "", "template_rejects": " Repair it, or set tokenizer.chat_template to one that takes it."}
+_BY_LANGUAGE = ("documents_written", DROPPED + TAIL, "tokens", "bytes_written", "tokens_unknown")
 
 
 def _with_all_steps(worker: Worker, block: Block) -> Block:
@@ -123,8 +124,9 @@ def pack(worker: Worker, block: Block) -> Iterator[Block]:
     """Turn documents into rows, each split on its own, and count what is written."""
     block = with_saved_documents(_with_all_steps(worker, block), worker.plan)
     if not worker.config.tokenizes:
-        counted = block.counted(documents_written=len(block), bytes_written=block.text_sizes.sum())
-        yield counted.with_table(pa.table({}))
+        written = {"documents_written": np.ones(len(block)), "bytes_written": block.text_sizes}
+        counted = block.counted(**{name: values.sum() for name, values in written.items()})
+        yield counted.with_counts(block.counts_by_language(written)).with_table(pa.table({}))
         return
     tables = []
     validation = block.in_validation
@@ -170,7 +172,7 @@ def _count(block: Block, tokens: Tokens, pieces: Pieces, worker: Worker) -> Coun
     if worker.plan.is_users_pipeline and worker.plan.counts_tokens:
         by_document[PACKED[bool(block.in_validation[0])]] = tokens.lengths
     sources = block.array("source").dictionary_encode()
-    counts: Counts = Counter()
+    counts = block.counts_by_language({name: by_document[name] for name in _BY_LANGUAGE})
     for index, source in enumerate(sources.dictionary.to_pylist()):
         own = sources.indices.to_numpy() == index
         counts.update({(source, name): int(values[own].sum()) for name, values in by_document.items()})

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.block import VALIDATION, Block
+from beam_tok.block import BY_LANGUAGE, VALIDATION, Block
 from beam_tok.errors import RunError
 from beam_tok.output.folder import MANIFEST, Folder, digest_of
 from beam_tok.output.manifest import StoredFile
@@ -80,7 +80,7 @@ def _document_lengths(block: Block) -> list[int]:
 def count_written(worker: Worker, receipt: Receipt) -> None:
     """Add a block that was just written to the runner's counters."""
     for _, name, number in receipt.counts:
-        if not (name.startswith(LENGTH) or is_step_count(name)):
+        if not (name.startswith((LENGTH, BY_LANGUAGE)) or is_step_count(name)):
             worker.meter("", {name: number})
     for shard in receipt.shards:
         worker.meter("", {"shards": 1, "sequences": shard.rows, "padding": shard.padding})

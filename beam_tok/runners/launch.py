@@ -14,6 +14,7 @@ import beam_tok
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
+from beam_tok.output.by_language import language_warnings
 from beam_tok.output.manifest import Manifest, TokenizerInfo
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import passes
@@ -171,6 +172,7 @@ def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bo
     if manifest:
         _warn(loss_warnings(manifest))
         _warn(cut_warnings(manifest))
+        _warn(language_warnings(manifest.languages))
     held_out = draft.plan.config.validation.fraction
     if manifest and manifest.tokenizer and held_out and "validation" not in manifest.splits:
         logger.warning(f"No document fell into the validation split. Raise validation.fraction above {held_out:g}.")

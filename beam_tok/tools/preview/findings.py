@@ -18,11 +18,16 @@ from beam_tok.curation.run_step import Link, changed_rows, step_with_outcome
 from beam_tok.curation.step import Finding, Outcome, Step
 from beam_tok.curation.steps.where import SKIPPED
 from beam_tok.errors import ConfigError, counted, listed, share
+from beam_tok.output.by_language import language_totals, language_warnings
 from beam_tok.output.folder import Folder
+from beam_tok.output.manifest import LanguageTotals
 from beam_tok.output.receipts import step_reports
 from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.curating import as_curated
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan
+from beam_tok.tokens.documents import Encoders
+from beam_tok.tokens.lost_text import count_unknown
 from beam_tok.tools.inspect.output import places_of
 from beam_tok.tools.pages.examples import Example, difference, excerpt
 from beam_tok.tools.pages.funnel import ExampleGroup, Stage, example_groups
@@ -102,6 +107,7 @@ class Preview:
     sources: list[SourcePreview]
     warnings: list[str]
     limits: list[str]  # what a sample can't show of this config
+    languages: dict[str, LanguageTotals]  # of all samples together; "written" means left after the steps
 
 
 def coverage(sample: SourceSample) -> str:
@@ -169,7 +175,7 @@ def limits_of(plan: Plan, samples: Mapping[str, SourceSample]) -> Iterator[str]:
         ):
             yield f"{step.title} {plan.deciding[name].sample_caveat}"
     if plan.config.tokenizes:
-        yield "Nothing is tokenized, so max_tokens, the validation split and packing are not applied."
+        yield "max_tokens, the validation split and packing are not applied."
     if not all(sample.is_whole_source for sample in samples.values()):
         yield "What is rare, such as a benchmark's question, may be missing from a sample. --documents draws more."
     if any(sample.has_packed_files and not sample.has_read_all for sample in samples.values()):
@@ -219,7 +225,8 @@ def _input_places(draft: Draft) -> set[str]:
 def _preview(draft: Draft, documents: int, examples: int) -> Preview:
     plan = draft.plan
     samples = {name: draw_sample(draft, name, documents) for name in plan.sources}
-    stages = _run_steps(draft, {name: sample.block for name, sample in samples.items()}, examples)
+    stages, left = _run_steps(draft, {name: sample.block for name, sample in samples.items()}, examples)
+    languages = _by_language(draft, left)
     sources = [
         SourcePreview(name, coverage(sample), stages[name], list(source_notes(plan.steps(name).values(), sample)))
         for name, sample in samples.items()
@@ -227,11 +234,30 @@ def _preview(draft: Draft, documents: int, examples: int) -> Preview:
     warnings = [
         warning for source in sources for warning in warnings_for(source, samples[source.name], plan.steps(source.name))
     ]
-    return Preview(sources, warnings, list(dict.fromkeys(limits_of(plan, samples))))
+    warnings += language_warnings(languages)
+    return Preview(sources, warnings, list(dict.fromkeys(limits_of(plan, samples))), languages)
 
 
-def _run_steps(draft: Draft, blocks: dict[str, Block], examples: int) -> dict[str, list[Stage]]:
-    """Run the list on each source's sample. A corpus step judges its sources' samples together, as in a run."""
+def _by_language(draft: Draft, blocks: list[Block]) -> dict[str, LanguageTotals]:
+    """Return the figures for each language. What the steps have left is tokenized, if there is a tokenizer."""
+    plan, files, counts = draft.plan, draft.tokenizer_files, Counter[tuple[str, str]]()
+    labelled = [as_curated(block) for block in blocks if block.languages is not None]
+    info = plan.tokenizer
+    encoders = Encoders(plan.config, info, files.content, plan.chat) if labelled and info and files else None
+    for block in labelled:
+        left = {"documents_written": np.ones(len(block)), "bytes_written": block.text_sizes}
+        if encoders and len(block):
+            tokens = encoders.encode(block).tokens if block.has_text else block.tokens()
+            left |= {"tokens": tokens.lengths, "tokens_unknown": count_unknown(tokens, tokens.lengths, encoders.info)}
+        counts += block.counts + block.counts_by_language(left)
+    return language_totals(counts)
+
+
+def _run_steps(draft: Draft, blocks: dict[str, Block], examples: int) -> tuple[dict[str, list[Stage]], list[Block]]:
+    """Run the list on each source's sample. Return the stages, and what is left.
+
+    A corpus step judges its sources' samples together, as in a run.
+    """
     stages = {name: [Stage("sample", len(block), Counter({name: len(block)}))] for name, block in blocks.items()}
     labels = {source: {each.name: label for label, each in draft.plan.listed(source).items()} for source in blocks}
     with Chain.of_draft(draft) as chain:
@@ -244,4 +270,4 @@ def _run_steps(draft: Draft, blocks: dict[str, Block], examples: int) -> dict[st
                 link = chain.link(blocks[source], labels[source][name])
                 blocks[source], stage = watch_step(blocks[source], step, link, examples)
                 stages[source].append(stage)
-    return stages
+    return stages, list(blocks.values())
