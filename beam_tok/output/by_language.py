@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from beam_tok.block import BY_LANGUAGE, DROPPED, LANGUAGE, LEFT_OUT, WHERE, Counts
 from beam_tok.errors import listed
-from beam_tok.languages import standard_label
+from beam_tok.languages import label_of
 from beam_tok.output.manifest import LanguageTotals
 
 # Under these reasons, the user chose to leave a language out.
@@ -21,7 +21,7 @@ def language_totals(counts: Counts) -> dict[str, LanguageTotals]:
     for (_, name), number in counts.items():
         if name.startswith(BY_LANGUAGE):
             label, _, own = name.removeprefix(BY_LANGUAGE).rpartition("\t")
-            by_label[standard_label(label)][own] += number
+            by_label[label_of(label)][own] += number
     totals = {label: _totals(numbers) for label, numbers in sorted(by_label.items())}
     return dict(sorted(totals.items(), key=lambda item: (-item[1].bytes_written, -item[1].documents_read)))
 
