@@ -3,7 +3,7 @@
 output: out/sample
 sources:
   - {name: crawl, path: out/formats/crawl.warc.gz, curate: [gopher_quality: {min_alpha_words: 0.6}, pii]}
-  - {name: code, path: out/stdlib/code.jsonl, curate: [code, pii]}
+  - {name: code, path: out/stdlib/code.jsonl, curate: [code, secrets, pii]}
 dedup: near
 tokenizer:
   train: {vocab_size: 8000, sample_size: 3MB}

@@ -33,6 +33,7 @@ sources:
     data_files: ["kaggle/*.parquet"]
     text_field: content
     limit: 200
+curate: [secrets]
 tokenizer:
   path: openai-community/gpt2
 pack:
