@@ -43,6 +43,22 @@ class Template(NamedTuple):
             parts += values[field], literal
         return "".join(parts)
 
+    def fill_without_gaps(self, values: Mapping[str, str]) -> str:
+        """Fill in the template, leaving out each blank field with the white space that only sets it apart."""
+        parts, literal = [], self.literals[0]
+        for field, after in zip(self.fields, self.literals[1:], strict=True):
+            if values[field].strip():
+                parts += literal, values[field]
+                literal = after
+            else:
+                before, rest = literal.rstrip(), after.lstrip()
+                gap = max(
+                    literal[len(before) :], after.removesuffix(rest), key=lambda space: space.count("\n") + bool(space)
+                )
+                literal = before + gap * bool(parts or before) + rest
+        ends_blank = self.fields and not values[self.fields[-1]].strip() and not self.literals[-1].strip()
+        return "".join([*parts, literal.rstrip() if ends_blank else literal])
+
 
 @functools.lru_cache(maxsize=256)
 def parse_template(text: str) -> Template:
@@ -82,12 +98,16 @@ def check_layout(source: "SourceConfig") -> None:
 
 # What a conversation may hold beside the texts of the user and the assistant. `omit` chooses among these.
 KINDS = ("system", "tools", "tool_calls", "text_beside_calls", "tool_results", "reasoning", "variables")
+TEMPLATE_ROLES = ("system", "user", "assistant")
 
 
 class ChatConfig(Section):
     field: Text = "messages"
     system_field: str = "system"  # empty for none
-    loss: Annotated[Literal["assistant", "all"], AnyCase] = "assistant"
+    system: str | None = None
+    user: str | None = None
+    assistant: str | None = None
+    loss: Annotated[Literal["assistant", "last", "all"], AnyCase] = "assistant"
     variables: dict[str, JsonValue] = Field(default_factory=dict)
     omit: Words = ()
 
@@ -104,6 +124,31 @@ class ChatConfig(Section):
         if unknown := [kind for kind in kinds if kind not in KINDS]:
             raise ValueError(f'"{unknown[0]}" can\'t be left out; choose among {", ".join(KINDS)}')
         return tuple(kind for kind in KINDS if kind in kinds)
+
+    @field_validator(*TEMPLATE_ROLES)
+    @classmethod
+    def _is_a_template(cls, text: str | None) -> str | None:
+        parse_template(text or "")
+        return text
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.system is not None and self.system_field not in ("system", ""):
+            raise ValueError("system and system_field both say what the system prompt is; keep one")
+        if self.user is None and self.assistant is None:
+            return self
+        if not (self.user and self.assistant):
+            raise ValueError('user and assistant go together, as in user: "{question}", assistant: "{answer}"')
+        if self.field != "messages":
+            raise ValueError("field and user both say what the messages are; keep one")
+        if not parse_template(self.user).fields + parse_template(self.assistant).fields:
+            raise ValueError('user and assistant name no field; write each in single braces, as in "{question}"')
+        return self
+
+    @property
+    def templates(self) -> dict[str, Template]:
+        """The templates that make messages of a record's fields, by role."""
+        return {role: parse_template(text) for role in TEMPLATE_ROLES if (text := getattr(self, role)) is not None}
 
 
 def check_parts(source: "SourceConfig") -> None:
@@ -216,6 +261,13 @@ class SourceConfig(Section):
     def has_parts(self) -> bool:
         """Whether its documents are conversations, or prompts with completions. Their loss is masked."""
         return self.chat is not None or self.prompt is not None
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """The templates that its records' fields fill, by their settings."""
+        own = {setting: getattr(self, setting) for setting in ("template", "prompt", "completion")}
+        own |= {f"chat.{role}": getattr(self.chat, role) for role in TEMPLATE_ROLES if self.chat}
+        return {setting: text for setting, text in own.items() if text is not None}
 
     @property
     def has_segments(self) -> bool:

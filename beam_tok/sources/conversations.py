@@ -14,12 +14,12 @@ from pydantic import TypeAdapter
 
 from beam_tok.block import DROPPED, FILE, PARTS, PLACE, Block, File, Span, Unit
 from beam_tok.config import SourceConfig
-from beam_tok.config.source import ChatConfig, parse_template
+from beam_tok.config.source import ChatConfig, Template, parse_template
 from beam_tok.errors import ConfigError, InputError
 from beam_tok.output.folder import BAD_RECORDS
 from beam_tok.output.receipts import OMITTED
 from beam_tok.sources.builder import bad_record_line, file_place
-from beam_tok.sources.fields import ABSENT, TextMaker, field_values, is_nan, lookup, missing
+from beam_tok.sources.fields import ABSENT, OPTIONAL_FIELDS, TextMaker, field_values, is_nan, lookup, missing
 from beam_tok.sources.formats.base import BadLayout, BadRecord, Request
 from beam_tok.sources.reader import Reader, bad_record_error
 from beam_tok.sources.records import LocatedRecord
@@ -40,12 +40,13 @@ class _Row(dict[str, Any]):
     """A record from Parquet or Arrow. Its nested objects have a null for every key that only other rows have."""
 
 
-def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, Any]) -> str:
-    """Return the record's conversation as JSON, or raise BadRecord."""
+def _other_field(record: Mapping[str, Any], field: str) -> Any:
+    return None if not field or is_nan(value := record.get(field)) else value
 
-    def other_field(field: str) -> Any:
-        return None if not field or is_nan(value := record.get(field)) else value
 
+def _stored_messages(chat: ChatConfig, record: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return a record's messages, and those of its prompt if it keeps them apart."""
+    other_field = functools.partial(_other_field, record)
     messages, prompt = lookup(record, chat.field), None
     is_pair = chat.field in (_PROMPT, COMPLETION) or (chat.field == "messages" and messages in (ABSENT, None))
     if is_pair and (completion := other_field(COMPLETION)) and other_field(_PROMPT):
@@ -54,11 +55,37 @@ def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, A
         messages, prompt = _as_messages(other_field(COMPLETION), "assistant"), messages
     if messages is ABSENT:
         raise missing(record, chat.field, "chat.field")
+    return messages, prompt
+
+
+def _filled_message(role: str, template: Template, source: SourceConfig, record: Mapping[str, Any]) -> str:
+    """Return a message's text. A question or an answer whose fields are all blank is "", whatever its template adds."""
+    setting = f"chat.{role}"
+    values = field_values(template, setting, source, record)
+    if role == "system" or not values or any(map(str.strip, values.values())):
+        return template.fill_without_gaps(values)
+    needed = [field for field in values if field not in OPTIONAL_FIELDS] or values
+    if absent := next((field for field in needed if lookup(record, field) is ABSENT), None):
+        raise missing(record, absent, setting)
+    return ""
+
+
+def _conversation(
+    source: SourceConfig, chat: ChatConfig, templates: Mapping[str, Template], record: Mapping[str, Any]
+) -> str:
+    """Return the record's conversation as JSON, or raise BadRecord."""
+    other_field = functools.partial(_other_field, record)
+    texts = {role: _filled_message(role, template, source, record) for role, template in templates.items()}
+    system = texts.pop("system", None) or next(filter(None, map(other_field, _system_fields(chat))), None)
+    if not all(texts.values()):
+        return Conversation([]).to_json().decode()  # it is dropped as empty, like a pair with a blank completion
+    filled = [{"role": role, "content": text} for role, text in texts.items()]
+    messages, prompt = (filled, None) if filled else _stored_messages(chat, record)
     try:
         parsed = parse_conversation(
             messages,
             other_field(TOOLS),
-            next(filter(None, map(other_field, _system_fields(chat))), None),
+            system,
             prompt=prompt,
             functions=other_field(_FUNCTIONS),
             variables=other_field(VARIABLES),
@@ -71,6 +98,8 @@ def _conversation(source: SourceConfig, chat: ChatConfig, record: Mapping[str, A
 
 
 def _system_fields(chat: ChatConfig) -> tuple[str, ...]:
+    if chat.system is not None:
+        return ()
     return ("system", "system_prompt") if chat.system_field == "system" else (chat.system_field,)
 
 
@@ -128,7 +157,7 @@ class SegmentReader(Reader):
         All its content then counts towards the block's size, and towards the hash that stands in for a missing id.
         """
         if self.source.chat:
-            return functools.partial(_conversation, self.source, self.source.chat)
+            return functools.partial(_conversation, self.source, self.source.chat, self.source.chat.templates)
         return functools.partial(_prompt_and_completion, self.source) if self.source.has_parts else super().text_maker()
 
     def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
@@ -162,7 +191,7 @@ class SegmentReader(Reader):
 
 def with_chat_field(source: SourceConfig, files: list[File], storage: Storage, max_record_size: int) -> SourceConfig:
     """Return the source with `chat.field` set to `completion`, if it names no field and its records need that."""
-    if source.chat is None or "field" in source.chat.model_fields_set:
+    if source.chat is None or source.chat.user or "field" in source.chat.model_fields_set:
         return source
     for field in (source.chat.field, COMPLETION):
         chosen = source.model_copy(update={"chat": source.chat.model_copy(update={"field": field})})

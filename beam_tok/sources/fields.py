@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import orjson
 
 from beam_tok.config import SourceConfig
-from beam_tok.config.source import Template, parse_template
+from beam_tok.config.source import TEMPLATE_ROLES, Template, parse_template
 from beam_tok.errors import listed, suggest
 from beam_tok.sources.formats.base import BadField, BadRecord, Record, Request, invalid_text
 
@@ -21,6 +21,8 @@ _KEPT_DEPTH = 254  # the deepest nesting that orjson writes
 USUAL_TEXT_FIELDS = ("text", "content", "body", "raw_content", "document", "abstract")
 USUAL_CHAT_FIELDS = ("messages", "conversations", "conversation", "completion")
 _USUAL_FIELDS = {"text_field": USUAL_TEXT_FIELDS, "chat.field": USUAL_CHAT_FIELDS}
+_CHAT_TEMPLATES = tuple(f"chat.{role}" for role in TEMPLATE_ROLES)
+OPTIONAL_FIELDS = ("system", "input")  # of Alpaca's format, in which a whole data set may lack them
 
 
 class Column(NamedTuple):
@@ -83,14 +85,16 @@ def field_names(record: Mapping[str, Any]) -> list[str]:
 
 def text_fields(source: SourceConfig) -> dict[str, str]:
     """Map each field that a source's text is made from to the setting that names it."""
-    if source.chat:
-        return {source.chat.field: "chat.field"}
-    if source.prompt is not None and source.completion is not None:
-        templates = {"prompt": source.prompt, "completion": source.completion}
-        return {field: setting for setting, text in templates.items() for field in parse_template(text).fields}
-    if source.template is not None:
-        return dict.fromkeys(parse_template(source.template).fields, "template")
-    return dict.fromkeys(source.text_field, "text_field")
+    templates = sorted(source.templates.items(), key=lambda item: item[0] == "chat.system")  # errors name the first
+    named = {field: setting for setting, text in templates for field in parse_template(text).fields}
+    if source.chat and source.chat.user is None:
+        return {source.chat.field: "chat.field"} | named
+    return named or dict.fromkeys(source.text_field, "text_field")
+
+
+def may_be_absent(field: str, setting: str, found: Iterable[str]) -> bool:
+    """Return whether a whole file may lack a field. It may not if one of the fields `found` is probably meant."""
+    return setting in _CHAT_TEMPLATES and field in OPTIONAL_FIELDS and not suggest(field, found)
 
 
 def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
@@ -99,7 +103,7 @@ def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
     usual = [name for name in _USUAL_FIELDS.get(setting, ()) if name in names]
     hint = suggest(field, names) or (f' Did you mean "{usual[0]}"?' if usual else "")
     fix = f"Set {setting} to one of those."
-    if setting in ("template", "prompt", "completion"):
+    if setting in ("template", "prompt", "completion", *_CHAT_TEMPLATES):
         fix = f"In {setting}, put only the name of one of those in braces, and write other braces as {{{{ and }}}}."
     elif setting == "text_field" and (chat := [name for name in USUAL_CHAT_FIELDS if name in names]):
         fix += f" For conversations, set chat: {{field: {chat[0]}}} instead."
@@ -219,13 +223,13 @@ def filled(template: Template, setting: str, source: SourceConfig, record: Mappi
 
 
 def field_values(template: Template, setting: str, source: SourceConfig, record: Mapping[str, Any]) -> dict[str, str]:
-    """Return the text of each field that a template uses, or raise BadRecord."""
+    """Return the text of each field that a template uses, or raise BadRecord. A message's fields may be missing."""
     values = {}
     for field in template.fields:
         if type(value := record.get(field)) is not str:
-            if (value := lookup(record, field)) is ABSENT:
+            if (value := lookup(record, field)) is ABSENT and setting not in _CHAT_TEMPLATES:
                 raise missing(record, field, setting)
-            if (value := _as_text(value, source, takes_scalars=True)) is None:
+            if (value := _as_text(None if value is ABSENT else value, source, takes_scalars=True)) is None:
                 raise _not_text(record, field, setting)
         values[field] = value
     return values

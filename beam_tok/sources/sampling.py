@@ -18,6 +18,7 @@ from beam_tok.sources.fields import (
     TextMaker,
     field_names,
     lookup,
+    may_be_absent,
     partition_of,
     text_fields,
     type_of,
@@ -59,8 +60,8 @@ def layout_warnings(
             yield f"{file.path} has a mark that is read as ordinary text. {advice}"
     if len(records) == len(good) == 1 and source.limit != 1:
         yield from _single_record_warnings(file, good[0], source, is_alone)
-    for key in ("template", "prompt", "completion"):
-        if "\\n" in (text := getattr(source, key) or "") and "\n" not in text:
+    for key, text in source.templates.items():
+        if "\\n" in text and "\n" not in text:
             yield f'The {key} of source "{source.name}" has \\n as two characters. For a line end, use double quotes.'
 
 
@@ -74,7 +75,7 @@ def _single_record_warnings(
     """
     if source.separator and file.format == "text" and is_alone:
         yield f"{file.path} is one document. If it should be many, check separator, which is {source.separator!r}."
-    if source.records or source.chat:
+    if source.records or (source.chat and source.chat.user is None):
         return
     is_json = file.format == "json"
     lengths = [len(value) for value in record.values() if isinstance(value, list)]
@@ -223,10 +224,15 @@ def _objects(sample: FileSample) -> Iterator[tuple[File, Mapping[str, Any]]]:
 
 
 def _check_fields(sample: FileSample, named: Mapping[str, str], reader: Reader) -> None:
-    """Raise an error if no sampled record has a field that the config names."""
+    """Raise an error if no sampled record has a field that the config names. Warn if that field is optional."""
     first = next(_objects(sample), None)
     for name, setting in named.items():
         if first and name not in sample.types:
             found = dict.fromkeys(name for _, record in _objects(sample) for name in field_names(record))
             found |= dict.fromkeys(partition_of(first[0].path))
-            raise ConfigError(f"{first[0].path} {absent_field(name, setting, found, first[1], reader.source)}")
+            if not may_be_absent(name, setting, found):
+                raise ConfigError(f"{first[0].path} {absent_field(name, setting, found, first[1], reader.source)}")
+            sample.warnings.append(
+                f'The first records of source "{reader.source.name}" have no field "{name}", '
+                f"so {setting} takes it as empty."
+            )

@@ -33,6 +33,7 @@ SOURCE = "sources.0."
 DATASET = {f"{SOURCE}dataset": "a/b", f"{SOURCE}path": []}
 PAIR = {f"{SOURCE}prompt": "{text}", f"{SOURCE}completion": "{text}"}
 CHAT, TRAIN = {f"{SOURCE}chat": True}, {"tokenizer.train": True, "tokenizer.path": None}
+MESSAGES = {f"{SOURCE}chat.user": "Q: {text}", f"{SOURCE}chat.assistant": "A: {text}"}
 FIM = {f"{SOURCE}fim": {"prefix": "p", "suffix": "s", "middle": "m"}}
 CUSTOM = {"filter.custom": f"{__name__}.keep"}
 # For each setting, by the end of its key: another value, or that and the settings which both runs need beside it.
@@ -125,6 +126,9 @@ OTHER = {
     "memory": "1GB",
     "field": ("turns", CHAT),
     "system_field": ("", CHAT),
+    "system": ("Be brief.", CHAT),
+    "user": ("Say: {text}", MESSAGES),
+    "assistant": ("So: {text}", MESSAGES),
     "loss": ("all", CHAT),
     "variables": ({"a": 1}, CHAT),
     "omit": ("tools", CHAT),

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from beam_tok.block import COLUMN_TYPES, DETAIL, KEEPER, PARTS
 from beam_tok.config import Config, SourceConfig
-from beam_tok.config.source import ChatConfig, parse_template
+from beam_tok.config.source import TEMPLATE_ROLES, ChatConfig, parse_template
 from beam_tok.curation.step import Step, field_column
 from beam_tok.errors import ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS
@@ -272,7 +272,8 @@ def settings_to_read(origin: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that read the saved conversations or prompts of a source that had these settings."""
     if chat := origin.get("chat"):
         # The saved messages already hold the system prompt. A kept column of that name has not been curated.
-        return {"chat": ChatConfig.model_validate({**chat, "field": _MESSAGES, "system_field": ""})}
+        as_saved = {"field": _MESSAGES, "system_field": "", **dict.fromkeys(TEMPLATE_ROLES)}
+        return {"chat": ChatConfig.model_validate(chat | as_saved)}
     return {key: _with_saved_fields(origin[key]) for key in ("prompt", "completion") if origin.get(key) is not None}
 
 

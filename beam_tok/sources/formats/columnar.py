@@ -19,6 +19,7 @@ from beam_tok.output.parquet import fetching, open_parquet
 from beam_tok.sources.fields import (
     lookup_or_none,
     match_top_level,
+    may_be_absent,
     missing_field,
     missing_text,
     partition_of,
@@ -36,7 +37,7 @@ def wanted_columns(schema: pa.Schema, request: Request) -> list[str]:
     """Return the columns to read. Raise an error if a required one is missing or ambiguous."""
     found = {field: match_top_level(field, tuple(schema.names)) for field in request.wanted}
     for field, setting in request.required.items():
-        if found[field] is None:
+        if found[field] is None and not may_be_absent(field, setting, schema.names):
             raise MissingField(missing_field(field, setting, [*schema.names, *partition_of(request.span.file.path)]))
     if not any(found[field] for field in text_fields(request.source)):
         raise MissingField(missing_text(request.source, schema.names))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from beam_tok.sources.fields import match_key, missing_field, missing_text, partition_of, text_fields
+from beam_tok.sources.fields import match_key, may_be_absent, missing_field, missing_text, partition_of, text_fields
 from beam_tok.sources.formats.base import (
     VALUES_ALWAYS_ALLOWED,
     BadFile,
@@ -200,7 +200,7 @@ def _find_header(lines: _Lines, request: Request) -> tuple[list[str], dict[str, 
 def _check_header(header: list[str], request: Request) -> None:
     for field in request.wanted:
         key = match_key(field, tuple(header))
-        if key is None and field in request.required:
+        if key is None and field in request.required and not may_be_absent(field, request.required[field], header):
             found = [*header, *partition_of(request.span.file.path)]
             raise MissingField(missing_field(field, request.required[field], found))
         if key is not None and header.count(key) > 1:

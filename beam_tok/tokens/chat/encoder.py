@@ -49,7 +49,7 @@ def load_templates(
     variables = chat.variables | settings.variables
     try:
         return {
-            name: ChatTemplate(source, variables, chat.date, controls, masks=settings.loss != "all", parses=parses)
+            name: ChatTemplate(source, variables, chat.date, controls, loss=settings.loss, parses=parses)
             for name, source in chat.templates.items()
         }
     except Endless as error:
@@ -70,7 +70,7 @@ class ChatEncoder:
     def __init__(self, info: TokenizerInfo, content: bytes, chat: Chat, settings: ChatConfig) -> None:
         self._encoder = SegmentEncoder(info, content, _markers(chat, added_tokens(info, content)))
         self._templates = load_templates(chat, self._encoder.controls, settings, parses=info.special_tokens == "parse")
-        self._needs_answer, self._omitted = settings.loss == "assistant", settings.omit
+        self._needs_answer, self._omitted = settings.loss != "all", settings.omit
         doubts = dict.fromkeys(warning for template in self._templates.values() for warning in template.warnings)
         self.warnings = [
             f"In the chat template, {doubt}. To change that, set tokenizer.chat_template." for doubt in doubts

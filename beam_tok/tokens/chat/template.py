@@ -81,10 +81,11 @@ class ChatTemplate:
         date: datetime.date,
         controls: Controls,
         *,
-        masks: bool = True,
+        loss: str = "assistant",
         parses: bool = False,
     ) -> None:
-        self._controls, self._masks, self._parses = controls, masks, parses
+        masks = loss != "all"
+        self._controls, self._masks, self._only_last, self._parses = controls, masks, loss == "last", parses
         self._bos = variables.get("bos_token")
         try:
             self._plain = Renderer(source, variables, date, shows_owners=False)
@@ -111,8 +112,11 @@ class ChatTemplate:
         if mode.doubt_about_tools and any(m.get("tool_calls") or m["role"] in RESULT_ROLES for m in render.messages):
             raise BadConversation(f"with tools in this chat template, {mode.doubt_about_tools}", "unsure_mask")
         parts = _joined(self._parts(render.stretches, mode.turns))
-        if self._masks and 0 in [m.get("weight") for m in conversation.messages if m["role"] == "assistant"]:
-            parts = _by_weight(list(parts), conversation.messages)
+        wanted = [message.get("weight") != 0 for message in conversation.messages if message["role"] == "assistant"]
+        if self._only_last:
+            wanted[:-1] = [False] * len(wanted[:-1])
+        if self._masks and not all(wanted):
+            parts = _with_loss_on(wanted, list(parts))
         split = self._controls.split if self._parses else self._controls.pieces
         return Segments([(piece, loss) for text, loss in parts for piece in split(text) if piece != ""], render.trimmed)
 
@@ -302,10 +306,11 @@ def _joined(parts: list[Part]) -> Iterator[Part]:
     yield "".join(texts), current
 
 
-def _by_weight(parts: list[Part], messages: list[Message]) -> Iterator[Part]:
-    """Take the loss off the answers that have the weight 0."""
-    wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
+def _with_loss_on(wanted: list[bool], parts: list[Part]) -> Iterator[Part]:
+    """Take the loss off the answers that are not wanted. `wanted` has a value for each answer."""
     if sum(loss for _, loss in parts) != len(wanted):
-        raise BadConversation("an answer has weight 0, but the chat template doesn't keep answers apart", "unsure_mask")
+        raise BadConversation(
+            "an answer is to have no loss, but the chat template doesn't keep answers apart", "unsure_mask"
+        )
     is_wanted = iter(wanted)
     return ((text, loss and next(is_wanted)) for text, loss in parts)
