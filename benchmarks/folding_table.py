@@ -1,8 +1,9 @@
-"""Store how `decontaminate` and near dedup fold each code point, so that results don't follow Python's Unicode.
+"""Store how steps fold each code point and where they break words, so that results don't follow Python's Unicode.
 
     python -m benchmarks.folding_table
 
-The stored tables are from Unicode 14.0 (Python 3.11). With another one, raise `Decontaminate.version`.
+The folding tables of `decontaminate` and near dedup are from Unicode 14.0 (Python 3.11). The word breaks of
+`repeated_passages` are from Unicode 16.0 (uniseg 0.10). With another one, raise the step's `version`.
 """
 
 import sys
@@ -11,9 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from uniseg.emoji import extended_pictographic
+from uniseg.wordbreak import word_break
 
 from beam_tok.corpus.dedup import minhash_kernel
-from beam_tok.curation.kernels import ngrams
+from beam_tok.curation.kernels import ngrams, passages
 from beam_tok.curation.kernels.ngrams import HALF_WORD, IS_LETTER, JOINER, PUNCTUATION, QUARTER_WORD, SPACE
 
 JOINERS = "'`‘’ʼ-‐._/&"
@@ -101,7 +104,15 @@ def store(path: Path, fold: Callable[[str], str], flags_of: Callable[[str], int]
     )
 
 
+def break_kind_of(character: str) -> int:
+    is_whitespace = character.isspace() and character not in "\x1c\x1d\x1e\x1f"  # Python adds these to Unicode's
+    flags = passages.PICTOGRAPH * extended_pictographic(character) | passages.WHITESPACE * is_whitespace
+    return passages.Break[word_break(character).name] | flags
+
+
 def main() -> None:
+    kinds = np.array([break_kind_of(chr(code)) for code in range(sys.maxunicode + 1)], np.uint8)
+    np.savez_compressed(Path(passages.__file__).with_name("word_breaks.npz"), kinds=kinds)
     store(Path(ngrams.__file__).with_name("folding.npz"), fold, flags_of)
     store(Path(minhash_kernel.__file__).with_name("folding.npz"), fold_finely, fine_kind_of)
 

@@ -14,8 +14,6 @@ from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scr
 from beam_tok.curation.step import Outcome
 from beam_tok.seeded import Ranks, string_hashes
 
-_LINE_BYTES = 60  # of text, in the estimate of scratch space
-
 
 class RepeatedLines(CorpusStep):
     """Removes every copy of a line that more than `max_documents` documents hold.
@@ -68,9 +66,12 @@ class RepeatedLines(CorpusStep):
         texts = pc.binary_join(kept, pa.scalar("\n", pa.large_string()))
         return Outcome(text=texts, counts={"lines_removed": int((~stays).sum())})
 
+    def count_items(self, block: Block) -> int:
+        *_, is_blank = _lines(block.array("text"))
+        return int((~is_blank).sum())
+
     def scratch(self, volume: Volume) -> Scratch:
-        lines = volume.text_size // _LINE_BYTES
-        return Scratch(sketches=12 * lines, shuffled=20 * lines)
+        return Scratch(sketches=12 * volume.items, shuffled=20 * volume.items)
 
 
 def _lines(texts: pa.Array) -> tuple[pa.Array, Ints, Ranks, Mask]:

@@ -47,6 +47,7 @@ class Volume(NamedTuple):
     documents: int
     text_size: int
     ids_size: int  # bytes of stored ids, with the repeats of a mix
+    items: int = 0  # by the step's `count_items`
 
 
 class Scratch(NamedTuple):
@@ -100,6 +101,10 @@ class CorpusStep(Step):
 
     def is_decided(self, corpus: "Corpus") -> bool:
         return corpus.is_complete()
+
+    def count_items(self, block: Block) -> int:
+        """If its scratch space follows something other than documents or bytes, such as lines, count a block's."""
+        return 0
 
     def scratch(self, volume: Volume) -> Scratch:
         """Estimate the step's scratch space, for `beam-tok plan`."""

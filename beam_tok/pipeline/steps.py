@@ -41,6 +41,7 @@ STEPS = {
     "percentile": "beam_tok.corpus.percentile.Percentile",
     "pii": "beam_tok.curation.steps.pii.Pii",
     "repeated_lines": "beam_tok.corpus.repeated_lines.RepeatedLines",
+    "repeated_passages": "beam_tok.corpus.repeated_passages.RepeatedPassages",
     "secrets": "beam_tok.curation.steps.secrets.Secrets",
     "where": "beam_tok.curation.steps.where.Where",
 }

@@ -132,15 +132,17 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
     if source.limit:
         scale = min(scale, source.limit / max(sum(len(b) + b.counts[name, "bad_records"] for b in blocks), 1))
     blocks = [replace(block, key=BlockKey(name, 0, part)) for part, block in enumerate(blocks)]
-    left = [(sum(map(len, blocks)), _text_size(blocks))]
+    left = []
     for label, step in draft.plan.steps(name).items():
+        items = sum(map(step.count_items, blocks)) if isinstance(step, CorpusStep) else 0
+        left.append(Volume(sum(map(len, blocks)), _text_size(blocks), 0, items))
         if step.random_share:  # drawing a small share of the sample might leave no document at all
             scale *= step.random_share
         elif step.curates and not _is_skipped(step):
             chain.decide_on_sample(blocks, label)
             blocks = [chain.run(block, [label]) for block in blocks]
-        left.append((sum(map(len, blocks)), _text_size(blocks)))
     size = _text_size(blocks)
+    left.append(Volume(sum(map(len, blocks)), size, 0))
     tokens = whole_tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
     if encoder:
         counts = [_tokens_in(block, encoder, config.tokenizer) for block in blocks]
@@ -155,7 +157,7 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
         text_size=round(size * scale),
         tokens=round(tokens * scale),
         whole_tokens=round(whole_tokens * scale),
-        volumes=tuple(Volume(round(documents * scale), round(size * scale), 0) for documents, size in left),
+        volumes=tuple(Volume(*(round(figure * scale) for figure in volume)) for volume in left),
     )
 
 
@@ -192,7 +194,7 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
             own = [source for source in sources if source.name in names]
             volumes = [source.volumes[plan.position_of(name, source.name)] for source in own]
             mixed = round(sum(source.tokens * id_size * (source.epochs or 1) for source in own))
-            needed = step.scratch(Volume(sum(v.documents for v in volumes), sum(v.text_size for v in volumes), mixed))
+            needed = step.scratch(Volume(*map(sum, zip(*volumes, strict=True)))._replace(ids_size=mixed))
             sketches[step.shared_sketch or name] = needed.sketches
             # A pass's shuffles are removed when it ends, and ids are stored only once curation is done.
             largest_shuffle = max(largest_shuffle, needed.shuffled * hops + (0 if step.curates else ids))
