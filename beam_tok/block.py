@@ -188,6 +188,7 @@ def take_rows(table: pa.Table, rows: Ints) -> pa.Table:
 
 
 NOT_SAMPLED, NOT_IN_MIX = "not_sampled", "not_in_mix"
+TRAINED_EARLIER, HELD_OUT_EARLIER = "trained_earlier", "held_out_earlier"
 EMPTY_TEXT, TOO_SHORT, TOO_LONG, LANGUAGE = "empty_text", "too_short", "too_long", "language"
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"
 USER_STEP = "user_step"
@@ -197,7 +198,8 @@ TEMPLATE_OMITS = "template_omits"
 WHERE = "where_"  # followed by the column
 CONTAMINATED = "contaminated_"  # followed by the benchmark
 
-LEFT_OUT = (NOT_IN_MIX, NOT_SAMPLED)  # left out on purpose; nothing is wrong with these documents
+BY_MIX = (TRAINED_EARLIER, HELD_OUT_EARLIER, NOT_IN_MIX)
+LEFT_OUT = (*BY_MIX, NOT_SAMPLED)  # left out on purpose; nothing is wrong with these documents
 BY_TOKENIZING = (NO_TOKENS, TOO_MANY_TOKENS, NO_LOSS)
 UNSAVED_DROPS = (*LEFT_OUT, *BY_TOKENIZING)  # these documents are not saved, even with save_dropped
 BAD_RECORD_REASONS = frozenset(
@@ -232,7 +234,9 @@ ROW = "_row"  # the document's index in its block, when the block was read
 PLACE = "_place"  # a number made from its file and position, which is the key for seeded random choices
 SIZE = "_size"  # bytes of text
 VALIDATION = "_validation"  # whether the document belongs to the validation split
-COPIES = "_copies"  # how many copies of the document the mix takes
+REPEATS = "_repeats"  # how many copies the step `repeat` asks for; null means one
+EARLIER = "_earlier"  # whether the outputs in `mix.after` trained on it or held it out
+COPIES = "_copies"  # how many copies of the document are written
 CHANGED = "_changed"  # whether a step has changed its text
 PARTS = "_parts"  # the JSON of a conversation or a prompt; `text` is then these parts joined
 FILE = "_file"  # the file that the document came from, for errors that tokenizing may raise

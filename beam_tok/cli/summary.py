@@ -10,7 +10,7 @@ from beam_tok.block import NO_LOSS
 from beam_tok.cli.terminal import print_heading, print_line, print_table
 from beam_tok.config.values import format_size
 from beam_tok.errors import counted, listed, one_line, share
-from beam_tok.output.manifest import Copies, LanguageTotals, Manifest, Packing, SourceTotals, TokenizerInfo
+from beam_tok.output.manifest import Copies, LanguageTotals, Manifest, MixByColumn, Packing, SourceTotals, TokenizerInfo
 from beam_tok.tools.pages.examples import Example
 from beam_tok.tools.pages.funnel import Stage, step_stages, steps_of_run
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from beam_tok.tools.preview.findings import Preview
 
 _MOST_LANGUAGES = 30
+_MOST_VALUES = 30
 _ACTIONS = {
     "start": "start from the beginning in",
     "resume": "do only what is missing in",
@@ -72,6 +73,8 @@ def print_summary(manifest: Manifest) -> None:
         print_line()
         rows = [[name, s.tokens_wanted, s.tokens_reached, f"{s.epochs:.3f}"] for name, s in mixed]
         print_table(["Mix", "Wanted", "Reached", "Epochs"], rows)
+    if manifest.mix:
+        _print_values(manifest.mix, "")
     if manifest.splits:
         print_line()
         print_table(
@@ -106,6 +109,19 @@ def _print_languages(languages: Mapping[str, LanguageTotals], kept: str) -> None
     print_table(["Language", "Read", "Dropped", "Share", kept, *tokens, "Main reason"], rows)
     if more := len(languages) - len(rows):
         print_line(f"The HTML page of `preview --to` or `report` lists {counted(more, 'more language')}.")
+
+
+def _print_values(mix: MixByColumn, mark: str) -> None:
+    """Print the first values of a mix by a column. `mark` goes before the headings, to show an estimate."""
+    values, total = list(mix.values.items()), sum(value.tokens_reached for value in mix.values.values())
+    rows = [
+        [name[:60], own.tokens_available, own.tokens_reached, share(own.tokens_reached, total), f"{own.epochs:.3f}"]
+        for name, own in values[:_MOST_VALUES]
+    ]
+    print_line()
+    print_table([f"Mix by {mix.by}", *(mark + name for name in ("Available", "Taken", "Share", "Epochs"))], rows)
+    if more := values[_MOST_VALUES:]:
+        print_line(f"{counted(len(more), 'more value')}: {share(sum(own.tokens_reached for _, own in more), total)}")
 
 
 def _print_copies(copies: Copies) -> None:
@@ -160,10 +176,12 @@ def print_estimate(estimate: "Estimate", *, is_local: bool) -> None:
     print_table(
         ["Source", "Files", "Size", "Units", "~Documents", "~Tokens", "~Epochs"],
         [
-            [s.name, len(s.files), format_size(s.stored_size), s.units, s.documents, s.tokens, f"{s.epochs or 1:.2f}"]
+            [s.name, len(s.files), format_size(s.stored_size), s.units, s.documents, s.tokens, f"{s.times:.2f}"]
             for s in estimate.sources
         ],
     )
+    if estimate.mix:
+        _print_values(estimate.mix, "~")
     print_line()
     for source in estimate.sources:
         print_line(f"{source.name}: reads {listed(source.files, 5)}")

@@ -84,7 +84,8 @@ def separate_access(config: Config) -> tuple[Config, Access]:
         take_options(source, source["name"])
     if config.tokenizer.path:
         settings["tokenizer"]["path"] = unsigned(config.tokenizer.path)
-    for name, url in (("output", config.output), ("cache", config.cache)):
+    folders = [("output", config.output), ("cache", config.cache)]
+    for name, url in (*folders, *(("earlier output", url) for url in (config.mix.after if config.mix else ()))):
         if url and redact_urls(url) != url:
             raise ConfigError(f"The {name}'s URL holds a password or signature. Move it to storage_options.")
     access = Access(

@@ -14,12 +14,15 @@ from beam_tok.config.values import (
     AnyCase,
     Count,
     Length,
+    NotNegative,
     Section,
     Share,
     Size,
     Steps,
     Text,
+    Texts,
     Whole,
+    check_keys,
 )
 from beam_tok.errors import ConfigError
 from beam_tok.storage import protocol_of
@@ -54,6 +57,21 @@ Dedup = Annotated[
 class MixConfig(Section):
     tokens: Count | None = None
     max_epochs: Epochs = 1.0
+    by: Text | None = None
+    alpha: Annotated[NotNegative, Field(le=10)] | None = None
+    weights: Annotated[dict[Text, NotNegative], Field(max_length=2500)] = Field(default_factory=dict)
+    after: Annotated[Texts, Field(max_length=100), IS_PATH] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.alpha is not None and self.weights:
+            raise ValueError("it has both alpha and weights; keep one")
+        if (self.alpha is not None or self.weights) and not self.by:
+            raise ValueError("alpha and weights need by, the column to mix by, such as by: language or by: source")
+        if self.weights and not any(self.weights.values()):
+            raise ValueError("all its weights are 0; raise one")
+        check_keys(self.weights, self.by or "")
+        return self
 
 
 class ValidationConfig(Section):
@@ -171,6 +189,14 @@ class Config(Section):
     @property
     def mixes(self) -> bool:
         return self.tokenizes and (self.mix is not None or any(source.weight for source in self.sources))
+
+    @property
+    def mixes_by(self) -> str | None:
+        return self.mix.by if self.mix and self.tokenizes else None
+
+    @property
+    def mixes_after(self) -> tuple[str, ...]:
+        return self.mix.after if self.mix and self.tokenizes else ()
 
     @property
     def deduplication(self) -> DedupConfig | None:

@@ -3,13 +3,14 @@
 import codecs
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import to_jsonable_python
 
+from beam_tok import languages
 from beam_tok.errors import ConfigError
 
 
@@ -173,6 +174,29 @@ def _condition(text: str) -> str:
     return text
 
 
+OTHERS = "*"  # among the keys of a setting that gives a number for each value of a column
+
+
+def key_for(value: str | None, keys: Collection[str], column: str) -> str | None:
+    """Return the key that names a value of a column, if one does. A language may be spelled in any way."""
+    if value and column == languages.COLUMN:
+        return languages.closest_name(keys, value)
+    return value if value in keys else None
+
+
+def check_keys(keys: Collection[str], column: str) -> None:
+    """Raise ValueError if two keys are spellings of one language, since only the first would count."""
+    for key in keys if column == languages.COLUMN else ():
+        if (first := next(other for other in keys if _are_one_language(other, key))) != key:
+            raise ValueError(f'"{first}" and "{key}" mean the same language; keep one')
+
+
+def _are_one_language(one: str, other: str) -> bool:
+    """Whether each name includes the other, and neither is the narrower one, as `zh-Hans` is beside `zh`."""
+    both_ways = ((one, other), (other, one))
+    return all(languages.closest_name(pair, pair[1]) == pair[0] for pair in both_ways)
+
+
 _MAIN_SETTINGS = {"where": "conditions", "dedup": "method"}  # what a value right after the step's name sets
 
 
@@ -203,6 +227,7 @@ Length = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
 Count = Annotated[int, _whole_number(_COUNT_UNITS, "1000, 1e9 or 10B"), Field(ge=1, le=10**18)]
 Size = Annotated[int, _whole_number(_SIZE_UNITS, "64MB or 1GiB"), Field(ge=1, le=10**18)]
 Positive = Annotated[float, BeforeValidator(_share), Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, BeforeValidator(_share), Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]

@@ -1,6 +1,6 @@
-"""Regrouping the tokenized documents into buckets of even size, for a mix or a shuffle. A bucket becomes a shard.
+"""Regrouping the tokenized documents into buckets of even size, for a mix, a shuffle or `repeat`.
 
-Receivers sort, so the order of arrival never matters.
+A bucket becomes a shard. Receivers sort, so the order of arrival never matters.
 """
 
 import math
@@ -11,13 +11,25 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from beam_tok.arrays import Ints, document_columns, starts_of
-from beam_tok.block import COPIES, LOSS, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, smallest_id_type, take_rows
+from beam_tok.arrays import Ints, document_columns, runs_of, starts_of
+from beam_tok.block import (
+    COPIES,
+    LOSS,
+    PLACE,
+    REPEATS,
+    ROW,
+    SIZE,
+    VALIDATION,
+    Block,
+    BlockKey,
+    smallest_id_type,
+    take_rows,
+)
 from beam_tok.corpus.mix import copies_wanted
 from beam_tok.corpus.operations import Reduce
 from beam_tok.corpus.split import surveyed_validation
 from beam_tok.corpus.step import Corpus, EachSketch, Operations, Scratch, Volume
-from beam_tok.corpus.survey import Survey, SurveyStep, merged
+from beam_tok.corpus.survey import COPIES_AT_ONCE, Survey, SurveyStep, each_copy, merged
 from beam_tok.output.manifest import Stored
 from beam_tok.seeded import RANKS, draw
 
@@ -25,6 +37,7 @@ SHUFFLED = "shuffled"  # names the shards that hold all sources
 BUCKET = "_bucket"
 _ORDER, _ORIGIN = "_order", "_origin"
 _LABEL_BYTES = 100  # that travel with each document, beside its ids
+_BATCH_BYTES = 32 << 20  # of copies that are made at once, unless the block itself is larger
 
 Sizes = Mapping[tuple[BlockKey, bool], Sequence[int]]
 
@@ -56,6 +69,17 @@ class Regroup(SurveyStep):
 
     name = "shuffle"
     activity = "Surveying for the shards' sizes"
+    sample_caveat = "makes no copies here. It counts them, as copies_wanted."
+
+    for_repeat: bool = False  # whether it makes the copies that the step `repeat` asks for
+
+    @property
+    def title(self) -> str:
+        return "repeat" if self.for_repeat else self.name
+
+    @property
+    def repeats(self) -> bool:
+        return self.for_repeat
 
     def decide(self, corpus: Corpus) -> Operations:
         plan = corpus.plan
@@ -63,7 +87,8 @@ class Regroup(SurveyStep):
         def measure(block: int, sketch: pa.Table) -> Iterator[Sizes]:
             key, found = plan.key_of(block), Survey.of(sketch)
             validation = surveyed_validation(corpus, key.source, found)
-            sizes = np.stack([found.sizes, found.weights]) * copies_wanted(corpus, key.source, found.places, validation)
+            copies = copies_wanted(corpus, key.source, found.places, validation, found.traits)
+            sizes = np.stack([found.sizes, found.weights]) * copies
             sides = np.unique(validation).tolist()
             yield {(key, side): sizes[:, validation == side].sum(axis=1).tolist() for side in sides}
 
@@ -111,40 +136,47 @@ def plan_groups(sizes: Sizes, block_sizes: Mapping[str, int], shuffle: bool) -> 
     return groups
 
 
-def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> pa.Table:
-    """Return the documents with their repeats, each with its bucket in the column `BUCKET`."""
+def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_size: int) -> Iterator[pa.Table]:
+    """Yield the documents with their repeats, each with its bucket in the column `BUCKET`.
+
+    However many copies there are, a table is about as large as the block at most, and is for neighbouring buckets.
+    """
     tokens = block.tokens()
-    own_groups = (group for group in groups if not group.starts or group.name == block.key.source)
-    nothing = np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(0, np.int64)
-    dealt = [nothing, *(_deal(block, origin, group, seed) for group in own_groups)]
-    rows, order, buckets = map(np.concatenate, zip(*dealt, strict=True))
-    in_place = np.argsort(rows, kind="stable")  # without repeats, the table is then not copied
     labels = [name for name in document_columns(block.table).column_names if name != "input_ids"]
     ids = tokens._replace(ids=tokens.ids.astype(smallest_id_type(vocab_size), copy=False)).to_arrow()
     table = block.table.select([*labels, ROW, SIZE, VALIDATION, *[LOSS] * block.has_mask])  # one order for all sources
-    table = take_rows(table.append_column("input_ids", ids), rows[in_place])
-    table = table.append_column(_ORIGIN, pa.array(np.full(len(rows), origin, np.uint64)))
-    return table.append_column(_ORDER, pa.array(order[in_place])).append_column(BUCKET, pa.array(buckets[in_place]))
+    sizes = tokens.lengths * ids.type.value_type.byte_width + table.nbytes // max(len(table), 1)
+    table = table.append_column("input_ids", ids)
+    own_groups = (group for group in groups if not group.starts or group.name == block.key.source)
+    for rows, order, buckets in (dealt for group in own_groups for dealt in _deal(block, origin, group, seed)):
+        by_bucket = np.argsort(buckets, kind="stable")
+        for run in runs_of(sizes[rows[by_bucket]], max(_BATCH_BYTES, int(sizes.sum()))):
+            own = np.sort(by_bucket[run])  # without repeats, the table is then not copied
+            batch = take_rows(table, rows[own]).append_column(_ORIGIN, pa.array(np.full(len(own), origin, np.uint64)))
+            yield batch.append_column(_ORDER, pa.array(order[own])).append_column(BUCKET, pa.array(buckets[own]))
 
 
-def _deal(block: Block, origin: int, group: Group, seed: int) -> tuple[Ints, Ints, Ints]:
-    """Return, for each copy that goes to this group, its row, its place in the bucket's order, and its bucket."""
+def _deal(block: Block, origin: int, group: Group, seed: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """Yield, for the copies that go to this group, their rows, their places in a bucket's order, and their buckets."""
     wanted = np.where(block.values(VALIDATION) == group.validation, block.values(COPIES), 0)
-    rows = np.repeat(np.arange(len(block)), wanted)
-    order = (np.arange(len(rows)) - starts_of(wanted)[rows]).astype(np.uint64)  # which copy it is
-    if group.starts:
-        along = _along_source(block, rows, group)
-    else:
-        order = draw(draw(block.values(PLACE)[rows], seed, "copy") + order, seed, "shuffle")
-        turn = int(draw(np.array([origin]), seed, "turn")[0]) / RANKS
-        along = _dealt(block.tokens().lengths[rows], draw(order, seed, "deal"), turn)
-    return rows, order, group.first + np.minimum((along * group.buckets).astype(np.int64), group.buckets - 1)
+    # Only `repeat` makes so many copies that their list is too long. Dealing them in parts changes the shuffle.
+    at_once = COPIES_AT_ONCE if REPEATS in block.table.column_names else max(int(wanted.sum()), 1)
+    for part, (rows, numbers) in enumerate(each_copy(wanted, at_once)):
+        order = numbers.astype(np.uint64)
+        if group.starts:
+            along = _along_source(block, wanted, rows, numbers, group)
+        else:
+            order = draw(draw(block.values(PLACE)[rows], seed, "copy") + order, seed, "shuffle")
+            turn = int(draw(np.array([origin]), seed + part, "turn")[0]) / RANKS
+            along = _dealt(block.tokens().lengths[rows], draw(order, seed, "deal"), turn)
+        yield rows, order, group.first + np.minimum((along * group.buckets).astype(np.int64), group.buckets - 1)
 
 
-def _along_source(block: Block, rows: Ints, group: Group) -> np.ndarray:
-    """Return how far through its source's text each document lies, from 0 to 1."""
-    sizes = block.values(SIZE)[rows]
-    return (group.starts.get(block.key.name, 0) + starts_of(sizes)[:-1] + sizes / 2) / max(group.size, 1)
+def _along_source(block: Block, wanted: Ints, rows: Ints, numbers: Ints, group: Group) -> np.ndarray:
+    """Return how far through its source's text each copy lies, from 0 to 1. `wanted` has each document's copies."""
+    sizes = block.values(SIZE)
+    before = starts_of(sizes * wanted)[rows] + numbers * sizes[rows]
+    return (group.starts.get(block.key.name, 0) + before + sizes[rows] / 2) / max(group.size, 1)
 
 
 def _dealt(lengths: Ints, order: Ints, turn: float) -> np.ndarray:

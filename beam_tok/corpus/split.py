@@ -12,7 +12,7 @@ from beam_tok.config import Config
 from beam_tok.corpus import survey
 from beam_tok.corpus.operations import Reduce
 from beam_tok.corpus.step import Corpus, EachSketch, Operations
-from beam_tok.corpus.survey import Survey, SurveyStep
+from beam_tok.corpus.survey import Survey, SurveyStep, Traits
 from beam_tok.curation.step import Outcome
 from beam_tok.errors import RunError
 from beam_tok.output.manifest import Manifest, Stored
@@ -70,7 +70,8 @@ class Split(SurveyStep):
                 raise RunError(
                     f"validation.tokens is {wanted:,}, but the corpus has only {available:,} to draw on. Lower it."
                 )
-            corpus.save("bin", _Narrowed(bin=survey.find_bin(total["open"], wanted), fixed=int(total["fixed"])))
+            found = survey.find_bin(total["open"], survey.Bin.of_all(wanted))
+            corpus.save("bin", _Narrowed(bin=found, fixed=int(total["fixed"])))
 
         def in_bin(block: int, sketch: pa.Table) -> Iterator[Any]:
             ranks, tokens, _ = _candidates(corpus, block, Survey.of(sketch))
@@ -92,7 +93,9 @@ class Split(SurveyStep):
         cutoff = validation_cutoff(corpus)
         hashes = survey.split_hashes(block, corpus) if cutoff else np.zeros(len(block), np.uint64)
         chosen = in_validation(corpus.config, block.key.source, hashes, block.in_validation, cutoff)
-        return Outcome(columns={VALIDATION: pa.array(chosen), COPIES: pa.array(np.ones(len(block), np.int64))})
+        traits = Traits.of(block.table)
+        chosen = chosen & ~traits.was_trained_on
+        return Outcome(columns={VALIDATION: pa.array(chosen), COPIES: pa.array(np.where(chosen, 1, traits.repeats))})
 
     def report(self, manifest: Manifest, counts: Counts, corpus: Corpus) -> Manifest:
         if self.tokens and corpus.plan.is_users_pipeline:
@@ -110,9 +113,9 @@ def check_as_planned(plan: str, planned: int, reached: int) -> None:
 
 def _candidates(corpus: Corpus, block: int, found: Survey) -> tuple[Ranks, Ints, int]:
     """Return the ranks and tokens of the documents that the cutoff decides on, and the tokens that are in anyway."""
-    source = corpus.plan.key_of(block).source
-    is_fixed = in_validation(corpus.config, source, found.hashes, found.was_validation, 0)
-    is_open = ~is_fixed & (corpus.config.source(source).to_split is None)
+    source, is_unseen = corpus.plan.key_of(block).source, ~found.traits.was_trained_on
+    is_fixed = is_unseen & in_validation(corpus.config, source, found.hashes, found.was_validation, 0)
+    is_open = is_unseen & ~is_fixed & (corpus.config.source(source).to_split is None)
     ranks = draw(found.hashes[is_open], corpus.config.seed, "validation")
     return ranks, found.tokens[is_open], int(found.tokens[is_fixed].sum())
 
@@ -132,4 +135,5 @@ def in_validation(config: Config, source: str, hashes: Ranks, was_there: Mask, c
 
 
 def surveyed_validation(corpus: Corpus, source: str, found: Survey) -> Mask:
-    return in_validation(corpus.config, source, found.hashes, found.was_validation, validation_cutoff(corpus))
+    chosen = in_validation(corpus.config, source, found.hashes, found.was_validation, validation_cutoff(corpus))
+    return chosen & ~found.traits.was_trained_on

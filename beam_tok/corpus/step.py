@@ -13,13 +13,14 @@ import xxhash
 from pydantic import BaseModel
 
 from beam_tok.arrays import Ints, to_ipc
-from beam_tok.block import ROW, Block, BlockKey, Counts
+from beam_tok.block import ROW, Block, BlockKey, Counts, Tokens
 from beam_tok.config import Config
 from beam_tok.corpus.exchange import spread
 from beam_tok.corpus.operations import Map, Reduce, Shuffle, run_in_memory
 from beam_tok.curation.step import Outcome, Step
 from beam_tok.errors import RunError
-from beam_tok.output.manifest import Fit, Manifest
+from beam_tok.output.manifest import Fit, Manifest, TokenizerInfo
+from beam_tok.output.reader import Output
 from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Store
 
@@ -70,7 +71,6 @@ class CorpusStep(Step):
     stores_sketches: ClassVar[bool] = True  # so that a stopped run resumes, and a second pass reads no text
     allows_append: ClassVar[bool] = False  # whether later documents never change the verdict on earlier ones
     drops_copies: ClassVar[bool] = False  # whether `Outcome.details` holds the id of the document that was kept
-    repeats: ClassVar[bool] = False  # whether it may have a document written more than once
     # What `preview` says after the step's title, since a sample can't show all that the step does in a run.
     sample_caveat: ClassVar[str] = "sees only the sample here. A run judges all documents, so its result may differ."
 
@@ -82,6 +82,11 @@ class CorpusStep(Step):
     @property
     def counts_tokens(self) -> bool:
         """Whether its decision needs each document's number of tokens."""
+        return False
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it may have a document written more than once."""
         return False
 
     def sketch(self, block: Block, corpus: "Corpus") -> pa.Table:
@@ -110,10 +115,6 @@ class CorpusStep(Step):
         """Estimate the step's scratch space, for `beam-tok plan`."""
         return Scratch()
 
-    def estimate_epochs(self, config: Config, tokens: Mapping[str, int]) -> tuple[dict[str, float], list[str]]:
-        """If it `repeats`, estimate how often each source is written, from each one's tokens. Also return warnings."""
-        return {}, []
-
     def report(self, manifest: Manifest, counts: Counts, corpus: "Corpus") -> Manifest:
         """Return the manifest with what the step has to add to it."""
         return manifest
@@ -128,6 +129,8 @@ class SourceFacts(Protocol):
     def block_size(self) -> int: ...
     @property
     def holds_windows(self) -> bool: ...
+    @property
+    def bytes_per_token(self) -> float | None: ...
 
 
 class PlanFacts(Protocol):
@@ -139,6 +142,7 @@ class PlanFacts(Protocol):
     def sources(self) -> Mapping[str, SourceFacts]: ...
     @property
     def is_users_pipeline(self) -> bool: ...
+    def masks_loss(self, name: str) -> bool: ...
     def number_of(self, key: BlockKey) -> int: ...
     def key_of(self, number: int) -> BlockKey: ...
     def origin_of(self, key: BlockKey) -> int: ...
@@ -149,6 +153,16 @@ class Tokenizing(Protocol):
 
     def measure(self, block: Block) -> tuple[Ints, Ints, Ints]:
         """Return each document's bytes of text, its tokens if any step counts them, and the bytes of its columns."""
+
+    @property
+    def tokenizer(self) -> TokenizerInfo: ...
+
+    @property
+    def earlier_outputs(self) -> list[Output]:
+        """The outputs that `mix.after` names."""
+
+    def encode_like(self, output: Output, block: Block) -> tuple[Tokens, TokenizerInfo]:
+        """Return each document's whole ids under an earlier output's tokenizer, and which BOS and EOS they have."""
 
     def has_trained_tokenizer(self) -> bool: ...
 

@@ -15,6 +15,7 @@ from beam_tok.output.folder import DOCUMENTS, MANIFEST, Folder
 from beam_tok.output.manifest import Manifest, StoredFile, read_manifest
 from beam_tok.output.reader import Output, digest_of_files
 from beam_tok.pipeline.plan.columns import saved_types, settings_to_read
+from beam_tok.pipeline.steps import has_repeat
 
 logger = logging.getLogger(__name__)
 
@@ -104,6 +105,11 @@ def corpus_assets(
     """
     checked = load_config(config, **flags)
     checked.check_output()
+    if has_repeat(checked):
+        raise ConfigError(
+            f"{name}_documents holds each document once, so the step repeat would have no effect on {name}_tokens. "
+            "Remove that step, or call beam_tok.run in an asset of your own."
+        )
     root = Folder.at(str(checked.output), checked.storage_options)
     documents_folder = Folder(root.url_of(f"{name}_documents"), root.storage)
     tokens_folder = Folder(root.url_of(f"{name}_tokens"), root.storage)

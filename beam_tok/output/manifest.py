@@ -91,6 +91,11 @@ class TokenizerInfo(Stored):
     warnings: list[str] = Field(default_factory=list)
 
     @property
+    def encoding(self) -> tuple[str, str]:
+        """What decides a plain text's ids, apart from BOS and EOS."""
+        return self.sha256, self.special_tokens
+
+    @property
     def roles(self) -> str:
         """The BOS, EOS and pad tokens, as one line to print."""
         roles = {
@@ -216,6 +221,20 @@ class Copies(Stored):
     largest_group: int
 
 
+class MixedValue(Stored):
+    """The train tokens that have one value of the column `mix.by`, over all sources."""
+
+    tokens_available: int  # in one epoch
+    tokens_wanted: int
+    tokens_reached: int  # before `tail: drop`
+    epochs: float
+
+
+class MixByColumn(Stored):
+    by: str
+    values: dict[str, MixedValue]
+
+
 class Packing(Stored):
     strategy: str
     seq_len: PositiveInt
@@ -238,6 +257,7 @@ class Manifest(Stored):
     splits: dict[str, SplitTotals]
     languages: dict[str, LanguageTotals] = Field(default_factory=dict)  # of the documents that have one
     copies: Copies | None = None
+    mix: MixByColumn | None = None
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     has_labels: bool = False  # beside the loss mask; earlier releases stored only the mask
     shards: list[Shard]

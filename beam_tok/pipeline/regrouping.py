@@ -22,7 +22,7 @@ def is_written(worker: Worker, bucket: int) -> bool:
 def send(worker: Worker, block: Block) -> Iterator[pa.Table | Receipt]:
     """Yield a block's documents with their buckets. Then write its saved documents, and yield its receipt."""
     block, origin = with_saved_documents(accounted(worker, block), worker.plan), worker.plan.origin_of(block.key)
-    yield scatter(block, origin, worker.buckets.groups, worker.config.seed, worker.tokenizer.vocab_size)
+    yield from scatter(block, origin, worker.buckets.groups, worker.config.seed, worker.tokenizer.vocab_size)
     copies = int(block.values(COPIES).sum())
     worker.meter("regroup", {"documents_sent": copies})
     sent = block.counted(documents_repeated=copies - len(block)).with_table(pa.table({}))

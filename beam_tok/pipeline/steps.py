@@ -1,5 +1,6 @@
 """The one ordered list of steps that a config compiles to. `passes.py` cuts it into passes."""
 
+import itertools
 import pkgutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.loading import explained
 from beam_tok.config.values import Section, Steps, is_dotted
+from beam_tok.corpus.after import After
 from beam_tok.corpus.mix import Mix
 from beam_tok.corpus.shuffle import Regroup
 from beam_tok.corpus.split import Split
@@ -20,6 +22,7 @@ from beam_tok.curation.steps.extract import extraction_for
 from beam_tok.curation.steps.filters import Length, Sample
 from beam_tok.curation.steps.language import Language
 from beam_tok.curation.steps.normalize import Normalize
+from beam_tok.curation.steps.repeat import Repeat
 from beam_tok.curation.steps.where import FilterWhere
 from beam_tok.curation.user_code import Custom, UserStep
 from beam_tok.errors import ConfigError, listed, suggest
@@ -40,6 +43,7 @@ STEPS = {
     "gopher_repetition": "beam_tok.curation.steps.fineweb.GopherRepetition",
     "percentile": "beam_tok.corpus.percentile.Percentile",
     "pii": "beam_tok.curation.steps.pii.Pii",
+    "repeat": "beam_tok.curation.steps.repeat.Repeat",
     "repeated_lines": "beam_tok.corpus.repeated_lines.RepeatedLines",
     "repeated_passages": "beam_tok.corpus.repeated_passages.RepeatedPassages",
     "secrets": "beam_tok.curation.steps.secrets.Secrets",
@@ -65,9 +69,11 @@ def list_steps(config: Config) -> list[Listed]:
     everyone = tuple(source.name for source in config.sources)
     sharing = tuple(source.name for source in config.sources if source.curate is None)
     steps = [(step, (source.name,)) for source in config.sources for step in _first_steps(config, source)]
-    scoped = [*steps, *((step, sharing) for step in named_steps(config.curate) if sharing)]
-    scoped += [(step, (source.name,)) for source in config.sources for step in named_steps(source.curate or ())]
-    scoped += [(step, everyone) for step in _last_steps(config)]
+    scoped = [*steps, *((step, sharing) for step in _seeded(config.curate, config.seed) if sharing)]
+    scoped += [
+        (step, (source.name,)) for source in config.sources for step in _seeded(source.curate or (), config.seed)
+    ]
+    scoped += [(step, everyone) for step in _last_steps(config, repeats=any(isinstance(s, Repeat) for s, _ in scoped))]
     names = _numbered(step.name for step, _ in scoped)
     return [Listed(*pair, name.replace(" ", "-")) for pair, name in zip(scoped, names, strict=True)]
 
@@ -86,17 +92,32 @@ def _first_steps(config: Config, source: SourceConfig) -> list[Step]:
     return steps + [Custom(filter=custom, index=index) for index, custom in enumerate(filters.custom)]
 
 
-def _last_steps(config: Config) -> list[Step]:
-    """Return the steps that come after `curate`, and span all sources."""
+def _seeded(curate: Steps, seed: int) -> list[Step]:
+    """Return the steps of a `curate`. Each `repeat` gets a seed of its own, so that their draws are independent."""
+    seeds = itertools.count(seed)
+    return [
+        step.model_copy(update={"seed": next(seeds)}) if isinstance(step, Repeat) and step.seed is None else step
+        for step in named_steps(curate)
+    ]
+
+
+def _last_steps(config: Config, *, repeats: bool) -> list[Step]:
+    """Return the steps that come after `curate`, and span all sources. `repeats` says whether an earlier one does."""
     steps: list[Step] = [TrainTokenizer()] if config.tokenizes and config.tokenizer.train else []
     if dedup := config.deduplication:
         steps += steps_named("dedup", dedup.model_dump())
+    if config.mixes_after:
+        steps.append(After())
     steps.append(Split(tokens=config.validation.tokens if config.tokenizes else None))
     if config.mixes:
-        steps.append(Mix())
-    if config.mixes or (config.tokenizes and config.shuffle):
-        steps.append(Regroup())
+        steps.append(Mix(by=config.mixes_by))
+    if config.mixes or (config.tokenizes and (config.shuffle or repeats)):
+        steps.append(Regroup(for_repeat=repeats))
     return steps
+
+
+def has_repeat(config: Config) -> bool:
+    return any(isinstance(each.step, Repeat) for each in list_steps(config))
 
 
 def of_source(steps: Iterable[Listed], source: str) -> dict[str, Listed]:

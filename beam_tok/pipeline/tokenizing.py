@@ -13,12 +13,14 @@ from beam_tok.block import (
     COPIES,
     DROPPED,
     EMPTY_TEXT,
+    HELD_OUT_EARLIER,
     LOSS,
     NOT_IN_MIX,
     ROW,
     SIZE,
     TAIL,
     TEMPLATE_OMITS,
+    TRAINED_EARLIER,
     VALIDATION,
     Block,
     Counts,
@@ -26,6 +28,7 @@ from beam_tok.block import (
     Tokens,
 )
 from beam_tok.corpus.split import PACKED
+from beam_tok.corpus.survey import Traits
 from beam_tok.curation.columns import is_blank
 from beam_tok.errors import RunError
 from beam_tok.output.receipts import CHECKED, LENGTH, WITH_LOSS
@@ -67,8 +70,9 @@ def tokenize(worker: Worker, block: Block) -> Iterator[Block]:
 def _tokenized(worker: Worker, block: Block) -> Block:
     """Tokenize all documents, and then drop those that the mix leaves out, so stored ids serve another mix too."""
     sound, whole = _without_failures(worker, block)
-    is_mixed = sound.values(COPIES) > 0
-    block = sound.drop(~is_mixed, NOT_IN_MIX)
+    is_mixed, traits = sound.values(COPIES) > 0, Traits.of(sound.table)
+    earlier = {TRAINED_EARLIER: traits.was_trained_on, HELD_OUT_EARLIER: (traits.earlier > 0) & ~is_mixed}
+    block = sound.drop_each(earlier | {NOT_IN_MIX: ~is_mixed})
     if not is_mixed.all():
         whole = whole.take(np.flatnonzero(is_mixed))
     if block.has_text:

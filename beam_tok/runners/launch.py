@@ -12,6 +12,7 @@ from apache_beam.runners.runner import PipelineResult
 
 import beam_tok
 from beam_tok.config import Config, ConfigSource, load_config
+from beam_tok.corpus.mix import mix_warnings
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
 from beam_tok.output.by_language import language_warnings
@@ -172,6 +173,7 @@ def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bo
     if manifest:
         _warn(loss_warnings(manifest))
         _warn(cut_warnings(manifest))
+        _warn(mix_warnings(manifest))
         _warn(language_warnings(manifest.languages))
     held_out = draft.plan.config.validation.fraction
     if manifest and manifest.tokenizer and held_out and "validation" not in manifest.splits:

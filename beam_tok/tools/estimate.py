@@ -1,19 +1,25 @@
 """Saying what a run would do, from a small sample. Nothing is written."""
 
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
-from beam_tok.block import Block, BlockKey, Unit, smallest_id_type
-from beam_tok.config import Config, ConfigSource, TokenizerConfig, load_config
+from beam_tok.arrays import Ints
+from beam_tok.block import ROW, Block, BlockKey, Unit, smallest_id_type
+from beam_tok.config import Config, ConfigSource, load_config
+from beam_tok.corpus.after import After
 from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
+from beam_tok.corpus.mix import by_value, estimate_shares, parts_of
 from beam_tok.corpus.step import CorpusStep, Volume
+from beam_tok.corpus.survey import Traits
 from beam_tok.curation.step import Step
 from beam_tok.errors import BeamTokError
 from beam_tok.output.folder import Folder
-from beam_tok.output.manifest import TokenizerInfo
+from beam_tok.output.manifest import MixByColumn, TokenizerInfo
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.cache_keys import checkpoints, report_reuse, stores_ids
 from beam_tok.pipeline.plan.cleanup import plan_cleanup
@@ -42,11 +48,17 @@ class SourceEstimate:
     skipped: list[tuple[str, str]]  # name and reason
     units: int
     documents: int  # that pass the filters
-    text_size: int
+    text_size: int  # this and `tokens` include the copies that `repeat` makes
     tokens: int
     epochs: float | None = None  # in the mix
     whole_tokens: int = 0  # before max_tokens
     volumes: tuple[Volume, ...] = ()  # what is left after none, one, two and so on of its steps
+    parts: dict[str, int] = field(default_factory=dict)  # its tokens, by the keys of the mix's parts
+
+    @property
+    def times(self) -> float:
+        """How often the source is written. A mix may take nothing of it."""
+        return 1 if self.epochs is None else self.epochs
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,7 @@ class Estimate:
     skipped_steps: list[str]  # titles of the steps whose drops the figures leave out
     sampled_steps: list[str]  # titles of the corpus steps that judged only each source's sample
     workers: Workers  # of a run on this machine
+    mix: MixByColumn | None
 
 
 def plan_run(
@@ -84,15 +97,16 @@ def plan_run(
     encoder = Encoders(checked, plan.tokenizer, files.content, plan.chat) if plan.tokenizer and files else None
     with Chain.of_draft(draft) as chain:
         found = [_estimate_source(draft, name, encoder, chain) for name in plan.sources]
-    sources, warnings = _with_epochs(plan, found)
-    tokens = round(sum(source.tokens * (source.epochs or 1) for source in sources))
+    sources, mix, warnings = _with_epochs(plan, found)
+    tokens = round(sum(source.tokens * source.times for source in sources))
     scratch = _scratch_size(plan, sources)
     shards = _shards(draft, sources)
     curating = {step.title: _is_skipped(step) for step in plan.deciding.values() if step.curates}
     skipped, sampled = ([title for title, is_skipped in curating.items() if is_skipped == b] for b in (True, False))
+    skipped += [After().title] if checked.mixes_after else []
     warnings, chosen = refusals + warnings, choose_workers(plan, workers)
     return Estimate(
-        checked, action, plan.tokenizer, sources, tokens, shards, scratch, warnings, skipped, sampled, chosen
+        checked, action, plan.tokenizer, sources, tokens, shards, scratch, warnings, skipped, sampled, chosen, mix
     )
 
 
@@ -141,12 +155,15 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
         elif step.curates and not _is_skipped(step):
             chain.decide_on_sample(blocks, label)
             blocks = [chain.run(block, [label]) for block in blocks]
-    size = _text_size(blocks)
-    left.append(Volume(sum(map(len, blocks)), size, 0))
-    tokens = whole_tokens = size // _UNTRAINED_BYTES_PER_TOKEN if config.tokenizes else 0
-    if encoder:
-        counts = [_tokens_in(block, encoder, config.tokenizer) for block in blocks]
-        tokens, whole_tokens = map(sum, zip(*counts, strict=True))
+    left.append(Volume(sum(map(len, blocks)), _text_size(blocks), 0))
+    size, whole_tokens, parts = 0, 0, Counter[str]()
+    for block in blocks:
+        (tokens, whole), traits = _tokens_in(block, encoder, config), Traits.of_block(block, config)
+        repeats = traits.repeats if config.tokenizes else 1
+        size, whole_tokens = size + int(np.sum(block.text_sizes * repeats)), whole_tokens + whole
+        tokens = tokens * repeats
+        for part, rows in parts_of(config, name, traits.values, np.ones(len(block), bool)).items():
+            parts[part] += int(tokens[rows].sum())
     return SourceEstimate(
         name=name,
         files=[file.path for file in found.files],
@@ -155,7 +172,8 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
         units=draft.plan.sources[name].units,
         documents=round(sum(map(len, blocks)) * scale),
         text_size=round(size * scale),
-        tokens=round(tokens * scale),
+        tokens=round(parts.total() * scale),
+        parts={part: round(number * scale) for part, number in parts.items()},
         whole_tokens=round(whole_tokens * scale),
         volumes=tuple(Volume(*(round(figure * scale) for figure in volume)) for volume in left),
     )
@@ -173,10 +191,15 @@ def _text_size(blocks: list[Block]) -> int:
     return sum(int(block.text_sizes.sum()) for block in blocks)
 
 
-def _tokens_in(block: Block, encoder: Encoders, config: TokenizerConfig) -> tuple[int, int]:
-    """Return a block's number of tokens after max_tokens is applied, and before."""
+def _tokens_in(block: Block, encoder: Encoders | None, config: Config) -> tuple[Ints, int]:
+    """Return each document's number of tokens after max_tokens is applied, and the block's number before."""
+    if encoder is None:
+        guessed = block.text_sizes // _UNTRAINED_BYTES_PER_TOKEN * config.tokenizes
+        return guessed, int(guessed.sum())
     whole = encoder.encode(block).tokens if block.has_text else block.tokens()
-    return len(with_ids(block, whole, encoder.info, config).tokens().ids), len(whole.ids)
+    fitted = with_ids(block, whole, encoder.info, config.tokenizer)
+    documents = pc.index_in(fitted.array(ROW), block.array(ROW)).to_numpy()
+    return np.bincount(documents, fitted.tokens().lengths, len(block)).astype(np.int64), len(whole.ids)
 
 
 def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
@@ -193,7 +216,7 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
         if isinstance(step, CorpusStep) and step.needs_pass:
             own = [source for source in sources if source.name in names]
             volumes = [source.volumes[plan.position_of(name, source.name)] for source in own]
-            mixed = round(sum(source.tokens * id_size * (source.epochs or 1) for source in own))
+            mixed = round(sum(source.tokens * id_size * source.times for source in own))
             needed = step.scratch(Volume(*map(sum, zip(*volumes, strict=True)))._replace(ids_size=mixed))
             sketches[step.shared_sketch or name] = needed.sketches
             # A pass's shuffles are removed when it ends, and ids are stored only once curation is done.
@@ -208,21 +231,27 @@ def _text_stored(plan: Plan, source: SourceEstimate, position: int) -> float:
     return source.volumes[position].text_size
 
 
-def _with_epochs(plan: Plan, sources: list[SourceEstimate]) -> tuple[list[SourceEstimate], list[str]]:
-    """Return the sources with the epochs that the steps would give them, and the steps' warnings."""
-    warnings: list[str] = []
-    for step in plan.deciding.values():
-        epochs, own = step.estimate_epochs(plan.config, {source.name: source.tokens for source in sources})
-        sources = [replace(source, epochs=epochs.get(source.name, source.epochs)) for source in sources]
-        warnings += own
-    return sources, warnings
+def _with_epochs(
+    plan: Plan, sources: list[SourceEstimate]
+) -> tuple[list[SourceEstimate], MixByColumn | None, list[str]]:
+    """Return the sources with the epochs that the mix would give them, its figures by value, and its warnings."""
+    if not plan.config.mixes:
+        return sources, None, []
+    shares, warnings = estimate_shares(plan.config, {part: n for each in sources for part, n in each.parts.items()})
+
+    def with_epochs(source: SourceEstimate) -> SourceEstimate:
+        own = [shares[part] for part in source.parts if part in shares]
+        epochs = sum(share.wanted for share in own) / sum(share.available for share in own) if own else None
+        return replace(source, epochs=epochs)
+
+    return list(map(with_epochs, sources)), by_value(plan.config, shares), warnings
 
 
 def _shards(draft: Draft, sources: list[SourceEstimate]) -> int:
     config = draft.plan.config
     # Without regrouping, a shard is what is left of a block as it was read.
     sizes = (s.text_size if draft.plan.regroups else s.volumes[0].text_size for s in sources)
-    blocks = [n * (s.epochs or 1) / draft.plan.sources[s.name].block_size for s, n in zip(sources, sizes, strict=True)]
+    blocks = [n * s.times / draft.plan.sources[s.name].block_size for s, n in zip(sources, sizes, strict=True)]
     if draft.plan.regroups:
         return math.ceil(sum(blocks)) if config.shuffle else sum(map(math.ceil, blocks))
     per_block = 2 if config.validation.fraction or config.validation.tokens else 1

@@ -10,6 +10,7 @@ import pyarrow as pa
 from beam_tok.block import COLUMN_TYPES, DETAIL, KEEPER, PARTS
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.source import TEMPLATE_ROLES, ChatConfig, parse_template
+from beam_tok.corpus.mix import Mix
 from beam_tok.curation.step import Step, field_column
 from beam_tok.errors import ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS
@@ -32,11 +33,40 @@ def kept_name(field: str) -> str:
     return f"original_{field}" if field.lower() in OUR_COLUMNS or field.startswith("_") else field
 
 
+def _reading_steps(config: Config, source: SourceConfig) -> list[Step]:
+    """Return a source's steps that may read fields. The mix is one if its column is not written anyway.
+
+    Reading no more than that lets a new mix reuse the cached blocks.
+    """
+    steps, by = list(curation_steps(config, source).values()), config.mixes_by
+    written = {*(f for f in source.keep_columns if kept_name(f) == f), *(name for step in steps for name in step.adds)}
+    return [*steps, Mix(by=by)] if by and by not in written and source.to_split != "validation" else steps
+
+
+def optional_fields(config: Config, source: SourceConfig) -> list[str]:
+    """Return the fields that are read if the records have them: `mix.by`, for a source whose share is fixed anyway."""
+    others = {name for step in curation_steps(config, source).values() for name, _ in step.fields}
+    by = config.mixes_by
+    return [by] if by and source.weight and by in step_fields(config, source).keys() - others - {"source"} else []
+
+
+def _check_mix_column(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> None:
+    """Raise an error if no source has the column that the mix goes by, and warn of those that lack it."""
+    mixed = [source for source in config.sources if source.to_split != "validation"]
+    lacking = [each.name for each in mixed if set(optional_fields(config, each)) - seen[each.name].keys()]
+    if lacking and len(lacking) == len(mixed):
+        raise ConfigError(
+            f'mix.by is "{config.mixes_by}", but no source has that field. Correct it, or have a step add that column.'
+        )
+    for name in lacking:
+        logger.warning(f'Source "{name}" has no field "{config.mixes_by}", so mix.by does not divide its share.')
+
+
 def step_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Return each field that the source's steps read from its records, and the setting that names it."""
     fields: dict[str, str] = {}
     added: set[str] = set()
-    for step in curation_steps(config, source).values():
+    for step in _reading_steps(config, source):
         fields |= {field: _setting_of(step, field) for field in dict(step.fields).keys() - added}
         added.update(step.adds)
     return dict(sorted(fields.items()))
@@ -77,7 +107,8 @@ def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Return each field that the source's records must have, and the setting that names it."""
     steps = curation_steps(config, source).values()
-    others = step_fields(config, source)
+    optional = optional_fields(config, source)
+    others = {field: setting for field, setting in step_fields(config, source).items() if field not in optional}
     if not any("source" in step.reads for step in steps):
         others.pop("source", None)  # see `field_values`
     # A column whose type is given may be too rare to be in the sample.
@@ -115,6 +146,7 @@ def check_conditions(config: Config, source: SourceConfig, records: list[Mapping
 
 def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> dict[str, tuple[Column, ...]]:
     """Return the columns to read for each source. `seen` holds the sampled types, by source and field."""
+    _check_mix_column(config, seen)
     types: dict[str, set[str]] = {}
     for source in config.sources:
         for condition in (each for step in curation_steps(config, source).values() for each in step.tested):
@@ -139,7 +171,7 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         own = {kept_name(field): field for field in source.keep_columns}
         # All sources have the same columns. A source that neither keeps nor adds one has nulls in it.
         kept = [Column(name, own.get(name), type) for name, type in written.items()]
-        steps = curation_steps(config, source).values()
+        steps = _reading_steps(config, source)
         fields = step_fields(config, source)
         wanted = (pair for step in steps for pair in step.fields)
         read = [Column(field_column(name, type), name if name in fields else None, type) for name, type in wanted]

@@ -9,9 +9,11 @@ from typing import NamedTuple, Self
 from pydantic import ValidationError
 
 from beam_tok.block import (
+    BY_MIX,
     BY_TOKENIZING,
     DUPLICATE,
     EMPTY_TEXT,
+    HELD_OUT_EARLIER,
     LANGUAGE,
     LEFT_OUT,
     NEAR_DUPLICATE,
@@ -23,11 +25,13 @@ from beam_tok.block import (
     TOO_LONG,
     TOO_MANY_TOKENS,
     TOO_SHORT,
+    TRAINED_EARLIER,
     USER_STEP,
 )
 from beam_tok.config import Config
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.step import Step
+from beam_tok.curation.steps.repeat import Repeat
 from beam_tok.errors import BeamTokError
 from beam_tok.output.manifest import Manifest, SourceReport, StepReport
 from beam_tok.pipeline.steps import Listed, list_steps, of_source
@@ -37,22 +41,24 @@ from beam_tok.tools.pages.examples import Example
 _MEANINGS = {
     DUPLICATE: "a copy of another",
     EMPTY_TEXT: "no text is left",
+    HELD_OUT_EARLIER: "in the validation split of an output in mix.after",
     LANGUAGE: "in another language",
     NEAR_DUPLICATE: "nearly a copy of another",
     NO_LOSS: "had no id to learn",
     NO_TOKENS: "gave no id beside BOS and EOS",
-    NOT_IN_MIX: "fine, but beyond its source's share",
+    NOT_IN_MIX: "fine, but beyond its share of the mix",
     NOT_SAMPLED: "outside the sample",
     TAIL: "in a dropped last row",
     TOO_LONG: "over max_chars",
     TOO_MANY_TOKENS: "over max_tokens",
     TOO_SHORT: "under min_chars",
+    TRAINED_EARLIER: "in the train split of an output in mix.after",
     USER_STEP: "by your own step",
 }
 
 _NO_DOCUMENT = "no document"  # the stage that sets aside records such as a crawler's requests
 # The stages that follow the counted steps, with their drop reasons. Any other uncounted reason is the reader's.
-_AFTER_STEPS = {"your pipeline": (USER_STEP,), "mix": (NOT_IN_MIX,), "tokenize": BY_TOKENIZING, "pack": (TAIL,)}
+_AFTER_STEPS = {"your pipeline": (USER_STEP,), "copies": (), "mix": BY_MIX, "tokenize": BY_TOKENIZING, "pack": (TAIL,)}
 
 
 @dataclass
@@ -164,6 +170,8 @@ def _all_stages(source: SourceReport, steps: list[Stage]) -> list[Stage]:
     """Add the stages before and after a source's steps, so that all its drops and repeats are accounted for."""
     rest = Counter(source.dropped) - source.without_document - sum((step.dropped for step in steps), Counter[str]())
     repeats_in = "tokenize" if source.epochs is None and source.tokens else "mix"
+    if repeats_in == "tokenize" and any(step.name == Repeat.name for step in steps):
+        repeats_in = "copies"
     after = [
         Stage(
             name,

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from beam_tok.block import (
     BAD_RECORD_REASONS,
+    BY_MIX,
     BY_TOKENIZING,
     DROPPED,
     EMPTY_TEXT,
     LANGUAGE,
-    NOT_IN_MIX,
     TAIL,
     TOO_LONG,
     TOO_SHORT,
@@ -143,7 +143,7 @@ def check_companions(output: InspectedOutput) -> Iterator[Problem]:
         yield Problem(CARD, "is missing")
 
 
-_DROPS_AFTER_SAVING = (NOT_IN_MIX, *BY_TOKENIZING, TAIL)
+_DROPS_AFTER_SAVING = (*BY_MIX, *BY_TOKENIZING, TAIL)
 _FILTER_REASONS = (TOO_SHORT, TOO_LONG, LANGUAGE)
 
 
@@ -161,6 +161,10 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
         sums = _sums([shard for shard in manifest.shards if shard.split == split])
         stated = dict(manifest.splits[split]) if split in manifest.splits else {}
         yield from _under(f"splits.{split}, summed over its shards", differences(sums, stated))
+    if manifest.mix:
+        summed = {"tokens_wanted": sum(value.tokens_wanted for value in manifest.mix.values.values())}
+        by_source = {"tokens_wanted": sum(source.tokens_wanted or 0 for source in manifest.sources.values())}
+        yield from _under("the sources, summed over the values of the mix", differences(summed, by_source))
 
 
 def content_faults(output: InspectedOutput, counts: Counts) -> Iterator[str]:
