@@ -187,6 +187,21 @@ def corpus_steps(bench: Bench) -> Result:
 
 
 @case
+def passages(bench: Bench) -> Result:
+    """repeated_passages with tokenizing beside the plain job, on web-shaped text; then on ten times that text."""
+    measure(WARM)
+    source, step = bench.web.jsonl(), "curate=[repeated_passages]"
+    commands = {"plain": bench.ours("plain", source), "repeated_passages": bench.ours("passages", source, step)}
+    result: Result = compare(commands, bench.rounds)
+    result |= compare({"ten times the text": bench.ours("tenfold", bench.web.tenfold(), step)}, 1)
+    once, tenfold = (bench.manifest(name)["sources"]["data"] for name in ("passages", "tenfold"))
+    dropped = tenfold["dropped"]["repeated_passages"]
+    assert 0.85 < dropped / tenfold["documents_read"] < 0.92  # all but the first of the ten copies
+    added = result["repeated_passages"].cpu_seconds - result["plain"].cpu_seconds
+    return result | {"CPU s added for each MB": round(added / once["bytes_read"] * 1e6, 3)} | once["steps"][1]["counts"]
+
+
+@case
 def shuffle_scaling(bench: Bench) -> Result:
     """A shuffle of 200 and of 2,000 blocks of 90 kB on one worker: time, and the most scratch space."""
     result: Result = {}

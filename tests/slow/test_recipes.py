@@ -6,6 +6,7 @@ import json
 import random
 from pathlib import Path
 
+import fasttext
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -45,6 +46,7 @@ def run_recipe(tokenizers, hub, tmp_path, monkeypatch):
     def run(name, *overrides):
         recipe = CONFIGS / f"{name}.yaml"
         tokenizer = yaml.safe_load(recipe.read_text())["tokenizer"].get("path")
+        tokenizer = {"EleutherAI/gpt-neox-20b": TOKENIZERS["gpt2"]}.get(tokenizer, tokenizer)  # of the same kind
         local = [f"tokenizer.path={json.dumps(tokenizers[tokenizer])}"] if tokenizer else []
         return beam_tok.run(str(recipe), overrides=["output=out", *local, *overrides], workers=1)
 
@@ -137,6 +139,37 @@ def test_fineweb_warc_goes_from_a_crawl_to_shards(run_recipe):
     manifest = run_recipe("fineweb_warc")
     assert manifest.totals.dropped == {"warc_warcinfo": 1, "warc_request": 3, "language": 1, "duplicate": 1}
     assert {url for row in written_rows() for url in row["url"]} == {"https://site.example/0"}
+
+
+def classifier(path, examples):
+    """Train a small fastText model on one text for each label."""
+    save("examples.txt", "".join(f"__label__{label} {text}\n" for label, text in examples.items()).encode() * 100)
+    Path(path).parent.mkdir(exist_ok=True)
+    fasttext.train_supervised("examples.txt", dim=10, epoch=50, lr=1, thread=1, verbose=0).save_model(path)
+
+
+def test_dclm_filters_removes_repeated_passages_and_keeps_the_pages_that_score_well(run_recipe):
+    def paragraph(seed, words):
+        choose = random.Random(seed).choice
+        return " ".join(f"{choose(words)} {choose(['the', 'of', 'and', *words])}" for _ in range(40)) + "."
+
+    good = sorted(set(" ".join(SUBJECTS + ACTIONS + OBJECTS + ENDINGS).split()))
+    bad = [f"{one}{other}" for one in ("cheap", "free", "hot", "best") for other in ("pills", "bets", "loans", "deals")]
+    first, second, spam = paragraph(0, good), paragraph(1, good), paragraph(2, bad)
+    classifier("models/lid.176.bin", {"en": f"{first} {second} {spam}", "de": GERMAN})
+    classifier("models/openhermes_reddit_eli5_vs_rw_v2_bigram_200k_train.bin", {"hq": f"{first} {second}", "cc": spam})
+    pages = [first, f"{second}</p><p>{first}", first, spam, GERMAN, "The old harbour.", "</p><p>".join([second] * 3)]
+    save("data/crawl/a.warc.gz", gzip.compress(crawl(pages)))
+    manifest = run_recipe("dclm", "save_documents=true")
+    assert {step.name: step.dropped for step in manifest.sources["crawl"].steps if step.dropped} == {
+        "fasttext": {"fasttext_below_min": 1},
+        "gopher_quality": {"gopher_quality_short_doc": 1},
+        "gopher_repetition": {"gopher_repetition_dup_para_frac": 1},
+        "repeated_passages": {"repeated_passages": 1},
+        "where": {"where_quality": 1},
+    }
+    assert [text.strip() for text in pq.read_table("out/documents")["text"].to_pylist()] == [first, second]
+    assert [len(row["input_ids"]) for row in written_rows()] == [2049]
 
 
 def test_starcoder2_extras_reads_the_parquet_files_of_six_subsets(hub, run_recipe):

@@ -248,6 +248,6 @@ def _find_firsts(hashes: Hashes, table: Numbers, firsts: Numbers) -> None:
 
 def first_places(hashes: Hashes) -> Numbers:
     """Return, for each hash, the index at which it first occurs."""
-    table, firsts = np.zeros(4 << len(hashes).bit_length(), np.uint32), np.empty(len(hashes), np.uint32)
+    table, firsts = np.zeros(2 << (len(hashes) - 1).bit_length(), np.uint32), np.empty(len(hashes), np.uint32)
     _find_firsts(hashes, table, firsts)
     return firsts
