@@ -237,12 +237,12 @@ def print_how_to_resume(arguments: Sequence[str]) -> None:
 
 @job_command
 @click.option("--to", metavar="FILE.html", help="Write the examples to a page instead. A file or URL.")
-@click.option("--documents", default=2000, metavar="N", help="The most to draw from each source. Default: 2000.")
+@click.option("--documents", type=int, metavar="N", help="The most from each source. Default: 2000; 100 with score.")
 @click.option("--examples", default=2, metavar="N", help="For each reason and each rewrite. Default: 2.")
 def preview(
     arguments: Sequence[str],
     to: str | None,
-    documents: int,
+    documents: int | None,
     examples: int,
     workers: int | None,
     overwrite: bool,

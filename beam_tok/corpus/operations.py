@@ -63,12 +63,23 @@ class Start:
     function: Callable[[], Iterable[Any]]
 
 
+class Device(NamedTuple):
+    """What a model runs on."""
+
+    kind: str  # cpu or cuda
+    gpu_type: str  # that a cluster is asked for
+
+
 @dataclass(frozen=True)
 class Spread:
-    """Hands the elements to all workers. Without it, the worker that yields an element also processes it."""
+    """Hands the elements to all workers. Without it, the worker that yields an element also processes it.
+
+    With a `device`, the maps that follow hold a model. A runner then gives each device to only one process.
+    """
 
     name: str
     reads_text: bool  # whether the units that follow are read, and so need the memory that their source asks for
+    device: Device | None = None
 
 
 class Group(NamedTuple):

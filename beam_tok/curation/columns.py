@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
 
 from beam_tok.arrays import Mask
@@ -40,6 +41,15 @@ def utf8_of(texts: pa.Array) -> tuple[Bytes, Offsets]:
     for view in views:
         view.flags.writeable = False  # numba would compile each kernel a second time for writable arrays
     return views
+
+
+def digest_of_texts(texts: pa.Array, suffix: bytes = b"") -> str:
+    """Return one digest for a column of large strings, and for some bytes that follow it."""
+    utf8, offsets = utf8_of(texts)
+    digest = xxhash.xxh3_128((offsets - offsets[0]).data)
+    digest.update(utf8[offsets[0] : offsets[-1]].data)
+    digest.update(suffix)
+    return digest.hexdigest()
 
 
 def from_utf8(data: Bytes, offsets: Offsets) -> pa.Array:

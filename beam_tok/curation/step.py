@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from beam_tok.block import FIELD
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import Condition, Conditions, Section
 from beam_tok.curation.dependencies import Watch
+from beam_tok.storage.streaming import StreamedFile
 
 
 class Finding(NamedTuple):
@@ -48,8 +49,24 @@ class Outcome:
 Judge = Callable[[pa.Table], Outcome]
 
 
+# The files that workers need for a step, by name. The launcher never holds the content of a streamed one.
+Packed = Mapping[str, bytes | StreamedFile]
+
+
+class Listing(NamedTuple):
+    files: dict[str, StreamedFile]  # by name
+    commit: str | None  # if they are from the Hub
+
+
 class Launch(Protocol):
     """Lets a step read files in the launcher. A failure is a `ConfigError` or an `InputError` that names the file."""
+
+    @property
+    def has_gpus(self) -> bool | None:
+        """Whether the workers can get GPUs, or None if they are taken to be like this machine."""
+
+    def folder(self, path: str, revision: str | None, patterns: Sequence[str]) -> Listing:
+        """List the matching files at the top of a folder. If there is none, `path` names a model on the Hub."""
 
     def read(self, path: str, *, unpack: bool = True) -> bytes:
         """Return the content of a local file or a URL. With `unpack`, decompress it if its name says so."""
@@ -163,7 +180,14 @@ class Step(Section):
         """Return whatever decides the step's results besides its settings, version, libraries and packed files."""
         return {}
 
-    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+    def settled(self, launch: Launch) -> dict[str, Any]:
+        """Return values for the settings that must be the same for the whole run, but were left open, as by `auto`.
+
+        They are added to the config, so the workers, a resume and the manifest all see them.
+        """
+        return {}
+
+    def pack_files(self, launch: Launch) -> Packed:
         """Check the files that the settings name, and return the content that workers need, by name.
 
         It runs in the launcher, and must return the same bytes each time. The files are stored in the output folder by

@@ -15,6 +15,7 @@ from beam_tok.storage import Storage, absolute, is_local, join
 from beam_tok.storage.files import Guard, is_temporary, unguarded
 from beam_tok.storage.permissions import make_private
 from beam_tok.storage.remote import at_once
+from beam_tok.storage.streaming import StreamedFile, begin_file
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -107,6 +108,20 @@ class Folder:
             if self.private_root:
                 make_private(self.private_root)
             self.storage.write(self.url_of(path), content, temporary_folder=self.url_of(TEMPORARY), guard=self.guard)
+
+    def copy_in(self, path: str, source: StreamedFile) -> None:
+        """Write a file atomically, without holding its content."""
+        with self.explaining("write", path):
+            if self.private_root:
+                make_private(self.private_root)
+            file = begin_file(self.storage, self.url_of(path), most_bytes=source.size)
+            try:
+                for piece in source.pieces():
+                    file.write(piece)
+                self.guard()
+                file.publish()
+            finally:
+                file.discard()
 
     def update(self, path: str, content: bytes) -> None:
         """Write a file, unless it already has this content."""

@@ -4,18 +4,44 @@ import contextlib
 import functools
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
+
+import pyarrow as pa
 
 from beam_tok.block import Block
 from beam_tok.config.values import Condition
 from beam_tok.corpus.step import Corpus, CorpusStep, Tokenizing, decide_in_memory
+from beam_tok.curation.columns import texts_of
+from beam_tok.curation.device_step import DeviceStep, count_gpus
 from beam_tok.curation.run_step import Link, Meter, run_step, unmetered, with_dropped_masked
+from beam_tok.curation.step import Judge, Outcome, Step
 from beam_tok.curation.steps.where import only_when
 from beam_tok.output.folder import Folder
+from beam_tok.pipeline.outcomes import Outcomes, Request
+from beam_tok.pipeline.plan.cache_keys import cache_folder, outcomes_folder
 from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.pipeline.plan.workspace import Workspace
+from beam_tok.storage import is_local
+from beam_tok.storage.store import Store
+from beam_tok.storage.streaming import StreamedFile
+
+
+class _Files(Mapping[str, str]):
+    """The local paths of a step's files, by name. A file is fetched and checked only when its path is asked for."""
+
+    def __init__(self, stored: Mapping[str, str], step_file: Callable[[str], str]) -> None:
+        self._stored, self._step_file = stored, functools.cache(step_file)
+
+    def __getitem__(self, name: str) -> str:
+        return self._step_file(self._stored[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
 
 
 class Chain:
@@ -28,7 +54,7 @@ class Chain:
         self, plan: Plan, workspace: Workspace, step_file: Callable[[str], str], tokenizing: Tokenizing | None = None
     ) -> None:
         self._plan, self._workspace, self._step_file, self._tokenizing = plan, workspace, step_file, tokenizing
-        self._links: dict[str, Link] = {}
+        self._judges: dict[str, Judge] = {}
         self._corpora: dict[str, Corpus] = {}
         self._lock = threading.Lock()
 
@@ -39,13 +65,21 @@ class Chain:
 
     @classmethod
     @contextlib.contextmanager
-    def of_draft(cls, draft: Draft) -> Iterator[Self]:
+    def of_draft(cls, draft: Draft) -> Iterator["Chain"]:
         """Yield a chain for trying the steps without an output. Its files lie in a temporary folder."""
         with tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True) as temporary:
             folder = Folder.at(temporary)
-            for name, content in draft.step_files.items():
-                folder.write(name, content)
-            yield cls(draft.plan, Workspace(folder, "trial"), folder.url_of)
+
+            def step_file(name: str) -> str:
+                if not isinstance(content := draft.step_files[name], StreamedFile):
+                    folder.write(name, content)
+                elif is_local(content.url):
+                    return content.url
+                else:
+                    folder.copy_in(name, content)
+                return folder.url_of(name)
+
+            yield _TrialChain(draft.plan, Workspace(folder, "trial"), functools.cache(step_file))
 
     def corpus(self, name: str) -> Corpus:
         """Return a corpus step's view of the run, by the step's name in the list."""
@@ -58,6 +92,25 @@ class Chain:
             )
             self._corpora[name] = Corpus(plan, plan.blocks, *stores, self.corpus, self._tokenizing)
         return self._corpora[name]
+
+    def outcomes(self, name: str) -> Outcomes:
+        """Return a device step's stored outcomes, by the step's name in the list."""
+        plan, workspace = self._plan, self._workspace
+        shared = cache_folder(plan, workspace.folder.storage)
+        cache = Store(shared).below(outcomes_folder(plan, name)) if shared else None
+        stores = workspace.outcomes.below(name), workspace.decisions(plan).below(name)
+        return Outcomes(plan.device_steps[name].title, *stores, cache)
+
+    def needs_pass(self, name: str) -> bool:
+        """Tell whether the step with this name in the list has a pass of its own that no launch has finished."""
+        if name in self._plan.deciding:
+            return not self._plan.deciding[name].is_decided(self.corpus(name))
+        return self._plan.has_pass(name) and not self.outcomes(name).is_complete()
+
+    def files(self, name: str) -> Mapping[str, str]:
+        """Return the local paths of a step's files, by the step's name in the list."""
+        source, label = self._plan.place_of(name)
+        return _Files(source.step_files.get(label, {}), self._step_file)
 
     def decide_on_sample(self, blocks: Sequence[Block], label: str) -> None:
         """If the step is a corpus step, have it decide as if these blocks of one source were the whole corpus."""
@@ -72,13 +125,25 @@ class Chain:
         if isinstance(step, CorpusStep):
             apply, corpus = step.apply, self.corpus(name)
             return Link(label, lambda documents: apply(block.with_table(documents), corpus), step.only_rewrites)
+        judge = self._device_judge(step, name, block) if isinstance(step, DeviceStep) else self._loaded(step, name)
+        return Link(label, only_when(list(map(Condition.parse, step.when)), judge), step.only_rewrites, step.masks)
+
+    def _loaded(self, step: Step, name: str) -> Judge:
         with self._lock:
-            if step.identity not in self._links:
-                stored = self._plan.sources[block.key.source].step_files.get(label, {})
-                judge = step.load({key: self._step_file(file) for key, file in stored.items()})
-                when = list(map(Condition.parse, step.when))
-                self._links[step.identity] = Link(label, only_when(when, judge), step.only_rewrites, step.masks)
-        return self._links[step.identity]._replace(label=label)
+            if step.identity not in self._judges:
+                self._judges[step.identity] = step.load(self.files(name))
+        return self._judges[step.identity]
+
+    def _device_judge(self, step: DeviceStep, name: str, block: Block) -> Judge:
+        """Return a judge that reads the block's stored outcome. If the step has no pass, it stores one first."""
+
+        def judge(documents: pa.Table) -> Outcome:
+            outcomes, request = self.outcomes(name), Request.of(block.key, block.last, texts_of(documents))
+            if not (self._plan.has_pass(name) or outcomes.find(request)):
+                outcomes.write(request, self._loaded(step, name)(documents))
+            return outcomes.require(request)
+
+        return judge
 
     def run(self, block: Block, labels: Iterable[str], meter: Meter = unmetered) -> Block:
         steps = self._plan.steps(block.key.source)
@@ -92,3 +157,9 @@ class Chain:
             if steps[label].masks:
                 block = with_dropped_masked(block, link)
         return block
+
+
+class _TrialChain(Chain):
+    def _device_judge(self, step: DeviceStep, name: str, block: Block) -> Judge:
+        """Run the model in this process, on the CPU if the GPUs that the run would use are elsewhere."""
+        return self._loaded(step if step.device == "cuda" and count_gpus() else step.on_cpu(), name)

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class Local:
     """How a run on this machine is carried out. None of it changes the bytes."""
 
-    threads: int  # for each call to the tokenizer
+    threads: int  # for each call to the tokenizer, or in a process that runs a model, to that
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Job:
     beam_tok_version: str
     resumes: bool = False
     appends: bool = False  # the manifest from before the append stays until the run is finished
-    undecided: tuple[str, ...] = ()  # the corpus steps that still need their passes, by their names in the list
+    undecided: tuple[str, ...] = ()  # the steps that still need passes of their own, by their names in the list
     has_last_pass: bool = True  # otherwise it only trains a tokenizer
     local: Local | None = None
 
@@ -91,7 +91,7 @@ class Job:
     def noting_failure(self, *, runs_here: bool) -> Iterator[None]:
         """Record the end of a launch that fails.
 
-        Ctrl-C is no such end on a cluster, whose job keeps running. Nor is it one while a corpus step is undecided,
+        Ctrl-C is no such end on a cluster, whose job keeps running. Nor is it one while a step's own pass is left,
         because a different run must not discard that step's work.
         """
         try:

@@ -1,8 +1,8 @@
 """The whole run on one page.
 
 `steps.py` gives the ordered list of steps. Each corpus step in it needs one or more passes of its own, which read the
-blocks as the earlier steps leave them. The last pass then takes each block through the rest of the list, and tokenizes,
-packs and writes it. A pass starts when the one before it has ended.
+blocks as the earlier steps leave them. So does each device step, which runs a model. The last pass then takes each
+block through the rest of the list, and tokenizes, packs and writes it. A pass starts when the one before it has ended.
 
 A pass is only a list of operations (`corpus/operations.py`). Every runner builds its graph from these lists, and every
 worker makes them again from the plan, so no function has to travel.
@@ -14,11 +14,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from beam_tok.block import Block
-from beam_tok.corpus.operations import Map, Operation, Reduce, Shuffle, Spread, Start, ending_with
+from beam_tok.corpus.operations import Device, Map, Operation, Reduce, Shuffle, Spread, Start, ending_with
 from beam_tok.corpus.shuffle import BUCKET
 from beam_tok.corpus.step import split_into_passes
 from beam_tok.output.receipts import Receipt
-from beam_tok.pipeline import curating, finishing, reading, regrouping, tokenizing
+from beam_tok.pipeline import curating, device_pass, finishing, reading, regrouping, tokenizing
 from beam_tok.pipeline.prefetch import ReadAhead
 from beam_tok.pipeline.worker import Worker
 from beam_tok.pipeline.writing import WriteBehind
@@ -29,7 +29,7 @@ LAST_PASS = 9999  # its number for the progress line
 class Pass(NamedTuple):
     name: str
     operations: list[Operation]
-    step: str | None = None  # the name of the corpus step that it decides for
+    step: str | None = None  # the name of the step whose own pass it is
 
 
 def passes(worker: Worker) -> list[Pass]:
@@ -39,11 +39,14 @@ def passes(worker: Worker) -> list[Pass]:
 
 
 def deciding_passes(worker: Worker) -> list[Pass]:
-    """Return the passes of the corpus steps, except those of steps that an earlier launch has decided."""
+    """Return the passes of the corpus steps and device steps, except those that an earlier launch has finished."""
     found: list[Pass] = []
     for name in worker.job.undecided:
-        own = split_into_passes(worker.plan.deciding[name].decide(worker.chain.corpus(name)))
         title = name.replace(".", " ").replace("_", " ").title().replace(" ", "")  # as Beam's transforms are named
+        if name in worker.plan.device_steps:
+            found.append(Pass(title, on_device(worker, name, len(found)), name))
+            continue
+        own = split_into_passes(worker.plan.deciding[name].decide(worker.chain.corpus(name)))
         for number, (each_sketch, rounds) in enumerate(own, 1):
             begun = partial(worker.announcing, len(found))
             read = ReadAhead(worker, partial(reading.sketches_or_blocks, name=name))
@@ -59,6 +62,20 @@ def deciding_passes(worker: Worker) -> list[Pass]:
             operations = ending_with(partial(worker.end_pass, name, is_last=number == len(own)), operations)
             found.append(Pass(f"{title} {number}" if len(own) > 1 else title, operations, name))
     return found
+
+
+def on_device(worker: Worker, name: str, pass_number: int) -> list[Operation]:
+    """Return the pass that stores a device step's outcome for each block."""
+    step, read = worker.plan.device_steps[name], ReadAhead(worker, partial(device_pass.blocks_to_judge, name=name))
+    operations: list[Operation] = [
+        Start("ListUnits", worker.announcing(pass_number, 0, partial(reading.list_tasks, worker, name))),
+        Spread("SpreadUnits", reads_text=True),
+        Map("ReadUnit", read.take, read.flush),
+        Map("PrepareInputs", partial(device_pass.prepare_inputs, worker, name)),
+        Spread("SpreadInputs", reads_text=False, device=Device(step.device, step.gpu_type)),
+        Map("RunModel", partial(device_pass.run_model, worker, name)),
+    ]
+    return ending_with(partial(worker.end_pass, name, is_last=True), operations)
 
 
 def last_pass(worker: Worker) -> list[Operation]:

@@ -35,7 +35,7 @@ from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.pipeline.plan.owner import OWNER, Owner, read_owner, taken_over, while_owned
 from beam_tok.pipeline.plan.resume import LaunchAction, choose_action
 from beam_tok.pipeline.plan.step_files import reading_libraries
-from beam_tok.pipeline.plan.workspace import Workspace, stored_runs
+from beam_tok.pipeline.plan.workspace import FOR_THE_RUN, Workspace, stored_runs
 from beam_tok.pipeline.worker import Worker
 from beam_tok.storage import is_local
 from beam_tok.storage.permissions import restrict, share_with_writers
@@ -93,15 +93,18 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         run=plan.run,
         launch=launch,
         access=draft.access,
-        versions=versions | {library: version(library) for library in libraries},
+        versions=versions | {library: version(library).partition("+")[0] for library in libraries},
         beam_tok_version=beam_tok.__version__,
         resumes=action.kind != "start",
         appends=appends,
     )
-    corpus = Worker(job).chain.corpus
-    return replace(
-        job, undecided=tuple(name for name, step in plan.deciding.items() if not step.is_decided(corpus(name)))
-    )
+    chain = Worker(job).chain
+    job = replace(job, undecided=tuple(each.name for each in plan.step_list if chain.needs_pass(each.name)))
+    for name in plan.device_steps:
+        if name in job.undecided or not plan.has_pass(name):  # otherwise no worker needs the model
+            source, label = plan.place_of(name)
+            workspace.store_step_files({own: draft.step_files[own] for own in source.step_files[label].values()})
+    return job
 
 
 def _check_cache(cache: Folder | None) -> bool:
@@ -181,7 +184,9 @@ def _store(draft: Draft, action: LaunchAction, cleanup: Cleanup, workspace: Work
     if action.continues and action.kind == "append":
         _begin_append(action.continues, manifest, record, workspace)
     list(folder.each(lambda path: folder.write(path, cleanup.write[path]), cleanup.write))
-    workspace.store_step_files(draft.step_files)
+    workspace.store_step_files(
+        {name: own for name, own in draft.step_files.items() if not name.startswith(FOR_THE_RUN)}
+    )
     folder.update(PLAN, to_checked_json(workspace.with_units(action.plan, action.new_units)))
 
 
@@ -197,7 +202,7 @@ def _retract(action: LaunchAction, record: RunRecord, workspace: Workspace) -> N
 
     folder.remove_all(record.data_files_among(theirs(folder.data_sizes()), None))
     workspace.remove_other_decisions(action.continues or action.plan)
-    for path in map(workspace.path, ("receipts", "sketches")):
+    for path in map(workspace.path, ("receipts", "sketches", "outcomes")):
         folder.remove_all(theirs(folder.sizes(path)))
     remove_readings(workspace, action.retracted)
 

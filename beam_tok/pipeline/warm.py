@@ -3,12 +3,13 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 
 from beam_tok.config import SourceConfig
 from beam_tok.corpus.step import CorpusStep
-from beam_tok.curation.step import Step
+from beam_tok.curation.step import Launch, Step
 
 # A kernel is compiled when it is first called, so this text has something for each to find.
 _TEXT = "Write to ann@example.org or to the server at 93.184.216.34, and we will answer you within a week. Thank you."
@@ -20,6 +21,8 @@ def _documents() -> pa.Table:
 
 
 class _TrialLaunch:
+    """As much of a `Launch` as the compiled steps use. None of them has a folder or a streamed file."""
+
     def read(self, path: str, *, unpack: bool = True) -> bytes:
         return _TEXT.encode()
 
@@ -29,9 +32,9 @@ class _TrialLaunch:
 
 def _try_out(step: Step, folder: Path) -> None:
     files: dict[str, str] = {}
-    for name, content in step.pack_files(_TrialLaunch()).items():
+    for name, content in step.pack_files(cast(Launch, _TrialLaunch())).items():
         files[name] = str(folder / f"{step.name}-{len(files)}")
-        Path(files[name]).write_bytes(content)
+        Path(files[name]).write_bytes(cast(bytes, content))
     step.load(files)(_documents())
 
 

@@ -102,7 +102,9 @@ class Worker:
 
     def end_pass(self, step: str, *, is_last: bool) -> None:
         self.job.clear_exchanges()
-        if is_last:
+        if step in self.plan.device_steps:
+            self.chain.outcomes(step).mark_complete()
+        elif is_last:
             self.chain.corpus(step).mark_complete()
 
     def meter_for(self, during: str) -> Meter:

@@ -29,7 +29,7 @@ from beam_tok.errors import ConfigError
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.runners import beam_internals
-from beam_tok.runners.graph import Machine, MemoryHints
+from beam_tok.runners.graph import Hints, Machine
 from beam_tok.storage import protocol_of
 
 logger = logging.getLogger(__name__)
@@ -183,11 +183,22 @@ _LISTED_TYPE = re.compile(rf"-({'|'.join(_GIB_A_CORE)})-(\d+)(?:-|$)")  # as in 
 _CUSTOM_TYPE = re.compile(r"custom-(\d+)-(\d+)")  # cores and MiB, as in n2-custom-8-32768
 
 
-def hint_memory(plan: Plan, options: PipelineOptions) -> MemoryHints:
-    """Set the whole pipeline's hints in `options`, unless given, and return those of sources that need more."""
+def can_have_gpus(options: PipelineOptions) -> bool:
+    """Say whether the workers have GPUs, or a hint may ask for them."""
+    return has_service_option(options, "worker_accelerator") or not _what_rules_out_hints(options)
+
+
+def hint_memory(plan: Plan, options: PipelineOptions) -> Hints:
+    """Set the whole pipeline's hints in `options`, unless given, and return those for parts of it."""
+    needs_gpus = any(step.device == "cuda" for step in plan.device_steps.values())
     if obstacle := _what_rules_out_hints(options):
         _warn_of_memory(plan, obstacle, options.view_as(WorkerOptions).machine_type or "")
-        return {}
+        if needs_gpus and not can_have_gpus(options):
+            logger.warning(
+                f"With {obstacle} no hint is sent, so the workers get no GPU. Leave it out, or add "
+                '--dataflow_service_options="worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver".'
+            )
+        return Hints(asks_for_gpus=False)
     hints = resource_hints_from_options(options)
     given_memory, given_cores = (int(hints.get(hint.urn, 0)) for hint in (MinRamHint, CpuCountHint))
     by_block = {name: _needed(each.block_size, given_cores or _FEWEST_CORES) for name, each in plan.sources.items()}
@@ -197,13 +208,14 @@ def hint_memory(plan: Plan, options: PipelineOptions) -> MemoryHints:
 
     def machine(memory: int) -> Machine:
         # Each core works on a block, so with memory alone we might get more cores than it is enough for.
-        return Machine(memory, 0 if given_memory or given_cores else _cores_for(memory))
+        # But the machines with GPUs inherit the pipeline's hints, and they come with few numbers of cores.
+        return Machine(memory, 0 if given_memory or given_cores or needs_gpus else _cores_for(memory))
 
     if not given_memory:
         standard = options.view_as(StandardOptions)
         own = (f"{name}={value}" for name, value in machine(common).hints.items())
         standard.resource_hints = [*standard.resource_hints, *own]
-    return {name: machine(memory) for name, memory in wanted.items() if memory > common}
+    return Hints({name: machine(memory) for name, memory in wanted.items() if memory > common})
 
 
 def _what_rules_out_hints(options: PipelineOptions) -> str | None:

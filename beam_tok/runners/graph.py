@@ -6,19 +6,21 @@ The graph knows the four kinds of lowered operation, and no step.
 import functools
 import itertools
 import pickle
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
+from apache_beam.utils.multi_process_shared import MultiProcessShared
 from apache_beam.utils.shared import Shared
 
 from beam_tok.arrays import from_ipc, to_ipc
 from beam_tok.block import Block
-from beam_tok.corpus.operations import Gather, Group, Lowered, Map, Operation, Spread, lower
+from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Operation, Spread, lower
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import Pass
 from beam_tok.pipeline.worker import Worker
@@ -41,11 +43,18 @@ class Machine(NamedTuple):
         return {"min_ram": f"{self.memory}B", **({"cpu_count": str(self.cores)} if self.cores else {})}
 
 
-MemoryHints = Mapping[str, Machine]  # for the sources that need more than the pipeline's
+class Hints(NamedTuple):
+    """The resource hints that parts of the graph get, besides those of the whole pipeline."""
+
+    machines: Mapping[str, Machine] = {}  # for the sources that need more memory
+    asks_for_gpus: bool = True  # False if the runner's options already choose the machines
+
+
+_USUAL_HINTS = Hints()
 
 
 def run_passes(
-    pipeline: beam.Pipeline, job: Job, passes: Callable[[Worker], list[Pass]], hints: MemoryHints | None = None
+    pipeline: beam.Pipeline, job: Job, passes: Callable[[Worker], list[Pass]], hints: Hints = _USUAL_HINTS
 ) -> beam.PCollection:
     """Add passes to a pipeline, each after the one before it, and return what the last one yields."""
     elements = pipeline | "Start" >> beam.Create([None])
@@ -61,23 +70,37 @@ def _one_pass(passes: Callable[[Worker], list[Pass]], number: int, worker: Worke
 class Operations(beam.PTransform):
     """Apply the operations that a recipe gives."""
 
-    def __init__(self, job: Job, recipe: Recipe, hints: MemoryHints | None = None) -> None:
-        self._job, self._recipe, self._hints = job, recipe, dict(hints or {})
+    def __init__(self, job: Job, recipe: Recipe, hints: Hints = _USUAL_HINTS) -> None:
+        self._job, self._recipe, self._hints = job, recipe, hints
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        operations, reads_text = _lowered(Worker(self._job), self._recipe), False
+        operations, spread = _lowered(Worker(self._job), self._recipe), None
         for is_map, run in itertools.groupby(enumerate(operations), lambda pair: isinstance(pair[1], Map)):
             numbers = [number for number, _ in run]
-            if is_map:
-                elements = self._mapped(elements, operations, numbers, self._hints if reads_text else {})
-                continue
-            (operation,) = (operations[number] for number in numbers)
-            reads_text = isinstance(operation, Spread) and operation.reads_text
-            elements = elements | operation.name >> self._grouping(operation, numbers[0])
+            if not is_map:
+                (operation,) = (operations[number] for number in numbers)
+                spread = operation if isinstance(operation, Spread) else None
+                elements = elements | operation.name >> self._grouping(operation, numbers[0])
+            elif spread and spread.device:
+                elements = self._on_device(elements, operations, numbers, spread.device)
+            else:
+                machines = dict(self._hints.machines) if spread and spread.reads_text else {}
+                elements = self._mapped(elements, operations, numbers, machines)
+        return elements
+
+    def _on_device(
+        self, elements: beam.PCollection, operations: list[Lowered], numbers: list[int], device: Device
+    ) -> beam.PCollection:
+        """Apply maps that hold a model. Only they ask for a GPU, so the rest of the pass runs on cheaper machines."""
+        for number in numbers:
+            do = beam.ParDo(_OncePerMachine(self._job, self._recipe, number))
+            if device.kind == "cuda" and self._hints.asks_for_gpus:
+                do = do.with_resource_hints(accelerator=f"type:{device.gpu_type};count:1;install-nvidia-driver")
+            elements = elements | operations[number].name >> do
         return elements
 
     def _mapped(
-        self, elements: beam.PCollection, operations: list[Lowered], numbers: list[int], hints: MemoryHints
+        self, elements: beam.PCollection, operations: list[Lowered], numbers: list[int], hints: Mapping[str, Machine]
     ) -> beam.PCollection:
         """Apply consecutive maps. Each hint gets a copy of them, which is hinted as a whole so that it stays fused."""
         if not hints:
@@ -144,6 +167,34 @@ class _Map(_OnWorker, beam.DoFn):
 
     def infer_output_type(self, input_type: Any) -> Any:
         return Any
+
+
+class _OncePerMachine(beam.DoFn):
+    """Has one process on each machine run a map for all of them, so that the machine loads the map's model once."""
+
+    def __init__(self, job: Job, recipe: Recipe, number: int) -> None:
+        self._arguments, self._tag = (job, recipe, number), f"beam-tok-{uuid.uuid4().hex}"
+
+    def setup(self) -> None:
+        self._shared = MultiProcessShared(functools.partial(_SharedMap, *self._arguments), self._tag)
+        self._map = self._shared.acquire()
+
+    def process(self, element: Any) -> Iterator[Any]:
+        yield from self._map.apply(element)
+
+    def teardown(self) -> None:
+        self._shared.release(self._map)
+
+    def infer_output_type(self, input_type: Any) -> Any:
+        return Any
+
+
+class _SharedMap:
+    def __init__(self, job: Job, recipe: Recipe, number: int) -> None:
+        self._operation = cast(Map, _lowered(Worker(job), recipe)[number])
+
+    def apply(self, element: Any) -> list[Any]:
+        return list(self._operation.function(element))
 
 
 class _Combine(_OnWorker, beam.CombineFn):

@@ -2,7 +2,8 @@
 
 Beam's FnApiRunner runs the graph with one worker inside the launcher, so it starts no server. (The DirectRunner proper
 would first download Prism.) That worker does the groupings, and hands the elements of each stage (`stages.py`) to a
-pool of threads or processes (`pool.py`).
+pool of threads or processes (`pool.py`). A stage that runs a model has a pool of its own, with a process for each
+device, and works while the other pool reads.
 """
 
 import contextlib
@@ -20,7 +21,9 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 from apache_beam.runners.runner import PipelineResult
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_tok.corpus.operations import Gather, Group, Lowered, Map
+from beam_tok.cores import usable_cores
+from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Spread
+from beam_tok.curation.device_step import device_environments
 from beam_tok.pipeline.job import Job, Local
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.sizing import choose_workers, prefers_processes
@@ -40,6 +43,7 @@ _TASKS_FOR_A_WORKER = 2  # one at work and one in the queue, so that no worker w
 @dataclass
 class _Run:
     pool: Pool
+    device_pools: dict[int, Pool]  # by the number of their pass
     warnings_given: set[str] = field(default_factory=set)
     # It is set by the pipeline's end or the first error, and cancelled by Ctrl-C.
     outcome: Future[PipelineResult] = field(default_factory=Future)
@@ -58,7 +62,8 @@ def run_locally(
 ) -> PipelineResult:
     """Run a job's passes. `forked` is a pool that was started early, which is used if the job needs processes."""
     plan, direct = job.read_plan(), options.view_as(DirectOptions)
-    chosen = choose_workers(plan, local_workers(options, workers))
+    asked = local_workers(options, workers)
+    chosen = choose_workers(plan, asked)
     for warning in chosen.warnings:
         logger.warning(warning)
     mode = direct.direct_running_mode
@@ -68,15 +73,18 @@ def run_locally(
     job.clear_exchanges()  # a launch that was stopped may have left some
     key, pipeline = uuid.uuid4().hex, beam.Pipeline("FnApiRunner", options)
     processes = _processes_for(plan, chosen.number, mode, forked)
-    with processes or Threads(chosen.number) as pool:
-        elements = pipeline | "Start" >> beam.Impulse()
+    with processes or Threads(chosen.number) as pool, contextlib.ExitStack() as stack:
+        elements, device_pools = pipeline | "Start" >> beam.Impulse(), {}
         for number, (name, operations) in enumerate(lowered_passes(Worker(job))):
             elements = elements | name >> _Pass(key, number, operations)
+            for device in filter(None, (each.device for each in operations if isinstance(each, Spread))):
+                with_all_cores = replace(job, local=Local(asked or usable_cores()))
+                device_pools[number] = stack.enter_context(_device_pool(with_all_cores, plan, device, mode))
         if isinstance(pool, Threads):
             pool.share(StageRunner(job, pool.closed))
         elif processes:
             processes.begin(chosen.number, StageRunner.in_process, job)
-        result = _run(pipeline, key, _Run(pool))
+        result = _run(pipeline, key, _Run(pool, device_pools))
         if processes:
             processes.finish()
         return result
@@ -88,8 +96,7 @@ def _processes_for(plan: Plan, workers: int, mode: str, forked: Processes | None
     is_wanted = mode == "multi_processing" or (
         mode == "in_memory" and prefers_processes(plan, workers, forks=fitting is not None)
     )
-    # A step that is defined in the user's script or notebook exists only in this process.
-    is_wanted = is_wanted and not any(step.title.startswith("__main__") for step in plan.all_steps)
+    is_wanted = is_wanted and not _is_tied_to_launcher(plan)
     if forked and not (is_wanted and fitting):
         forked.close()
     if not is_wanted:
@@ -100,6 +107,27 @@ def _processes_for(plan: Plan, workers: int, mode: str, forked: Processes | None
     except OSError as error:
         logger.warning(f"The workers are threads, which is slower, because processes can't be started: {error}.")
         return None
+
+
+def _is_tied_to_launcher(plan: Plan) -> bool:
+    """Tell whether a step is defined in the user's script or notebook, and so exists only in this process."""
+    return any(step.title.startswith("__main__") for step in plan.all_steps)
+
+
+@contextlib.contextmanager
+def _device_pool(job: Job, plan: Plan, device: Device, mode: str) -> Iterator[Pool]:
+    """Yield a pool with a process for each GPU, or one for the CPU. Without processes, one thread has all devices."""
+    processes, environments = None, device_environments(device.kind)
+    if mode != "multi_threading" and not _is_tied_to_launcher(plan):
+        with contextlib.suppress(OSError):
+            processes = Processes(len(environments))
+    with processes or Threads(1) as pool:
+        if isinstance(pool, Threads):
+            pool.share(StageRunner(job, pool.closed))
+        elif processes:
+            processes.begin(processes.size, StageRunner.in_process, job)
+            processes.set_environments(environments)
+        yield pool
 
 
 def _run(pipeline: beam.Pipeline, key: str, run: _Run) -> PipelineResult:
@@ -132,11 +160,12 @@ class _Pass(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         operations, start = self._operations, 0
         prepare: Callable[[Any], Any] | None = None
+        on_device = False
         for is_stage, run in itertools.groupby(operations, lambda operation: isinstance(operation, Map)):
             own = list(run)
             stop = start + len(own)
             if is_stage:
-                do = beam.ParDo(_HandToPool(self._run_key, Stage(self._number, start, stop), prepare))
+                do = beam.ParDo(_HandToPool(self._run_key, Stage(self._number, start, stop), prepare, on_device))
                 is_grouped = stop < len(operations) and isinstance(operations[stop], Group)
                 name = "+".join(operation.name for operation in own)
                 elements = elements | name >> do.with_output_types(tuple[int, bytes] if is_grouped else Any)
@@ -146,7 +175,7 @@ class _Pass(beam.PTransform):
                 elements, prepare = elements | own[-1].name >> GatherAll(), list
             else:
                 prepare = None
-            start = stop
+            start, on_device = stop, isinstance(own[-1], Spread) and own[-1].device is not None
         return elements
 
 
@@ -161,32 +190,35 @@ class _HandToPool(beam.DoFn):
     `prepare` reads the iterable in a grouping's element, which may not be readable outside Beam's worker.
     """
 
-    def __init__(self, run_key: str, stage: Stage, prepare: Callable[[Any], Any] | None) -> None:
-        self._run_key, self._stage, self._prepare = run_key, stage, prepare
+    def __init__(self, run_key: str, stage: Stage, prepare: Callable[[Any], Any] | None, on_device: bool) -> None:
+        self._run_key, self._stage, self._prepare, self._on_device = run_key, stage, prepare, on_device
 
     def start_bundle(self) -> None:
         self._run = _RUNS[self._run_key]
+        self._pool = self._run.device_pools[self._stage.pass_number] if self._on_device else self._run.pool
         self._pending: set[Future[Result]] = set()
 
     def process(self, element: Any) -> Iterator[Any]:
         if self._run.outcome.done():
             return
         with self._reporting_error():
-            pool, element = self._run.pool, self._prepare(element) if self._prepare else element
-            self._pending.add(pool.submit(StageRunner.process, self._stage, element))
-            yield from self._collect(until=_TASKS_FOR_A_WORKER * pool.size - 1)
+            element = self._prepare(element) if self._prepare else element
+            self._pending.add(self._pool.submit(StageRunner.process, self._stage, element))
+            yield from self._collect(until=_TASKS_FOR_A_WORKER * self._pool.size - 1)
 
     def finish_bundle(self) -> Iterator[Any]:
         if self._run.outcome.done():
             return
         with self._reporting_error():
-            self._pending.update(self._run.pool.submit_to_each(StageRunner.flush, self._stage))
+            self._pending.update(self._pool.submit_to_each(StageRunner.flush, self._stage))
             yield from map(GlobalWindows.windowed_value, self._collect(until=0))
+            if self._on_device:  # the runner gives a stage one bundle, and the next pass may need the memory
+                self._pool.close()
 
     def _collect(self, until: int) -> Iterator[Any]:
         """Yield the elements of finished tasks, until no more than this many tasks are pending."""
         while len(self._pending) > until:
-            for future in self._run.pool.wait(self._pending):
+            for future in self._pool.wait(self._pending):
                 self._pending.remove(future)
                 result = future.result()
                 log_once(result.logged, self._run.warnings_given)

@@ -14,7 +14,7 @@ import threading
 import time
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
@@ -191,6 +191,11 @@ class Processes(Pool):
             self._submit(_stay_idle)
         self.size = size
         self.wait_for_all(self._submit_to_each(_begin, dict(os.environ), sys.path, make_state, *arguments))
+
+    def set_environments(self, variables: Sequence[Mapping[str, str]]) -> None:
+        """Give each process environment variables of its own. There must be as many sets as there are processes."""
+        turns = enumerate(variables, 1)
+        self.wait_for_all([self._submit(_take_turn, turn, self.size, _set_environment, own) for turn, own in turns])
 
     def finish(self) -> None:
         """Let the processes flush their output and run their exit handlers, which a user's step may rely on."""
@@ -371,6 +376,10 @@ def _begin(
     os.environ.update(environment)
     sys.path[:] = path
     context.state = make_state(*arguments)
+
+
+def _set_environment(context: _Context, variables: Mapping[str, str]) -> None:
+    os.environ.update(variables)
 
 
 def _finish(context: _Context) -> None:

@@ -57,6 +57,9 @@ class _Watcher:
     def _deciding(self, number: int, round: int) -> Progress:
         _, operations, name = self._passes[number]
         assert name is not None
+        if name in self._plan.device_steps:
+            done = len(self._worker.chain.outcomes(name).own.names())
+            return Progress(self._plan.device_steps[name].activity, min(done / self._plan.blocks, 0.99))
         step = self._plan.deciding[name]
         rounds = sum(isinstance(operation, Shuffle | Reduce) for operation in operations)
         if round and rounds > 1:

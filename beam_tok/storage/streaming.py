@@ -1,11 +1,15 @@
-"""Writing a file atomically when it is too large to hold in memory."""
+"""Reading a file, and writing one atomically, when it is too large to hold in memory."""
 
 import contextlib
+import functools
+import hashlib
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from beam_tok.storage.files import PendingLocalFile, Storage, temporary_in
+from beam_tok.errors import InputError
+from beam_tok.storage.files import PIECE, PendingLocalFile, Storage, temporary_in
 from beam_tok.storage.filesystems import filesystem_for
 from beam_tok.storage.remote import StoreError, describe_error, retrying
 from beam_tok.storage.secrets import reveal
@@ -14,6 +18,33 @@ from beam_tok.storage.urls import is_local, protocol_of
 BUFFER = 32 << 20
 _LEAST_CHUNK, _MOST_CHUNKS = 5 << 20, 9000  # S3 takes an upload in at most 10,000 chunks of at least 5 MiB
 _HIDDEN_UNTIL_CLOSED = ("s3", "gs")
+
+
+@dataclass(frozen=True)
+class StreamedFile:
+    """A file that is read piece by piece. A failure is an `InputError` that names it."""
+
+    storage: Storage
+    url: str
+    size: int
+
+    def pieces(self) -> Iterator[bytes]:
+        try:
+            with self.storage.open(self.url, self.size, expected=(0, self.size)) as stream:
+                yield from iter(lambda: stream.read(PIECE), b"")
+        except OSError as error:
+            raise InputError(f"Can't read {self.url}: {error.strerror or error}. Check your access to it.") from None
+
+    def read(self) -> bytes:
+        return b"".join(self.pieces())
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the content, in hex."""
+        digest = hashlib.sha256()
+        for piece in self.pieces():
+            digest.update(piece)
+        return digest.hexdigest()
 
 
 class PendingFile(Protocol):

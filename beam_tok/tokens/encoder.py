@@ -32,13 +32,13 @@ def stored_reference(folder: Folder, info: TokenizerInfo) -> Reference:
 
 
 def check_versions(wanted: dict[str, str]) -> None:
-    """Raise an error if this worker has another version of a tokenizer library than the launcher."""
+    """Raise an error if this worker has another version of a library than the launcher."""
     for library, launchers in wanted.items():
         try:
             own = version(library)
         except PackageNotFoundError:
             own = "none"
-        if own != launchers:
+        if own.partition("+")[0] != launchers.partition("+")[0]:  # the rest names a build, as in 2.9.0+cpu
             raise RunError(
                 f"A worker has {library} {own}, but the run was launched with {launchers}. "
                 "Install the same version on both, so that all shards are made alike."

@@ -1,6 +1,7 @@
 """Fetching a tokenizer's files: from a folder, a file, a URL or the Hub."""
 
 import codecs
+import functools
 import json
 import os
 import re
@@ -40,7 +41,8 @@ _FAMILY_OF_TYPE = {
     **dict.fromkeys(("olmo", "olmo2", "olmoe", "mpt", "mamba", "stablelm"), "gptneox"),
     "cohere2": "cohere",
 }
-_HUB_NAME = re.compile(r"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
+_EXAMPLES = {"tokenizer": "openai-community/gpt2", "model": "HuggingFaceFW/fineweb-edu-classifier"}
+HUB_NAME = re.compile(r"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
 
 
 @dataclass(frozen=True)
@@ -110,11 +112,9 @@ def fetch_tokenizer(config: TokenizerConfig, storage: Storage) -> TokenizerFiles
             return _from_folder(given, url, config, storage)
     except OSError as error:
         raise ConfigError(f"Can't read the tokenizer {given}: {error}. Check your access to it.") from error
-    if not is_file_name and (match := _HUB_NAME.fullmatch(given)):
-        token = reveal(storage.options.get("hf", {}).get("token"))
-        return _from_folder(
-            given, _download(match["name"], config.revision or match["revision"], token), config, storage
-        )
+    if not is_file_name and (match := HUB_NAME.fullmatch(given)):
+        folder = _download(match["name"], config.revision or match["revision"], storage)
+        return _from_folder(given, folder, config, storage)
     training = (
         " To make one, add `train: {vocab_size: 32000}` under tokenizer, or run "
         "`beam-tok train-tokenizer --input DATA --to FILE.model`."
@@ -192,35 +192,43 @@ def _from_folder(given: str, folder: str, config: TokenizerConfig, storage: Stor
     )
 
 
-def _download(name: str, revision: str | None, token: str | None) -> str:
+def _download(name: str, revision: str | None, storage: Storage) -> str:
+    fetch = functools.partial(download_model_files, name, revision, storage, what="tokenizer")
+    folder = fetch([JSON_FILE, *_BESIDE, f"{TEMPLATES_FOLDER}/*.jinja"])
+    others = ["*.model", _BPE_VOCABULARY, _MERGES, _WORD_PIECES]
+    return folder if os.path.exists(os.path.join(folder, JSON_FILE)) else fetch(others)
+
+
+def download_model_files(name: str, revision: str | None, storage: Storage, patterns: list[str], *, what: str) -> str:
+    """Download a model's matching files to the Hub's cache on this machine. Return their folder, named for the commit.
+
+    `what` says in errors what the files are for.
+    """
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    def fetch(*patterns: str) -> str:
-        def download() -> str:
-            return str(snapshot_download(name, revision=revision, token=token, allow_patterns=[*patterns]))
+    token = reveal(storage.options.get("hf", {}).get("token"))
 
-        with disable_progress_bars():
-            return waiting_out_limits(download)
+    def download() -> str:
+        return str(snapshot_download(name, revision=revision, token=token, allow_patterns=patterns))
 
     try:
-        folder = fetch(JSON_FILE, *_BESIDE, f"{TEMPLATES_FOLDER}/*.jinja")
-        others = ("*.model", _BPE_VOCABULARY, _MERGES, _WORD_PIECES)
-        return absolute(folder if os.path.exists(os.path.join(folder, JSON_FILE)) else fetch(*others))
+        with disable_progress_bars():
+            return absolute(waiting_out_limits(download))
     except RateLimitError:
         raise
     except errors.GatedRepoError:
-        raise ConfigError(f"The tokenizer {name} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
+        raise ConfigError(f"The {what} {name} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
-        raise ConfigError(f'The tokenizer {name} has no revision "{revision}". Check it on the Hub.') from None
+        raise ConfigError(f'The {what} {name} has no revision "{revision}". Check it on the Hub.') from None
     except Exception as error:
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
             raise ConfigError(
-                f'The tokenizer "{name}" is no local path, and the Hub has no such model that you may read. '
-                "Check the name, such as openai-community/gpt2; for a private model, set HF_TOKEN."
+                f'The {what} "{name}" is no local path, and the Hub has no such model that you may read. '
+                f"Check the name, such as {_EXAMPLES[what]}; for a private model, set HF_TOKEN."
             ) from None
         raise RunError(
-            f"Can't fetch the tokenizer {name} from the Hub ({type(error).__name__}). "
+            f"Can't fetch the {what} {name} from the Hub ({type(error).__name__}). "
             "Check the name and the network, or give a local folder."
         ) from error

@@ -12,8 +12,9 @@ from beam_tok.block import PARTS, PLACE, UNMEASURED, Block, Unit
 from beam_tok.config import NormalizeConfig, SourceConfig
 from beam_tok.config.declarations import Affects, Compared, Declaration, values_where
 from beam_tok.corpus.step import CorpusStep
-from beam_tok.curation.columns import utf8_of
+from beam_tok.curation.columns import digest_of_texts
 from beam_tok.curation.steps.normalize import Normalize
+from beam_tok.errors import counted
 from beam_tok.output.folder import CACHE, Folder
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.pipeline.plan.model import WORK_VERSION, Plan, fingerprint
@@ -42,10 +43,10 @@ def checkpoints(plan: Plan, source: str, *, has_last_pass: bool = True) -> list[
     """
     found, due = list[int](), 0
     for position, each in enumerate(plan.listed(source).values()):
-        if each.name in plan.deciding and due:
+        if plan.has_pass(each.name) and due:
             found, due = [*found, due], 0
         is_cheap = not each.step.rewrites if isinstance(each.step, CorpusStep) else each.step == _NO_NORMALIZING
-        due = due if is_cheap else position + 1
+        due = due if is_cheap or each.name in plan.device_steps else position + 1  # its outcomes are stored apart
     return [*found, *([due] if due else [])] if plan.config.cache else found if has_last_pass else []
 
 
@@ -110,12 +111,15 @@ def ids_folder(plan: Plan, source: str, tokenizer: TokenizerInfo) -> str:
 
 def ids_name(folder: str, block: Block, source: SourceConfig) -> str:
     """Return the key of a block's ids. It is a digest of the texts, so it is right whatever any step did to them."""
-    utf8, offsets = utf8_of(block.array(PARTS if source.has_parts else "text").cast("large_string"))
-    digest = xxhash.xxh3_128((offsets - offsets[0]).data)
-    digest.update(utf8[offsets[0] : offsets[-1]].data)
-    if source.fim:
-        digest.update(block.values(PLACE).tobytes())
-    return f"{folder}/{block.made_from}-{digest.hexdigest()}.entry"
+    texts = block.array(PARTS if source.has_parts else "text").cast("large_string")
+    digest = digest_of_texts(texts, block.values(PLACE).tobytes() if source.fim else b"")
+    return f"{folder}/{block.made_from}-{digest}.entry"
+
+
+def outcomes_folder(plan: Plan, name: str) -> str:
+    """Return where a device step's outcomes are stored. No other step or setting makes a difference to it."""
+    source, label = plan.place_of(name)
+    return f"outcomes/{source.step_keys[label]}"
 
 
 def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
@@ -125,6 +129,14 @@ def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
     own: dict[str, set[str]] = {name: set() for name in plan.sources}
     for unit in units:
         own[unit.source].add(unit_mark(plan, unit))
+    judged: set[str] = set()
+    for step, sources, name in plan.step_list:
+        if name in plan.device_steps and (blocks := len(cache.sizes(outcomes_folder(plan, name)))):
+            judged.update(sources)
+            logger.info(
+                f"The cache {plan.config.cache} has the results of {step.title} for {counted(blocks, 'block')}. "
+                "They are reused where a block has the same texts."
+            )
     for name, fingerprints in own.items():
         positions = checkpoints(plan, name)
         folders = {"curated text": text_folder(plan, name, positions[0])} if positions else {}
@@ -140,5 +152,5 @@ def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
                 f'Source "{name}" has {held} of its {len(fingerprints):,} unit(s) in the cache {plan.config.cache}. '
                 "It reuses those whose input is unchanged."
             )
-        elif folders:
+        elif folders and name not in judged:
             logger.info(f'Source "{name}" has nothing yet in the cache {plan.config.cache}.')

@@ -159,7 +159,11 @@ def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, 
         )
     found = [*changed_config(old.config, new.config), *differences(before, after)]
     phrases += [str(each) for each in found if not _is_allowed(each, old, new, appending=appending)]
-    return phrases or list(dict.fromkeys(_changed_dependencies(old, new)))
+    if phrases or not (phrases := list(dict.fromkeys(_changed_dependencies(old, new)))):
+        return phrases
+    # A step's setting that only leads to files, such as a model's revision, tells how to get the old ones.
+    before, after = (_settings(plan.config, old.sources, _is_compared_as_steps) for plan in (old, new))
+    return phrases + [str(each) for each in differences(before, after) if each.key.endswith(".revision")]
 
 
 def _is_allowed(change: Difference, old: Plan, new: Plan, *, appending: bool) -> bool:

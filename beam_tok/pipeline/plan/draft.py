@@ -57,10 +57,13 @@ _MARGIN = 1.1  # sizes are overestimated, since a unit just over its block size 
 
 
 @one_commit_each()
-def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokenizer: bool = True) -> Draft:
+def draft_plan(
+    config: Config, *, record_groups: int | None = None, needs_tokenizer: bool = True, has_gpus: bool | None = None
+) -> Draft:
     """List and sample the input, load the tokenizer, prepare the steps, and return the plan that follows from them.
 
     `record_groups` is given for a user's own pipeline, which then feeds each source without a path, in that many units.
+    `has_gpus` says whether the workers can get GPUs, if that is not up to this machine.
     """
     config, access, stored = settle_config(config, record_groups)
     code = filter_code(config)
@@ -86,7 +89,8 @@ def draft_plan(config: Config, *, record_groups: int | None = None, needs_tokeni
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
     columns = plan_columns(config, seen)
     watch = watch_beside(config, access, (each.files for each in found.values()))
-    step_files = StepFiles(config, access, watch)
+    step_files = StepFiles(config, access, watch, has_gpus=has_gpus)
+    config = step_files.config
     units: list[Unit] = []
     sources = {}
     for source in config.sources:

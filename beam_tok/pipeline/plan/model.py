@@ -17,6 +17,7 @@ from beam_tok.config.credentials import Access
 from beam_tok.corpus.shuffle import Regroup
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.corpus.training import TrainTokenizer
+from beam_tok.curation.device_step import DeviceStep
 from beam_tok.curation.step import Step
 from beam_tok.output.manifest import Stored, TokenizerInfo
 from beam_tok.pipeline.steps import Listed, deciding_steps, list_steps, of_source
@@ -25,6 +26,7 @@ from beam_tok.sources.fields import Column
 from beam_tok.sources.formats.registry import FORMATS, has_lines
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.selection import COMPRESSION_RATIO, PassedOver
+from beam_tok.storage.streaming import StreamedFile
 from beam_tok.tokens.chat.files import Chat
 from beam_tok.tokens.files import TokenizerFiles
 
@@ -135,6 +137,24 @@ class Plan(Stored):
         """The corpus steps that need a pass, by their names in the list."""
         return deciding_steps(self.step_list)
 
+    @cached_property
+    def device_steps(self) -> dict[str, DeviceStep]:
+        """The device steps that some source's documents pass, by their names in the list."""
+        own = (each for source in self.sources for each in self.listed(source).values())
+        return {each.name: each.step for each in own if isinstance(each.step, DeviceStep)}
+
+    def has_pass(self, name: str) -> bool:
+        """Whether the step with this name in the list gets a pass of its own.
+
+        A device step doesn't in a user's pipeline, whose own steps may change the texts before they reach it.
+        """
+        return name in self.deciding or (name in self.device_steps and not self.is_users_pipeline)
+
+    def place_of(self, name: str) -> tuple[SourcePlan, str]:
+        """Return a source whose documents pass the step with this name in the list, and the step's label there."""
+        places = ((source, label, each) for source in self.sources for label, each in self.listed(source).items())
+        return next((self.sources[source], label) for source, label, each in places if each.name == name)
+
     @property
     def append_obstacles(self) -> list[str]:
         """The titles of the steps that prevent an append, since new files would change their earlier decisions."""
@@ -231,7 +251,7 @@ class Draft:
     tokenizer_files: TokenizerFiles | None
     access: Access
     also_reads: tuple[str, ...] = ()  # the files that steps name
-    step_files: dict[str, bytes] = field(default_factory=dict)  # by their stored names
+    step_files: dict[str, bytes | StreamedFile] = field(default_factory=dict)  # by their stored names
 
 
 DEFAULT_BLOCK_SIZE = 32 * 10**6

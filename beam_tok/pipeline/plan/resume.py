@@ -91,7 +91,7 @@ def _with_old_plan(draft: Draft, old: Plan, folder: Folder, *, append: bool) -> 
     except OutputMismatchError as error:
         if before := workspace.unfinished_append():
             return _after_abandoning(draft, old, before.plan, workspace, append=append)
-        if is_finished or folder.sizes(workspace.path("receipts")):
+        if is_finished or folder.sizes(workspace.path("receipts")) or workspace.outcomes.names():
             raise
         if not _has_ended(old, workspace):
             raise OutputMismatchError(f"Another run has begun there, and may still be going. {error}") from None

@@ -1,11 +1,13 @@
 """Preparing the document steps at launch: their files, what a resume compares, and which sources hold web pages."""
 
+import fnmatch
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -14,14 +16,16 @@ from beam_tok.config import Config, SourceConfig
 from beam_tok.config.credentials import Access
 from beam_tok.config.declarations import Affects, keys_affecting
 from beam_tok.curation.dependencies import FILE_OF, Watch, library_versions
+from beam_tok.curation.device_step import DeviceStep
 from beam_tok.curation.run_step import Link, run_chain
-from beam_tok.curation.step import Step
+from beam_tok.curation.step import Listing, Step
 from beam_tok.curation.steps.extract import Extract, extraction_for
 from beam_tok.curation.user_code import Custom, code_digest
 from beam_tok.errors import ConfigError, InputError, listed, missing_extra
 from beam_tok.output.folder import digest_of
 from beam_tok.pipeline.plan.model import DEFAULT_BLOCK_SIZE, LARGEST_DEFAULT_BLOCK_SIZE
-from beam_tok.pipeline.steps import curation_steps
+from beam_tok.pipeline.plan.workspace import FOR_THE_RUN
+from beam_tok.pipeline.steps import curation_steps, steps_named
 from beam_tok.sources.conversations import reader_class
 from beam_tok.sources.fields import text_fields
 from beam_tok.sources.formats.base import BadRecord
@@ -32,12 +36,15 @@ from beam_tok.sources.reader import Reader
 from beam_tok.sources.sampling import FileSample, sample_files
 from beam_tok.sources.selection import formats_in
 from beam_tok.sources.streams import as_utf8, open_stored
-from beam_tok.storage import absolute
+from beam_tok.storage import absolute, is_local, join
 from beam_tok.storage.secrets import redact_urls
+from beam_tok.storage.streaming import StreamedFile
 from beam_tok.storage.urls import base_name
+from beam_tok.tokens.files import HUB_NAME, download_model_files
 
 logger = logging.getLogger(__name__)
 
+C = TypeVar("C", Config, SourceConfig)
 
 _HTML_LIBRARIES = ("w3lib", "frostwork", "resiliparse")  # w3lib decodes with frostwork
 _LIBRARIES = {"warc": ("fastwarc", "zlib-ng", *_HTML_LIBRARIES), "wet": ("fastwarc",), "html": _HTML_LIBRARIES}
@@ -115,7 +122,30 @@ class _Launch:
     access: Access
     watch: Watch
     step: str
+    has_gpus: bool | None = None
+    listed: dict[str, StreamedFile] = field(default_factory=dict)  # by URL; steps share it, so a file is hashed once
     named: list[str] = field(default_factory=list)
+
+    def folder(self, path: str, revision: str | None, patterns: Sequence[str]) -> Listing:
+        url, storage, commit = absolute(path), self.access.storage, None
+        self.named += [] if path in self.named else [path]
+        is_folder = os.path.isdir(url) if is_local(url) else not url.startswith("hf://")
+        if not is_folder:
+            if os.path.exists(url) or not (match := HUB_NAME.fullmatch(path.removeprefix("hf://"))):
+                raise ConfigError(
+                    f"The step {self.step} names {path}, but there is no such folder. "
+                    "Give a folder, relative to the working folder, or a model's name on the Hub."
+                )
+            url = download_model_files(match["name"], revision or match["revision"], storage, [*patterns], what="model")
+            commit = base_name(url)
+        try:
+            entries = {entry.path.removeprefix(join(url, "")): entry for entry in storage.find(url)}
+        except OSError as error:
+            raise InputError(f"The step {self.step} can't list {path}: {error}. Check your access to it.") from None
+        names = {name for pattern in patterns for name in fnmatch.filter(entries, pattern) if "/" not in name}
+        files = {name: StreamedFile(storage, entries[name].path, entries[name].size or 0) for name in sorted(names)}
+        self.watch.seen.update(file.url for file in files.values())
+        return Listing({name: self.listed.setdefault(file.url, file) for name, file in files.items()}, commit)
 
     def read(self, path: str, *, unpack: bool = True) -> bytes:
         url, storage = absolute(path), self.access.storage
@@ -167,22 +197,47 @@ class _Packed(NamedTuple):
 
 
 class StepFiles:
-    """Collects the files that steps need on the workers. Each distinct step is asked once, for all sources."""
+    """Settles the steps' settings, and collects the files that they need on the workers.
 
-    def __init__(self, config: Config, access: Access, watch: Watch) -> None:
-        self._config, self._access, self._watch = config, access, watch
+    Each distinct step is asked once, for all sources. `config` is the given one with those settings added.
+    """
+
+    def __init__(self, config: Config, access: Access, watch: Watch, *, has_gpus: bool | None = None) -> None:
+        self._access, self._watch, self._has_gpus = access, watch, has_gpus
+        self._listed: dict[str, StreamedFile] = {}
+        self._settled: dict[str, dict[str, Any]] = {}
         self._packed: dict[str, _Packed] = {}
-        self.contents: dict[str, bytes] = {}  # by their stored names, each of which starts with its digest
+        self.contents: dict[str, bytes | StreamedFile] = {}  # by their stored names, each of which has its digest
+        self.config = config
+        if any(source.curate is None for source in config.sources):
+            self.config = self._with_settled_steps(config)
+        self.config = self.config.model_copy(update={"sources": tuple(map(self._with_settled_steps, config.sources))})
+
+    def _with_settled_steps(self, holder: C) -> C:
+        """Return the config or a source with the values that its steps choose for the settings that were left open."""
+
+        def settled(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+            for step in steps_named(name, settings):
+                if step.identity not in self._settled:
+                    self._settled[step.identity] = step.settled(self._launch(step))
+                settings = settings | self._settled[step.identity]
+            return settings
+
+        curate = tuple({name: settled(name, own) for name, own in entry.items()} for entry in holder.curate or ())
+        return holder.model_copy(update={"curate": curate}) if curate else holder
+
+    def _launch(self, step: Step) -> _Launch:
+        return _Launch(self.config, self._access, self._watch, step.title, self._has_gpus, self._listed)
 
     def files_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
         """Return, for each step that has files, the stored name of each file."""
-        steps = curation_steps(self._config, source)
+        steps = curation_steps(self.config, source)
         return {label: files for label, step in steps.items() if (files := self._pack(step).files)}
 
     def dependencies_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
         """Return, for each step, all that decides its results beside its settings."""
         by_step = {}
-        for label, step in curation_steps(self._config, source).items():
+        for label, step in curation_steps(self.config, source).items():
             files, named = self._pack(step)
             facts = {f"the version of the step {label}": str(step.version)}
             if files:
@@ -193,9 +248,11 @@ class StepFiles:
 
     def _pack(self, step: Step) -> _Packed:
         if step.identity not in self._packed:
-            launch, files = _Launch(self._config, self._access, self._watch, step.title), {}
+            launch, files = self._launch(step), {}
+            place = FOR_THE_RUN if isinstance(step, DeviceStep) else ""  # a finished output has its outcomes
             for name, content in step.pack_files(launch).items():
-                files[name] = f"{digest_of(content)}/{_safe_file_name(base_name(name))}"
+                digest = content.digest if isinstance(content, StreamedFile) else digest_of(content)
+                files[name] = f"{place}{digest}/{_safe_file_name(base_name(name))}"
                 self.contents[files[name]] = content
             self._packed[step.identity] = _Packed(files, launch.named)
         return self._packed[step.identity]

@@ -23,14 +23,17 @@ from beam_tok.sources.records import measured
 from beam_tok.storage import Storage, is_local
 from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Store, from_checked_json, lost
+from beam_tok.storage.streaming import StreamedFile
 
 REGROUPED = "regrouped"  # a bucket's receipt has this in `made_from`, where a block's has its unit's fingerprint
+FOR_THE_RUN = "scratch/"  # starts the stored name of a step's file that is removed when the run is finished
 _UNITS_IN_PAGE = 10_000
 # The names at the top of a run's folder. Those of older releases are included, so that --overwrite removes them.
 _FOLDERS = (
     "scratch",
     "sketches",
     "decisions",
+    "outcomes",
     "copies",
     "failed",
     "files",
@@ -92,9 +95,9 @@ def _failure_name(input_file: str) -> str:
 
 
 def _has_digest(file: str, name: str) -> bool:
-    """Return whether a step's file is there, and has the digest that its stored name starts with."""
+    """Return whether a step's file is there, and has the digest that its stored name has."""
     with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
-        return name.startswith(f"{hashlib.file_digest(stream, 'sha256').hexdigest()}/")
+        return name.split("/")[-2] == hashlib.file_digest(stream, "sha256").hexdigest()
     return False
 
 
@@ -129,6 +132,11 @@ class Workspace:
     def decisions(self, plan: Plan) -> Store:
         """Return what the corpus steps decided. An append decides anew, and keeps its decisions apart."""
         return self.store.below("decisions").below(str(plan.units))
+
+    @property
+    def outcomes(self) -> Store:
+        """What the device steps gave for each block."""
+        return self.store.below("outcomes")
 
     def remove_other_decisions(self, plan: Plan) -> None:
         """Remove the decisions that were made for more or fewer units than the plan has."""
@@ -165,16 +173,27 @@ class Workspace:
         manifest = before and self.folder.read_if_present(MANIFEST)
         return None if before and manifest and digest_of(manifest) != before.manifest else before
 
-    def store_step_files(self, contents: Mapping[str, bytes]) -> None:
+    def _step_file_path(self, name: str) -> str:
+        place = FOR_THE_RUN if name.startswith(FOR_THE_RUN) else ""
+        return self.path(f"{place}files/{name.removeprefix(place)}")
+
+    def store_step_files(self, contents: Mapping[str, bytes | StreamedFile]) -> None:
         for name, content in contents.items():
-            self.folder.update(self.path(f"files/{name}"), content)
+            path = self._step_file_path(name)
+            if not isinstance(content, StreamedFile):
+                self.folder.update(path, content)
+            elif not (is_local(self.folder.url) and _has_digest(self.folder.url_of(path), name)):
+                self.folder.copy_in(path, content)
 
     def step_file(self, name: str, copies: Folder) -> str:
         """Return a local path to a step's file. If the output is remote, the file is fetched into `copies`."""
-        path = self.path(f"files/{name}")
+        path = self._step_file_path(name)
         local = self.folder.url_of(path) if is_local(self.folder.url) else copies.url_of(f"files/{name}")
         if not is_local(self.folder.url) and not _has_digest(local, name):
-            copies.write(f"files/{name}", self.folder.read_if_present(path) or b"")
+            with self.folder.explaining("look for", path):
+                entry = self.folder.storage.stat(self.folder.url_of(path))
+            if entry:
+                copies.copy_in(f"files/{name}", StreamedFile(self.folder.storage, entry.path, entry.size or 0))
         if not _has_digest(local, name):
             raise self.lost(path)
         return local

@@ -14,6 +14,7 @@ import beam_tok
 from beam_tok.block import EMPTY_TEXT, PARTS, ROW, Block, means_no_document
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.step import CorpusStep
+from beam_tok.curation.device_step import TRIAL_DOCUMENTS, DeviceStep
 from beam_tok.curation.run_step import Link, changed_rows, step_with_outcome
 from beam_tok.curation.step import Finding, Outcome, Step
 from beam_tok.curation.steps.where import SKIPPED
@@ -190,12 +191,15 @@ def preview_run(
     config: ConfigSource = None,
     *,
     to: str | os.PathLike[str] | None = None,
-    documents: int = DOCUMENTS,
+    documents: int | None = None,
     examples: int = 2,
     **flags: Any,
 ) -> Preview:
-    """Try the steps on up to `documents` of each source. With `to`, also write the findings there as a page."""
-    if type(documents) is not int or not 1 <= documents <= MOST_DOCUMENTS:
+    """Try the steps on up to `documents` of each source. With `to`, also write the findings there as a page.
+
+    The default is 2,000 documents, or 100 of a source whose steps run a neural model.
+    """
+    if documents is not None and (type(documents) is not int or not 1 <= documents <= MOST_DOCUMENTS):
         raise ConfigError(f"A preview can't draw {documents!r} documents. Give a number from 1 to {MOST_DOCUMENTS:,}.")
     if type(examples) is not int or not 0 <= examples <= MOST_EXAMPLES:
         raise ConfigError(f"A preview can't show {examples!r} examples. Give a number from 0 to {MOST_EXAMPLES}.")
@@ -222,9 +226,13 @@ def _input_places(draft: Draft) -> set[str]:
     return places_of([*draft.also_reads, *(file.path for found in draft.found.values() for file in found.files)])
 
 
-def _preview(draft: Draft, documents: int, examples: int) -> Preview:
+def _usual_documents(plan: Plan, source: str) -> int:
+    return TRIAL_DOCUMENTS if any(isinstance(step, DeviceStep) for step in plan.steps(source).values()) else DOCUMENTS
+
+
+def _preview(draft: Draft, documents: int | None, examples: int) -> Preview:
     plan = draft.plan
-    samples = {name: draw_sample(draft, name, documents) for name in plan.sources}
+    samples = {name: draw_sample(draft, name, documents or _usual_documents(plan, name)) for name in plan.sources}
     stages, left = _run_steps(draft, {name: sample.block for name, sample in samples.items()}, examples)
     languages = _by_language(draft, left)
     sources = [

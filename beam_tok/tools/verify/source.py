@@ -20,6 +20,7 @@ from beam_tok.block import Block, Tokens, Unit
 from beam_tok.config import TokenizerConfig
 from beam_tok.config.credentials import Access
 from beam_tok.corpus.step import CorpusStep
+from beam_tok.curation.device_step import DeviceStep
 from beam_tok.curation.user_code import UserStep
 from beam_tok.errors import BeamTokError, ConfigError
 from beam_tok.output.folder import PLAN, Folder
@@ -32,6 +33,7 @@ from beam_tok.tokens.documents import Encoders
 from beam_tok.tools.inspect.output import InspectedOutput, sources_in_turn
 from beam_tok.tools.verify.shard import IF_IT_STAYS, Problem, kept_names, value_hashes
 
+_STORING = CorpusStep | DeviceStep  # their results for each whole block are stored, and not made again
 _FEWEST_FILES = 8  # that a sample is spread over; each may cost the reading of a unit
 
 
@@ -176,8 +178,8 @@ class Comparison:
     def _steps_to_repeat(self, source: str) -> list[str]:
         """Return the labels of the steps that change a document. The others only take documents away.
 
-        A user's step may rely on the filters before it, and a corpus step's verdict on the documents that it saw. So
-        all steps up to such a one are repeated.
+        A user's step may rely on the filters before it, and what a step has stored on the documents that it saw. So all
+        steps up to such a one are repeated.
         """
         steps = {label: step for label, step in self._plan.steps(source).items() if step.curates}
         depends_on, labels = self._plan.sources[source].depends_on, list[str]()
@@ -188,7 +190,7 @@ class Comparison:
                     f"Restore it, to compare with the source. Or: {_WITHOUT}"
                 )
             if step.rewrites or step.adds:
-                needs_earlier_steps = step.runs_user_code or isinstance(step, CorpusStep)
+                needs_earlier_steps = step.runs_user_code or isinstance(step, _STORING)
                 labels = list(steps)[: position + 1] if needs_earlier_steps else [*labels, label]
         return labels
 
@@ -238,7 +240,7 @@ class Comparison:
         def awaited(block: Block) -> Block:
             return block.with_table(block.table.filter(checklist.awaits(labels_of(block.array("id"), source))))
 
-        needs_all = any(isinstance(self._plan.steps(block.key.source)[label], CorpusStep) for label in steps)
+        needs_all = any(isinstance(self._plan.steps(block.key.source)[label], _STORING) for label in steps)
         if len(some := awaited(block)):
             block = awaited(self._chain.run(block if needs_all else some, steps))
             labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
