@@ -1,20 +1,26 @@
-"""Exports, read by Megatron's and Levanter's own code."""
+"""Exports, read by the trainers' own code, with the manual's settings."""
 
 import itertools
 import json
 import os
+import pickle
 import re
 import subprocess
+import sys
+from collections import Counter
 
 import fsspec
+import numpy as np
 import pytest
+import yaml
 
 import beam_tok
 from beam_tok.output.ownership import checksum_of
-from tests.masks import masked_documents, run_masked
+from beam_tok.tokens.engines import load_reference
 from tests.services.environments import environment
 from tests.services.stores import s3_server
 from tests.support import ROOT, make_texts, run_job, tokenizer_folder, write_jsonl
+from tests.tokens.chat.support import assistant, user
 from tests.tools.export.readers import documents_by_folder, files_in
 
 MEGATRON = """
@@ -61,9 +67,9 @@ def start(flags):
         config = GPTDatasetConfig(
             random_seed=1, sequence_length=args.seq_length, blend=blend, blend_per_split=by_split, split=args.split,
             path_to_cache=cache, tokenizer=tokenizer, reset_position_ids=False, reset_attention_mask=False,
-            eod_mask_loss=False,
+            eod_mask_loss=False, full_validation=args.full_validation,
         )
-        sizes = [args.train_iters, args.eval_iters, args.eval_iters]
+        sizes = [args.train_iters, None if args.full_validation else args.eval_iters, args.eval_iters]
         datasets = BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()
         return [data and len(data[0]["tokens"]) for data in datasets]
 
@@ -93,32 +99,82 @@ def read(path):
 print(json.dumps({folder: read(f"{sys.argv[1]}/{folder}") for folder in sys.argv[2:]}))
 """
 
-LEVANTER_CHAT = """
+# What levanter.main.train_lm does with the data section of its config.
+LEVANTER_START = """
 import json, sys
-import numpy as np
+import draccus, jax, numpy as np
 from haliax import Axis
-from levanter.data.text.datasets import DatasetComponent, dataset_for_component
-from levanter.data.text.formats import ChatLmDatasetFormat
-from levanter.store.cache import TreeCache
+from levanter.data.text.datasets import LmDataConfig
+from levanter.schedule import BatchSchedule
 
-cache = TreeCache.load(sys.argv[1], dict.fromkeys(["input_ids", "assistant_masks"], np.zeros(0, np.int32)))
-component = DatasetComponent(format=ChatLmDatasetFormat())
-data = dataset_for_component(component, Axis("position", 256), cache, eos_id=None, block_cross_document_attention=True)
-data = data.as_sync_dataset()
-examples = data.get_batch(range(len(data)))
-print(json.dumps([id for each in examples for id in np.roll(each.tokens, -1)[np.array(each.loss_weight) > 0].tolist()]))
+def learned(data, count=None):
+    data = data.as_sync_dataset()
+    pairs = ((each.tokens.array, each.loss_weight.array) for each in data.get_batch(range(count or len(data))))
+    return [np.roll(tokens, -1)[np.array(weights) > 0].tolist() for tokens, weights in pairs]
+
+def start(given):
+    config, position = draccus.decode(LmDataConfig, given), Axis("position", 256)
+    try:
+        train = config.train_set(position, BatchSchedule(1), key=jax.random.PRNGKey(0))
+        return [learned(train, 40), *(learned(data) for data, _ in config.tagged_eval_sets(position))]
+    except ValueError as error:
+        return str(error)
+
+print(json.dumps([start(json.loads(given)) for given in sys.argv[1:]]))
 """
 
+# nanotron's TokenizedBytesFolderDataset passes these arguments on.
+NANOTRON = """
+import json, sys
+from datatrove.utils.dataset import DatatroveFolderDataset
 
-def consume(package, code, *arguments):
+data = DatatroveFolderDataset(
+    sys.argv[1], 31, "*.ds", recursive=False, token_size=int(sys.argv[2]), return_positions=True,
+    positions_from_eos_token_id=int(sys.argv[3]),
+)
+print(json.dumps([[data[n][key].tolist() for key in ("input_ids", "positions")] for n in range(len(data))]))
+"""
+
+MAXTEXT = """
+import json, sys
+from maxtext.input_pipeline._mmap_datasource import get_mmap_npy_dataset
+
+def samples(files, count):
+    data = get_mmap_npy_dataset(
+        files, False, 32, int(sys.argv[1]), 1, 0, 1, 0, 0, None, None, "train", lambda data, *_: data, num_samples=count
+    )
+    return [sample["text"].tolist() for sample in data][:count]
+
+print(json.dumps([samples(sys.argv[2], None), samples(sys.argv[3], None), samples(sys.argv[4], 50)]))
+"""
+
+MANUAL = (ROOT / "docs/exports.md").read_text()
+
+
+def snippets(heading, **paths):
+    """The blocks of code under a heading of the manual, with these paths in the place of OUT, TO and so on."""
+    section = MANUAL.partition(f"### {heading}\n")[2].partition("\n##")[0]
+    section = re.sub(rf"\b({'|'.join(paths)})\b", lambda name: str(paths[name[0]]), section)
+    return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
+
+
+def packages_of(*requirements):
+    return str(next(environment(*requirements, python="3.12").parents[1].glob("lib/*/site-packages")))
+
+
+def consume(package, code, *arguments, beside=""):
+    """Run code in the package's environment, and return what it prints. `beside` is a folder of more packages."""
     python = environment(package, python="3.12")
     env = os.environ | {
+        "PYTHONPATH": beside,
         "JAX_PLATFORMS": "cpu",
         "HF_HUB_OFFLINE": "1",
         "WANDB_MODE": "disabled",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    done = subprocess.run([python, "-c", code, *arguments], capture_output=True, text=True, env=env)
+    done = subprocess.run(
+        [python, "-c", code, *map(str, arguments)], capture_output=True, text=True, env=env, timeout=900
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -150,18 +206,22 @@ def test_megatron_reads_every_document_through_the_blends(mixed, tmp_path, token
     assert len(parts) > len(found)
 
 
-def test_the_manuals_flags_pass_megatrons_checks_and_give_samples(mixed, tmp_path):
-    whole = run_job(write_jsonl(tmp_path / "whole.jsonl", make_texts(2000)), tmp_path / "whole")
-    for name, output in (("with", mixed("gpt2")), ("without", whole)):
+def test_the_manuals_flags_give_megatron_samples_with_a_small_source(tmp_path):
+    sizes = {"web": 400, "small": 20}
+    sources = [
+        {"name": name, "path": write_jsonl(tmp_path / f"{name}.jsonl", make_texts(n, n))} for name, n in sizes.items()
+    ]
+    for name, settings in (("with", {"validation": {"fraction": 0.2}}), ("without", {})):
+        output = run_job(sources, tmp_path / f"out-{name}", **settings)
         beam_tok.export(output.path, format="megatron", to=tmp_path / name)
-    manual = (ROOT / "docs/exports.md").read_text()
-    both, train, held_out = re.findall(r"^\|.*`(--\S*data-args-path TO/[^`]*)`", manual, re.M)
+    assert (tmp_path / "with/validation/small").exists()
+    both, train, full = re.findall(r"^\|.*`(--\S*data-args-path TO/[^`]*)`", MANUAL, re.M)
     cases = [
         ("with", both, [32, 32, None]),
         ("with", train, [32, None, None]),
+        ("with", full, [32, 32, None]),
         ("without", f"{both} --eval-iters 0", [32, None, None]),
         ("without", train, [32, None, None]),
-        ("without", held_out, [32, 32, None]),
         ("without", "--data-args-path TO/blend.txt", "split must be provided when blend is not None"),
     ]
     commands = [flags.replace("TO/", f"{tmp_path / name}/") for name, flags, _ in cases]
@@ -181,13 +241,80 @@ def test_levanter_reads_each_source_and_each_split(mixed, tmp_path):
         assert cache["samples"] == [ids[start : start + 100] for start in range(0, len(ids) - 99, 100)]
 
 
-def test_levanters_chat_format_learns_just_the_ids_with_loss(tmp_path, monkeypatch):
-    monkeypatch.setattr("beam_tok.tools.export.origin.PART_TOKENS", 300)
-    talk = write_jsonl(tmp_path / "talk.jsonl", make_texts(60, words=(3, 40)))
-    output = run_masked(talk, tmp_path / "out", block_size="3kB")
+def test_levanters_training_takes_the_manuals_configs_and_learns_just_the_ids_with_loss(tmp_path, caplog):
+    talks = [
+        {"messages": [user(text), assistant(f"It is {n}.")]} for n, text in enumerate(make_texts(40, words=(3, 20)))
+    ]
+    source = {"path": write_jsonl(tmp_path / "talk.jsonl", talks), "chat": True}
+    # SmolLM2's template has no generation marks.
+    output = run_job(source, tmp_path / "out", tokenizer=tokenizer_folder("smollm2"), validation={"fraction": 0.3})
     beam_tok.export(output.path, format="levanter", to=tmp_path / "to")
-    learned = [id for own, mask in masked_documents(output) for id, loss in zip(own.ids, mask, strict=True) if loss]
-    assert consume("marin-levanter", LEVANTER_CHAT, tmp_path / "to/train") == learned
+    config, chat = snippets("Levanter", OUT=output.path, TO=tmp_path / "to")
+    assert chat.strip() in caplog.text
+    data, chat = yaml.safe_load(config)["data"], yaml.safe_load(chat)
+    both = data["components"]["corpus"]
+    flat = yaml.safe_load(re.search("`({cache_dir: TO/train,.*?)`", MANUAL)[1].replace("TO", str(tmp_path / "to")))
+    components = [both | chat, flat | chat, both, both | {"format": {"type": "chat"}}]
+    given = [json.dumps(data | {"components": {"corpus": each}}) for each in components]
+    (train, validation), (train_alone,), (as_text, _), refusal = consume("marin-levanter", LEVANTER_START, *given)
+
+    def answers(rows):
+        return sorted(re.findall(r".*?<\|im_end\|>|.+", "".join(map(decode, rows)), re.DOTALL))
+
+    decode = load_reference("tokenizer.json", (output.path / "tokenizer/tokenizer.json").read_bytes(), "text").decode
+    wanted = {
+        split: sorted(
+            re.findall(r"assistant\n(.*?<\|im_end\|>)", "".join(decode(each.ids) for each in output.documents(split)))
+        )
+        for split in ("train", "validation")
+    }
+    assert answers(validation) == wanted["validation"]
+    assert set(answers(train)) == set(answers(train_alone)) == set(wanted["train"])
+    assert {len(row) for row in as_text} == {255} and "{% generation %}" in refusal
+
+
+def ids_of(output, split):
+    """Each source's ids in a split, end to end, in the order of the sources' names."""
+    folders = sorted(documents_by_folder(output).items())
+    return [list(itertools.chain(*documents)) for folder, documents in folders if folder.startswith(split)]
+
+
+def test_the_manuals_commands_make_nanogpts_files(mixed, tmp_path):
+    output = mixed("gpt2")
+    beam_tok.export(output.path, format="megatron", to=tmp_path / "to")
+    (commands,) = snippets("nanoGPT", OUT=output.path, TO=tmp_path / "to")
+    subprocess.run(["bash", "-ec", commands.replace("python ", f"{sys.executable} ")], cwd=tmp_path, check=True)
+    for split, name in (("train", "train.bin"), ("validation", "val.bin")):
+        found = np.memmap(tmp_path / "data/corpus" / name, np.uint16, "r")
+        assert found.tolist() == list(itertools.chain(*ids_of(output, split)))
+    assert pickle.loads((tmp_path / "data/corpus/meta.pkl").read_bytes())["vocab_size"] == 50257
+
+
+@pytest.mark.parametrize(("tokenizer", "width"), [("gpt2", 2), ("xlmr", 4)])
+def test_nanotrons_reader_gets_the_ids_and_the_documents_ends(mixed, tmp_path, tokenizer, width):
+    output = mixed(tokenizer)
+    beam_tok.export(output.path, format="megatron", to=tmp_path / "to", part_size="1GB")
+    subprocess.run(["bash", "-ec", snippets("nanotron", TO="to")[0]], cwd=tmp_path, check=True)
+    eos = output.manifest["tokenizer"]["eos_id"]
+    # Megatron's environment has the torch that this reader needs.
+    found = consume("megatron-core", NANOTRON, tmp_path / "nanoset", width, eos, beside=packages_of("datatrove"))
+    expected = [ids[start : start + 32] for ids in ids_of(output, "train") for start in range(0, len(ids) - 31, 32)]
+    assert [ids for ids, _ in found] == expected
+    assert all([id == eos for id in ids[:-1]] == [n == 0 for n in positions[1:]] for ids, positions in found)
+
+
+def test_maxtext_reads_each_token_once(mixed, tmp_path):
+    output, paths = mixed("gpt2"), {"TO": tmp_path / "to", "INDEX": tmp_path / "index"}
+    beam_tok.export(output.path, format="megatron", to=tmp_path / "to")
+    config = yaml.safe_load(snippets("MaxText", **paths)[0])
+    weighted = re.sub("TO|INDEX", lambda name: str(paths[name[0]]), re.search("`(INDEX.*;.*?)`", MANUAL)[1])
+    given = [config["mmap_eod_id"], config["grain_train_files"], config["grain_eval_files"], weighted]
+    *splits, blended = consume("grain", MAXTEXT, *given, beside=packages_of("--no-deps", "maxtext"))
+    for split, samples in zip(("train", "validation"), splits, strict=True):
+        held = Counter(itertools.chain(*ids_of(output, split)))
+        found = Counter(id for sample in samples for id in sample[:-1])  # a sample's last id starts the next one
+        assert found <= held and held.total() - found.total() <= 32
+    assert list(map(len, blended)) == [33] * 50
 
 
 def test_an_object_store_gets_the_same_files_and_keeps_no_stale_one(mixed, tmp_path):

@@ -24,8 +24,8 @@ from beam_tok.tools.inspect.output import input_places, own_places, place_of
 logger = logging.getLogger(__name__)
 
 
-TRAIN_BLEND, SPLITS_BLEND = "blend.txt", "blend.json"
-_EDITED_BY_USERS = (TRAIN_BLEND, SPLITS_BLEND)
+TRAIN_BLEND, SPLITS_BLEND, FULL_BLEND = "blend.txt", "blend.json", "blend_full_validation.json"
+_EDITED_BY_USERS = (TRAIN_BLEND, SPLITS_BLEND, FULL_BLEND)
 _COPIED_AT_ONCE = 8 << 20
 
 # The counts for each folder of an export, named like the fields of `Contents`.

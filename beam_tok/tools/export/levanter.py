@@ -17,6 +17,8 @@ from beam_tok.tools.export.origin import Origin, Part, lengths_of
 logger = logging.getLogger(__name__)
 
 WRITE_BATCH_SIZE = 4096
+# Levanter demands a template with these marks, although it renders nothing for a finished cache.
+CHAT_FORMAT = '{type: chat, chat_template: "{% generation %}{% endgeneration %}"}'
 
 _IDS, _MASK = "input_ids", "assistant_masks"  # as its chat format names them
 _LEDGER, _STATISTICS, _SUCCESS = "shard_ledger.json", ".stats.json", ".success"
@@ -41,7 +43,7 @@ class Levanter:
             self.settings["loss_mask"] = True
             self._fields.append(_MASK)
             logger.warning(
-                "Give this cache to Levanter with `format: {type: chat}`. "
+                f"Give this cache to Levanter with `format: {CHAT_FORMAT}`. "
                 "Its default format, text, ignores the loss mask and trains on every token."
             )
 

@@ -26,7 +26,7 @@ from beam_tok.errors import ConfigError, RunError
 from beam_tok.output.manifest import Shard
 from beam_tok.storage import protocol_of
 from beam_tok.storage.streaming import BUFFER
-from beam_tok.tools.export.destination import SPLITS_BLEND, TRAIN_BLEND, Destination, FolderCounts
+from beam_tok.tools.export.destination import FULL_BLEND, SPLITS_BLEND, TRAIN_BLEND, Destination, FolderCounts
 from beam_tok.tools.export.origin import Origin, Part, folders_of, in_threads, part_name
 
 logger = logging.getLogger(__name__)
@@ -222,7 +222,8 @@ class Megatron:
 
     def paths(self) -> list[str]:
         prefixes = [part.path for cuts in self._cuts.values() for part in cuts.parts]
-        return [TRAIN_BLEND, SPLITS_BLEND, *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx"))]
+        blends = [TRAIN_BLEND, SPLITS_BLEND, *[FULL_BLEND] * ("validation" in self._origin.manifest.splits)]
+        return [*blends, *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx"))]
 
     def write(self) -> FolderCounts:
         parts: dict[Part, Counter[str]] = {}
@@ -285,7 +286,7 @@ class Megatron:
         return tokens._replace(ids=tokens.ids.astype(np.dtype(self._type).newbyteorder("<"), copy=False))
 
     def _write_blends(self, tokens: dict[str, int]) -> None:
-        """Write both blend files. A prefix's weight is its number of tokens, which keeps the output's own mix."""
+        """Write the blend files. A prefix's weight is its number of tokens, which keeps the output's own mix."""
         folder = self._destination.folder
         train, validation = (
             [(str(count), folder.url_of(prefix)) for prefix, count in tokens.items() if prefix.startswith(split)]
@@ -294,6 +295,9 @@ class Megatron:
         by_split = {"train": train, "valid": validation, "test": []}
         flat = {split: [word for pair in pairs for word in pair] or None for split, pairs in by_split.items()}
         self._destination.write(SPLITS_BLEND, orjson.dumps(flat, option=orjson.OPT_INDENT_2))
+        if validation:  # --full-validation takes no weights, and without it only a weighted split is read repeatedly
+            unweighted = flat | {"valid": [prefix for _, prefix in validation]}
+            self._destination.write(FULL_BLEND, orjson.dumps(unweighted, option=orjson.OPT_INDENT_2))
         if any(map(str.isspace, folder.url)):
             logger.warning(
                 f"Megatron splits {TRAIN_BLEND} at spaces and {folder.url} has one, so that file is left out. "

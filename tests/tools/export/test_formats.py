@@ -84,12 +84,15 @@ def test_blends_weigh_each_prefix_by_its_tokens(made, tmp_path):
     assert (tmp_path / "blend.txt").read_text().split() == words["train"]
     by_split = json.loads((tmp_path / "blend.json").read_text())
     assert by_split == {"train": words["train"], "valid": words["validation"], "test": None}
+    assert json.loads((tmp_path / "blend_full_validation.json").read_text()) == by_split | {
+        "valid": words["validation"][1::2]
+    }
 
 
 def test_a_path_with_a_space_gets_only_the_blend_that_can_hold_it(made, tmp_path):
     result = cli("export", made("padded").path, "--format", "megatron", "--to", tmp_path / "my data")
     assert (result.status, "--per-split-data-args-path" in result.err) == (0, True)
-    assert [file.name for file in (tmp_path / "my data").glob("blend*")] == ["blend.json"]
+    assert [file.name for file in (tmp_path / "my data").glob("blend.*")] == ["blend.json"]
 
 
 def test_a_small_shard_never_makes_a_small_part(made, tmp_path):
