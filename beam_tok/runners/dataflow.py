@@ -188,7 +188,7 @@ def can_have_gpus(options: PipelineOptions) -> bool:
     return has_service_option(options, "worker_accelerator") or not _what_rules_out_hints(options)
 
 
-def hint_memory(plan: Plan, options: PipelineOptions) -> Hints:
+def choose_hints(plan: Plan, options: PipelineOptions) -> Hints:
     """Set the whole pipeline's hints in `options`, unless given, and return those for parts of it."""
     needs_gpus = any(step.device == "cuda" for step in plan.device_steps.values())
     if obstacle := _what_rules_out_hints(options):

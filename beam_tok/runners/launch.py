@@ -25,7 +25,7 @@ from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.sizing import check_workers
 from beam_tok.runners import cluster, dataflow
-from beam_tok.runners.dataflow import hint_memory, pinning_libraries
+from beam_tok.runners.dataflow import choose_hints, pinning_libraries
 from beam_tok.runners.graph import run_passes
 from beam_tok.runners.local import run_locally
 from beam_tok.runners.options import parse_options, pipeline_options, runner_kind
@@ -119,10 +119,11 @@ def launch(
         # This is the first read of the output, so it comes after all checks of the options.
         if not overwrite and (older := _older_output(config)):
             return older
-        draft = draft_plan(config)
+        is_dataflow = runner_kind(options) == "dataflow"  # no other runner starts machines for a hint
+        draft = draft_plan(config, has_gpus=dataflow.can_have_gpus(options) if is_dataflow else None)
         job = claim_output(draft, overwrite=overwrite, append=append)
         with job.noting_failure(runs_here=False):
-            if runner_kind(options) == "dataflow":
+            if is_dataflow:
                 return _on_dataflow(graph, draft, job, report, announce, wait=wait)
             return _through_job_server(graph, draft, job, report)
 
@@ -140,7 +141,7 @@ def _on_dataflow(
     options = graph.options  # Beam's own copy of ours
     if dataflow.is_dry_run(options):
         logger.warning("--dry_run: the plan is stored, but no job is submitted.")
-    run_passes(graph, job, passes, hint_memory(job.read_plan(), options))
+    run_passes(graph, job, passes, choose_hints(job.read_plan(), options))
     with pinning_libraries(draft, job, options):
         result = cluster.submit(graph)
     is_running = dataflow.starts_a_job(options)

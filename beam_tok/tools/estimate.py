@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.arrays import Ints
@@ -16,7 +17,9 @@ from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
 from beam_tok.corpus.mix import by_value, estimate_shares, parts_of
 from beam_tok.corpus.step import CorpusStep, Volume
 from beam_tok.corpus.survey import Traits
-from beam_tok.curation.step import Step
+from beam_tok.curation.device_step import TRIAL_DOCUMENTS, DeviceStep
+from beam_tok.curation.run_step import Link, run_step
+from beam_tok.curation.step import Outcome, Step
 from beam_tok.errors import BeamTokError
 from beam_tok.output.folder import Folder
 from beam_tok.output.manifest import MixByColumn, TokenizerInfo
@@ -104,6 +107,13 @@ def plan_run(
     curating = {step.title: _is_skipped(step) for step in plan.deciding.values() if step.curates}
     skipped, sampled = ([title for title, is_skipped in curating.items() if is_skipped == b] for b in (True, False))
     skipped += [After().title] if checked.mixes_after else []
+    roughly = [
+        f"{label} was run on only {TRIAL_DOCUMENTS} documents of each source, so the figures after it are rough."
+        for source in plan.sources
+        for label, step in plan.steps(source).items()
+        if isinstance(step, DeviceStep) and _is_read_later(plan, source, label)
+    ]
+    warnings += dict.fromkeys(roughly)
     warnings, chosen = refusals + warnings, choose_workers(plan, workers)
     return Estimate(
         checked, action, plan.tokenizer, sources, tokens, shards, scratch, warnings, skipped, sampled, chosen, mix
@@ -152,6 +162,9 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
         left.append(Volume(sum(map(len, blocks)), _text_size(blocks), 0, items))
         if step.random_share:  # drawing a small share of the sample might leave no document at all
             scale *= step.random_share
+        elif isinstance(step, DeviceStep):
+            is_needed = _is_read_later(draft.plan, name, label) and any(map(len, blocks))
+            blocks = _judged_by_a_few(blocks, chain.link(blocks[0], label)) if is_needed else blocks
         elif step.curates and not _is_skipped(step):
             chain.decide_on_sample(blocks, label)
             blocks = [chain.run(block, [label]) for block in blocks]
@@ -177,6 +190,28 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
         whole_tokens=round(whole_tokens * scale),
         volumes=tuple(Volume(*(round(figure * scale) for figure in volume)) for volume in left),
     )
+
+
+def _is_read_later(plan: Plan, source: str, label: str) -> bool:
+    """Tell whether any of a source's steps reads a column that this one adds."""
+    steps = plan.steps(source)
+    return any(step.runs_user_code or dict(step.fields).keys() & steps[label].adds for step in steps.values())
+
+
+def _judged_by_a_few(blocks: list[Block], link: Link) -> list[Block]:
+    """Run an expensive step on a few documents of all lengths. Each of the others gets the values of the nearest."""
+    ranks = np.argsort(np.argsort(np.concatenate([block.text_sizes for block in blocks]), kind="stable"))
+    count = min(TRIAL_DOCUMENTS, len(ranks))
+    chosen = np.argsort(ranks)[(2 * np.arange(count) + 1) * len(ranks) // (2 * count)]
+    documents = pa.concat_tables([block.table for block in blocks], promote_options="permissive")
+    columns = link.outcome(documents.take(chosen).combine_chunks()).columns
+    nearest = np.split(ranks * count // len(ranks), np.cumsum(list(map(len, blocks)))[:-1])
+
+    def judged(block: Block, rows: Ints) -> Block:
+        outcome = Outcome(columns={name: values.take(rows) for name, values in columns.items()})
+        return run_step(block, link._replace(judge=lambda documents: outcome))
+
+    return list(map(judged, blocks, nearest))
 
 
 def _is_skipped(step: Step) -> bool:
@@ -213,7 +248,13 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
     )
     sketches, largest_shuffle, hops = {}, ids, 1 + (plan.blocks > MOST_DIRECT_SENDERS)
     for step, names, name in plan.step_list:
-        if isinstance(step, CorpusStep) and step.needs_pass:
+        if isinstance(step, DeviceStep):  # on a cluster, all its inputs may wait for a device at once
+            own = [
+                source for source in sources if source.name in names and not plan.sources[source.name].bytes_per_token
+            ]
+            volumes = [source.volumes[plan.position_of(name, source.name)] for source in own]
+            largest_shuffle = max(largest_shuffle, sum(step.inputs_size(v.documents, v.text_size) for v in volumes))
+        elif isinstance(step, CorpusStep) and step.needs_pass:
             own = [source for source in sources if source.name in names]
             volumes = [source.volumes[plan.position_of(name, source.name)] for source in own]
             mixed = round(sum(source.tokens * id_size * source.times for source in own))
