@@ -24,7 +24,7 @@ _CODES = {
     **{"pbt": "ps", "pbu": "pbu", "fat": "fat", "tw": "tw", "eml": "eml", "tok": "tok"},
     # Detectors use these codes of macrolanguages for one member, which is the one that GlotLID names.
     **{"no": "nb", "hmn": "mww", "syr": "syc", "kok": "gom", "chm": "mhr", "bua": "bxr", "bik": "bcl", "zza": "diq"},
-    **{"un": UNKNOWN, "xx": UNKNOWN, "xxx": UNKNOWN, "zxx": UNKNOWN, "zzp": UNKNOWN},
+    **{"un": UNKNOWN, "xx": UNKNOWN, "zxx": UNKNOWN, "zzp": UNKNOWN},
 }
 # Whole spellings of CLD2, lid.176 and Wikipedia, and names that the library lacks or reads otherwise.
 _SPELLINGS = {
@@ -32,7 +32,7 @@ _SPELLINGS = {
     **{"zh-yue": "yue", "zh-min-nan": "nan-Latn", "zh-classical": "lzh", "be-x-old": "be", "bat-smg": "sgs"},
     **{"fiu-vro": "vro", "roa-rup": "rup", "norwegian bokmal": "nb", "bokmal": "nb", "norwegian_n": "nn"},
     **{"laothian": "lo", "ndebele": "nr", "rhaeto_romance": "rm", "seselwa": "crs", "siswant": "ss", "tonga": "to"},
-    **{"volapuk": "vo", "x_buginese": "bug-Bugi", "x_gothic": "got", "x_klingon": "tlh"},
+    **{"volapuk": "vo", "x_buginese": "bug-Bugi", "x_gothic": "got", "x_klingon": "tlh", "ku-arab": "ckb"},
 }
 # The usual script of languages that have several and for which CLDR names none, or one that the web rarely uses.
 _USUAL_SCRIPTS = {

@@ -20,7 +20,7 @@ from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.curation.step import Step
 from beam_tok.curation.steps.extract import extraction_for
 from beam_tok.curation.steps.filters import Length, Sample
-from beam_tok.curation.steps.language import Language
+from beam_tok.curation.steps.language import FilterLanguages
 from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.curation.steps.repeat import Repeat
 from beam_tok.curation.steps.where import FilterWhere
@@ -41,6 +41,7 @@ STEPS = {
     "fineweb_quality": "beam_tok.curation.steps.fineweb.FineWebQuality",
     "gopher_quality": "beam_tok.curation.steps.fineweb.GopherQuality",
     "gopher_repetition": "beam_tok.curation.steps.fineweb.GopherRepetition",
+    "language": "beam_tok.curation.steps.language.Language",
     "percentile": "beam_tok.corpus.percentile.Percentile",
     "pii": "beam_tok.curation.steps.pii.Pii",
     "repeat": "beam_tok.curation.steps.repeat.Repeat",
@@ -88,7 +89,7 @@ def _first_steps(config: Config, source: SourceConfig) -> list[Step]:
     if filters.min_chars or filters.max_chars:
         steps.append(Length(min_chars=filters.min_chars or 0, max_chars=filters.max_chars))
     if filters.languages:
-        steps.append(Language(languages=filters.languages, threshold=filters.language_threshold))
+        steps.append(FilterLanguages(keep=filters.languages, threshold=filters.language_threshold))
     return steps + [Custom(filter=custom, index=index) for index, custom in enumerate(filters.custom)]
 
 

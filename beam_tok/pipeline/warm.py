@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from beam_tok.config import SourceConfig
 from beam_tok.corpus.step import CorpusStep
+from beam_tok.curation.fasttext_model import SMALLEST_MODEL
 from beam_tok.curation.step import Launch, Step
 
 # A kernel is compiled when it is first called, so this text has something for each to find.
@@ -24,7 +25,7 @@ class _TrialLaunch:
     """As much of a `Launch` as the compiled steps use. None of them has a folder or a streamed file."""
 
     def read(self, path: str, *, unpack: bool = True) -> bytes:
-        return _TEXT.encode()
+        return SMALLEST_MODEL if path.endswith(".bin") else _TEXT.encode()
 
     def documents(self, source: SourceConfig) -> Iterator[pa.Table]:
         yield _documents()

@@ -2,11 +2,13 @@ import random
 import struct
 
 import fasttext
+import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
-from beam_tok.curation.steps.fasttext import FastText, model_labels
-from beam_tok.errors import ConfigError
+from beam_tok.curation.fasttext_model import Classifier, model_labels
+from beam_tok.curation.steps.fasttext import FastText
+from beam_tok.errors import ConfigError, RunError
 from tests.curation.launching import LocalLaunch, loaded, reasons_of, table_of
 
 WORDS = {
@@ -53,6 +55,24 @@ def test_scores_are_the_librarys(models, scores, name):
     expected = [min(dict(zip(*model.predict(text, k=-1), strict=True)).get("__label__hq", 0), 1) for text in texts]
     assert scores(texts, model=name) == expected
     assert expected[0] > 0.9 > 0.1 > expected[1]
+
+
+@pytest.mark.parametrize(
+    ("training", "quantizing"),
+    [
+        ({"minn": 1, "maxn": 4, "wordNgrams": 3, "loss": "hs", "dim": 16}, None),
+        ({"minn": 3, "maxn": 3, "loss": "ns", "dim": 7}, {"dsub": 3, "cutoff": 300}),
+    ],
+)
+def test_character_ngrams_of_any_script_score_as_in_the_library(models, scores, tmp_path, training, quantizing):
+    model = fasttext.train_supervised(str(models / "train.txt"), **TRAINING | training, lr=1)
+    if quantizing:
+        model.quantize(**quantizing)
+    model.save_model(str(tmp_path / "ngrams.bin"))
+    texts = ["theorems prooved", "fünfzig 河 😀casino é", "<", "__label__lq __label__new river", "x" * 300, ""]
+    expected = [min(dict(zip(*model.predict(text, k=-1), strict=True)).get("__label__hq", 0), 1) for text in texts]
+    assert scores(texts, model=tmp_path / "ngrams.bin") == expected
+    assert len(set(expected)) > 3
 
 
 def test_a_label_that_predict_leaves_out_scores_zero_and_none_scores_over_one(models, scores, tmp_path):
@@ -106,6 +126,7 @@ def test_a_file_that_is_no_classifier_is_refused_at_launch(models, tmp_path):
         "is a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
         "holds word vectors": (models / "vectors.bin").read_bytes(),
         "has version 13": whole[:4] + struct.pack("<i", 13) + whole[8:],
+        "has n-grams of over 64": whole[:28] + struct.pack("<i", 65) + whole[32:],
         "has no labels": whole[:72] + bytes(4) + whole[76:],
         "is cut short or damaged": whole[:2000].ljust(len(whole), b"\0"),
     }
@@ -131,6 +152,25 @@ def test_a_model_with_both_matrices_quantized_is_read(tmp_path, scores):
     model.save_model(str(tmp_path / "many.ftz"))
     expected = dict(zip(*model.predict("word7", k=-1), strict=True))["__label__7"]
     assert scores(["word7"], model=tmp_path / "many.ftz", label=7) == [expected]
+
+
+def test_a_model_with_damaged_numbers_is_an_error(models, scores, tmp_path):
+    (tmp_path / "nan.bin").write_bytes((models / "softmax.bin").read_bytes()[:-4] + struct.pack("<f", float("nan")))
+    with pytest.raises(RunError, match=r"nan\.bin gives scores that are NaN"):
+        scores([GOOD], model=tmp_path / "nan.bin")
+
+
+def test_a_model_with_any_byte_of_its_structure_changed_is_refused_or_runs(models, tmp_path):
+    """The kernels check no index, so one that the parser lets through would crash the process."""
+    whole, rng = (models / "softmax.ftz").read_bytes(), random.Random(0)
+    outcomes = set()
+    for place in [*range(8, 92), *rng.sample(range(92, 3000), 150)]:
+        (file := tmp_path / f"{place}.ftz").write_bytes(whole[:place] + b"\x7f" + whole[place + 1 :])
+        try:
+            outcomes.add(len(Classifier(str(file), "m").predict(pa.array([GOOD, BAD], pa.large_string())).best))
+        except ConfigError:
+            outcomes.add("refused")
+    assert outcomes == {2, "refused"}
 
 
 def test_it_declares_its_column():

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_tok import ConfigError, RunError
-from beam_tok.curation.steps.language import Language
+from beam_tok.curation.steps.language import FilterLanguages
 from tests.sources.reading import plan, read
 from tests.support import make_texts, run_job, write_jsonl
 
@@ -77,7 +77,7 @@ def test_norwegian_has_two_written_forms(language, kept):
         "Eg veit ikkje kva dei skal gjere med det gamle biblioteket, men nokon meiner at det ikkje bør rivast. " * 3,
         ENGLISH,
     ]
-    judge = Language(languages=(language,), threshold=0.8).load({})
+    judge = FilterLanguages(keep=language, threshold=0.8).load({})
     (dropped,) = judge(pa.table({"text": pa.array(texts, pa.large_string())})).drops.values()
     assert [n for n in range(3) if not dropped[n]] == kept
 
@@ -85,7 +85,7 @@ def test_norwegian_has_two_written_forms(language, kept):
 @pytest.mark.parametrize("language", ["ee", "tw", "ossetian", "xxx"])
 def test_a_language_that_is_never_detected_is_refused(language):
     with pytest.raises(ConfigError, match="no language that the detector knows"):
-        Language(languages=(language,), threshold=0.8).load({})
+        FilterLanguages(keep=language, threshold=0.8).pack_files(None)
 
 
 def test_an_unknown_language_or_a_missing_extra_stops_the_launch(run, tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ import json
 import logging
 import lzma
 import random
-import struct
 import sys
 import tarfile
 import tempfile
@@ -22,8 +21,8 @@ import pyarrow as pa
 from beam_tok.config import load_config
 from beam_tok.config.credentials import separate_access
 from beam_tok.config.source import ChatConfig
+from beam_tok.curation.fasttext_model import SMALLEST_MODEL, model_labels
 from beam_tok.curation.steps.blocklist import compile_domains
-from beam_tok.curation.steps.fasttext import model_labels
 from beam_tok.errors import BeamTokError
 from beam_tok.tokens.chat.encoder import load_templates
 from beam_tok.tokens.chat.files import Chat
@@ -73,13 +72,6 @@ TEMPLATE = """{{ bos_token }}{% set ns = namespace(n=0) %}{% for m in messages %
 MARKED = TEMPLATE.replace("{{ m['c", "{% if m.role == 'assistant' %}{% generation %}{{ m['c").replace(
     "<|end|>", "<|end|>{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}"
 )
-FASTTEXT = b"".join(
-    [
-        struct.pack("<i i i 24x i i 20x i i i 8x q", 793712314, 12, 2, 3, 1, 2, 1, 1, -1),
-        *(word + bytes(10) for word in (b"word", b"__label__a")),
-        *(struct.pack("<? q q", False, rows, 2) + bytes(8 * rows) for rows in (2, 1)),
-    ]
-)
 # By the name that the file gets.
 SEEDS = {
     "a.jsonl": [LINES],
@@ -116,7 +108,7 @@ SEEDS = {
     "chat.jsonl": [jsonl(CONVERSATIONS)],
     "template.jinja": [TEMPLATE.encode(), MARKED.encode()],
     "domains.list": ["# note\r\nexample.org\n0.0.0.0 a.example b.example\n*.é.example\nhttps://c.example/x\n".encode()],
-    "fasttext.bin": [FASTTEXT],
+    "fasttext.bin": [SMALLEST_MODEL],
 }
 SETTINGS = [
     {},

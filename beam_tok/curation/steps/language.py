@@ -1,96 +1,149 @@
-"""The `filter.languages` step, which uses Compact Language Detector 2."""
+"""The `language` step, which labels each document, and `filter.languages`, which is the same step as a filter."""
 
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Collection, Mapping
+from typing import Annotated, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.arrays import Mask
+from beam_tok import languages
 from beam_tok.block import LANGUAGE
+from beam_tok.config.declarations import IS_PATH
+from beam_tok.config.values import Share, Text, Words
+from beam_tok.curation import fasttext_model
 from beam_tok.curation.columns import texts_of
-from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Step
-from beam_tok.errors import ConfigError, import_extra, suggest
-
-CHARACTERS_LOOKED_AT = 10_000
-
-_ISO_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh"}  # for the detector's codes that differ from ISO's
-_ALIASES = {"zh-cn": "zh", "zh-tw": "zh", "fil": "tl", "nynorsk": "nn"}
-# The detector's "no" is Bokmål alone, while ISO's also covers Nynorsk.
-_NORWEGIAN = {"no": {"no", "nn"}, "norwegian": {"no", "nn"}, "nb": {"no"}}
-# The detector raises an error on text with control characters or noncharacters.
-_PLANE_ENDS = "".join(chr(plane << 16 | end) for plane in range(17) for end in (0xFFFE, 0xFFFF))
-_UNSUPPORTED = re.compile(rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
+from beam_tok.curation.detectors import Cld2, Model, Shares, labels_of_model
+from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Step, field_column
+from beam_tok.errors import ConfigError, listed, suggest
 
 
 class Language(Step):
-    name = "filter.languages"
-    may_repeat = True
-    libraries = ("pycld2",)
-    extra = "language"
+    """Adds each document's main language and its score. It drops by them if `keep` or `threshold` is set."""
 
-    languages: tuple[str, ...]
-    threshold: float
+    name = "language"
+    keep_setting: ClassVar[str] = "language.keep"
+    trial_settings: ClassVar[Mapping[str, object]] = {"model": "trial.bin"}
+
+    keep: Words = ()
+    threshold: Share = 0
+    model: Annotated[Text | None, IS_PATH] = None
+
+    @property
+    def libraries(self) -> tuple[str, ...]:  # type: ignore[override]
+        return fasttext_model.LIBRARIES if self.model else ("pycld2",)
+
+    @property
+    def extra(self) -> str:  # type: ignore[override]
+        return "curate" if self.model else "language"
+
+    @property
+    def variant(self) -> str:
+        return f"{self.title} with a model" if self.model else self.title
+
+    @property
+    def reads(self) -> dict[str, str]:
+        return {languages.COLUMN: "string"} if self.when else {}  # for the documents that it skips
+
+    @property
+    def adds(self) -> dict[str, str]:
+        return {languages.COLUMN: "string", languages.SCORE: "float"}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
-        _Detector(self.languages, self.threshold)  # raises an error for an unknown language
-        return {}
+        if not self.model:
+            self._check_keep(Cld2(f"The step {self.title}").labels)
+            return {}
+        content, names = fasttext_model.read_model(launch, self.model)
+        labels = labels_of_model(names)
+        if 2 * sum(map(languages.is_language, labels)) <= len(labels):
+            raise ConfigError(
+                f"The labels of the fastText model {self.model} are no languages (found: {listed(sorted(labels))}). "
+                "Set language.model to a model such as GlotLID or lid.176, or use this one in the step fasttext."
+            )
+        self._check_keep(labels)
+        return {"model": content}
+
+    def _check_keep(self, labels: Collection[str]) -> None:
+        """Raise an error if `keep` names a language that is none of the detector's labels."""
+        for name in self.keep:
+            if any(languages.covers(name, label) for label in (*labels, languages.UNKNOWN)):
+                continue
+            detector = f"the model {self.model}" if self.model else "the detector"
+            problem = f'{self.keep_setting} has "{name}", which is no language that {detector} knows.'
+            if languages.is_language(name):
+                raise ConfigError(
+                    f"{problem} That name means {languages.english_name(name)}. Remove it, or use the step language "
+                    "with a model that has it, such as GlotLID: language: {model: cis-lmu/glotlid}."
+                )
+            known = [*labels, *(languages.english_name(label).lower() for label in labels)]
+            raise ConfigError(f"{problem} Use a code such as en or de.{suggest(name, known)}")
 
     def load(self, files: Mapping[str, str]) -> Judge:
-        detector = _Detector(self.languages, self.threshold)
+        detector = Model(files["model"], self.model) if self.model else Cld2(f"The step {self.title}")
+        is_kept = functools.cache(self._is_kept)
+
+        def measure(shares: Shares) -> float:
+            """Return the share that must reach the threshold, or -1 if the document has no language to keep."""
+            counted = [share for label, share in self._counted(shares).items() if is_kept(label)]
+            return round(sum(counted), 12) if counted else -1
+
+        def clearance(shares: Shares) -> float:
+            return abs(max(measure(shares), 0) - self.threshold) if self.threshold else 1
 
         def judge(documents: pa.Table) -> Outcome:
-            texts = texts_of(documents)
+            found = detector.detect(texts_of(documents), clearance)
+            labels, scores = zip(*map(_main, found), strict=True)
+            columns = {languages.COLUMN: pa.array(labels, pa.large_string()), languages.SCORE: pa.array(scores)}
+            if isinstance(detector, Model) and detector.is_like_glotlid:
+                columns[languages.GLOTLID_SCORE] = columns[languages.SCORE]
+            drops = {LANGUAGE: np.array(list(map(measure, found))) < self.threshold}
 
             def explain(reason: str, row: int) -> Finding:
-                wanted = f"{self.threshold:.0%} {' or '.join(self.languages)}"
-                return Finding(f"detected {detector.describe(texts.slice(row, 1))}; wanted: {wanted}")
+                detected = ", ".join(f"{share:.0%} {label}" for label, share in found[row].items()) or "no language"
+                wanted = f"{self.threshold:.0%} " * bool(self.threshold) + (" or ".join(self.keep) or "in one language")
+                return Finding(f"detected {detected}; wanted: {wanted}")
 
-            return Outcome({LANGUAGE: detector.rejects(texts)}, explain=explain)
+            return Outcome(drops, columns=self._columns(columns, documents), explain=explain)
 
         return judge
 
+    def _is_kept(self, label: str) -> bool:
+        return not self.keep or any(languages.covers(name, label) for name in self.keep)
 
-def _heads(texts: pa.Array) -> list[str]:
-    return list(pc.utf8_slice_codeunits(texts, 0, CHARACTERS_LOOKED_AT).to_pylist())
+    def _counted(self, shares: Shares) -> Shares:
+        """Return those of a document's languages that count towards the threshold."""
+        return dict([_main(shares)])
+
+    def _columns(self, found: dict[str, pa.Array], documents: pa.Table) -> dict[str, pa.Array]:
+        return found
 
 
-class _Detector:
-    def __init__(self, languages: Sequence[str], threshold: float) -> None:
-        self._detector = import_extra("pycld2", feature="filter.languages", extra=Language.extra)
-        # The library names more languages than it can detect.
-        detected = [pair for pair in self._detector.LANGUAGES if pair[0] in self._detector.DETECTED_LANGUAGES]
-        by_name = {name.lower(): _ISO_CODES.get(code, code) for name, code in detected}
-        codes = by_name | {code.lower(): code for code in by_name.values()} | _ALIASES
-        known = {name: {code} for name, code in codes.items()} | _NORWEGIAN
-        for language in languages:
-            if language.lower() not in known:
-                raise ConfigError(
-                    f'filter.languages has "{language}", which is no language that the detector knows. '
-                    f"Use a code such as en or de.{suggest(language, known)}"
-                )
-        self._wanted = {code for language in languages for code in known[language.lower()]}
-        self._percent = max(threshold * 100, 1)
+class FilterLanguages(Language):
+    """The step that `filter.languages` asks for. The shares of all listed languages count together.
 
-    def rejects(self, texts: pa.Array) -> Mask:
-        """Mark the texts in which the wanted languages make up less than the threshold."""
-        return np.array([self._wanted_percent(head) < self._percent for head in _heads(texts)], bool)
+    It adds no column, so the records' own field `language` stays in force. Later steps get its labels where a record
+    has none.
+    """
 
-    def describe(self, text: pa.Array) -> str:
-        found = self._detect(*_heads(text))
-        shares = [f"{percent}% {_ISO_CODES.get(code, code)}" for _, code, percent, _ in found if code != "un"]
-        return ", ".join(shares) or "no language"
+    name = "filter.languages"
+    keep_setting = name
+    version = 2
+    may_repeat = True
 
-    def _detect(self, text: str) -> Any:
-        try:
-            return self._detector.detect(text, isPlainText=True)[2]
-        # Such characters are rare, and searching every text for them would add a seventh to the time.
-        except self._detector.error:
-            return self._detector.detect(_UNSUPPORTED.sub(" ", text), isPlainText=True)[2]
+    @property
+    def adds(self) -> dict[str, str]:
+        return {}
 
-    def _wanted_percent(self, text: str) -> int:
-        found = self._detect(text)
-        percent = sum(percent for _, code, percent, _ in found if _ISO_CODES.get(code, code) in self._wanted)
-        return percent + 1 if percent >= 95 else percent  # the detector rounds down, so a text in one language gives 99
+    def _counted(self, shares: Shares) -> Shares:
+        return shares or super()._counted(shares)
+
+    def _columns(self, found: dict[str, pa.Array], documents: pa.Table) -> dict[str, pa.Array]:
+        field = field_column(languages.COLUMN)
+        is_read = field in documents.column_names
+        return {field: pc.coalesce(documents[field].chunk(0), found[languages.COLUMN])} if is_read else {}
+
+
+def _main(shares: Shares) -> tuple[str, float]:
+    label = max(shares, key=shares.__getitem__, default=languages.UNKNOWN)
+    return label, shares.get(label, 0.0)

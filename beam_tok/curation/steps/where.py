@@ -118,17 +118,22 @@ def _distinct(documents: pa.Table) -> int:
 
 def _among_all(outcome: Outcome, chosen: Mask, documents: pa.Table) -> Outcome:
     """Expand an outcome for the chosen documents to one for all documents, in which the others are unchanged."""
-    own_row = np.cumsum(chosen) - 1
+    own_row, names = np.cumsum(chosen) - 1, documents.column_names
 
     def placed(values: pa.Array, old: pa.Array) -> pa.Array:
         return pc.replace_with_mask(old.cast(values.type), pa.array(chosen), values)
+
+    def before(name: str) -> pa.Array:
+        """Return a column as it was. A document that the step `language` skips keeps its record's language."""
+        column = field_column(name) if name == languages.COLUMN and field_column(name) in names else name
+        return documents[column].chunk(0) if column in names else pa.nulls(len(documents))
 
     explain, details = outcome.explain, outcome.details
     return replace(
         outcome,
         drops={reason: chosen & np.asarray(marks)[own_row] for reason, marks in outcome.drops.items()},
         text=None if outcome.text is None else placed(outcome.text, documents["text"].chunk(0)),
-        columns={name: placed(values, documents[name].chunk(0)) for name, values in outcome.columns.items()},
+        columns={name: placed(values, before(name)) for name, values in outcome.columns.items()},
         details=None if details is None else placed(details, pa.nulls(len(documents))),
         explain=explain and (lambda reason, row: explain(reason, int(own_row[row]))),
     )

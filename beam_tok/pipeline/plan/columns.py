@@ -1,17 +1,19 @@
 """What a launch decides and checks about each source's columns, long documents, loss masks and conversations."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
+from beam_tok import languages
 from beam_tok.block import COLUMN_TYPES, DETAIL, KEEPER, PARTS
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.source import TEMPLATE_ROLES, ChatConfig, parse_template
 from beam_tok.corpus.mix import Mix
 from beam_tok.curation.step import Step, field_column
+from beam_tok.curation.steps.language import Language
 from beam_tok.errors import ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS
 from beam_tok.output.parquet import MASK_COLUMNS, OUR_COLUMNS
@@ -45,8 +47,9 @@ def _reading_steps(config: Config, source: SourceConfig) -> list[Step]:
 
 def optional_fields(config: Config, source: SourceConfig) -> list[str]:
     """Return the fields that are read if the records have them: `mix.by`, for a source whose share is fixed anyway."""
-    others = {name for step in curation_steps(config, source).values() for name, _ in step.fields}
-    by = config.mixes_by
+    steps, by = curation_steps(config, source).values(), config.mixes_by
+    others = {name for step in steps for name, _ in step.fields}
+    others.update([languages.COLUMN] * _labels_before_reading(steps))
     return [by] if by and source.weight and by in step_fields(config, source).keys() - others - {"source"} else []
 
 
@@ -84,6 +87,8 @@ def with_order_advice(error: ConfigError, config: Config, source: SourceConfig) 
     for step in curation_steps(config, source).values():
         if any(f'has no field "{name}"' in str(error) for name in step.adds):
             return ConfigError(f"{error} Or move {step.title} up in curate, since it adds that column only later.")
+    if f'has no field "{languages.COLUMN}"' in str(error):
+        return ConfigError(f"{error} Or start curate with the step language, which labels each document.")
     return error
 
 
@@ -95,6 +100,11 @@ def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
         for step in curation_steps(config, source).values():
             for name, type in step.adds.items():
                 alike = (other for other in types if other.lower() == name.lower())
+                if name in source.keep_columns:
+                    raise ConfigError(
+                        f'The step {step.title} adds the column "{name}", but that name is taken by a field that '
+                        f'source "{source.name}" keeps. Take it out of keep_columns, or change the step.'
+                    )
                 if name.lower() in taken or name.startswith("_") or any((o, types[o]) != (name, type) for o in alike):
                     raise ConfigError(
                         f'The step {step.title} adds the column "{name}", but that name is taken. Give another.'
@@ -111,12 +121,24 @@ def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     others = {field: setting for field, setting in step_fields(config, source).items() if field not in optional}
     if not any("source" in step.reads for step in steps):
         others.pop("source", None)  # see `field_values`
+    if _labels_before_reading(steps):
+        others.pop(languages.COLUMN, None)
     # A column whose type is given may be too rare to be in the sample.
     others |= {field: "keep_columns" for field in source.keep_columns if field not in source.column_types}
     if source.id_field and source.id_field != "id":  # records without the usual id get a hash
         others[source.id_field] = "id_field"
     text = text_fields(source)
     return text | others | text
+
+
+def _labels_before_reading(steps: Iterable[Step]) -> bool:
+    """Whether a step tells the documents' language before any needs it, so that the records need not have one."""
+    for step in steps:
+        if isinstance(step, Language) and not any(each.column == languages.COLUMN for each in step.tested):
+            return True
+        if languages.COLUMN in dict(step.fields):
+            break
+    return False
 
 
 def check_conditions(config: Config, source: SourceConfig, records: list[Mapping[str, Any]]) -> None:
