@@ -1,33 +1,31 @@
 """Ranking documents by a column, to keep the top share of them or to store each one's rank.
 
-The ranks are exact, and no worker holds more than a few blocks' values. It is a distributed sort by group, value and a
-seeded draw: a sample of the values cuts that order into ranges, and each range is sorted on its own. Only a range's
-first and last group can continue in other ranges, so their weights are all that the ranges have to exchange.
+The ranks are exact, and no worker holds more than a few blocks' values. The documents are sorted into ranges by group,
+value and a seeded draw. Only a range's first and last group can continue in other ranges, so their weights are all that
+the ranges have to exchange.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from beam_tok.arrays import Ints, Mask, starts_of
 from beam_tok.block import PLACE, ROW, Block
 from beam_tok.config.values import AnyCase, Share, Text
 from beam_tok.corpus.operations import Reduce, Shuffle
-from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
+from beam_tok.corpus.ranges import sort_into_ranges, sortable, sorted_by
+from beam_tok.corpus.step import Corpus, CorpusStep, Operations, Scratch, Volume, by_document, joined
 from beam_tok.curation.columns import as_mask
 from beam_tok.curation.step import Finding, Outcome, field_column, field_values
 from beam_tok.seeded import draw, string_hashes
 
 _ORDER = ("group", "value", "draw")
-_SAMPLES = 16  # from each block
 _BLOCKS_IN_RANGE = 2
 _ROW_BYTES = 48
 
@@ -93,40 +91,21 @@ class Percentile(CorpusStep):
             groups = np.where(as_mask(names.is_valid()), string_hashes(names.fill_null("")), groups)
         columns = {
             "group": groups,
-            "value": _sortable(block.values(field_column(self.column, "float"))),
+            "value": sortable(block.values(field_column(self.column, "float"))),
             "draw": draw(block.values(PLACE), corpus.config.seed, "percentile"),
             "row": block.values(ROW).astype(np.uint32),
             "weight": block.text_sizes.astype(np.int64) if self.weigh_by == "bytes" else np.ones(len(block), np.int64),
         }
-        return _in_order(pa.table(columns).filter(self._has_value(block)))
+        return sorted_by(pa.table(columns).filter(self._has_value(block)), [*_ORDER, "row"])
 
     def decide(self, corpus: Corpus) -> Operations:
         ranges = -(-corpus.blocks // _BLOCKS_IN_RANGE)
 
-        def sample(_: int, sketch: pa.Table) -> Iterator[pa.Table]:
-            step = max(len(sketch) // _SAMPLES, 1)
-            rows = sketch.select(_ORDER).take(np.arange(0, len(sketch), step))
-            yield rows.append_column("stands_for", pa.array(np.full(len(rows), step)))
-
-        def choose_ranges(samples: Iterable[pa.Table]) -> None:
-            rows = _in_order(joined(samples))
-            before = starts_of(rows["stands_for"].to_numpy())
-            firsts = np.unique(np.searchsorted(before, np.arange(1, ranges) * (before[-1] / ranges)))
-            corpus.scratch.write_table("starts", rows.take(firsts[firsts < len(rows)]))
-
-        starts = functools.cache(lambda: _keys(corpus.scratch.require("starts").table))
-
-        def to_ranges(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
-            rows = sketch.append_column("block", pa.array(np.full(len(sketch), block, np.int64)))
-            yield rows.append_column("range", pa.array(np.searchsorted(starts(), _keys(sketch), side="right")))
-
-        def sort_range(number: int, tables: Iterable[pa.Table]) -> Iterator[_Ends]:
-            if len(rows := joined(tables)):
-                rows = _in_order(rows, "block").select(["group", "weight", "block", "row"])
-                corpus.scratch.write_table(f"range-{number}", rows)
-                groups, weights = rows["group"].to_numpy(), rows["weight"].to_numpy()
-                first, last = int(groups[0]), int(groups[-1])
-                yield _Ends(number, first, last, {end: int(weights[groups == end].sum()) for end in (first, last)})
+        def store_range(number: int, rows: pa.Table) -> Iterator[_Ends]:
+            corpus.scratch.write_table(f"range-{number}", rows.select(["group", "weight", "block", "row"]))
+            groups, weights = rows["group"].to_numpy(), rows["weight"].to_numpy()
+            first, last = int(groups[0]), int(groups[-1])
+            yield _Ends(number, first, last, {end: int(weights[groups == end].sum()) for end in (first, last)})
 
         def rank(number: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
             for outside in joined(tables).to_pylist():
@@ -134,10 +113,7 @@ class Percentile(CorpusStep):
                 yield self._verdicts(rows, outside["below_first"], outside["above_last"])
 
         return [
-            EachSketch("SampleValues", sample),
-            Reduce("ChooseRanges", choose_ranges),
-            EachSketch("SendToRanges", to_ranges),
-            Shuffle("SortRange", "range", ranges, sort_range, by_number=True),
+            *sort_into_ranges(corpus, _ORDER, ranges, store_range),
             Reduce("JoinGroups", _weights_outside),
             Shuffle("Rank", "range", ranges, rank, by_number=True),
             corpus.store_verdicts(),
@@ -173,22 +149,6 @@ class Percentile(CorpusStep):
 
     def scratch(self, volume: Volume) -> Scratch:
         return Scratch(sketches=2 * _ROW_BYTES * volume.documents, shuffled=_ROW_BYTES * volume.documents)
-
-
-def _sortable(values: NDArray[np.float64]) -> NDArray[np.uint64]:
-    """Return whole numbers that sort as these floats do."""
-    bits = (values + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
-    return np.where(values < 0, ~bits, bits | np.uint64(1 << 63))
-
-
-def _keys(rows: pa.Table) -> NDArray[Any]:
-    """Return bytes that sort as the rows rank."""
-    return np.column_stack([rows[name].to_numpy() for name in _ORDER]).astype(">u8").view("S24").ravel()
-
-
-def _in_order(rows: pa.Table, *ties: str) -> pa.Table:
-    names = [*_ORDER, *ties, *(["row"] if "row" in rows.column_names else [])]
-    return rows.sort_by([(name, "ascending") for name in names])
 
 
 def _weights_outside(ranges: Iterable[_Ends]) -> Iterator[pa.Table]:
