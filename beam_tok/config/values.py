@@ -1,6 +1,7 @@
 """The base class of all settings, and values as people type them: 1e9, 10B, 64MB, 5%, score >= 3."""
 
 import codecs
+import functools
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -180,21 +181,23 @@ OTHERS = "*"  # among the keys of a setting that gives a number for each value o
 def key_for(value: str | None, keys: Collection[str], column: str) -> str | None:
     """Return the key that names a value of a column, if one does. A language may be spelled in any way."""
     if value and column == languages.COLUMN:
-        return languages.closest_name(keys, value)
+        return _closest_name(tuple(keys), value)
     return value if value in keys else None
+
+
+_closest_name = functools.lru_cache(maxsize=8192)(languages.closest_name)  # each block asks for the same labels
 
 
 def check_keys(keys: Collection[str], column: str) -> None:
     """Raise ValueError if two keys are spellings of one language, since only the first would count."""
+    by_label: dict[str, list[str]] = {}
     for key in keys if column == languages.COLUMN else ():
-        if (first := next(other for other in keys if _are_one_language(other, key))) != key:
-            raise ValueError(f'"{first}" and "{key}" mean the same language; keep one')
-
-
-def _are_one_language(one: str, other: str) -> bool:
-    """Whether each name includes the other, and neither is the narrower one, as `zh-Hans` is beside `zh`."""
-    both_ways = ((one, other), (other, one))
-    return all(languages.closest_name(pair, pair[1]) == pair[0] for pair in both_ways)
+        label = languages.label_of(key)
+        for other in by_label.setdefault(label, []):
+            # Where one is narrower, as zh-Hans is beside zh, it is chosen in either order.
+            if languages.closest_name([other, key], label) != languages.closest_name([key, other], label):
+                raise ValueError(f'"{other}" and "{key}" mean the same language; keep one')
+        by_label[label].append(key)
 
 
 _MAIN_SETTINGS = {"where": "conditions", "dedup": "method"}  # what a value right after the step's name sets

@@ -288,8 +288,8 @@ def _match_whole(receiver: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table
     yield _distinct(joined([by_tokens, by_id.filter(~is_matched)]))
 
 
-def _all_pairs(lists: Iterable[list[tuple[int, int]] | None]) -> list[tuple[int, int]]:
-    return sorted({pair for pairs in lists for pair in pairs or ()})
+def _all_pairs(lists: Iterable[list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    return sorted({pair for pairs in lists for pair in pairs})
 
 
 def _found(rows: pa.Table, wanted: pa.Table, related: _Related) -> pa.Table:

@@ -9,14 +9,15 @@ import pyarrow as pa
 
 import beam_tok
 from beam_tok.arrays import Ints
-from beam_tok.block import Block
+from beam_tok.block import Block, Tokens
 from beam_tok.config import Config
+from beam_tok.corpus.after import open_earlier
 from beam_tok.corpus.exchange import Exchange
 from beam_tok.corpus.shuffle import Buckets, Regroup, planned_buckets
 from beam_tok.curation.run_step import Meter, unmetered
 from beam_tok.errors import RunError
 from beam_tok.output.manifest import Fit, TokenizerInfo
-from beam_tok.output.reader import read_tokenizer
+from beam_tok.output.reader import Output, read_tokenizer
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.plan.cache_keys import cache_folder
@@ -25,7 +26,7 @@ from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
 from beam_tok.storage.store import Store
 from beam_tok.tokens.documents import Encoders
-from beam_tok.tokens.encoder import check_versions
+from beam_tok.tokens.encoder import Encoder, check_versions
 from beam_tok.tokens.engines import set_threads
 
 T = TypeVar("T")
@@ -138,6 +139,19 @@ class Worker:
         from beam_tok.pipeline.tokenizing import measure  # that module needs this class
 
         return measure(self, block)
+
+    @property
+    def earlier_outputs(self) -> list[Output]:
+        return self.once("earlier", lambda: open_earlier(self.plan.earlier, self.folder.storage))
+
+    def encode_like(self, output: Output, block: Block) -> tuple[Tokens, TokenizerInfo]:
+        from beam_tok.pipeline.cache import encoded  # that module needs this class
+
+        is_rearranged = self.config.source(block.key.source).fim and block.has_text
+        if output.tokenizer.encoding == self.tokenizer.encoding and not is_rearranged:
+            return encoded(self, block).tokens, self.tokenizer  # which stores them for the survey
+        encoder = self.once(("encoder", output.url), lambda: Encoder.of_output(output))
+        return encoder.encode(block.array("text"), block.array("id")), output.tokenizer
 
     def has_trained_tokenizer(self) -> bool:
         return self.workspace.trained_tokenizer() is not None

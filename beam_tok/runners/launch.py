@@ -12,7 +12,7 @@ from apache_beam.runners.runner import PipelineResult
 
 import beam_tok
 from beam_tok.config import Config, ConfigSource, load_config
-from beam_tok.corpus.mix import mix_warnings
+from beam_tok.corpus.shares import mix_warnings
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.errors import ConfigError
 from beam_tok.output.by_language import language_warnings

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +14,17 @@ from beam_tok.block import Tokens
 from beam_tok.errors import RunError
 from beam_tok.output.folder import Folder
 from beam_tok.output.manifest import TokenizerInfo
-from beam_tok.output.reader import read_tokenizer
+from beam_tok.output.reader import Output, read_tokenizer
 from beam_tok.tokens import fast_engines
-from beam_tok.tokens.engines import Engine, Reference, SentencePiece, WithAddedTokens, load_reference, one_line
+from beam_tok.tokens.engines import (
+    Engine,
+    Reference,
+    SentencePiece,
+    WithAddedTokens,
+    is_sentencepiece,
+    load_reference,
+    one_line,
+)
 from beam_tok.tokens.files import parse_spec
 from beam_tok.tokens.lost_text import SkipCounter
 
@@ -59,6 +67,13 @@ class Encoder:
         self._start = np.array([] if info.bos_id is None else [info.bos_id], np.int32)
         self._end = np.array([] if info.eos_id is None else [info.eos_id], np.int32)
         self._skips = SkipCounter(parse_spec(content), info.special_tokens) if info.skips_characters else None
+
+    @classmethod
+    def of_output(cls, output: Output) -> Self:
+        """Load a finished output's tokenizer, with the reference library, since its own engine may not be installed."""
+        info = output.tokenizer
+        engine = SentencePiece.name if is_sentencepiece(info.file) else "tokenizers"
+        return cls(info.model_copy(update={"engine": engine}), output.read_tokenizer())
 
     def count_skipped(self, texts: pa.Array) -> int:
         """Count the characters that produce no id because the vocabulary lacks them."""

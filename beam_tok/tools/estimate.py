@@ -14,7 +14,7 @@ from beam_tok.block import ROW, Block, BlockKey, Unit, smallest_id_type
 from beam_tok.config import Config, ConfigSource, load_config
 from beam_tok.corpus.after import After
 from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS
-from beam_tok.corpus.mix import by_value, estimate_shares, parts_of
+from beam_tok.corpus.shares import by_value, estimate_shares, parts_of
 from beam_tok.corpus.step import CorpusStep, Volume
 from beam_tok.corpus.survey import Traits
 from beam_tok.curation.device_step import TRIAL_DOCUMENTS, DeviceStep

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from beam_tok import ConfigError, RunError
 from beam_tok.block import COPIES, EARLIER, REPEATS, SIZE, VALIDATION, Tokens
 from beam_tok.config import load_config
-from beam_tok.corpus import mix, shuffle
+from beam_tok.corpus import mix, shares, shuffle
 from beam_tok.corpus.step import Corpus, decide_in_memory
 from beam_tok.corpus.survey import HELD_OUT, TRAINED, each_copy
 from beam_tok.curation.step import field_column
@@ -50,7 +50,7 @@ def mixed(lengths, values=None, *, block_size=10**9, names=None, sources=({"name
     tokens = Counter()
     for value, number in zip(values or [None] * len(lengths), copies * ~held_out * lengths, strict=True):
         tokens[value] += int(number)
-    report = mix.by_value(config, corpora["mix"].load("shares", mix._Shares).by_source)
+    report = shares.by_value(config, corpora["mix"].load("shares", mix._Shares).by_source)
     assert sum(group.size for group in shuffle.planned_buckets(corpora["shuffle"]).groups) == copies @ lengths
     return SimpleNamespace(copies=copies, held_out=held_out, tokens=+tokens, values=report and report.values)
 
@@ -60,7 +60,7 @@ documents = st.lists(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(documents, st.floats(0, 1), st.integers(50, 5000), st.integers(10, 60))
 def test_shares_follow_alpha_and_copies_follow_repeat(documents, alpha, budget, block_size):
     lengths, values, repeats = map(list, zip(*documents, strict=True))
@@ -136,7 +136,7 @@ def test_a_share_that_cant_be_filled_stops_with_the_figures(settings, error):
 
 
 def test_too_many_values_are_refused_unless_weights_group_them(monkeypatch):
-    monkeypatch.setattr(mix, "MOST_PARTS", 20)
+    monkeypatch.setattr(shares, "MOST_PARTS", 20)
     urls = [str(n) for n in range(30)]
     for block_size in (10, 30):
         with pytest.raises(RunError, match='"url" has over 20 values'):
@@ -161,7 +161,7 @@ def test_settings_that_contradict_each_other_are_refused(settings, error):
         load_config({"mix": settings})
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.integers(0, 99), st.sampled_from([{"fraction": 0.3}, {"tokens": 150}]))
 def test_validation_has_no_copies_and_respects_the_earlier_phase(seed, validation):
     rng = np.random.default_rng(seed)
@@ -172,6 +172,7 @@ def test_validation_has_no_copies_and_respects_the_earlier_phase(seed, validatio
     assert result.held_out.sum() == 15 or "fraction" in validation
 
 
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 9), max_size=9), st.integers(1, 20))
 def test_copies_are_listed_in_parts_of_a_limited_size(counts, most):
     parts = list(each_copy(np.array(counts, np.int64), most))

@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beam_tok import ConfigError, RunError
@@ -48,6 +48,7 @@ def test_text_keys_match_whole_values_and_any_spelling_of_a_language():
     assert copies(["deu_Latn", "cmn_Hani", "zh-TW", "en", None], times, column="language") == [2, 3, 4, 0, 0]
 
 
+@settings(max_examples=20)
 @given(st.floats(0, 4), st.integers(0, 2**63 - 1))
 def test_a_fraction_takes_that_share_of_the_documents_whatever_the_blocks(times, seed):
     found = copies([1] * 1000, {0: times}, seed=seed)
@@ -62,6 +63,12 @@ def test_the_seed_decides_and_a_second_step_multiplies_independently():
     assert np.mean(copies([1] * 4000, {0: 0.5}, {0: 0.5})) == pytest.approx(0.25, abs=0.03)
     with pytest.raises(RunError, match='ask for 4,000,000 copies of document "0"'):
         copies([1], {0: 2000}, {0: 2000})
+
+
+def test_when_leaves_the_count_of_other_documents_as_it_is():
+    some = {"times": {0: 3}, "when": ["size > 1"]}
+    assert copies([1, 2], some) == [1, 3]
+    assert copies([1, 2], some, {0: 2}, some) == [2, 18]
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,7 @@ def _other_facts(plan: Plan, sources: list[str]) -> dict[str, Any]:
     facts: dict[str, Any] = {
         f"the code of the filter {title}": digest for title, digest in plan.filter_code.items() if title in titles
     }
+    facts |= {f"the digest of {url}, in mix.after,": digest for url, digest in plan.earlier.items()}
     if plan.judges_together and len(sources) > 1:
         facts["the order of the sources"] = sources
     return facts | {"a pipeline of your own": plan.is_users_pipeline}

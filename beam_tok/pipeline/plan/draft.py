@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from beam_tok.block import File, Unit
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.credentials import Access, separate_access
+from beam_tok.corpus.after import earlier_digests
 from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
 from beam_tok.output.folder import CACHE, Folder, digest_of
@@ -19,6 +20,7 @@ from beam_tok.pipeline.plan.columns import (
     check_masks,
     check_parts,
     named_fields,
+    optional_fields,
     plan_columns,
     step_fields,
     with_max_tokens,
@@ -33,9 +35,9 @@ from beam_tok.pipeline.plan.step_files import (
     text_share,
     with_extractor,
 )
-from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps, named_steps
+from beam_tok.pipeline.steps import curation_steps, deciding_steps, has_repeat, list_steps, named_steps
 from beam_tok.sources.conversations import reader_class, with_chat_field
-from beam_tok.sources.fields import Column
+from beam_tok.sources.fields import ABSENT, Column, lookup
 from beam_tok.sources.hub.resolve import one_commit_each, partial_warning
 from beam_tok.sources.hub.source import as_card_says
 from beam_tok.sources.listing import list_files
@@ -66,7 +68,7 @@ def draft_plan(
     `has_gpus` says whether the workers can get GPUs, if that is not up to this machine.
     """
     config, access, stored = settle_config(config, record_groups)
-    code = filter_code(config)
+    code, earlier = filter_code(config), earlier_digests(config, access.storage)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
         logger.warning("Every source has a curate of its own, so the shared one has no effect.")
     if needs_tokenizer and config.tokenizes and not (stored or config.tokenizer.path or config.tokenizer.train):
@@ -128,6 +130,7 @@ def draft_plan(
         tokenizer=tokenizer,
         chat=chat,
         filter_code=code,
+        earlier=earlier,
         is_users_pipeline=record_groups is not None,
         inherits_cut_documents=any(output.manifest.may_hold_cut_documents for output in all_outputs),
         has_short_records=any(each.record_size < _SHORT_RECORD for each in found.values()),
@@ -166,15 +169,20 @@ def _with_sources(config: Config, record_groups: int | None) -> Config:
         config.mix or config.shuffle or config.validation.fraction or config.validation.tokens
     ):
         logger.warning("save_documents: only stops before mix, validation and shuffle, so they have no effect.")
+    if not config.tokenizes and has_repeat(config):
+        logger.warning("save_documents: only saves each document once, so repeat makes no copies. Its drops apply.")
     return config
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """Make the paths that workers write to absolute, since they may run in another folder."""
+    """Make the paths of outputs and of the cache absolute, since workers may run in another folder."""
     tokenizer = config.tokenizer
     if tokenizer.train and tokenizer.path:
         tokenizer = tokenizer.model_copy(update={"path": absolute(tokenizer.path)})
     paths = {name: absolute(path) for name in ("output", "cache") if (path := getattr(config, name))}
+    if config.mix and config.mix.after:
+        mix = config.mix.model_copy(update={"after": tuple(dict.fromkeys(map(absolute, config.mix.after)))})
+        config = config.model_copy(update={"mix": mix})
     return config.model_copy(update={**paths, "tokenizer": tokenizer})
 
 
@@ -212,15 +220,18 @@ def _sample_source(
     if warning := partial_warning(file.path for file in files):
         logger.warning(warning)
     source = with_chat_field(source, files, storage, config.max_record_size)
-    named = named_fields(config, source)
-    columns = tuple(Column(field, field, "string") for field in named)
+    named, optional = named_fields(config, source), optional_fields(config, source)
+    columns = tuple(Column(field, field, "string") for field in dict.fromkeys([*named, *optional]))
     skips, removes_nuls = config.on_bad_record == "skip", config.normalize_for(source).control_characters
     reader = reader_class(source)(source, storage, columns, 0, config.max_record_size, skips, removes_nuls=removes_nuls)
     try:
         seen = sample_files(files, reader, named, _SAMPLE_SIZE)
     except ConfigError as error:
         raise with_order_advice(error, config, source) from None
-    check_conditions(config, source, [record for _, _, record in seen.records if isinstance(record, Mapping)])
+    records = [record for _, _, record in seen.records if isinstance(record, Mapping)]
+    check_conditions(config, source, records)
+    for field in (field for field in optional if any(lookup(record, field) is not ABSENT for record in records)):
+        seen.types.setdefault(field, set())
     restart_warnings(source, seen.warnings)
     expansion = round(seen.expansion * _MARGIN, 2)
     record_size = seen.text_size / max(len(seen.records), 1)

@@ -66,6 +66,7 @@ class Plan(Stored):
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
     appends: tuple[dict[str, int], ...] = ()  # each source's number of units before each append
     filter_code: dict[str, str]  # a digest for each of the user's own filters
+    earlier: dict[str, str] = Field(default_factory=dict)  # a digest of the shards of each output in `mix.after`
     is_users_pipeline: bool
     inherits_cut_documents: bool
     chat: Chat | None = None  # None if the run renders no conversations
