@@ -153,7 +153,7 @@ def crawls(folder):
     wet = b"".join(conversion(text, n) for n, text in enumerate(prose(5, 9)))
     sources = [
         {"name": "warc", "path": put(folder / "a.warc.gz", gzipped(warc)), "keep_columns": ["url", "date"]},
-        {"name": "wet", "path": put(folder / "a.warc.wet", wet)},
+        {"name": "wet", "path": put(folder / "a.warc.wet", wet), "keep_columns": []},
         {"name": "html", "path": folder / "site", "extract": "trafilatura"},
     ]
     run(folder, sources, tokenizer=None, filter={"languages": ["en"]}, save_documents="only", save_dropped=True)

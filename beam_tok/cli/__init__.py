@@ -36,6 +36,7 @@ for _command in (
     inspect.inspect,
     outputs.report,
     outputs.export,
+    outputs.takedown,
 ):
     commands.add_command(_command)
 

@@ -1,7 +1,9 @@
-"""The commands that work on a whole finished output: verify, report and export."""
+"""The commands that work on a whole finished output: verify, report, export and takedown."""
 
+import logging
 import re
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import click
@@ -84,3 +86,48 @@ def export(output: str, **arguments: Any) -> None:
     )
     if done.format == "npy" and done.settings.get("loss_mask"):
         print_line("Each file's loss mask has the same path below loss_mask/. Your loader must read both.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("directory", metavar="DIR")
+@click.argument("beam_args", nargs=-1, type=click.UNPROCESSED, metavar="[BEAM OPTIONS]")
+@click.option("--to", required=True, metavar="DIR", help="A folder or URL for the new output.")
+@click.option("--ids", multiple=True, metavar="FILE", help="A list of documents' ids, one on each line. Repeatable.")
+@click.option("--urls", multiple=True, metavar="FILE", help="A list of pages. Repeatable.")
+@click.option("--domains", multiple=True, metavar="FILE", help="A list of domains; subdomains go too. Repeatable.")
+@click.option("--url-column", default="url", metavar="NAME", help="The column that holds the URLs. Default: url.")
+@click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core.")
+@click.option("--overwrite", is_flag=True, help="Discard what an earlier run wrote to the new output.")
+def takedown(
+    directory: str, beam_args: Sequence[str], to: str, workers: int | None, overwrite: bool, **lists: Any
+) -> None:
+    """Make a new output without the listed documents, and name the entries that match none. DIR stays as it is."""
+    started = time.monotonic()
+    from beam_tok.cli.progress import showing_progress
+    from beam_tok.cli.summary import print_summary
+    from beam_tok.cores import usable_cores
+    from beam_tok.output.reader import Output
+    from beam_tok.runners.launch import launch
+    from beam_tok.runners.options import parse_options
+    from beam_tok.tools.takedown import blocklists, find_unmatched, takedown_config
+
+    parse_options(beam_args, [flag for parameter in takedown.params for flag in parameter.opts if flag[0] == "-"])
+    old = Output.at(directory)
+    steps = blocklists(old, **lists)
+    config = takedown_config(old, to, steps)
+    unmatched = find_unmatched(old, config, steps, min(workers or usable_cores(), usable_cores()))
+    with showing_progress() as report:
+        launched = launch(config, beam_args, workers=workers, overwrite=overwrite, report=report)
+    for path, line, entry in unmatched:
+        print_line(redact_urls(f"No match: {path} line {line}: {entry}"))
+    print_line(f"Entries that matched nothing: {len(unmatched):,}.")
+    if launched.manifest is None:
+        print_line(f"Nothing is waited for. {launched.when_finished}")
+        return
+    print_summary(launched.manifest)
+    for name, source in launched.manifest.sources.items():
+        if unchecked := source.steps[-1].counts.get("without_value"):  # the lists of URLs come last
+            logging.getLogger(__name__).warning(
+                f'Source "{name}" has {counted(unchecked, "document")} without a URL, which only --ids can take down.'
+            )
+    print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")

@@ -155,11 +155,19 @@ class StepReport(Stored):
     counts: dict[str, int] = Field(default_factory=dict)  # the step's own, such as the addresses that it masked
 
 
+class Carried(Stored):
+    """The saved documents that a run on stored tokens took over from their output."""
+
+    documents: int
+    settings: dict[str, Any]  # the `chat`, `prompt` and `completion` of the source that first saved them
+
+
 class SourceReport(SourceTotals):
     steps: list[StepReport] = Field(default_factory=list)  # in order; empty in outputs of the first release
     unknown_rate: float | None = None  # a skipped character counts as an unknown token; None if nothing was counted
     masks_loss: bool = False
     has_windows: bool = False  # whether this run, or one that made its input, split documents into windows
+    carried: Carried | None = None
     tokens_wanted: int | None = None  # these three describe the source's part in a mix
     tokens_reached: int | None = None
     epochs: float | None = None
@@ -267,6 +275,12 @@ class Manifest(Stored):
     @cached_property
     def pack(self) -> Packing:
         return Packing.model_validate(self.config.get("pack"))
+
+    @property
+    def saved_by(self) -> list[dict[str, Any]]:
+        """Each source's settings, with those that say what its saved documents hold."""
+        carried = {name: source.carried.settings for name, source in self.sources.items() if source.carried}
+        return [each | carried.get(each["name"], {}) for each in self.config.get("sources", ())]
 
     @property
     def has_loss_mask(self) -> bool:

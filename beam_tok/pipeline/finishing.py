@@ -11,15 +11,27 @@ from beam_tok.block import NO_LOSS, NO_TOKENS, SPLITS, TAIL, TOO_MANY_TOKENS, Bl
 from beam_tok.errors import InputError, RunError, listed
 from beam_tok.output.by_language import language_totals
 from beam_tok.output.card import dataset_card, with_patterns
-from beam_tok.output.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, digest_of
-from beam_tok.output.manifest import Manifest, Shard, SourceReport, SplitTotals, StoredFile, Totals, format_version
+from beam_tok.output.folder import BAD_RECORDS, CARD, MANIFEST, TEMPORARY, TOKENIZER, Folder, digest_of
+from beam_tok.output.manifest import (
+    Carried,
+    Manifest,
+    Shard,
+    SourceReport,
+    SplitTotals,
+    StoredFile,
+    Totals,
+    format_version,
+)
 from beam_tok.output.ownership import RunRecord, is_our_manifest
-from beam_tok.output.reader import read_tokenizer
+from beam_tok.output.reader import Output, read_tokenizer
 from beam_tok.output.receipts import Receipt, step_reports, sum_counts, sum_if_counted, totals_of
 from beam_tok.pipeline.own_steps import MASKED_BY_USER
 from beam_tok.pipeline.plan.changes import replaced_between_readings
+from beam_tok.pipeline.plan.crawl_urls import kept_fields
 from beam_tok.pipeline.plan.workspace import REGROUPED
+from beam_tok.pipeline.saving import CARRIED
 from beam_tok.pipeline.worker import Worker
+from beam_tok.storage import absolute
 
 DEFAULT_BAD_SHARE = 0.1
 _FEW_BAD_RECORDS = 5  # up to this many never exceed the default share
@@ -107,6 +119,17 @@ def _has_loss_mask(worker: Worker, shards: list[Shard]) -> bool:
     return len(bare) < len(shards)
 
 
+def _carried(worker: Worker, counts: Counts, name: str) -> Carried | None:
+    """Describe the saved documents that a source of stored tokens took over, if it did."""
+    if not (worker.config.save_documents and worker.plan.sources[name].bytes_per_token):
+        return None
+    source = worker.config.source(name)
+    origins = Output(Folder(absolute(source.path[0]), worker.reader(name).storage)).manifest.saved_by
+    origin = next(each for each in origins if each["name"] == source.subset)
+    settings = {key: origin.get(key) for key in ("chat", "prompt", "completion")}
+    return Carried(documents=counts[name, CARRIED], settings=settings)
+
+
 def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
     totals = totals_of(counts, name)
     report = SourceReport(
@@ -114,6 +137,7 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
         steps=step_reports(counts, name),
         masks_loss=worker.plan.masks_loss(name) or counts[name, MASKED_BY_USER] > 0,
         has_windows=worker.plan.sources[name].holds_windows or totals["documents_split"] > 0,
+        carried=_carried(worker, counts, name),
     )
     _check_bad_share(worker, name, counts[name, "bad_records"], report.documents_read - report.without_document.total())
     return report
@@ -129,6 +153,7 @@ def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Man
     )
     for stored, source in zip(config["sources"], worker.config.sources, strict=True):
         stored["filter"] = source.filter and worker.config.filter_for(source).model_dump(mode="json")
+        stored["keep_columns"] = stored["keep_columns"] or kept_fields(worker.plan, source.name)
     is_masked = _has_loss_mask(worker, shards)
     manifest = Manifest(
         format_version=format_version(is_masked),

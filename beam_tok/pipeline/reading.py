@@ -1,5 +1,6 @@
 """Reading units into blocks, leaving out the work that is already done."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,11 +15,11 @@ from beam_tok.pipeline.own_pipeline import stamped
 from beam_tok.pipeline.plan.changes import store_readings
 from beam_tok.pipeline.plan.model import Plan, fingerprint
 from beam_tok.pipeline.plan.workspace import noting_measures
-from beam_tok.pipeline.saving import keeping_dropped
+from beam_tok.pipeline.saving import keeping_dropped, with_carried_documents
 from beam_tok.pipeline.worker import Worker
 from beam_tok.sources.fingerprints import ReadLog, digest_after, encode_readings
 from beam_tok.sources.reader import Reader
-from beam_tok.sources.stored_tokens import stored_blocks
+from beam_tok.sources.stored_tokens import saved_documents, stored_blocks
 
 
 class Task(NamedTuple):
@@ -51,6 +52,10 @@ def _read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
             unit = noting_measures(unit, worker.workspace, reader.storage)
         for block in unit_blocks(worker.plan, reader, unit):
             worker.meter(during, {name: block.counts[unit.source, name] for name in ("documents_read", "bytes_read")})
+            if block.last and worker.config.save_documents and not block.has_text:
+                steps = [label for label, step in worker.plan.steps(unit.source).items() if step.curates]
+                curate = functools.partial(worker.chain.run, labels=steps)
+                block = with_carried_documents(block, saved_documents(unit, reader), curate)
             readings = log.take()
             store_readings(worker.workspace, made_from, readings)
             read_digest = digest_after(read_digest, readings)

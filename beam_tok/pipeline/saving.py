@@ -1,5 +1,6 @@
 """Saving a block's documents, and those that were dropped from it."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from beam_tok.output.parquet import documents_bytes
 from beam_tok.pipeline.plan.columns import with_saved_parts
 from beam_tok.pipeline.plan.model import Plan
 
+CARRIED = "documents_carried"  # the count of the saved documents that a run on stored tokens takes over
 _IS_TOKENIZED = "_is_tokenized"
 
 
@@ -45,6 +47,17 @@ def with_saved_documents(block: Block, plan: Plan) -> Block:
     if config.save_documents and documents is not None and len(documents):
         block = _with_file(block, DOCUMENTS, document_columns(with_saved_parts(documents, config)))
     return replace(block, dropped=None, texts=None)
+
+
+def with_carried_documents(block: Block, saved: Iterable[pa.Table], curate: Callable[[Block], Block]) -> Block:
+    """Add a file with those of an earlier output's saved documents that the steps keep.
+
+    The steps' own counts are left out, since they count the same documents among the tokens.
+    """
+    tables = [document_columns(curate(Block(block.key, table)).table) for table in saved]
+    if not (count := sum(map(len, tables))):
+        return block
+    return _with_file(block, DOCUMENTS, pa.concat_tables(tables)).counted(**{CARRIED: count})
 
 
 def _with_keepers(dropped: pa.Table) -> pa.Table:

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from beam_tok.arrays import runs_of
 from beam_tok.block import COLUMN_TYPES, FIELD, LOSS, PLACE, ROW, SIZE, VALIDATION, Block, BlockKey, File, Tokens, Unit
@@ -19,7 +21,7 @@ from beam_tok.sources.builder import file_place
 from beam_tok.sources.fields import Column, missing_field
 from beam_tok.sources.reader import Reader
 
-STORED_FORMAT = "shard"
+STORED_FORMAT, SAVED_FORMAT = "shard", "saved documents"
 
 Outputs = list[Output]
 
@@ -79,9 +81,32 @@ def _typed(labels: pa.Table, name: str | None, column: Column, file: File) -> pa
         ) from None
 
 
-def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
+def _opened(file: File, reader: Reader) -> AbstractContextManager[pq.ParquetFile]:
     output = Output(Folder(file.path.removesuffix(f"/{file.name}"), reader.storage))
-    with output.open_whole(StoredFile(path=file.name, bytes=file.size, digest=file.version)) as shard:
+    return output.open_whole(StoredFile(path=file.name, bytes=file.size, digest=file.version))
+
+
+def saved_documents(unit: Unit, reader: Reader) -> Iterator[pa.Table]:
+    """Yield each of a unit's files of saved documents, with the fields that the source's steps read."""
+    for file in (span.file for span in unit.spans if span.file.format == SAVED_FORMAT):
+        with _opened(file, reader) as opened:
+            table = opened.read(use_threads=False)
+        names = table.column_names
+        table = table.set_column(names.index("source"), "source", pa.repeat(reader.source.name, len(table)))
+        for column in (column for column in reader.columns if column.name.startswith(FIELD) and column.field):
+            table = table.append_column(column.name, _typed(table, _column_of(str(column.field), names), column, file))
+        yield table
+
+
+def _no_documents(reader: Reader) -> pa.Table:
+    """Return an empty table with the columns that `_documents` gives."""
+    types = {"id": pa.large_string(), "input_ids": pa.large_list(pa.int32()), "source": pa.large_string()}
+    types |= {column.name: COLUMN_TYPES[column.type] for column in reader.columns}
+    return pa.schema(types | {PLACE: pa.uint64(), SIZE: pa.int64(), VALIDATION: pa.bool_()}).empty_table()
+
+
+def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
+    with _opened(file, reader) as shard:
         own = own_columns(shard.schema_arrow)
         present = [name for name in shard.schema_arrow.names if name not in own]
         wanted = {
@@ -141,7 +166,7 @@ def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterato
 
     wanted, part, files = reader.source.limit, 0, 0
     pending: list[pa.Table] = []
-    for span in unit.spans:
+    for span in (span for span in unit.spans if span.file.format == STORED_FORMAT):
         documents = _documents(span.file, reader, bytes_per_token)[:wanted]
         table = _joined([*pending, documents])
         *full, rest = _runs(table, reader) or [slice(0)]
@@ -151,4 +176,4 @@ def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterato
         pending, files = [table[rest]], files + 1
         if wanted is not None and (wanted := wanted - len(documents)) == 0:
             break
-    yield block(pending[0], part, last=True).counted(files=files)
+    yield block(pending[0] if pending else _no_documents(reader), part, last=True).counted(files=files)

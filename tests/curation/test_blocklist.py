@@ -24,7 +24,7 @@ def step(tmp_path):
 @pytest.fixture
 def judge(step, tmp_path):
     def outcome(kind, content, values):
-        column = field_column("url") if kind == "domains" else "id"
+        column = field_column("url") if kind != "values" else "id"
         return loaded(step(kind, content), tmp_path)(table_of({column: values}))
 
     return outcome
@@ -137,17 +137,53 @@ def test_values_match_exactly(judge, dropped):
     assert reasons_of(judge("values", "a", ["a", "b"])) == ["blocklist_value", None]
 
 
+def test_a_value_matches_without_its_quotes_and_a_warc_id_with_its_brackets(dropped):
+    listed = ["a", '"a"', 'b "c"', "d", "e", "<urn:uuid:1>", "urn:uuid:1"]
+    assert dropped("values", """"a"\n"b ""c""\"\n'd'\n  "e",\nurn:uuid:1\n""\n""", [*listed, "", "c"]) == listed
+
+
+@pytest.mark.parametrize(
+    ("entry", "same", "others"),
+    [
+        (
+            "https://a.example/Page",
+            ["http://WWW.A.example:80/Page/", "a.example/Page#top", "<https://me@a.example:443/P%61ge>"],
+            ["a.example/page", "a.example/Page/2", "a.example/Page?x", "b.a.example/Page", "a.example:81/Page", ""],
+        ),
+        ('"a.example/p/?q=é 1",', ["https://a.example/p?q=%C3%A9%201"], ["a.example/p", "a.example/p?q=e 1"]),
+        ("bücher.example # the home page", ["https://xn--bcher-kva.example/"], ["bücher.example/x"]),
+        ("http://[2001:db8::1]/%B1", ["https://[2001:DB8:0::1]:443/%b1"], ["http://[2001:db8::1]/%B2"]),
+    ],
+)
+def test_a_url_matches_the_usual_spellings_of_its_page(dropped, entry, same, others):
+    assert dropped("urls", f"# a notice\n\n{entry}\n", [*others, *same, None]) == same
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "unmatched"),
+    [
+        ("values", "# note\nhttp://b.a.example/x\n#1\n\nb.a.example/x", [(3, "#1"), (5, "b.a.example/x")]),
+        ("urls", "#note\nb.a.example/x/\n a.example/x\n<>", [(3, "a.example/x"), (4, "<>")]),
+        ("domains", "a.example\n0.0.0.0 b.a.example\n#c\nc.a.example\n*", [(4, "c.a.example"), (5, "*")]),
+    ],
+)
+def test_the_lines_that_match_no_document_are_found(step, kind, content, unmatched):
+    own, values = step(kind, content), pa.array(["http://b.a.example/x", ""], pa.large_string())
+    found = own.matching(values, own.listed_hashes(content.encode()))
+    assert list(own.lines_without(content.encode(), found)) == unmatched
+
+
 def test_a_value_with_blanks_around_it_matches_with_and_without_them(dropped):
     assert dropped("values", "a \n\tb\n", ["a", "a ", "b", "\tb", " a"]) == ["a", "a ", "b", "\tb"]
 
 
-@pytest.mark.parametrize("content", ["# none yet\n", '["a", "b"]', '{"id": "a"}\n{"id": "b"}\n', '"a"\n"b"\n'])
+@pytest.mark.parametrize("content", ["# none yet\n", '["a", "b"]', '{"id": "a"}\n{"id": "b"}\n'])
 def test_a_list_without_a_bare_value_gets_a_warning(packed, content, caplog):
     packed("values", content)
     assert "list.txt starts with #, a quote or a bracket" in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["domains", "values"])
+@pytest.mark.parametrize("kind", ["domains", "urls", "values"])
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -201,5 +237,5 @@ def test_every_column_but_the_id_is_read_from_the_records(step, tmp_path):
 
 @pytest.mark.parametrize("settings", [{"column": "url"}, {"domains": "a.txt", "values": "b.txt"}])
 def test_it_takes_one_file(settings):
-    with pytest.raises(ValidationError, match="either domains or values"):
+    with pytest.raises(ValidationError, match="one of domains, urls and values"):
         Blocklist(**settings)

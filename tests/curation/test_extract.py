@@ -11,7 +11,7 @@ from beam_tok.curation.steps.extract import Extract, ExtractPrecisely
 from beam_tok.errors import ConfigError
 from beam_tok.pipeline.plan.cache_keys import text_folder
 from beam_tok.pipeline.plan.draft import draft_plan
-from beam_tok.pipeline.plan.step_files import _Launch
+from beam_tok.pipeline.plan.step_files import StepLaunch
 from beam_tok.storage import Storage
 from beam_tok.tools.estimate import plan_run
 from tests.sources.crawls import ARTICLE, crawl, page
@@ -88,7 +88,7 @@ def test_a_crawl_and_a_field_of_html_become_shards_that_match_their_source(tmp_p
 
 
 def test_a_steps_own_source_is_extracted_too(tmp_path):
-    launch = _Launch(Config(), Access(Storage(), {}), Watch(Storage(), lambda path: False), "decontaminate")
+    launch = StepLaunch(Config(), Access(Storage(), {}), Watch(Storage(), lambda path: False), "decontaminate")
     tables = launch.documents(SourceConfig(name="exam", path=str(put(tmp_path / "a.html", page()))))
     assert [table["text"].to_pylist() for table in tables] == [[ARTICLE]]
 

@@ -12,7 +12,7 @@ from beam_tok.config import SourceConfig, load_config
 from beam_tok.config.credentials import separate_access
 from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import ConfigError
-from beam_tok.pipeline.plan.step_files import _Launch
+from beam_tok.pipeline.plan.step_files import StepLaunch
 from beam_tok.sources.hub import datasets_rules
 from beam_tok.sources.hub.source import UNMATCHED
 from tests.services.hub import hub_server
@@ -82,7 +82,7 @@ def test_files_that_datasets_does_not_read_stay_whole(hub, source):
 def test_a_benchmark_is_read_by_line_too(hub):
     push(hub, "a.txt", "a\nb\nc")
     config, access = separate_access(load_config({}))
-    launch = _Launch(config, access, Watch(access.storage, lambda path: False), "decontaminate")
+    launch = StepLaunch(config, access, Watch(access.storage, lambda path: False), "decontaminate")
     tables = launch.documents(SourceConfig(name="quiz", dataset=NAME))
     assert [text for table in tables for text in table["text"].to_pylist()] == ["a", "b", "c"]
 

@@ -1,13 +1,13 @@
-"""The `blocklist` step, which drops documents by their URL's domain or by a column's exact value."""
+"""The `blocklist` step, which drops documents by their URL, by its domain, or by a column's exact value."""
 
 import codecs
 import contextlib
 import ipaddress
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 from urllib.parse import unquote
 
 import idna
@@ -34,6 +34,8 @@ _SCHEME = r"^(?:[a-z*][a-z0-9+-]*:[/\\]+|[/\\]{2})"
 _FROM_PATH = r"(?s)[/\\?#].*"
 _USER = r"(?s)^.*@"
 _WITH_PORT = r"^(?:\[.*\]|[^:]*):[^:]*$"  # a bare IPv6 address has more colons
+_PARTS = rf"(?is)^(?:{_SCHEME})?(?P<host>[^/?]*?)(?P<port>(?::\d*)?)(?P<path>(?:/[^?]*)?)(?P<query>(?:\?.*)?)$"
+_NOTHING = pa.scalar("", pa.large_string())
 _AROUND_URL = " \t\r\n<>\"'"  # some WARC files put URLs in angle brackets
 _DOTS = re.compile("[.\u3002\uff0e\uff61]")
 
@@ -54,6 +56,28 @@ def hosts_of(urls: pa.Array) -> pa.Array:
     # An overlong host is cut to its end. That is still too long to match, but its parent domains can match.
     hosts = pc.utf8_slice_codeunits(pc.ascii_trim(hosts, "."), -LONGEST_HOST - 1)
     return changed_where(hosts, r"[%:[:^ascii:]]", _respelled)
+
+
+def pages_of(urls: pa.Array) -> pa.Array:
+    """Return each URL in one spelling, which is the same for the usual ways to write one page's address.
+
+    It has no scheme, user, `www.`, usual port, fragment, closing slash or percent escapes. The path keeps its case.
+    """
+    urls = pc.ascii_trim(changed_where(urls, "#", lambda own: _without(own, "(?s)#.*")), _AROUND_URL)
+    parts = pc.extract_regex(urls, _PARTS)
+    host = changed_where(hosts_of(parts.field("host")), r"^www\.", lambda own: pc.utf8_slice_codeunits(own, 4))
+    port = changed_where(parts.field("port"), "^:(80|443)?$", lambda own: _without(own, ".+"))
+    rest = changed_where(
+        pc.binary_join_element_wise(pc.ascii_rtrim(parts.field("path"), "/"), parts.field("query"), _NOTHING),
+        "%",
+        _unescaped,
+    )
+    return pc.binary_join_element_wise(host, port, rest, _NOTHING)
+
+
+def _unescaped(texts: pa.Array) -> pa.Array:
+    """Decode percent escapes. Bytes that are not UTF-8 stay distinct, since older sites use other charsets."""
+    return pa.array([unquote(text, errors="backslashreplace") for text in texts.to_pylist()], texts.type)
 
 
 def parents_of(hosts: pa.Array) -> pa.Array:
@@ -98,6 +122,7 @@ HASH_TYPE = "<u8"
 _PIECE = 2**21
 _LINE_END = re.compile(rb"\r\n?|\n")
 _BLANKS = " \t\v\f\xa0\u200b\ufeff"  # concatenated lists may have a BOM in the middle
+_QUOTED = r"""^(?:"(.*)"|'(.*)'),?$"""
 _HOSTS_LINE = r"^(?:0|\d+(?:\.\d+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+(?:%\w+)?)[ \t]+"
 _HOST = r"^(?:(?:[a-z\d_-]+\.)*[\d_-]*[a-z][a-z\d_-]*|\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]{4}(?::[0-9a-f]{4}){7})$"
 _MOST_STRAY = 0.01  # public lists have a few invalid lines; a larger share means that the file is something else
@@ -119,18 +144,53 @@ class _LineCount:
         return f"{counted(self.count, 'line')} (first: line {self.first})"
 
 
-def compile_values(content: bytes, path: str) -> bytes:
-    """Return the sorted hashes of a list of values.
+Keys = tuple[pa.Array, Ints]  # the strings that some lines list, and the index of each one's line
 
-    There are no comments, since an id may start with #. A line with blanks around it is listed with and without them.
+
+def _value_keys(lines: pa.Array) -> Keys:
+    """Return each line as it stands, and also without the blanks and the quotes that an editor or a table adds.
+
+    There are no comments, since an id may start with #.
     """
+    trimmed = pc.utf8_trim(lines, _BLANKS)
+    bare = _unquoted(trimmed)
+    # The id of a WARC record has angle brackets, which people leave out.
+    bracketed = changed_where(bare, "^urn:", lambda own: pc.replace_substring_regex(own, "(.+)", r"<\1>"))
+    is_filled = as_mask(pc.not_equal(bare, ""))
+    others = ((lines, trimmed), (bare, trimmed), (bracketed, bare))
+    keys = [(trimmed, is_filled), *((own, is_filled & as_mask(pc.not_equal(own, usual))) for own, usual in others)]
+    places = np.concatenate([np.flatnonzero(is_key) for _, is_key in keys])
+    return pa.concat_arrays([own.filter(is_key) for own, is_key in keys]), places
+
+
+def _unquoted(entries: pa.Array) -> pa.Array:
+    """Remove the quotes around each entry, as in CSV, and a comma after them, as in JSON."""
+    return changed_where(
+        entries, _QUOTED, lambda own: pc.replace_substring(pc.replace_substring_regex(own, _QUOTED, r"\1\2"), '""', '"')
+    )
+
+
+def _page_keys(lines: pa.Array) -> Keys:
+    pages = pages_of(_unquoted(pc.utf8_trim(lines, _BLANKS)))
+    is_filled = as_mask(pc.not_equal(pages, ""))  # a comment is all fragment
+    return pages.filter(is_filled), np.flatnonzero(is_filled)
+
+
+def _domain_keys(lines: pa.Array) -> Keys:
+    """Return the hosts that the lines name. One that is not valid is returned too."""
+    is_plain = _is_host(lines)  # the fast path, for nearly all lines of most lists
+    entries, places = _domain_entries(lines.filter(~is_plain))
+    hosts = pa.concat_arrays([lines.filter(is_plain), pc.ascii_ltrim(hosts_of(entries), "*.")])
+    return hosts, np.concatenate([np.flatnonzero(is_plain), np.flatnonzero(~is_plain)[places]])
+
+
+def compile_values(content: bytes, path: str) -> bytes:
+    """Return the sorted hashes of a list of values."""
     hashes, has_plain_line = [], False
     for _, lines in _pieces(content, path):
-        trimmed = pc.utf8_trim(lines, _BLANKS)
-        is_filled = pc.not_equal(trimmed, "")
-        padded = lines.filter(pc.and_(is_filled, pc.not_equal(lines, trimmed)))
-        hashes += [string_hashes(trimmed.filter(is_filled)), string_hashes(padded)]
-        has_plain_line = has_plain_line or pc.match_substring_regex(trimmed, r"""^[^#"'\[\]{}]""").true_count > 0
+        keys, _ = _value_keys(lines)
+        hashes.append(string_hashes(keys))
+        has_plain_line = has_plain_line or pc.match_substring_regex(keys, r"""^[^#"'\[\]{}\s]""").true_count > 0
     packed = _packed(hashes, path, "values")
     if not has_plain_line:
         logger.warning(
@@ -140,19 +200,20 @@ def compile_values(content: bytes, path: str) -> bytes:
     return packed
 
 
+def compile_pages(content: bytes, path: str) -> bytes:
+    return _packed([string_hashes(_page_keys(lines)[0]) for _, lines in _pieces(content, path)], path, "URLs")
+
+
 def compile_domains(content: bytes, path: str) -> bytes:
     """Return the sorted hashes of the domains in a list of domains, a list of URLs or a hosts file."""
     hashes, stray, with_path = [], _LineCount(), _LineCount()
     for first, lines in _pieces(content, path):
-        is_plain = _is_host(lines)  # the fast path, for nearly all lines of most lists
-        hashes.append(string_hashes(lines.filter(is_plain)))
-        entries, places = _domain_entries(lines.filter(~is_plain))
-        numbers = first + np.flatnonzero(~is_plain)[places]
-        hosts = pc.ascii_ltrim(hosts_of(entries), "*.")
+        hosts, places = _domain_keys(lines)
         is_host = _is_host(hosts)
         hashes.append(string_hashes(hosts.filter(is_host)))
-        stray.add(numbers[~is_host])
-        with_path.add(numbers[is_host & as_mask(pc.match_substring_regex(entries, r"[^:/]/[^/*]"))])
+        stray.add(first + places[~is_host])
+        has_path = as_mask(pc.match_substring_regex(lines, r"^[^#]*[^:/#]/[^/*#\s\"'>]"))
+        with_path.add(first + places[is_host & has_path[places]])
     if stray.count > _MOST_STRAY * sum(map(len, hashes)):
         raise ConfigError(f"{path} has no domain in {stray}. Write one on each line, and start a comment with #.")
     if stray.count:
@@ -160,7 +221,7 @@ def compile_domains(content: bytes, path: str) -> bytes:
     if with_path.count:
         logger.warning(
             f"{path} has a URL with a path in {with_path}, and its whole domain is blocked. "
-            "To block single pages, list them in a file of values."
+            "To block single pages, give them as urls."
         )
     return _packed(hashes, path, "domains")
 
@@ -173,7 +234,7 @@ def _is_host(strings: pa.Array) -> Mask:
 def _domain_entries(lines: pa.Array) -> tuple[pa.Array, Ints]:
     """Return the domains or URLs in the lines, and the index of each one's line. A hosts file has several in a line."""
     lines = changed_where(lines, "#", lambda own: pc.list_element(pc.split_pattern(own, "#", max_splits=1), 0))
-    lines = changed_where(pc.utf8_trim(lines, _BLANKS), _HOSTS_LINE, _names_on_lines)
+    lines = changed_where(_unquoted(pc.utf8_trim(lines, _BLANKS)), _HOSTS_LINE, _names_on_lines)
     names = pc.split_pattern(lines, "\n")
     entries, places = names.flatten(), pc.list_parent_indices(names).to_numpy()
     is_filled = as_mask(pc.not_equal(entries, ""))
@@ -211,11 +272,37 @@ def _check_kind(content: bytes, path: str) -> None:
 
 def _packed(pieces: list[Hashes], path: str, kind: str) -> bytes:
     if not any(map(len, pieces)):
-        raise ConfigError(f"{path} lists no {kind}. Write one on each line, or remove this blocklist step.")
+        raise ConfigError(f"{path} lists no {kind}. Write one on each line, or leave this list out.")
     hashes = np.concatenate(pieces, dtype=HASH_TYPE)
     pieces.clear()
     hashes.sort()
     return hashes[np.append(True, hashes[1:] != hashes[:-1])].tobytes()
+
+
+def _with_parents(hosts: pa.Array) -> Iterator[Keys]:
+    """Yield the hosts, then their parent domains, and so on, each time with the indices of their hosts."""
+    places = np.arange(len(hosts))
+    while len(places):
+        yield hosts, places
+        has_parent = as_mask(pc.match_substring(hosts, "."))
+        hosts, places = parents_of(hosts.filter(has_parent)), places[has_parent]
+
+
+class _Kind(NamedTuple):
+    """How one kind of list is read, and compared with a column."""
+
+    reason: str
+    compile: Callable[[bytes, str], bytes]
+    keys: Callable[[pa.Array], Keys]  # of the list's lines
+    spelled: Callable[[pa.Array], pa.Array] = lambda values: values  # the column's values, in the keys' spelling
+    looked_up: Callable[[pa.Array], Iterable[Keys]] = lambda values: [(values, np.arange(len(values)))]
+
+
+_KINDS = {
+    "domains": _Kind("blocklist_domain", compile_domains, _domain_keys, hosts_of, _with_parents),
+    "urls": _Kind("blocklist_url", compile_pages, _page_keys, pages_of),
+    "values": _Kind("blocklist_value", compile_values, _value_keys),
+}
 
 
 class Blocklist(Step):
@@ -223,47 +310,68 @@ class Blocklist(Step):
     needs_text = False
 
     domains: Annotated[Text | None, IS_PATH] = None
+    urls: Annotated[Text | None, IS_PATH] = None
     values: Annotated[Text | None, IS_PATH] = None
     column: Text = Field(default_factory=lambda given: "id" if given.get("values") else "url")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.domains) == bool(self.values):
-            raise ValueError("set either domains or values to a file; for both, give the step twice")
+        if sum(bool(getattr(self, setting)) for setting in _KINDS) != 1:
+            raise ValueError("set one of domains, urls and values to a file; for more, give the step again")
         return self
+
+    @property
+    def path(self) -> str:
+        return str(self.domains or self.urls or self.values)
+
+    @property
+    def _kind(self) -> _Kind:
+        return next(kind for setting, kind in _KINDS.items() if getattr(self, setting))
 
     @property
     def reads(self) -> dict[str, str]:
         return {} if self.column == "id" else {self.column: "string"}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
-        path = str(self.domains or self.values)
-        return {"hashes": (compile_domains if self.domains else compile_values)(launch.read(path), path)}
+        return {"hashes": self._kind.compile(launch.read(self.path), self.path)}
 
     def load(self, files: Mapping[str, str]) -> Judge:
-        hashes = np.memmap(files["hashes"], HASH_TYPE, "r")
+        hashes, kind = np.memmap(files["hashes"], HASH_TYPE, "r"), self._kind
         column = field_column(self.column) if self.reads else self.column
-        decide = _by_domain if self.domains else _by_value
-        return lambda documents: decide(documents[column].chunk(0).cast(pa.large_string()).fill_null(""), hashes)
+
+        def judge(documents: pa.Table) -> Outcome:
+            values = kind.spelled(documents[column].chunk(0).cast(pa.large_string()).fill_null(""))
+            blocked = np.zeros(len(values), bool)
+            for keys, places in kind.looked_up(values):
+                blocked[places] |= _is_listed(string_hashes(keys), hashes)
+            return Outcome({kind.reason: blocked}, counts=_unchecked(values), details=values)
+
+        return judge
+
+    def listed_hashes(self, content: bytes) -> Hashes:
+        """Return the sorted hashes of what a list names, without the checks and warnings of a launch."""
+        pieces = [string_hashes(self._kind.keys(lines)[0]) for _, lines in _pieces(content, self.path)]
+        return np.frombuffer(_packed(pieces, self.path, "entries"), HASH_TYPE)
+
+    def matching(self, values: pa.Array, hashes: Hashes) -> Hashes:
+        """Return those of a list's hashes for which a document with one of these values is dropped."""
+        spelled = self._kind.spelled(values)
+        found = [string_hashes(keys) for keys, _ in self._kind.looked_up(spelled.filter(pc.not_equal(spelled, "")))]
+        return np.unique(np.concatenate([hashes[:0], *(own[_is_listed(own, hashes)] for own in found)]))
+
+    def lines_without(self, content: bytes, hashes: Hashes) -> Iterator[tuple[int, str]]:
+        """Yield the number and the text of each line that has none of these hashes, and is not blank or a comment."""
+        comment = r"#(\s|$)" if self.values else "#"
+        for first, lines in _pieces(content, self.path):
+            keys, places = self._kind.keys(lines)
+            entries = pc.utf8_trim(lines, _BLANKS)
+            is_left = ~as_mask(pc.match_substring_regex(entries, f"^($|{comment})"))
+            if len(hashes):
+                is_left[places[_is_listed(string_hashes(keys), hashes)]] = False
+            yield from zip((first + np.flatnonzero(is_left)).tolist(), entries.filter(is_left).to_pylist(), strict=True)
 
 
-def _by_value(values: pa.Array, hashes: Hashes) -> Outcome:
-    return Outcome({"blocklist_value": _is_listed(values, hashes)}, counts=_unchecked(values), details=values)
-
-
-def _by_domain(urls: pa.Array, hashes: Hashes) -> Outcome:
-    hosts = hosts_of(urls)
-    blocked = np.zeros(len(hosts), bool)
-    domains, places = hosts, np.arange(len(hosts))
-    while len(places):
-        blocked[places] = _is_listed(domains, hashes)
-        has_parent = ~blocked[places] & as_mask(pc.match_substring(domains, "."))
-        domains, places = parents_of(domains.filter(has_parent)), places[has_parent]
-    return Outcome({"blocklist_domain": blocked}, counts=_unchecked(hosts), details=hosts)
-
-
-def _is_listed(strings: pa.Array, hashes: Hashes) -> Mask:
-    own = string_hashes(strings)
+def _is_listed(own: Hashes, hashes: Hashes) -> Mask:
     return np.asarray(hashes.take(np.searchsorted(hashes, own), mode="clip") == own)
 
 

@@ -284,7 +284,7 @@ def saved_types(config: Config) -> dict[str, pa.DataType]:
 
 def saved_columns(output: Output) -> dict[str, str]:
     """Return the types of the kept and added columns of an output's saved documents. Only one footer is read."""
-    origins = output.manifest.config.get("sources", ())
+    origins = output.manifest.saved_by
     own = {"id", "text", "source"}
     own.update((_MESSAGES, TOOLS, VARIABLES) if any(each.get("chat") for each in origins) else ())
     own.update((_FIELDS,) if any(each.get("prompt") is not None for each in origins) else ())

@@ -26,6 +26,7 @@ from beam_tok.pipeline.plan.columns import (
     with_max_tokens,
     with_order_advice,
 )
+from beam_tok.pipeline.plan.crawl_urls import keeping_urls
 from beam_tok.pipeline.plan.model import Draft, Found, Plan, SourcePlan, cut_units, default_block_size, text_size
 from beam_tok.pipeline.plan.step_files import (
     StepFiles,
@@ -89,7 +90,7 @@ def draft_plan(
         _check_encoding(config, tokenizer_files, tokenizer, chat)
 
     input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
-    columns = plan_columns(config, seen)
+    columns = plan_columns(keeping_urls(config, found), seen)
     watch = watch_beside(config, access, (each.files for each in found.values()))
     step_files = StepFiles(config, access, watch, has_gpus=has_gpus)
     config = step_files.config
@@ -212,7 +213,7 @@ def _sample_source(
     """List and sample a source's files. Return it with its defaults set, the files, and the types of its fields."""
     storage = access.source(source.name)
     if stored:
-        found = stored_tokens.stored_files(source, stored)
+        found = stored_tokens.stored_files(source, stored, with_documents=bool(config.save_documents))
         return source, found, stored_types(stored, source, step_fields(config, source))
     if not (source.path or source.dataset):
         return source, Found([], [], 1), {}

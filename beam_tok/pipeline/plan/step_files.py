@@ -115,7 +115,7 @@ def _settings_without_effect(source: SourceConfig) -> list[str]:
 
 
 @dataclass
-class _Launch:
+class StepLaunch:
     """Reads files and sources for one step at launch, and records which ones."""
 
     config: Config
@@ -226,8 +226,8 @@ class StepFiles:
         curate = tuple({name: settled(name, own) for name, own in entry.items()} for entry in holder.curate or ())
         return holder.model_copy(update={"curate": curate}) if curate else holder
 
-    def _launch(self, step: Step) -> _Launch:
-        return _Launch(self.config, self._access, self._watch, step.title, self._has_gpus, self._listed)
+    def _launch(self, step: Step) -> StepLaunch:
+        return StepLaunch(self.config, self._access, self._watch, step.title, self._has_gpus, self._listed)
 
     def files_of(self, source: SourceConfig) -> dict[str, dict[str, str]]:
         """Return, for each step that has files, the stored name of each file."""

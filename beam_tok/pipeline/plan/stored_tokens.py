@@ -6,7 +6,6 @@ import logging
 import os
 import shlex
 from collections.abc import Iterable
-from typing import Any
 
 from beam_tok.block import File
 from beam_tok.config import Config, NormalizeConfig, SourceConfig, TokenizerConfig
@@ -16,7 +15,7 @@ from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
-from beam_tok.output.manifest import Manifest, SourceReport, TokenizerInfo
+from beam_tok.output.manifest import SourceReport, TokenizerInfo
 from beam_tok.output.ownership import manifest_if_sound
 from beam_tok.output.reader import Output
 from beam_tok.pipeline.plan.columns import kept_name, reading_saved_parts, saved_columns, with_strategy
@@ -25,7 +24,7 @@ from beam_tok.pipeline.plan.workspace import Workspace, read_plan
 from beam_tok.pipeline.steps import curation_steps, list_steps, of_source
 from beam_tok.sources.fields import common_type
 from beam_tok.sources.formats.registry import describe_name
-from beam_tok.sources.stored_tokens import STORED_FORMAT, Outputs, stored_columns
+from beam_tok.sources.stored_tokens import SAVED_FORMAT, STORED_FORMAT, Outputs, stored_columns
 from beam_tok.storage import Storage, absolute, is_local, protocol_of
 from beam_tok.storage.urls import real_places
 
@@ -114,10 +113,6 @@ def _is_documents_folder(path: str) -> bool:
     return absolute(path).endswith(f"/{DOCUMENTS}")
 
 
-def _sources_of(manifest: Manifest) -> list[dict[str, Any]]:
-    return list(manifest.config.get("sources", ()))
-
-
 def _holds_its_input(folder: Folder) -> bool:
     """Tell whether the run that wrote to this folder also read files from it."""
     with contextlib.suppress(BeamTokError):
@@ -125,7 +120,7 @@ def _holds_its_input(folder: Folder) -> bool:
             units = Workspace(folder, plan.run).units(plan)
             return any(span.file.path.startswith(f"{folder.url}/") for unit in units for span in unit.spans)
     manifest = manifest_if_sound(folder)
-    return not manifest or any(folder.url in map(absolute, each.get("path", ())) for each in _sources_of(manifest))
+    return not manifest or any(folder.url in map(absolute, each.get("path", ())) for each in manifest.saved_by)
 
 
 def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs:
@@ -181,9 +176,7 @@ def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfi
     ]
     if not paths:
         return []
-    origins = [
-        each for output in outputs for each in _sources_of(output.manifest) if source.subset in (None, each["name"])
-    ]
+    origins = [each for output in outputs for each in output.manifest.saved_by if source.subset in (None, each["name"])]
     source = reading_saved_parts(source, origins)
     return [source.model_copy(update={"path": paths, "subset": None, "exclude": (*source.exclude, *alike)})]
 
@@ -241,7 +234,7 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
             "chat": source.chat,
             "prompt": source.prompt is not None,
             "fim": source.fim,
-            "save_documents": config.save_documents,
+            "save_documents": config.save_documents and not _can_carry_documents(config, source, stored),
             "tokenizer.train": config.tokenizer.train,
             "dedup beside sources of text": any(
                 isinstance(each.step, CorpusStep) and each.step.drops_copies and not stored.keys() >= set(each.sources)
@@ -256,7 +249,25 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
             )
 
 
-def stored_files(source: SourceConfig, outputs: Outputs) -> Found:
+def _can_carry_documents(config: Config, source: SourceConfig, stored: dict[str, Outputs]) -> bool:
+    """Whether a run on stored tokens can take over their saved documents.
+
+    Those lie in other files than the tokens, so the run may drop a document only by its id or its columns. All files of
+    saved documents must have the same columns, so the run may read only one output.
+    """
+    output, *others = (output for each in stored.values() for output in each)
+    steps = (step for step in curation_steps(config, source).values() if not isinstance(step, Normalize))
+    return (
+        len(stored) == len(config.sources)
+        and all(other.url == output.url for other in others)
+        and bool(output.settings.save_documents and source.subset and not (source.split or source.limit))
+        and set(source.keep_columns) == stored_columns([output]).keys()
+        and all(step.name == "blocklist" for step in steps)
+    )
+
+
+def stored_files(source: SourceConfig, outputs: Outputs, *, with_documents: bool = False) -> Found:
+    """Return the shards that a source reads, and if asked, the files of its saved documents after them."""
     files, text = [], 0.0
     for output in outputs:
         for shard in output.shards_of(source.split, source.subset):
@@ -265,7 +276,13 @@ def stored_files(source: SourceConfig, outputs: Outputs) -> Found:
             text += shard.tokens * bytes_per_token(source, outputs) / (len(shard.sources) if source.subset else 1)
     if not files:
         raise ConfigError(f'{source.path[0]} holds no shard for source "{source.name}". Check subset and split.')
-    return Found(files, [], text / sum(file.size for file in files))
+    expansion = text / sum(file.size for file in files)
+    for saved in outputs[0].files_in(DOCUMENTS) if with_documents else ():
+        if saved.unit[0] == source.subset:
+            files.append(
+                File(outputs[0].folder.url_of(saved.path), saved.path, saved.bytes, saved.digest, SAVED_FORMAT, "none")
+            )
+    return Found(files, [], expansion)
 
 
 def _sources_in(outputs: Outputs) -> list[tuple[str, SourceReport]]:

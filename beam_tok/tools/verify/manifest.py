@@ -195,6 +195,7 @@ def _saved_faults(output: InspectedOutput, source: SourceReport, saved: int) -> 
         return []
     later_drops = sum(source.dropped.get(reason, 0) for reason in _DROPS_AFTER_SAVING)
     expected = source.documents_written + later_drops - source.documents_repeated
+    expected = source.carried.documents if source.carried else expected
     if saved > expected and not _has_only_our_steps(output):
         return []
     return differences({"the number of saved documents": saved}, {"the number of saved documents": expected})

@@ -52,7 +52,8 @@ def verify_output(
         compared = 0
         if comparison and count and not tokenizer_check.result():
             shards = [each for each in documents if isinstance(each.file, Shard)]
-            saved = [each for each in documents if not isinstance(each.file, Shard)]
+            are_carried = any(source.carried for source in manifest.sources.values())  # then the source has no text
+            saved = [each for each in documents if not (isinstance(each.file, Shard) or are_carried)]
             in_shards, in_saved = (comparison.run(pick_documents(each, count), pool) for each in (shards, saved))
             compared = in_shards[0] if manifest.tokenizer else in_saved[0]
             problems += in_shards[1] + in_saved[1]
