@@ -176,6 +176,9 @@ class Step(Section):
         """The share of the documents that it keeps, if it draws them at random. `plan` then only multiplies by it."""
         return None
 
+    def check_after(self, earlier: Sequence["Step"]) -> None:
+        """Raise a `ConfigError` if the step can't do its job after these steps. The launcher calls it."""
+
     def depends_on(self, watch: Watch) -> dict[str, str]:
         """Return whatever decides the step's results besides its settings, version, libraries and packed files."""
         return {}

@@ -38,6 +38,7 @@ STEPS = {
     "dedup": "beam_tok.corpus.dedup.step.Dedup",
     "fasttext": "beam_tok.curation.steps.fasttext.FastText",
     "fineweb": "beam_tok.curation.steps.fineweb.FineWeb",
+    "fineweb2": "beam_tok.curation.steps.fineweb2.FineWeb2",
     "fineweb_quality": "beam_tok.curation.steps.fineweb.FineWebQuality",
     "gopher_quality": "beam_tok.curation.steps.fineweb.GopherQuality",
     "gopher_repetition": "beam_tok.curation.steps.fineweb.GopherRepetition",
@@ -138,6 +139,14 @@ def curation_steps(config: Config, source: SourceConfig) -> dict[str, Step]:
     """Return those of a source's steps that decide which documents there are, and what they hold, by their labels."""
     steps = of_source(list_steps(config.model_copy(update={"sources": (source,)})), source.name)
     return {label: each.step for label, each in steps.items() if each.step.curates}
+
+
+def check_order(config: Config) -> None:
+    """Raise an error if a step doesn't suit the documents that a source's earlier steps hand to it."""
+    for source in config.sources:
+        steps = list(curation_steps(config, source).values())
+        for number, step in enumerate(steps):
+            step.check_after(steps[:number])
 
 
 def deciding_steps(steps: Iterable[Listed]) -> dict[str, CorpusStep]:

@@ -7,18 +7,24 @@ from typing import cast
 
 import pyarrow as pa
 
+from beam_tok import languages
 from beam_tok.config import SourceConfig
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.fasttext_model import SMALLEST_MODEL
-from beam_tok.curation.step import Launch, Step
+from beam_tok.curation.step import Launch, Step, field_column
 
-# A kernel is compiled when it is first called, so this text has something for each to find.
-_TEXT = "Write to ann@example.org or to the server at 93.184.216.34, and we will answer you within a week. Thank you."
+# A kernel is compiled when it is first called, so these texts have something for each to find.
+_TEXT = (
+    "Write to ann@example.org or to the server at 93.184.216.34, and we will answer you within a week. Thank you. "
+    "This text is long enough for Gopher's rules, which ask that a page should have at least fifty words, because only "
+    "documents that pass them ever reach the later steps of a preset."
+)
+_TEXTS = {"en": _TEXT, "zh": "这段文字没有空格。"}
 
 
 def _documents() -> pa.Table:
-    columns = {"id": "trial", "text": _TEXT, "source": "trial"}
-    return pa.table({name: pa.array([value], pa.large_string()) for name, value in columns.items()})
+    columns = {"id": _TEXTS, "text": _TEXTS.values(), "source": _TEXTS, field_column(languages.COLUMN): _TEXTS}
+    return pa.table({name: pa.array(list(values), pa.large_string()) for name, values in columns.items()})
 
 
 class _TrialLaunch:
@@ -40,7 +46,7 @@ def _try_out(step: Step, folder: Path) -> None:
 
 
 def warm(steps: Iterable[Step]) -> None:
-    """Compile the kernels that these steps use. A document step is tried on one document, with its trial settings."""
+    """Compile the kernels that these steps use. A document step is tried on two documents, with its trial settings."""
     with tempfile.TemporaryDirectory(prefix="beam-tok-") as folder:
         for kind, step in {type(step): step for step in steps if "numba" in step.libraries}.items():
             if isinstance(step, CorpusStep):

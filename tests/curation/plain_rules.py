@@ -4,7 +4,9 @@ import itertools
 import re
 from collections import Counter
 
-from beam_tok.curation.kernels import tables
+from icu4py.breakers import WordBreaker
+
+from beam_tok.curation.kernels import lexicon, tables
 
 
 def _class(ranges):
@@ -41,7 +43,34 @@ ends_sentence = re.compile(f"[{_class(tables.SENTENCE_END)}]").fullmatch
 POLICIES = "terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies"
 
 
+def _characters(kind):
+    return _class(lexicon._RANGES[kind])
+
+
+UNSPACED, DIVIDER, NOT_LATIN, UNMARKED_END = map(
+    _characters, (lexicon.UNSPACED, lexicon.DIVIDER, lexicon.NOT_LATIN, lexicon.UNMARKED_END)
+)
+
+
+def is_written_in(text, characters):
+    return len("".join(re.findall(f"[{characters}]", text)).encode()) > 0.1 * len(text.encode())
+
+
+def with_spaces(text):
+    def replace(found):
+        run, divider, _ = found.groups()
+        words = list(WordBreaker(f"漢字\n{run}", "und"))[2:] if run else []
+        own = "".join(f" {word}" for word in words) or divider.replace("\u200b", " ")
+        return own + " " * bool(found[3])
+
+    return re.sub(f"(?:([{UNSPACED}]+)|([{DIVIDER}]))(?=([{LETTER}{DECIMAL}]?))", replace, text)
+
+
 def words_of(text):
+    return _words_between_spaces(with_spaces(text) if is_written_in(text, UNSPACED + DIVIDER) else text)
+
+
+def _words_between_spaces(text):
     return [word for chunk in text.split() for word in _rejoined(list(filter(None, _peeled(chunk))))]
 
 
@@ -96,8 +125,8 @@ def _repeated_grams(words, n):
 
 
 def gopher_repetition(text, step):
-    text = text.replace("\r\n", "\n")
-    paragraphs, lines, words = re.split("\n\n+", text.strip()), re.split("\n+", text), words_of(text)
+    words, text = words_of(text), text.replace("\r\n", "\n")
+    paragraphs, lines = re.split("\n\n+", text.strip()), re.split("\n+", text)
     return {
         "dup_para_frac": ("max_dup_paragraphs", _share(len(_repeats(paragraphs)), len(paragraphs))),
         "dup_para_char_frac": ("max_dup_paragraph_chars", _share(_size(_repeats(paragraphs)), len(text))),
@@ -131,19 +160,23 @@ def gopher_quality(text, step):
 
 
 def fineweb_quality(text, step):
-    text = text.replace("\r\n", "\n")
+    other_ends = UNMARKED_END if is_written_in(text, UNMARKED_END + DIVIDER) else "."
+    words, text = words_of(text), text.replace("\r\n", "\n")
     lines = [line for line in text.split("\n") if line.strip()]
     short = sum(len(line) <= step.short_line_length for line in lines)
-    terminal = sum(bool(is_terminal(line[-1])) for line in lines)
+    terminal = sum(bool(is_terminal(line[-1]) or re.match(f"[{other_ends}]", line[-1])) for line in lines)
     return {
         "line_punct_ratio": ("min_terminal_lines", _share(terminal, len(lines))),
         "short_line_ratio": ("max_short_lines", _share(short, len(lines))),
         "char_dup_ratio": ("max_dup_line_chars", _share(_size(_repeats(lines)), len(text.replace("\n", "")))),
-        "list_ratio": ("max_lines_per_word", _share(text.count("\n"), len(words_of(text)))),
+        "list_ratio": ("max_lines_per_word", _share(text.count("\n"), len(words))),
     }
 
 
-def sentences_in(line):
+def sentences_in(line, is_foreign):
+    if is_foreign:
+        line = re.sub(f"(?![.?!])[{_class(tables.TERMINAL)}\u0f0d-\u0f11]", " . ", line)
+        line = re.sub("([\u0e01-\u0edf]) +([\u0e01-\u0edf])", r"\1 . \2", line)
     count, has_ended = 1, False
     for word in words_of(line):
         if ends_sentence(word):
@@ -153,11 +186,13 @@ def sentences_in(line):
     return count
 
 
-def _c4_rule(line, words, step):
+def _c4_rule(line, words, step, is_foreign):
+    marks = f"{_class(tables.TERMINAL)}{UNMARKED_END}”’“»」』" if is_foreign else ""
     folded = line.encode().lower().decode()
+    ends_well = re.match(f"[.?!\"'{marks}]", line[-1:]) and not line.endswith("...")
     broken = {
         "too_long_word": any(len(word) > step.max_word_length for word in words),
-        "no_terminal_punc": step.terminal_mark and (not line.endswith(tuple(".?!\"'")) or line.endswith("...")),
+        "no_terminal_punc": step.terminal_mark and not ends_well,
         "too_few_words": len(words) < step.min_line_words,
         "lorem_ipsum": step.lorem_ipsum and "lorem ipsum" in folded,
         "javascript": step.javascript and "javascript" in folded,
@@ -170,10 +205,13 @@ def _c4_rule(line, words, step):
 def c4(text, step):
     """The rule that drops the text, the lines that are kept, and the rule of each removed line."""
     kept, removed = [], []
-    for line in map(str.strip, text.splitlines()):
+    is_foreign = is_written_in(text, NOT_LATIN)
+    spaced = with_spaces(text) if is_foreign and is_written_in(text, UNSPACED + DIVIDER) else text
+    for line, words in zip(map(str.strip, text.splitlines()), map(str.split, spaced.splitlines()), strict=True):
         cleaned = re.sub(rf"\[([{DECIMAL}]*|edit|citation needed)]", "", line) if step.remove_citations else line
-        rule = _c4_rule(cleaned, line.split(), step)
+        rule = _c4_rule(cleaned, words, step, is_foreign)
         if rule in ("lorem_ipsum", "curly_bracket"):
             return rule, kept, removed
         removed.append(rule) if rule else kept.append(cleaned)
-    return "too_few_sentences" if sum(map(sentences_in, kept)) < step.min_sentences else None, kept, removed
+    sentences = sum(sentences_in(line, is_foreign) for line in kept)
+    return "too_few_sentences" if sentences < step.min_sentences else None, kept, removed

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 PIECES = [
     *"the of a A I U S C k km g s it n't 's ’s don't cannot Mr e.g com www http :// 1 80 2024 ٣ é Ж ж 中 😀".split(),
     *". . . , , ! ? : ; ( ) [ ] { \" ' ” - - -- — … ... # • / @ + * $ US$ % _ ° 。 ² ~ = :) \x00".split(" "),
+    *["今天天气", "ー", "ภาษาไทย", "བོད་", "\u200b", "।", "हिन्दी", "мир"],
     *["internationalization", "[1]", "[edit]", "[citation needed]", "Lorem IPSUM", "JavaScript", "Terms of use"],
     *[" "] * 24,
     *["\n"] * 6,

@@ -14,7 +14,7 @@ from tests.curation.rule_texts import column, jumbles, texts
 def split(documents):
     """Each text's words, rebuilt from their lengths."""
     found = [[] for _ in documents]
-    rests = [iter("".join(text.split())) for text in documents]
+    rests = [iter("".join(words_of(text))) for text in documents]
     for taken, bounds, words in split_words(column(documents)):
         for n, start, end in zip(range(taken.start, taken.stop), bounds, bounds[1:], strict=False):
             spelled = ["".join(next(rests[n]) for _ in range(length)) for length in words["lengths"][start:end]]
@@ -23,7 +23,7 @@ def split(documents):
     return found
 
 
-# What spaCy 3.8 gives.
+# What spaCy 3.8 gives, but that it finds no words in Chinese.
 EXAMPLES = {
     'He said, "Stop!" (twice).': 'He said , " Stop ! " ( twice ) .',
     "I don't know; it’s Ann's, and we cannot.": "I do n't know ; it ’s Ann 's , and we can not .",
@@ -33,7 +33,7 @@ EXAMPLES = {
     "(https://a-b.example.org/x-y?q=z), ann-b@a-b.org.": "( https://a-b.example.org/x-y?q=z ) , ann-b@a-b.org .",
     "wait...what… end.Next one,two": "wait ... what … end . Next one , two",
     "thanks:) (see): #tag C++ hi😀there": "thanks :) ( see ): # tag C++ hi 😀 there",
-    "Привет,\xa0мир!\u2028你好，世界。": "Привет , мир ! 你好，世界 。",
+    "Привет,\xa0мир!\u2028你好，世界。": "Привет , мир ! 你好 ， 世界 。",
 }
 
 

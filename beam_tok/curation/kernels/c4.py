@@ -5,27 +5,40 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy import uint64
+import pyarrow.compute as pc
 
+from beam_tok.arrays import Mask
 from beam_tok.curation.columns import Bytes, Offsets, from_utf8
-from beam_tok.curation.kernels.lexicon import DECIMAL, first_kind, load_lexicon
-from beam_tok.curation.kernels.lines import skip_spaces, trim, unicode_line
+from beam_tok.curation.kernels.lexicon import (
+    DECIMAL,
+    NOT_LATIN,
+    TERMINAL,
+    UNMARKED_END,
+    first_kind,
+    last_kind,
+    load_lexicon,
+)
+from beam_tok.curation.kernels.lines import copy, skip_spaces, trim, unicode_line
 from beam_tok.curation.kernels.scanning import (
     LF,
     Record,
     byte_at,
     bytes_at,
+    code_at,
     count_characters,
     entry_point,
     find,
     helper,
     holds,
+    last_character,
     next_character,
     packed,
     padded_utf8,
     signed,
 )
+from beam_tok.curation.kernels.segmenter import is_written_in, with_spaces
 from beam_tok.curation.kernels.word_boundaries import chunk_end
+from beam_tok.curation.kernels.words import count_inner_sentences
 
 _POLICIES = b"terms of use", b"privacy policy", b"cookie policy", b"uses cookies", b"use of cookies", b"use cookies"
 _PHRASES = b"lorem ipsum", b"javascript", *_POLICIES
@@ -96,6 +109,7 @@ DROPS = "lorem_ipsum", "curly_bracket"
 _LONG_WORD, _NO_TERMINAL, _FEW_WORDS, _JAVASCRIPT, _POLICY, _LOREM_IPSUM, _CURLY_BRACKET, _KEPT = range(8)
 
 _OPEN, _CLOSE, _CURLY, _DOT, _QUESTION_MARK, _EXCLAMATION_MARK, _QUOTE, _APOSTROPHE = b"[]{.?!\"'"
+_QUOTES = tuple(map(ord, "”’“»」』"))  # those that close a quotation in some language
 _DOTS, _EDIT, _CITATION, _NEEDED = map(packed, ("...", "edit]", "citation", " needed]"))
 
 
@@ -108,31 +122,53 @@ class LineRules(NamedTuple):
     javascript: bool
     curly_bracket: bool
     policy: bool
+    min_sentences: int
 
 
 class Cleaned(NamedTuple):
     texts: pa.Array
     # By rule, how many lines of each document broke it; reading ends at the first of `DROPS`.
     lines: dict[str, np.ndarray]
-    kept_lines: np.ndarray
+    sentences: np.ndarray  # in the kept lines; counting may end at `min_sentences`
 
 
 def clean(texts: pa.Array, rules: LineRules) -> Cleaned:
-    """Remove the lines that break C4's rules from each text, and count them."""
+    """Remove the lines that break C4's rules from each text, and count them.
+
+    The words and sentence marks of other scripts count only in texts that are written in one, so that a few quoted
+    words change nothing in an English text.
+    """
     data, offsets = padded_utf8(texts)
+    spaced, is_foreign = padded_utf8(with_spaces(texts)), is_written_in(texts, NOT_LATIN)
     out = np.empty(offsets[-1] - offsets[0] + 8, np.uint8)
     written = out.view()
     written.flags.writeable = False  # the same type as `data`, so that no function is compiled twice
     ends, verdicts = np.zeros(len(offsets), np.int64), np.zeros((len(texts), _KEPT + 1), np.int64)
-    _clean(data, offsets, rules, load_lexicon(), load_phrases(), out, written, ends, verdicts)
-    *broken, kept = verdicts.T
-    return Cleaned(from_utf8(out[: ends[-1]], ends), dict(zip(REMOVALS + DROPS, broken, strict=True)), kept)
+    _clean(data, offsets, *spaced, is_foreign, rules, load_lexicon(), load_phrases(), out, written, ends, verdicts)
+    cleaned, (*broken, sentences) = from_utf8(out[: ends[-1]], ends), verdicts.T
+    # Each kept line counts as a sentence, so only texts with few lines need their sentences counted.
+    few = sentences < rules.min_sentences
+    sentences[few & ~is_foreign] += count_inner_sentences(cleaned.filter(few & ~is_foreign))
+    if (few & is_foreign).any():
+        sentences[few & is_foreign] += count_inner_sentences(_with_full_stops(cleaned.filter(few & is_foreign)))
+    return Cleaned(cleaned, dict(zip(REMOVALS + DROPS, broken, strict=True)), sentences)
+
+
+def _with_full_stops(texts: pa.Array) -> pa.Array:
+    """Put a full stop where a sentence of another script ends. Thai and Lao end theirs with a space."""
+    kinds = load_lexicon()["kinds"]
+    marks = "".join(chr(code) for code in np.flatnonzero(kinds & TERMINAL) if code > 127)
+    texts = pc.replace_substring_regex(texts, f"[{marks}\u0f0d-\u0f11]", " . ")
+    return pc.replace_substring_regex(texts, "([\u0e01-\u0edf]) +([\u0e01-\u0edf])", r"\1 . \2")
 
 
 @entry_point
 def _clean(
     data: Bytes,
     offsets: Offsets,
+    spaced: Bytes,  # the same lines, with spaces between their words
+    spaced_offsets: Offsets,
+    is_foreign: Mask,
     rules: LineRules,
     lexicon: Record,
     phrases: Record,
@@ -144,15 +180,21 @@ def _clean(
     """Write the kept lines to `out`. Each line is written before it is judged, and overwritten if it is removed."""
     for n in range(len(verdicts)):
         at, end, to = offsets[n], offsets[n + 1], ends[n]
+        spaced_at, spaced_end = spaced_offsets[n], spaced_offsets[n + 1]
         while at < end:
             stop, following = unicode_line(data, at, end, lexicon)
             start, stop = trim(data, at, stop, lexicon)
+            words, first, last = data, start, stop
+            if is_foreign[n]:
+                line_end, spaced_following = unicode_line(spaced, spaced_at, spaced_end, lexicon)
+                words, (first, last) = spaced, trim(spaced, spaced_at, line_end, lexicon)
+                spaced_at = spaced_following
             line_end = _write_line(data, start, stop, rules.remove_citations, lexicon, out, to)
-            if _has_long_word(data, start, stop, rules.max_word_length, lexicon):
+            if _has_long_word(words, first, last, rules.max_word_length, lexicon):
                 verdict = _LONG_WORD
-            elif rules.terminal_mark and not _ends_well(written, to, line_end):
+            elif rules.terminal_mark and not _ends_well(written, to, line_end, is_foreign[n], lexicon):
                 verdict = _NO_TERMINAL
-            elif not _has_words(data, start, stop, rules.min_line_words, lexicon):
+            elif not _has_words(words, first, last, rules.min_line_words, lexicon):
                 verdict = _FEW_WORDS
             else:
                 verdict = _verdict_by_content(written, to, line_end, rules, phrases)
@@ -161,14 +203,7 @@ def _clean(
                 out[line_end], to = LF, line_end + 1
             at = end if verdict in (_LOREM_IPSUM, _CURLY_BRACKET) else following
         first, last = trim(written, ends[n], to, lexicon)
-        ends[n + 1] = last if first == ends[n] else _copy(written, first, last, out, ends[n])
-
-
-@helper
-def _copy(data: Bytes, start: int, end: int, out: Bytes, to: int) -> int:
-    for n in range(end - start):
-        out[uint64(to + n)] = data[uint64(start + n)]
-    return to + end - start
+        ends[n + 1] = last if first == ends[n] else copy(written, first, last, out, ends[n])
 
 
 @helper
@@ -178,8 +213,8 @@ def _write_line(data: Bytes, at: int, end: int, remove_citations: bool, lexicon:
         bracket = find(data, at, end, _OPEN)
         at = _citation_end(data, bracket + 1, end, lexicon)
         if at > bracket + 1:
-            to, start = _copy(data, start, bracket, out, to), at
-    return _copy(data, start, end, out, to)
+            to, start = copy(data, start, bracket, out, to), at
+    return copy(data, start, end, out, to)
 
 
 @helper
@@ -214,10 +249,13 @@ def _has_words(data: Bytes, at: int, end: int, wanted: int, lexicon: Record) -> 
 
 
 @helper
-def _ends_well(data: Bytes, start: int, end: int) -> bool:
+def _ends_well(data: Bytes, start: int, end: int, is_foreign: bool, lexicon: Record) -> bool:
     last = byte_at(data, end - 1) if start < end else 0
     if last == _DOT:
         return not holds(data, max(start, end - 3), end, _DOTS, 3)
+    if is_foreign and last > 127:
+        kind = last_kind(data, start, end, lexicon)
+        return kind & (TERMINAL | UNMARKED_END) != 0 or code_at(data, last_character(data, start, end)) in _QUOTES
     return last in (_QUESTION_MARK, _EXCLAMATION_MARK, _QUOTE, _APOSTROPHE)
 
 

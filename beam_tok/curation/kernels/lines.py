@@ -70,6 +70,13 @@ def trim(data: Bytes, start: int, end: int, lexicon: Record) -> tuple[int, int]:
 
 
 @helper
+def copy(data: Bytes, start: int, end: int, out: Bytes, to: int) -> int:
+    for n in range(end - start):
+        out[uint64(to + n)] = data[uint64(start + n)]
+    return to + end - start
+
+
+@helper
 def count_lfs(data: Bytes, start: int, end: int) -> int:
     count = 0
     for at in range(start, end):

@@ -1,6 +1,7 @@
 """Measuring text for the steps `gopher_repetition`, `gopher_quality` and `fineweb_quality`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,15 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets
-from beam_tok.curation.kernels.lexicon import LETTER, NOT_SYMBOL, TERMINAL, last_kind, load_lexicon
+from beam_tok.curation.kernels.lexicon import (
+    DIVIDER,
+    LETTER,
+    NOT_SYMBOL,
+    TERMINAL,
+    UNMARKED_END,
+    last_kind,
+    load_lexicon,
+)
 from beam_tok.curation.kernels.lines import (
     SEEN,
     count_lfs,
@@ -35,7 +44,23 @@ from beam_tok.curation.kernels.scanning import (
     padded_utf8,
     signed,
 )
-from beam_tok.curation.kernels.words import CAPACITY, MOST_WORDS, split_words
+from beam_tok.curation.kernels.segmenter import is_written_in
+from beam_tok.curation.kernels.words import CAPACITY, MOST_WORDS, WordBatch, split_words
+
+
+class Measuring(NamedTuple):
+    """Measures of some texts that still lack their words, which `add_words` finds once for several steps."""
+
+    measures: np.ndarray
+    add: Callable[[WordBatch], None]
+    enough_words: Offsets | None = None  # for each text, if not all are needed
+
+
+def add_words(texts: pa.Array, splitter: str, measurings: Sequence[Measuring]) -> None:
+    for batch in split_words(texts, splitter, measurings[0].enough_words if len(measurings) == 1 else None):
+        for measuring in measurings:
+            measuring.add(batch)
+
 
 _LONGEST_TOP, _LONGEST_GRAM = 4, 10
 _REPEAT_COUNTS = "characters paragraphs dup_paragraphs dup_paragraph_chars lines dup_lines dup_line_chars"
@@ -60,14 +85,12 @@ _GRAMS = np.dtype(
 )
 
 
-def measure_repeats(texts: pa.Array) -> np.ndarray:
+def measure_repeats(texts: pa.Array) -> Measuring:
     """Measure the repeated paragraphs, lines and n-grams of each text, for `gopher_repetition`."""
     measures = np.zeros(len(texts), _REPEAT_MEASURES)
     _measure_lines_and_paragraphs(*padded_utf8(texts), load_lexicon(), new_record(SEEN), measures)
     grams = new_record(_GRAMS)
-    for batch in split_words(texts):
-        _measure_grams(batch.words, batch.bounds, grams, measures[batch.texts])
-    return measures
+    return Measuring(measures, lambda batch: _measure_grams(batch.words, batch.bounds, grams, measures[batch.texts]))
 
 
 @entry_point
@@ -214,20 +237,19 @@ _QUALITY_MEASURES = np.dtype([(name, "i8") for name in _QUALITY_COUNTS.split()])
 _HASH, _DOTS, _ELLIPSIS, _HYPHEN, _BULLET = map(packed, ("#", "...", "…", "-", "•"))
 
 
-def stop_word_keys(stop_words: Sequence[str]) -> NDArray[uint64]:
-    return np.unique(hashes_of(list(stop_words)))
-
-
-def measure_quality(texts: pa.Array, stop_keys: NDArray[uint64], enough_stop_words: int) -> np.ndarray:
+def measure_quality(texts: pa.Array, stop_words: Sequence[str], enough_stop_words: int) -> Measuring:
     """Count the kinds of words, symbols and lines in each text, for `gopher_quality`.
 
     Counting of distinct stop words ends at `enough_stop_words`.
     """
+    stop_keys = np.unique(hashes_of(list(stop_words)))
     measures, last_met = np.zeros(len(texts), _QUALITY_MEASURES), np.full(len(stop_keys), -1, np.int64)
     _measure_text(*padded_utf8(texts), load_lexicon(), measures)
-    for taken, bounds, words in split_words(texts):
-        _measure_words(words, bounds, taken.start, stop_keys, last_met, enough_stop_words, measures)
-    return measures
+
+    def add(batch: WordBatch) -> None:
+        _measure_words(batch.words, batch.bounds, batch.texts.start, stop_keys, last_met, enough_stop_words, measures)
+
+    return Measuring(measures, add)
 
 
 @entry_point
@@ -312,33 +334,41 @@ _LAYOUT_COUNTS = "characters line_ends lines terminal_lines short_lines dup_line
 _LAYOUT_MEASURES = np.dtype([(name, "i8") for name in _LAYOUT_COUNTS.split()])
 
 
-def measure_layout(texts: pa.Array, short_line: int, words_per_line_end: float) -> np.ndarray:
+def measure_layout(texts: pa.Array, short_line: int, words_per_line_end: float) -> Measuring:
     """Measure the lines of each text, for `fineweb_quality`.
 
-    Counting of words ends once a text has more than `words_per_line_end` for each line end.
+    Counting of words may end once a text has more than `words_per_line_end` for each line end.
     """
     measures = np.zeros(len(texts), _LAYOUT_MEASURES)
-    _measure(*padded_utf8(texts), load_lexicon(), new_record(SEEN), short_line, measures)
-    enough = (measures["line_ends"] * words_per_line_end).astype(np.int64) + 2
-    for batch in split_words(texts, enough):
+    terminals = np.where(is_written_in(texts, UNMARKED_END | DIVIDER), TERMINAL | UNMARKED_END, TERMINAL)
+    _measure(*padded_utf8(texts), load_lexicon(), new_record(SEEN), short_line, terminals, measures)
+
+    def add(batch: WordBatch) -> None:
         measures["words"][batch.texts] += np.diff(batch.bounds)
-    return measures
+
+    return Measuring(measures, add, (measures["line_ends"] * words_per_line_end).astype(np.int64) + 2)
 
 
 @entry_point
 def _measure(
-    data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, short_line: int, measures: np.ndarray
+    data: Bytes,
+    offsets: Offsets,
+    lexicon: Record,
+    seen: Record,
+    short_line: int,
+    terminals: Offsets,
+    measures: np.ndarray,
 ) -> None:
     for n in range(len(measures)):
         at, end, found = offsets[n], offsets[n + 1], measures[n]
         found.line_ends = count_lfs(data, at, end)
         forget(seen, found.line_ends + 1)
-        _count_layout(data, at, end, lexicon, seen, short_line, found)
+        _count_layout(data, at, end, lexicon, seen, short_line, terminals[n], found)
 
 
 @helper
 def _count_layout(
-    data: Bytes, at: int, end: int, lexicon: Record, seen: Record, short_line: int, found: Record
+    data: Bytes, at: int, end: int, lexicon: Record, seen: Record, short_line: int, terminal: int, found: Record
 ) -> None:
     """Count one text's lines by kind. A blank line adds only to the count of characters."""
     while at < end:
@@ -347,7 +377,7 @@ def _count_layout(
         found.characters += length
         if skip_spaces(data, at, stop, lexicon) < stop:
             found.lines += 1
-            found.terminal_lines += last_kind(data, at, stop, lexicon) & TERMINAL != 0
+            found.terminal_lines += last_kind(data, at, stop, lexicon) & terminal != 0
             found.short_lines += length <= short_line
             found.dup_line_chars += length * is_repeat(seen, hash_of(data, at, stop))
         at = following

@@ -46,6 +46,7 @@ Record = Any
 signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 LF, CR = 10, 13
+LAST_CODE = 0x31FFF  # later code points are read as this one, since no rule tells them apart
 ONES = uint64(0x0101010101010101)
 HIGH_BITS = uint64(0x8080808080808080)
 LOW_BITS = uint64(0x7F7F7F7F7F7F7F7F)
@@ -199,4 +200,4 @@ def code_at(data: Bytes, at: int) -> int:
     block = signed(block_at(data, at))
     more = 1 + (lead >= 0xE0) + (lead >= 0xF0)
     bits = (lead & 63 >> more) << 18 | (block >> 8 & 63) << 12 | (block >> 16 & 63) << 6 | block >> 24 & 63
-    return min(bits >> 6 * (3 - more), 0x10FFFF)
+    return min(bits >> 6 * (3 - more), LAST_CODE)

@@ -1,7 +1,8 @@
-"""Finding where words begin in a chunk (a run of text without whitespace), as spaCy's English tokenizer does.
+"""Finding where words begin in a chunk (a run of text without whitespace), as spaCy's tokenizers do.
 
 First, prefixes and suffixes are split off both ends. What remains is either a special case from the lexicon, or a URL
-or e-mail address, which stays one word, or else it is split at its infixes.
+or e-mail address, which stays one word, or else it is split at its infixes. A lexicon may instead ask for a cut at
+every punctuation mark.
 """
 
 import numpy as np
@@ -12,15 +13,20 @@ from beam_tok.curation.kernels.lexicon import (
     ALPHA,
     DECIMAL,
     DIGIT,
+    ELISION,
+    ENDING,
     HOST,
     ICON,
+    IN_NUMBER,
     INFIX,
     LETTER,
     LONGEST_ENTRY,
     LOWER,
+    MARK,
     OPERATOR,
     PREFIX,
     QUOTE,
+    REPEATABLE,
     SEPARATOR,
     SHEDS_DOT,
     SPACE,
@@ -149,7 +155,9 @@ def infix_end(data: Bytes, start: int, at: int, end: int, lexicon: Record) -> in
         stop = _run_end(data, at, min(at + 3, end), HYPHEN)
     elif code == following == _DASH:
         stop += 3
-    separates = kind & SEPARATOR and before & (ALPHA | DIGIT) and first_kind(data, stop, end, lexicon) & ALPHA
+    separates = (
+        kind & (SEPARATOR | ELISION) and before & (ALPHA | DIGIT) and first_kind(data, stop, end, lexicon) & ALPHA
+    )
     return stop if separates else at
 
 
@@ -271,12 +279,50 @@ def mark_chunk(data: Bytes, start: int, end: int, lexicon: Record, marks: Record
             _mark(marks, at + n, False)
         at += 16
     _mark(marks, end, True)
+    if lexicon.cuts_at_marks:
+        _cut_at_marks(data, start, end, lexicon, marks)
+        return
     first, last, entry = _peel(data, start, end, lexicon, marks)
     if entry & SPECIAL:
         _mark_special(marks, first, last, entry)
     is_cut = not entry & SPECIAL and _mark_infixes(data, first, last, lexicon, marks)
     if is_cut or first - start + end - last > 1:
         _rejoin_specials(data, start, end, lexicon, marks)
+
+
+@helper
+def _cut_at_marks(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> None:
+    at, before = start, 0
+    while at < end:
+        kind, following = first_kind(data, at, end, lexicon), next_character(data, at)
+        is_in_number = kind & IN_NUMBER and before & DIGIT and first_kind(data, following, end, lexicon) & DIGIT
+        if kind & MARK and not is_in_number:
+            _mark(marks, at, True)
+            if lexicon.marks_begin_words:
+                return
+            if kind & REPEATABLE:
+                following = _run_end(data, at, end, byte_at(data, at))
+            _mark(marks, following, True)
+            _mark_endings(data, start, at, lexicon, marks)
+            start = following
+        at, before = following, kind
+    _mark_endings(data, start, end, lexicon, marks)
+
+
+_SYLLABLE, _LONGEST_ENDING, _MOST_ENDINGS = 3, 9, 3  # a Korean syllable has three bytes
+
+
+@helper
+def _mark_endings(data: Bytes, start: int, end: int, lexicon: Record, marks: Record) -> None:
+    """Split a few of the lexicon's endings off a word, taking the longest one each time."""
+    for _ in range(_MOST_ENDINGS * lexicon.has_endings):
+        at = end - _LONGEST_ENDING
+        while at < end and (at <= start or not entry_of(data, at, end, lexicon) & ENDING):
+            at += _SYLLABLE
+        if at == end:
+            return
+        _mark(marks, at, True)
+        end = at
 
 
 @helper
@@ -318,7 +364,8 @@ def _mark_infixes(data: Bytes, start: int, end: int, lexicon: Record, marks: Rec
             continue
         if not is_cut and is_url(data, start, end, lexicon):
             break
-        _mark(marks, at, True)
+        if not first_kind(data, at, end, lexicon) & ELISION:
+            _mark(marks, at, True)
         _mark(marks, stop, True)
         at, is_cut = stop, True
     return is_cut

@@ -1,4 +1,4 @@
-"""Splitting texts into words and counting their sentences, as spaCy's English tokenizer and sentencizer do.
+"""Splitting texts into words and counting their sentences, as spaCy's tokenizers and sentencizer do.
 
 Punctuation marks count as words, and whitespace doesn't. A chunk is a run of text without whitespace.
 """
@@ -13,14 +13,23 @@ from numpy import uint64
 
 from beam_tok.curation.columns import Bytes, Offsets
 from beam_tok.curation.kernels.lexicon import (
+    ENGLISH,
+    INFIX,
     LETTER,
+    MARK,
+    NOT_LATIN,
     NOT_PUNCTUATION,
     NOT_SYMBOL,
+    PREFIX,
     SENTENCE_END,
+    SHEDS_DOT,
+    SPACE,
     SPECIAL,
+    SUFFIX,
     entry_for,
     entry_of,
     first_kind,
+    last_kind,
     load_lexicon,
 )
 from beam_tok.curation.kernels.scanning import (
@@ -34,6 +43,7 @@ from beam_tok.curation.kernels.scanning import (
     next_character,
     padded_utf8,
 )
+from beam_tok.curation.kernels.segmenter import with_spaces
 from beam_tok.curation.kernels.word_boundaries import (
     LONGEST_CHUNK,
     MARKS,
@@ -58,7 +68,8 @@ _MEMO = np.dtype(
     ]
 )
 _PLAIN = LETTER | NOT_PUNCTUATION | NOT_SYMBOL
-_BLANK, _COMMA, _DOT, _LOWER_A = b" ,.a"
+_MAY_SPLIT = SPACE | PREFIX | SUFFIX | INFIX | MARK
+_BLANK, _COMMA, _DOT = b" ,."
 
 
 class WordBatch(NamedTuple):
@@ -67,15 +78,16 @@ class WordBatch(NamedTuple):
     words: Record  # each word's hash, length in characters, and kind; the next batch overwrites them
 
 
-def split_words(texts: pa.Array, wanted: Offsets | None = None) -> Iterator[WordBatch]:
+def split_words(texts: pa.Array, splitter: str = ENGLISH, wanted: Offsets | None = None) -> Iterator[WordBatch]:
     """Yield the texts' words in batches. With `wanted`, stop reading each text once it has given that many words."""
-    data, offsets = padded_utf8(texts)
+    lexicon = load_lexicon(splitter)
+    data, offsets = padded_utf8(with_spaces(texts, splitter))
     starts, ends = offsets[:-1].copy(), offsets[1:]
     wanted = ends - starts if wanted is None else wanted.copy()
     words, marks, bounds = new_record(_WORDS), new_record(MARKS), np.zeros(len(offsets), np.int64)
     memos, first = np.zeros(2**_MEMO_BITS, _MEMO), 0
     while first < len(texts):
-        taken = _fill(data, starts[first:], ends[first:], wanted[first:], load_lexicon(), marks, memos, words, bounds)
+        taken = _fill(data, starts[first:], ends[first:], wanted[first:], lexicon, marks, memos, words, bounds)
         yield WordBatch(slice(first, first + taken), bounds[: taken + 1], words)
         last = first + taken - 1
         first = last if starts[last] < ends[last] and wanted[last] > 0 else last + 1
@@ -127,10 +139,13 @@ def _add_plain_chunks(
 ) -> tuple[int, int]:
     """Add chunks by the fast path, and stop at the first chunk that needs the full rules.
 
-    The fast path takes ASCII letters, optionally followed by a comma or a full stop. That covers most of English.
+    The fast path takes letters, optionally followed by a comma or a full stop. That covers most prose.
     """
     while at < end and count < most:
         stop = letters_end(data, at, end)
+        length, kind = stop - at, _PLAIN
+        if stop < end and byte_at(data, stop) > 127 and not lexicon.has_endings:
+            stop, length, kind = _other_letters(data, at, end, lexicon)
         if stop + 1 >= end:
             break
         if stop == at:
@@ -141,10 +156,22 @@ def _add_plain_chunks(
         key, has_mark = hash_of(data, at, stop), not _is_gap(data, stop)
         if entry_for(lexicon, key) & SPECIAL or (has_mark and not _is_plain_mark(data, at, stop, lexicon)):
             break
-        count, at = _put(words, count, key, stop - at, _PLAIN), stop + 1
+        count, at = _put(words, count, key, length, kind), stop + 1
         if has_mark:
             count, at = _put(words, count, hash_of(data, stop, at), 1, lexicon.kinds[byte_at(data, stop)]), at + 1
     return at, count
+
+
+@helper
+def _other_letters(data: Bytes, at: int, end: int, lexicon: Record) -> tuple[int, int, int]:
+    """Read letters and vowel signs of any script. Return where they end, their number, and their kind."""
+    length = kind = 0
+    while at < end:
+        own = first_kind(data, at, end, lexicon)
+        if not own & (LETTER | NOT_LATIN) or own & _MAY_SPLIT:
+            break
+        at, length, kind = next_character(data, at), length + 1, kind | own
+    return at, length, kind
 
 
 @helper
@@ -156,7 +183,7 @@ def _is_gap(data: Bytes, at: int) -> bool:
 def _is_plain_mark(data: Bytes, start: int, at: int, lexicon: Record) -> bool:
     """Return whether the mark after these letters ends the chunk, and is certain to be a word of its own."""
     mark = byte_at(data, at)
-    may_come_off = (mark == _COMMA) | (mark == _DOT) & (byte_at(data, at - 1) >= _LOWER_A)
+    may_come_off = (mark == _COMMA) | (mark == _DOT) & (last_kind(data, start, at, lexicon) & SHEDS_DOT != 0)
     return may_come_off and _is_gap(data, at + 1) and not entry_of(data, start, at + 1, lexicon) & SPECIAL
 
 

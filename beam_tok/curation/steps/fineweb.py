@@ -1,21 +1,30 @@
 """The `fineweb` preset and its four steps: `gopher_repetition`, `gopher_quality`, `c4` and `fineweb_quality`."""
 
+import functools
 import itertools
 import re
 import sys
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
+from beam_tok import languages
 from beam_tok.arrays import Mask
-from beam_tok.config.values import Count, Length, Positive, Section, Share, Words
+from beam_tok.config.values import Condition, Count, Length, Positive, Section, Share, Words
 from beam_tok.curation.columns import texts_of
+from beam_tok.curation.dependencies import Watch
 from beam_tok.curation.step import Finding, Judge, Outcome, Step
-from beam_tok.errors import beside_limit
+from beam_tok.curation.steps.language import Language
+from beam_tok.errors import ConfigError, beside_limit, listed
+
+if TYPE_CHECKING:
+    from beam_tok.curation.kernels.quality import Measuring
+
+ENGLISH = "en"
 
 # A limit that is turned off. Null can't serve, as it means the default, nor False, as it equals a limit of 0.
 Off = Literal["off"]
@@ -57,20 +66,60 @@ class Rule(NamedTuple):
     setting: str
 
 
-def by_rules(step: Step, rules: Mapping[str, Rule | Mask]) -> Outcome:
-    """Drop the documents that break a rule. The reason is the step's name joined to the rule's."""
-    named = {f"{step.name}_{name}": rule for name, rule in rules.items()}
+Rules = Mapping[str, Rule | Mask]
 
-    def breaks(rule: Rule) -> Mask:
+
+class WordStep(Step):
+    """A step that splits text into words, with ICU's dictionaries for scripts without spaces."""
+
+    version = 2
+    libraries = ("numba", "icu4py")
+
+    def depends_on(self, watch: Watch) -> dict[str, str]:
+        import icu4py
+
+        # A wheel brings its own ICU, but a build from source uses the system's.
+        return {"the version of ICU": icu4py.icu_version}
+
+
+class RuleStep(WordStep):
+    """A step that measures each text, and drops those whose measures break a limit."""
+
+    def measure(self, texts: pa.Array) -> "Measuring":
+        raise NotImplementedError
+
+    def rules(self, found: np.ndarray) -> Rules:
+        """Return the rules by their names, in the order in which they are tried."""
+        raise NotImplementedError
+
+    def load(self, files: Mapping[str, str]) -> Judge:
+        return functools.partial(by_rules, [self], ENGLISH)
+
+
+def by_rules(steps: Sequence[RuleStep], splitter: str, documents: pa.Table) -> Outcome:
+    """Drop the documents that break a rule of one of the steps. The reason is the step's name joined to the rule's."""
+    from beam_tok.curation.kernels.quality import add_words
+
+    measurings = [step.measure(texts_of(documents)) for step in steps]
+    add_words(texts_of(documents), splitter, measurings)
+    named = {
+        f"{step.name}_{name}": (step, rule)
+        for step, measuring in zip(steps, measurings, strict=True)
+        for name, rule in step.rules(measuring.measures).items()
+    }
+
+    def breaks(step: Step, rule: Rule | Mask) -> Mask:
+        if not isinstance(rule, Rule):
+            return rule
         return (below if rule.setting.startswith("min_") else above)(rule.measures, getattr(step, rule.setting))
 
     def explain(reason: str, row: int) -> Finding:
-        if not isinstance(rule := named[reason], Rule):
+        step, rule = named[reason]
+        if not isinstance(rule, Rule):
             return Finding("")
         return Finding(beside_limit(rule.measures[row], rule.setting, getattr(step, rule.setting)))
 
-    drops = {reason: breaks(rule) if isinstance(rule, Rule) else rule for reason, rule in named.items()}
-    return Outcome(drops, explain=explain)
+    return Outcome({reason: breaks(*pair) for reason, pair in named.items()}, explain=explain)
 
 
 def check_order(step: Any, least: str, most: str) -> None:
@@ -79,11 +128,31 @@ def check_order(step: Any, least: str, most: str) -> None:
         raise ValueError(f"{least} ({low}) is above {most} ({high}); lower the one or raise the other")
 
 
-class GopherRepetition(Step):
+def _listed_languages(steps: Sequence[Step]) -> tuple[str, list[str]]:
+    """Return the last setting that lists languages to keep, and those of its names that reach the last step."""
+    setting, names = "", list[str]()
+    for step in steps:
+        if isinstance(step, Language) and step.keep:
+            setting, names = step.keep_setting, list(step.keep)
+        # Another step's `when` drops nothing.
+        conditions = step.tested if step is steps[-1] else step.tested[len(step.when) :]
+        names = [name for name in names if all(_may_pass(name, condition) for condition in conditions)]
+    return setting, names
+
+
+def _may_pass(name: str, condition: Condition) -> bool:
+    """Return False if a condition on a column of languages, such as `language` or `lang`, rules this one out."""
+    if "lang" not in condition.column.lower() or condition.column_type != "string" or condition.operator[0] in "<>":
+        return True
+    if condition.operator in ("==", "in"):
+        return any(languages.covers(value, name) or languages.covers(name, value) for value in condition.values)
+    return not any(languages.covers(value, name) for value in condition.values)
+
+
+class GopherRepetition(RuleStep):
     """Gopher's rules against repeated paragraphs, lines and phrases."""
 
     name = "gopher_repetition"
-    libraries = ("numba",)
 
     max_dup_paragraphs: ShareLimit = 0.3
     max_dup_paragraph_chars: ShareLimit = 0.2
@@ -99,33 +168,31 @@ class GopherRepetition(Step):
     max_dup_9_grams: ShareLimit = 0.11
     max_dup_10_grams: ShareLimit = 0.1
 
-    def load(self, files: Mapping[str, str]) -> Judge:
+    def measure(self, texts: pa.Array) -> "Measuring":
         from beam_tok.curation.kernels.quality import measure_repeats
 
-        def judge(documents: pa.Table) -> Outcome:
-            found = measure_repeats(texts_of(documents))
-            size = found["characters"]
-            rules = {
-                "empty": size == 0,
-                "dup_para_frac": Rule(ratio(found["dup_paragraphs"], found["paragraphs"]), "max_dup_paragraphs"),
-                "dup_para_char_frac": Rule(ratio(found["dup_paragraph_chars"], size), "max_dup_paragraph_chars"),
-                "dup_line_frac": Rule(ratio(found["dup_lines"], found["lines"]), "max_dup_lines"),
-                "dup_line_char_frac": Rule(ratio(found["dup_line_chars"], size), "max_dup_line_chars"),
-            }
-            for n in range(2, 5):
-                rules[f"top_{n}_gram"] = Rule(ratio(found["gram_chars"][:, n], size), f"max_top_{n}_gram")
-            for n in range(5, 11):
-                rules[f"duplicated_{n}_n_grams"] = Rule(ratio(found["gram_chars"][:, n], size), f"max_dup_{n}_grams")
-            return by_rules(self, rules)
+        return measure_repeats(texts)
 
-        return judge
+    def rules(self, found: np.ndarray) -> Rules:
+        size = found["characters"]
+        rules = {
+            "empty": size == 0,
+            "dup_para_frac": Rule(ratio(found["dup_paragraphs"], found["paragraphs"]), "max_dup_paragraphs"),
+            "dup_para_char_frac": Rule(ratio(found["dup_paragraph_chars"], size), "max_dup_paragraph_chars"),
+            "dup_line_frac": Rule(ratio(found["dup_lines"], found["lines"]), "max_dup_lines"),
+            "dup_line_char_frac": Rule(ratio(found["dup_line_chars"], size), "max_dup_line_chars"),
+        }
+        for n in range(2, 5):
+            rules[f"top_{n}_gram"] = Rule(ratio(found["gram_chars"][:, n], size), f"max_top_{n}_gram")
+        for n in range(5, 11):
+            rules[f"duplicated_{n}_n_grams"] = Rule(ratio(found["gram_chars"][:, n], size), f"max_dup_{n}_grams")
+        return rules
 
 
-class GopherQuality(Step):
+class GopherQuality(RuleStep):
     """Gopher's rules for text that reads like prose: its length, its words, and few symbols or bullets."""
 
     name = "gopher_quality"
-    libraries = ("numba",)
 
     min_words: CountLimit = 50
     max_words: CountLimit = 100_000
@@ -141,6 +208,11 @@ class GopherQuality(Step):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self.check_limits()
+        return self
+
+    def check_limits(self) -> None:
+        """Raise a `ValueError` if the settings contradict each other."""
         check_order(self, "min_words", "max_words")
         check_order(self, "min_mean_word_length", "max_mean_word_length")
         if spaced := [word for word in self.stop_words if len(word.split()) != 1]:
@@ -150,23 +222,28 @@ class GopherQuality(Step):
                 f"no document can have {self.min_stop_words} different stop words, since stop_words has "
                 f"{len(set(self.stop_words))}; add some, or lower min_stop_words, or set it to off"
             )
-        return self
 
-    def load(self, files: Mapping[str, str]) -> Judge:
-        from beam_tok.curation.kernels.quality import measure_quality, stop_word_keys
+    def check_after(self, earlier: Sequence[Step]) -> None:
+        """Raise an error if other languages were asked for by name, and English stop words would drop them all."""
+        if "stop_words" in self.model_fields_set or self.min_stop_words in ("off", 0):
+            return
+        setting, names = _listed_languages([*earlier, self])
+        if others := [name for name in names if not languages.covers(name, ENGLISH) and name != languages.UNKNOWN]:
+            raise ConfigError(
+                f"{setting} lists {listed(others)}, but the stop words of {self.name}, which is a part of fineweb, are "
+                "English, so nearly all such documents would be dropped. Use the step fineweb2 instead, which has "
+                "limits and stop words for each language. Or set stop_words, or add when: [language == en]."
+            )
 
-        keys = stop_word_keys(self.stop_words)
-        enough = 0 if self.min_stop_words == "off" else self.min_stop_words
+    def measure(self, texts: pa.Array) -> "Measuring":
+        from beam_tok.curation.kernels.quality import measure_quality
 
-        def judge(documents: pa.Table) -> Outcome:
-            return self._outcome(measure_quality(texts_of(documents), keys, enough))
+        return measure_quality(texts, self.stop_words, 0 if self.min_stop_words == "off" else self.min_stop_words)
 
-        return judge
-
-    def _outcome(self, found: np.ndarray) -> Outcome:
+    def rules(self, found: np.ndarray) -> Rules:
         words, lines = found["words"], found["lines"]
         mean_length = ratio(found["real_chars"], found["real_words"])
-        rules = {
+        return {
             "short_doc": Rule(found["real_words"], "min_words"),
             "long_doc": Rule(found["real_words"], "max_words"),
             "below_avg_threshold": Rule(mean_length, "min_mean_word_length"),
@@ -178,18 +255,16 @@ class GopherQuality(Step):
             "below_alpha_threshold": Rule(ratio(found["alpha_words"], words), "min_alpha_words"),
             "enough_stop_words": Rule(found["stop_words"], "min_stop_words"),
         }
-        return by_rules(self, rules)
 
 
 _SIGNS = {"c4_lorem_ipsum": re.compile("lorem ipsum", re.IGNORECASE), "c4_curly_bracket": re.compile("{")}
 
 
-class C4(Step):
+class C4(WordStep):
     """C4's rules. They remove lines that are not prose, and drop documents with code, filler or too little left."""
 
     name = "c4"
     rewrites = True
-    libraries = ("numba",)
 
     max_word_length: CountLimit = 1000
     remove_citations: bool = True
@@ -203,19 +278,16 @@ class C4(Step):
 
     def load(self, files: Mapping[str, str]) -> Judge:
         from beam_tok.curation.kernels.c4 import DROPS, REMOVALS, LineRules, clean
-        from beam_tok.curation.kernels.words import count_inner_sentences
 
         rules = LineRules(
             max_word_length=sys.maxsize if self.max_word_length == "off" else self.max_word_length,
             min_line_words=0 if self.min_line_words == "off" else self.min_line_words,
+            min_sentences=0 if self.min_sentences == "off" else self.min_sentences,
             **self.model_dump(exclude={"when", "max_word_length", "min_line_words", "min_sentences"}),
         )
 
         def judge(documents: pa.Table) -> Outcome:
             texts, lines, sentences = clean(texts_of(documents), rules)
-            # Each kept line counts as a sentence, so only texts with few lines need their sentences counted.
-            few = below(sentences, self.min_sentences)
-            sentences[few] += count_inner_sentences(texts.filter(few))
             drops = {f"{self.name}_{rule}": lines[rule] > 0 for rule in DROPS}
             drops[f"{self.name}_too_few_sentences"] = below(sentences, self.min_sentences)
 
@@ -232,11 +304,10 @@ class C4(Step):
         return judge
 
 
-class FineWebQuality(Step):
+class FineWebQuality(RuleStep):
     """FineWeb's own rules against pages that are lists, menus or repeated lines."""
 
     name = "fineweb_quality"
-    libraries = ("numba",)
 
     min_terminal_lines: ShareLimit = 0.12
     max_short_lines: ShareLimit = 0.67
@@ -244,27 +315,24 @@ class FineWebQuality(Step):
     max_dup_line_chars: ShareLimit = 0.01
     max_lines_per_word: RatioLimit = 0.3
 
-    def load(self, files: Mapping[str, str]) -> Judge:
+    def measure(self, texts: pa.Array) -> "Measuring":
         from beam_tok.curation.kernels.quality import measure_layout
 
         # A document with more words than this for each line end is not a list. At a limit of 0, one word is enough to
         # decide.
         limit = self.max_lines_per_word
         enough_words = 0.0 if limit == "off" or limit == 0 else min(1 / limit, 2.0**31)
+        return measure_layout(texts, self.short_line_length, enough_words)
 
-        def judge(documents: pa.Table) -> Outcome:
-            found = measure_layout(texts_of(documents), self.short_line_length, enough_words)
-            lines = found["lines"]
-            rules = {
-                "empty": lines == 0,
-                "line_punct_ratio": Rule(ratio(found["terminal_lines"], lines), "min_terminal_lines"),
-                "short_line_ratio": Rule(ratio(found["short_lines"], lines), "max_short_lines"),
-                "char_dup_ratio": Rule(ratio(found["dup_line_chars"], found["characters"]), "max_dup_line_chars"),
-                "list_ratio": Rule(ratio(found["line_ends"], found["words"]), "max_lines_per_word"),
-            }
-            return by_rules(self, rules)
-
-        return judge
+    def rules(self, found: np.ndarray) -> Rules:
+        lines = found["lines"]
+        return {
+            "empty": lines == 0,
+            "line_punct_ratio": Rule(ratio(found["terminal_lines"], lines), "min_terminal_lines"),
+            "short_line_ratio": Rule(ratio(found["short_lines"], lines), "max_short_lines"),
+            "char_dup_ratio": Rule(ratio(found["dup_line_chars"], found["characters"]), "max_dup_line_chars"),
+            "list_ratio": Rule(ratio(found["line_ends"], found["words"]), "max_lines_per_word"),
+        }
 
 
 class FineWeb(Section):
