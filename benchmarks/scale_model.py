@@ -16,7 +16,7 @@ from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
 from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands
 from beam_tok.corpus.dedup.step import KEY_BYTES, KEYS_AT_ONCE, Dedup
 from beam_tok.corpus.dedup.verdicts import Settler
-from beam_tok.corpus.exchange import _RELAY_BYTES, MOST_DIRECT_SENDERS
+from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS, Exchange
 from beam_tok.corpus.operations import Shuffle
 from beam_tok.corpus.step import Corpus, Volume
 from beam_tok.pipeline.plan.model import Plan
@@ -45,7 +45,8 @@ def _parts(blocks: int, traffic: _Traffic) -> float:
         return tables * _reached(rows / tables, receivers)
     side = math.isqrt(blocks)
     columns = min(side, receivers)
-    batches = side * columns * math.ceil(rows * row_bytes / (side * columns) / _RELAY_BYTES)
+    batch_bytes = Exchange(blocks, int(receivers), None).relay_bytes
+    batches = side * columns * math.ceil(rows * row_bytes / (side * columns) / batch_bytes)
     return tables * _reached(rows / tables, columns) + batches * _reached(rows / batches, receivers / columns)
 
 

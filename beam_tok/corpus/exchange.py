@@ -24,7 +24,7 @@ from beam_tok.errors import RunError
 from beam_tok.output.folder import Folder
 
 MOST_DIRECT_SENDERS = 32
-_RELAY_BYTES = 48 << 20  # a relay that gets more passes it on in several batches
+_PART_BYTES, _LEAST_RELAY_BYTES, _MOST_RELAY_BYTES = 256 << 10, 12 << 20, 48 << 20
 _RECEIVER = "_receiver"
 _POINTER = struct.Struct("<16sqqqq")  # a file's name, size and time; the first row and the number of rows
 
@@ -60,6 +60,15 @@ class Exchange:
     def has_relays(self) -> bool:
         return self.senders > MOST_DIRECT_SENDERS
 
+    @property
+    def relay_bytes(self) -> int:
+        """The size of the batches in which a relay passes rows on. It needs several times as much memory.
+
+        A batch makes a part for each of the relay's receivers, so it is only large where there are many of them.
+        """
+        size = _PART_BYTES * self.receivers // math.isqrt(self.senders)
+        return min(max(size, _LEAST_RELAY_BYTES), _MOST_RELAY_BYTES)
+
     def send(self, table: pa.Table, receivers: Ints) -> Iterator[Part]:
         """Address each row to its receiver."""
         if not self.has_relays:
@@ -79,7 +88,7 @@ class Exchange:
         if key < 0:
             yield from ((~key, message) for message in parts)
             return
-        for table in in_batches(self.receive(parts), _RELAY_BYTES):
+        for table in in_batches(self.receive(parts), self.relay_bytes):
             yield from self._parts(table.drop_columns([_RECEIVER]), table[_RECEIVER].to_numpy())
 
     def receive(self, parts: Iterable[bytes]) -> Iterator[pa.Table]:

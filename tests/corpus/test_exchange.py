@@ -74,3 +74,10 @@ def test_every_receiver_and_reduction_runs_even_if_no_row_reaches_it(senders):
     ]
     (found,) = run_in_memory(operations, [pa.table({"to": [3, 3]}), (9, "no table")], senders)
     assert found == [(0, 0), (1, 0), (2, 0), (3, 2), (4, 0), (9, "no table")]
+
+
+@pytest.mark.parametrize(("receivers", "batches"), [(40, 3), (4000, 1)])
+def test_a_relay_holds_a_large_batch_only_if_it_serves_many_receivers(tmp_path, receivers, batches):
+    exchange = Exchange(40, receivers, Folder.at(tmp_path))
+    parts = sent(exchange, [pa.table({"to": [0], "content": [bytes(1 << 20)]})]) * 30
+    assert len(delivered(exchange, parts)[0]) == batches
