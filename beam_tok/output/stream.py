@@ -1,79 +1,18 @@
-"""Streaming one rank's rows in shuffled training order, with a state from which the stream resumes."""
+"""Streaming one rank's rows in shuffled training order, with a state from which any number of ranks resume."""
 
+import inspect
 import numbers
 import os
 import sys
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
-import numpy as np
-
-from beam_tok.arrays import Ints, starts_of
 from beam_tok.errors import ConfigError, listed
+from beam_tok.output.order import Order, Progress, Share, rows_per_rank
 from beam_tok.output.reader import digest_of_files
 from beam_tok.output.rows import IN_ORDER, Fields, Row, RowReader, Spans, checked_index
-from beam_tok.seeded import draw
 from beam_tok.storage.remote import REQUESTS_AT_ONCE
-
-
-class _Window(NamedTuple):
-    start: int  # its place in the epoch
-    spans: Ints  # for each of its places
-    rows: Ints  # within that span
-
-
-class Order:
-    """The order of an epoch's rows: the spans are shuffled, and then the rows within each window of spans.
-
-    Any place can be looked up without the ones before it, so resuming costs nothing. Without a seed, nothing is
-    shuffled.
-    """
-
-    def __init__(self, sizes: Ints, seed: int | None, epoch: int, window: int) -> None:
-        self.epoch, self._seed, self._sizes, self._width = epoch, seed, sizes, window
-        self._spans = self._permutation(len(sizes), "spans")
-        self._window_starts = starts_of(sizes[self._spans])[:-1:window]
-        self._window = _Window(0, sizes[:0], sizes[:0])
-
-    def __getitem__(self, place: int) -> tuple[int, int]:
-        """Return the span at a place of the epoch, and the row within that span."""
-        window = self._window_around(place)
-        return window.spans.item(place - window.start), window.rows.item(place - window.start)
-
-    @property
-    def window_start(self) -> int:
-        """The first place of the window that was used last."""
-        return self._window.start
-
-    def spans_from(self, place: int, further: int) -> list[int]:
-        """Return the spans that the rest of a place's window needs, in that order, and `further` spans after them."""
-        window = self._window_around(place)
-        spans, first_needs = np.unique(window.spans[place - window.start :], return_index=True)
-        after = (self._window_number(place) + 1) * self._width
-        return [*spans[first_needs.argsort()].tolist(), *self._spans[after : after + further].tolist()]
-
-    def _window_around(self, place: int) -> _Window:
-        window = self._window
-        if not 0 <= place - window.start < len(window.rows):
-            window = self._window = self._window_at(place)
-        return window
-
-    def _window_number(self, place: int) -> int:
-        return int(np.searchsorted(self._window_starts, place, side="right")) - 1
-
-    def _window_at(self, place: int) -> _Window:
-        number = self._window_number(place)
-        spans = self._spans[number * self._width : (number + 1) * self._width]
-        sizes = self._sizes[spans]
-        rows = np.arange(sizes.sum()) - starts_of(sizes)[:-1].repeat(sizes)
-        shuffled = self._permutation(len(rows), f"window {number}")
-        return _Window(int(self._window_starts[number]), spans.repeat(sizes)[shuffled], rows[shuffled])
-
-    def _permutation(self, count: int, purpose: str) -> Ints:
-        # NumPy's own shuffle may change between its versions, which would invalidate saved states.
-        numbers = np.arange(count)
-        return numbers if self._seed is None else draw(numbers, self._seed, f"epoch {self.epoch} {purpose}").argsort()
-
 
 MAX_WINDOW = 4096  # spans, which take 8 GB
 _MAX_EPOCHS = 10**6
@@ -92,6 +31,55 @@ def _loader_worker() -> tuple[int, int]:
     torch_data = sys.modules.get("torch.utils.data")
     info = torch_data.get_worker_info() if torch_data else None
     return (info.id, info.num_workers) if info else (0, 1)
+
+
+def _loader_restores_part() -> bool:
+    """Return whether the caller is a StatefulDataLoader that hands the stream only a part of its progress.
+
+    That loader counts the rows that it reads by index itself, and it has a state for each worker of an
+    `IterableDataset`. It tells a dataset neither, so only the call stack can.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").startswith("torchdata.stateful_dataloader"):
+            iterable = sys.modules["torch.utils.data"].IterableDataset
+            return _loader_worker()[1] > 1 or not any(isinstance(each, iterable) for each in frame.f_locals.values())
+    return False
+
+
+def _split_loader_state(state: Mapping[str, Any]) -> tuple[Any, int]:
+    """Split a StatefulDataLoader's state into the stream's state when the loader began, and the rows given since."""
+    snapshot = state.get("_snapshot", {})
+    sampler = snapshot.get("_main_snapshot", state).get("_sampler_iter_state") or {}
+    worker = snapshot.get("_worker_snapshots", {}).get("worker_0", state)
+    if list(sampler) != ["samples_yielded"] or worker.get("fetcher_state") or state.get("_steps_since_snapshot"):
+        raise ConfigError(
+            "A stream takes a StatefulDataLoader's state only if the loader read the stream itself, with a batch_size "
+            "and without shuffle, a sampler or snapshot_every_n_steps. Resume this one with "
+            "loader.load_state_dict(state), at the world_size that it was saved with."
+        )
+    return worker.get("dataset_state"), sampler["samples_yielded"]
+
+
+def _read_position(state: Mapping[str, Any], rows: int) -> tuple[int, list[Progress]]:
+    """Return the number of epochs that a state has finished, and the progress that was made in the next one."""
+    position = state["position"]
+    pairs = position if isinstance(position, list | tuple) and position else [[state["world_size"], position]]
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise ConfigError(f"The state's position is {position!r}. Give what state_dict() or state_after() returned.")
+    first, *later = (
+        Progress(_whole("The state's world_size", size, 1), _whole("The state's position", taken, 0))
+        for size, taken in pairs
+    )
+    epochs, taken = divmod(first.rows, max(1, rows_per_rank(rows, first.world_size)))
+    return epochs, [progress for progress in (first._replace(rows=taken), *later) if progress.rows]
+
+
+class _ResizedEpoch(NamedTuple):
+    """An epoch that was begun at another world size."""
+
+    end: int  # the position after its last row
+    share: Share
+    earlier: list[Progress]  # the first counts the epochs before this one too
 
 
 class Stream:
@@ -119,12 +107,16 @@ class Stream:
         self._rank = _whole(f"rank, with world_size {world_size},", rank, 0, world_size - 1)
         window = _whole("window", window, 1, MAX_WINDOW)
         self._window = 1 if seed is None else window
+        self._spans, self._fields, self._world_size = spans, fields, world_size
         self._reader = RowReader(spans, fields, self._window)
         self._sizes, self._rows = spans.sizes, int(spans.sizes.sum())
-        self.rows_per_epoch = -(-self._rows // world_size)
+        self.rows_per_epoch = rows_per_rank(self._rows, world_size)
         self.rows_repeated = self.rows_per_epoch * world_size - self._rows  # in each epoch, over all ranks
         self._order = Order(self._sizes, self._seed, self._first_epoch, self._window)
+        self._share = Share(self._rows, self._rank, world_size)
+        # Each epoch has `rows_per_epoch` positions. One that other ranks began uses only the last of them.
         self._position = 0
+        self._resized = _ResizedEpoch(0, self._share, [])
         self._last_position = -1
         self._last_window: object = None
         # The rank is left out: all ranks advance together, so one rank's state serves all.
@@ -144,6 +136,17 @@ class Stream:
     def __getitem__(self, index: SupportsIndex) -> Row:
         return self._row_at(self._position + checked_index(index, len(self)))
 
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
+        """Return a loader's batch.
+
+        A StatefulDataLoader that restores itself takes the length of the stream before it loads the stream's state.
+        If that state is past the start, the loader asks for rows beyond the end, so the stream has to stop it.
+        """
+        left, whole = len(self), self._epochs * self.rows_per_epoch
+        if not (rows := [self[index] for index in indices if not left <= index < whole]):
+            raise StopIteration
+        return rows
+
     def __next__(self) -> Row:
         return next(iter(self))
 
@@ -156,17 +159,20 @@ class Stream:
             yield row
 
     def _row_at(self, position: int) -> Row:
-        passes, place = divmod(position, self.rows_per_epoch)
-        order = self._order
+        passes, number = divmod(position, self.rows_per_epoch)
+        order, share = self._order, self._share
         if order.epoch != self._first_epoch + passes:
             order = self._order = Order(self._sizes, self._seed, self._first_epoch + passes, self._window)
-        place = (self._rank * self.rows_per_epoch + place) % self._rows
-        span, row = order[place]
+        if position < self._resized.end:
+            share = self._resized.share
+            number -= self.rows_per_epoch - len(share)
+        span, row = order[share[number]]
         # Only sequential reading prefetches, since random access would fetch a whole window for each row.
         is_sequential, self._last_position = 0 < position - self._last_position <= _LONGEST_STEP, position
         if is_sequential and self._last_window != (window := (order.epoch, order.window_start, os.getpid())):
             self._last_window = window
-            self._reader.expect(lambda: order.spans_from(place, max(IN_ORDER, min(self._window, REQUESTS_AT_ONCE))))
+            further = max(IN_ORDER, min(self._window, REQUESTS_AT_ONCE))
+            self._reader.expect(lambda: order.spans_of(share.runs_from(number), further))
         return self._reader.row(span, row)
 
     def state_dict(self) -> dict[str, Any]:
@@ -174,22 +180,65 @@ class Stream:
         return self.state_after(0)
 
     def state_after(self, rows: int) -> dict[str, Any]:
-        """Return the state after this many more rows, such as those that this rank has taken from its DataLoader."""
-        return {**self._settings, "position": self._position + _whole("rows", rows, 0, len(self))}
+        """Return the state after this many more rows, such as those that this rank has taken from its DataLoader.
+
+        Its `position` is the number of rows that each rank has taken. Until the end of an epoch in which the world
+        size changed, it is a list with a pair of world size and rows for each set of ranks. The keys never change,
+        since torch's distributed checkpoints load only the keys that a fresh stream has.
+        """
+        position = self._position + _whole("rows", rows, 0, len(self))
+        end, share, earlier = self._resized
+        if position >= end:
+            return {**self._settings, "position": position}
+        latest = Progress(self._world_size, position - (end - len(share)))
+        return {**self._settings, "position": [list(progress) for progress in (*earlier, latest)]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a saved state. A state of another output or other settings raises a `ConfigError`."""
+        """Resume from any rank's state, or from that of a StatefulDataLoader that read a stream.
+
+        At another `world_size`, the new ranks share out the epoch's rows that the old ones had not taken.
+        A state of another output or other settings raises a `ConfigError`.
+        """
+        if isinstance(state, Mapping) and "_iterator_finished" in state:
+            state = self._advanced(*_split_loader_state(state))
+        self._check_settings(state)
+        if state["world_size"] != self._world_size and _loader_restores_part():
+            raise ConfigError(
+                f"world_size was {state['world_size']} and is now {self._world_size}, and a StatefulDataLoader can't "
+                "share out the rows again. Give the loader's state to the stream: call stream.load_state_dict(state) "
+                "in place of loader.load_state_dict(state)."
+            )
+        epochs, earlier = _read_position(state, self._rows)
+        if (needed := epochs + bool(earlier)) > self._epochs:
+            raise ConfigError(f"The state has begun {needed:,} epochs, but epochs is {self._epochs:,}. Raise epochs.")
+        taken = earlier.pop().rows if earlier and earlier[-1].world_size == self._world_size else 0
+        share = Share(self._rows, self._rank, self._world_size, earlier)
+        end = (epochs + 1) * self.rows_per_epoch
+        self._position = end - len(share) + _whole("The state's position", taken, 0, len(share))
+        if earlier:
+            size, rows = earlier[0]
+            earlier[0] = Progress(size, epochs * rows_per_rank(self._rows, size) + rows)
+        self._resized = _ResizedEpoch(end if earlier else 0, share, earlier)
+        self._last_window = None
+
+    def _check_settings(self, state: Any) -> None:
         keys = [*self._settings, "position"]
         if absent := [key for key in keys if not isinstance(state, Mapping) or key not in state]:
             raise ConfigError(f"The state lacks {listed(absent)}. Give what state_dict() or state_after() returned.")
         if changes := [
-            f"{key} was {state[key]!r} and is now {now!r}" for key, now in self._settings.items() if state[key] != now
+            f"{key} was {state[key]!r} and is now {now!r}"
+            for key, now in self._settings.items()
+            if key != "world_size" and state[key] != now
         ]:
             raise ConfigError(
                 f"The state is of another stream: {'; '.join(changes)}. "
                 "Use the output and settings that it was saved with, or start without it."
             )
-        position, rows = _whole("The state's position", state["position"], 0), self._epochs * self.rows_per_epoch
-        if position > rows:
-            raise ConfigError(f"The state is at row {position:,}, but the stream ends at {rows:,}. Raise epochs.")
-        self._position = position
+
+    def _advanced(self, state: Any, rows: int) -> dict[str, Any]:
+        """Return a state after this many more rows, at the world size that it was saved with."""
+        self._check_settings(state)
+        same = {name: state[name] for name in ("seed", "epoch", "world_size", "window")}
+        saved = Stream(self._spans, self._fields, epochs=self._epochs, rank=0, **same)
+        saved.load_state_dict(state)
+        return saved.state_after(min(rows, len(saved)))  # a loader also counts the rows that it asked for in vain

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import beam_tok
 from beam_tok.errors import InputError
+from beam_tok.output.order import Order
 from beam_tok.output.parquet import _start_of, fetching
-from beam_tok.output.stream import Order
 from beam_tok.pipeline import writing
 from beam_tok.pipeline.prefetch import ReadAhead
 from beam_tok.storage import remote
@@ -138,9 +138,24 @@ def test_a_resumed_stream_fetches_each_span_once(site, output, far_output):
 
 def test_spans_are_expected_in_the_order_of_their_first_rows():
     order = Order(np.full(12, 5), seed=1, epoch=0, window=8)
-    rest_of_window = list(dict.fromkeys(order[place][0] for place in range(30, 40)))
-    assert order.spans_from(30, 0) == rest_of_window
-    assert set(order.spans_from(30, 4)[len(rest_of_window) :]) == {order[place][0] for place in range(40, 60)}
+    runs = [(30, 33), (38, 52)]
+    needed = list(dict.fromkeys(order[place][0] for run in runs for place in range(*run)))
+    assert order.spans_of(runs, 4) == needed
+    assert order.spans_of([(0, 60)], 1) == list(dict.fromkeys(order[place][0] for place in range(60)))[:9]
+
+
+def test_a_rank_of_another_world_size_fetches_only_the_shards_of_its_rows(site, output, far_output):
+    near = beam_tok.open_dataset(output)
+    shard_of = {
+        tuple(ids): f"/out/{shard.path}"
+        for shard in near.manifest.shards
+        for ids in pq.read_table(output / shard.path)["input_ids"].to_pylist()
+    }
+    stream = beam_tok.open_dataset(far_output).stream(seed=1, window=1, world_size=2)
+    stream.load_state_dict(near.stream(seed=1, window=1, world_size=4).state_after(len(near) // 5))
+    site.requests.clear()
+    needed = {shard_of[tuple(row["input_ids"].tolist())] for row in stream}
+    assert len(site.requests) == 2 * len(needed) < len(near.manifest.shards) * 2
 
 
 def test_a_program_that_stops_reading_early_ends_after_its_requests(far_output):
