@@ -27,6 +27,7 @@ _PUBLIC = {
     "Pack": "runners.transforms",
     "WriteShards": "runners.transforms",
     "open_dataset": "output.dataset",
+    "trainer_inputs": "output.dataset",
     "verify_output": "tools.verify.output",
     "export": "tools.export",
     "write_report": "tools.report.page",

@@ -18,15 +18,11 @@ import beam_tok
 def tiny_model(vocab_size: int) -> torch.nn.Module:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    # Without a cache or a mask, transformers keeps attention within each run of position_ids: within a document.
-    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, use_cache=False, **sizes))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, **sizes))
 
 
 def train(output: str, steps: int, batch_size: int, workers: int, checkpoint: Path | None) -> None:
-    dataset = beam_tok.open_dataset(output, fields=["labels", "position_ids"])
-    pack = dataset.manifest.config["pack"]
-    if pack["strategy"] == "none" or pack["tail"] == "keep":
-        sys.exit(f"{output} has rows of unequal length, which this example can't stack. Pack it with tail: pad.")
+    dataset = beam_tok.open_dataset(output, fields=["position_ids"])
     stream = dataset.stream(seed=0, epochs=100)
     model = tiny_model(dataset.manifest.tokenizer.vocab_size)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
@@ -35,16 +31,16 @@ def train(output: str, steps: int, batch_size: int, workers: int, checkpoint: Pa
         for name, state in torch.load(checkpoint).items():
             parts[name].load_state_dict(state)
 
-    rows = 0
-    for batch in itertools.islice(DataLoader(stream, batch_size=batch_size, num_workers=workers), steps):
+    loader = DataLoader(stream, batch_size=batch_size, num_workers=workers, collate_fn=dataset.collator(model))
+    for batch in itertools.islice(loader, steps):
         loss = model(**batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        rows += len(batch["input_ids"])
         print(f"loss {loss.item():.4f}", flush=True)
 
     if checkpoint:
+        rows = min(steps * batch_size, len(stream))
         states = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "stream": stream.state_after(rows)}
         torch.save(states, checkpoint)
 

@@ -22,6 +22,36 @@ _ROWS = """\
 _MASK_ROWS = """\
 | `loss_mask` | for each id, whether it is to be learned; false on padding |
 | `labels` | the ids, with -100 wherever there is no loss; not shifted |"""
+_NEW_MODEL = """\
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+(output,) = sys.argv[1:]
+sizes = dict(hidden_size=128, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4)
+model = LlamaForCausalLM(LlamaConfig(vocab_size={vocab_size}, **sizes))
+arguments = TrainingArguments("checkpoints", per_device_train_batch_size=2, num_train_epochs=1)
+trainer = Trainer(model, arguments, **beam_tok.trainer_inputs(output, model))"""
+_TRAINER = """\
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+output, name = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(name)
+arguments = TrainingArguments("checkpoints", per_device_train_batch_size=2, num_train_epochs=1)
+trainer = Trainer(model, arguments, **beam_tok.trainer_inputs(output, model))"""
+_TRL = """\
+import torch
+from transformers import AutoModelForCausalLM
+from trl import SFTConfig, SFTTrainer
+
+output, name = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(name)
+arguments = SFTConfig(
+    "checkpoints",
+    per_device_train_batch_size=2,
+    num_train_epochs=1,
+    bf16=torch.cuda.is_available(),
+    dataset_kwargs={"skip_prepare_dataset": True},
+)
+trainer = SFTTrainer(model, arguments, **beam_tok.trainer_inputs(output, model))"""
 _PATTERN = re.compile(rb"^(    path: )(\w+)/\*\.parquet(?=\r?$)", re.MULTILINE)
 _UNTIL = b"/*.parquet once the append is finished"
 _LISTED = re.compile(rb"^(    path: )\[.*\]  # (\w+)" + re.escape(_UNTIL), re.MULTILINE)
@@ -98,7 +128,23 @@ def dataset_card(manifest: Manifest) -> str:
             f"Packing: {_plain(manifest.pack)}.",
             f"{_ROWS}\n{_MASK_ROWS}" if manifest.has_loss_mask else _ROWS,
         ]
-    return "\n\n".join(parts) + "\n" + curation_notes(manifest)
+    return "\n\n".join(parts) + "\n" + training_notes(manifest) + curation_notes(manifest)
+
+
+def training_notes(manifest: Manifest) -> str:
+    """Return the part of the card with a program that trains on this output. It holds none of the user's text."""
+    if not manifest.tokenizer or not any(shard.split == "train" for shard in manifest.shards):
+        return ""
+    usage = "`python train.py THIS_FOLDER MODEL`, where MODEL is a causal language model with this tokenizer"
+    code = _TRL if manifest.has_loss_mask else _TRAINER
+    if manifest.tokenizer.training:  # no published model has a tokenizer that this run trained
+        usage, code = "`python train.py THIS_FOLDER`", _NEW_MODEL.format(vocab_size=manifest.tokenizer.vocab_size)
+    evaluation = "print(trainer.evaluate())\n" if any(s.split == "validation" for s in manifest.shards) else ""
+    unlearned = "prompts or padding" if manifest.has_loss_mask else "padding"
+    return (
+        f"\nThis program trains with no loss on {unlearned}, and no attention across documents. Run it as {usage}.\n"
+        f"\n```python\nimport sys\n\nimport beam_tok\n{code}\ntrainer.train()\n{evaluation}```\n"
+    )
 
 
 def curation_notes(manifest: Manifest) -> str:

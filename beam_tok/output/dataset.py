@@ -1,11 +1,18 @@
-"""`open_dataset`, which gives a trainer an output's rows by number, its documents, and shuffled streams."""
+"""`open_dataset`, which gives a trainer an output's rows by number, its documents, shuffled streams and a collator."""
 
+import functools
 import os
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
+
+import numpy as np
+import pyarrow as pa
 
 from beam_tok.arrays import starts_of
 from beam_tok.config.source import StorageOptions
+from beam_tok.errors import ConfigError
+from beam_tok.output.collator import Collator
 from beam_tok.output.parquet import LOSS_MASK, ROW_COLUMNS
 from beam_tok.output.reader import Output
 from beam_tok.output.rows import DERIVED, Fields, Row, RowReader, Spans, checked_index
@@ -64,6 +71,16 @@ class Dataset:
             window=window,
         )
 
+    def collator(self, model: Any) -> Collator:
+        """Return the function that makes a batch of these rows for a causal language model of transformers.
+
+        A batch has no loss on prompts or padding, and no attention across documents. The rows need the field
+        `position_ids` or `seq_lengths`.
+        """
+        if self._fields.shift:
+            raise ConfigError("A transformers model shifts the labels itself. Open the dataset without shift.")
+        return Collator(model, self._fields.is_masked)
+
     def documents(self) -> Iterator[dict[str, Any]]:
         """Yield each whole document: its `id`, `source`, kept columns and `input_ids`, and any `loss_mask`."""
         for tokens, labels in at_once(self._spans.output.read_documents, self._spans.shards, room=2):
@@ -98,6 +115,46 @@ def open_dataset(
     has_even_rows = manifest.pack.strategy != "none" and manifest.pack.tail != "keep"
     spans = Spans(output, output.shards_of(split, source), source, pad_id if has_even_rows else None)
     return Dataset(spans, _choose_fields(spans, [fields] if isinstance(fields, str) else fields, shift))
+
+
+def trainer_inputs(
+    path: str | os.PathLike[str],
+    model: Any,
+    *,
+    source: str | None = None,
+    storage_options: StorageOptions | None = None,
+) -> dict[str, Any]:
+    """Return `train_dataset`, `eval_dataset` and `data_collator`, for transformers' `Trainer` or TRL's `SFTTrainer`.
+
+    `eval_dataset` is None if the output has no validation rows.
+    """
+    opened = functools.partial(open_dataset, path, source=source, fields="seq_lengths", storage_options=storage_options)
+    train = opened("train")
+    validation = opened("validation") if "validation" in train.manifest.splits else None
+    return {
+        "train_dataset": _for_trainers(train),
+        "eval_dataset": _for_trainers(validation) if validation else None,
+        "data_collator": train.collator(model),
+    }
+
+
+def _for_trainers(dataset: Dataset) -> Any:
+    """Return the rows as a `datasets.Dataset`, which TRL insists on. Nothing is copied to a cache.
+
+    Its table holds only the rows' numbers, under a name that every trainer keeps, and a transform reads the rows.
+    Trainers remove the columns that they don't know from a table, but not from what a transform returns.
+    """
+    import datasets
+
+    # Given no fingerprint, `datasets` would hash the table.
+    table = datasets.Dataset(pa.table({"input_ids": np.arange(len(dataset))}), fingerprint=secrets.token_hex(8))
+    table.set_transform(functools.partial(_columns_of, dataset))
+    return table
+
+
+def _columns_of(dataset: Dataset, numbers: Mapping[str, list[int]]) -> dict[str, list[Any]]:
+    rows = [dataset[number] for number in numbers["input_ids"]]
+    return {name: [row[name] for row in rows] for name in (rows[0] if rows else numbers)}
 
 
 def _choose_fields(spans: Spans, wanted: Sequence[str], shift: bool) -> Fields:

@@ -24,7 +24,7 @@ import xxhash
 from pydantic import Field, ValidationError
 
 from beam_tok.errors import RunError
-from beam_tok.output.card import curation_notes, dataset_card, with_patterns
+from beam_tok.output.card import curation_notes, dataset_card, training_notes, with_patterns
 from beam_tok.output.folder import (
     BAD_RECORDS,
     CARD,
@@ -246,9 +246,11 @@ def _receipts_by_block(folder: Folder) -> dict[str, list[str]]:
 
 
 def _is_card_of(manifest: Manifest, card: bytes) -> bool:
-    """Return whether the card says exactly what follows from the manifest. The first release wrote no notes."""
+    """Return whether the card says exactly what follows from the manifest. Earlier releases wrote fewer notes."""
     ours = dataset_card(manifest)
-    return with_patterns(card) in (ours.encode(), ours.removesuffix(curation_notes(manifest)).encode())
+    forms = [ours, ours.replace(training_notes(manifest), "")]
+    forms += [form.removesuffix(curation_notes(manifest)) for form in forms]
+    return with_patterns(card) in [form.encode() for form in forms]
 
 
 def _may_have_copied_a_tokenizer(folder: Folder, manifest: Manifest | None) -> bool:

@@ -6,11 +6,12 @@ import subprocess
 import pytest
 
 from tests.services.environments import environment
-from tests.support import ROOT, make_texts, run_job, tokenizer_folder, write_jsonl
+from tests.support import ROOT, make_texts, run_job, write_jsonl
 from tests.tokens.chat.support import assistant, user
 
 # Beam is left out on purpose: a trainer's machine doesn't need it.
 PACKAGES = ("torch", "torchdata", "transformers", "trl", "sentencepiece", "orjson", "pydantic")
+RELEASED_MASKED = ROOT / "tests/released/5b952bf-features/masked"  # it stores a loss mask, but no labels
 
 
 @pytest.fixture(scope="module")
@@ -34,33 +35,38 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outputs(corpus):
-    """A folder of outputs, named after their packing."""
-    packings = {
-        "padded": {"strategy": "best_fit", "seq_len": 64},
-        "ragged": {"strategy": "best_fit", "seq_len": 64, "tail": "keep"},
-        "whole": {"strategy": "none"},
+def outputs(tmp_path_factory):
+    """A folder of small outputs of each kind. Their tokenizer has few ids, so that the models are quick."""
+    root, texts = tmp_path_factory.mktemp("outputs"), make_texts(60, words=(1, 14))
+    chats = [{"messages": [user(f"heard {n}?"), assistant(f"said {n}.")] * (1 + n % 2)} for n in range(24)]
+    web = {"name": "web", "path": write_jsonl(root / "web.jsonl", texts)}
+    chat = {"name": "chat", "path": write_jsonl(root / "chat.jsonl", chats), "chat": True}
+    jobs = {
+        "masked": (chat, {"pack": {"seq_len": 128}, "validation": {"fraction": 0.2}}),
+        "padded": (web, {"pack": {"seq_len": 64}, "block_size": "1KB"}),
+        "ragged": ([web, chat], {"pack": {"seq_len": 128, "tail": "keep"}, "shuffle": True}),
+        "whole": (web, {"pack": {"strategy": "none"}}),
+        "trained": (web, {"pack": {"seq_len": 64, "tail": "drop"}, "tokenizer": {"train": {"vocab_size": 330}}}),
     }
-    for name, pack in packings.items():
-        run_job(corpus, corpus.parent / name, pack=pack, block_size="10KB")
-    return corpus.parent
+    for name, (sources, settings) in jobs.items():
+        run_job(sources, root / name, **{"tokenizer": RELEASED_MASKED / "tokenizer", **settings})
+    return root
 
 
 def test_data_loaders_split_and_resume(python, outputs):
     assert python("tests/slow/trainers/loaders.py", outputs / "padded").endswith("checked\n")
 
 
-def test_collators_and_trainers_take_our_rows(python, outputs):
-    assert python("tests/slow/trainers/collators.py", outputs).endswith("checked\n")
+def test_a_collated_batch_has_the_loss_of_each_document_alone(python, outputs):
+    made = [outputs / name for name in ("masked", "padded", "ragged", "whole", "trained")]
+    released = [RELEASED_MASKED, ROOT / "tests/released/ead7a89/plain"]
+    assert python("tests/slow/trainers/collators.py", *made, *released).endswith("checked\n")
 
 
-def test_trainers_learn_only_where_the_mask_says(python, tmp_path):
-    chats = [{"messages": [user(f"heard {n}?"), assistant(f"said {n}.")] * (1 + n % 2)} for n in range(24)]
-    source = {"path": write_jsonl(tmp_path / "chat.jsonl", chats), "chat": True}
-    for name, tail in (("padded", "pad"), ("ragged", "keep")):
-        pack = {"strategy": "best_fit", "seq_len": 128, "tail": tail}
-        run_job(source, tmp_path / name, tokenizer=tokenizer_folder("smollm2"), pack=pack)
-    assert python("tests/slow/trainers/masked.py", tmp_path).endswith("checked\n")
+def test_the_programs_of_the_manual_and_the_cards_train_on_each_document_alone(python, outputs, tmp_path):
+    made = [outputs / "masked", RELEASED_MASKED, *(outputs / name for name in ("padded", "ragged", "trained"))]
+    printed = python("tests/slow/trainers/snippets.py", ROOT / "docs/training.md", tmp_path, *made)
+    assert printed.endswith("checked\n")
 
 
 def test_the_example_learns_and_goes_on_from_its_checkpoint(python, outputs, tmp_path):
@@ -69,7 +75,7 @@ def test_the_example_learns_and_goes_on_from_its_checkpoint(python, outputs, tmp
         return [float(line.removeprefix("loss ")) for line in printed.splitlines()]
 
     whole = losses("--steps", 20)
-    assert len(whole) == 20 and whole[-1] < whole[0] - 2
+    assert len(whole) == 20 and whole[-1] < whole[0] - 1
     checkpoint = ("--checkpoint", tmp_path / "tiny.pt")
     assert losses("--steps", 9, *checkpoint) + losses("--steps", 11, "--workers", 0, *checkpoint) == whole
 

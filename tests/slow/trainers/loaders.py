@@ -1,8 +1,10 @@
 """python loaders.py OUT"""
 
 import itertools
+import json
 import sys
 
+from alone import raises
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -39,6 +41,61 @@ def check_stateful(make, workers):
     return state
 
 
+def names(rows):
+    return [(row["doc_ids"][0], int(row["doc_offsets"][0])) for row in rows]
+
+
+def check_other_world_sizes(dataset):
+    """Each turn has other ranks, workers and batches, and starts from the state of the last rank before it."""
+    for kind in (DataLoader, StatefulDataLoader):
+        state, seen = None, []
+        for world_size, workers, batch_size, steps in [(3, 2, 2, 3), (2, 0, 3, 2), (4, 1, 1, 2), (2, 2, 4, None)]:
+            before, saved, counts = set(seen), state, set()
+            for rank in range(world_size):
+                stream = dataset.stream(rank=rank, world_size=world_size, window=2)
+                if saved:
+                    stream.load_state_dict(json.loads(json.dumps(saved)))
+                loader = kind(stream, batch_size=batch_size, num_workers=workers, collate_fn=names)
+                own = [*itertools.chain(*itertools.islice(loader, steps))]
+                state = stream.state_after(len(own)) if kind is DataLoader else loader.state_dict()
+                assert own and before.isdisjoint(own)
+                seen += own
+                counts.add(len(own))
+            assert len(counts) == 1
+        assert set(seen) == set(names(dataset)) and len(seen) - len(dataset) < world_size
+
+
+def check_loaders_that_restore_themselves(dataset):
+    def loader(world_size, workers, wrap=lambda stream: stream, start=None, **options):
+        stream = dataset.stream(world_size=world_size)
+        if start:
+            stream.load_state_dict(start)
+        return StatefulDataLoader(wrap(stream), batch_size=2, num_workers=workers, collate_fn=names, **options)
+
+    def state_of(running):
+        next(iter(running))
+        return running.state_dict()
+
+    def restored(fresh, state):
+        fresh.load_state_dict(state)
+        return [*itertools.chain(*fresh)]
+
+    def refuses(message, function, *given):
+        raises(beam_tok.ConfigError, message, lambda: function(*given))
+
+    start = dataset.stream(world_size=2).state_after(2)
+    rest = [*itertools.chain(*loader(3, 0, start=start))]
+    for workers in (0, 2):
+        # At the same size, it ends where the stream ends, though it believes the stream to be longer.
+        assert restored(loader(3, workers), state_of(loader(3, workers, start=start))) == rest[2:]
+        refuses("call stream.load_state_dict(state)", restored, loader(3, workers), state_of(loader(2, workers)))
+    for workers in (0, 1):
+        assert restored(loader(3, workers, Wrapped), state_of(loader(2, workers, Wrapped))) == rest
+    refuses("world_size was 2 and is now 3", restored, loader(3, 2, Wrapped), state_of(loader(2, 2, Wrapped)))
+    for unusual in (loader(2, 0, Wrapped), loader(2, 0, shuffle=True), loader(2, 1, snapshot_every_n_steps=5)):
+        refuses("only if the loader read the stream itself", dataset.stream().load_state_dict, state_of(unusual))
+
+
 def main():
     dataset = beam_tok.open_dataset(sys.argv[1], fields=["labels"])
 
@@ -60,12 +117,11 @@ def main():
     for workers in (0, 2):
         other = StatefulDataLoader(stream(seed=4), batch_size=4, num_workers=workers)
         other.load_state_dict(check_stateful(stream, workers))
-        try:
-            next(iter(other))
-        except beam_tok.ConfigError as error:
-            assert "seed was 3 and is now 4" in str(error)
-        else:
-            raise AssertionError("the state of another seed was taken")
+        raises(beam_tok.ConfigError, "seed was 3 and is now 4", other.__iter__)
+
+    numbered = beam_tok.open_dataset(sys.argv[1], fields=["doc_ids", "doc_offsets"])
+    check_other_world_sizes(numbered)
+    check_loaders_that_restore_themselves(numbered)
     print("checked")
 
 
