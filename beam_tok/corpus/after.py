@@ -231,7 +231,7 @@ def _token_hashes(tokens: Tokens, info: TokenizerInfo, output: Output, number: i
     ends[ends > starts] -= ids[ends[ends > starts] - 1] == info.eos_id
     if most := output.settings.tokenizer.max_tokens:
         ends = np.minimum(ends, starts + max(most - 2, 1))
-    bounds, content = zip(starts.tolist(), ends.tolist(), strict=True), memoryview(ids)
+    bounds, content = zip(starts.tolist(), ends.tolist(), strict=True), ids.data
     return np.array([xxhash.xxh3_64_intdigest(content[start:end], number) for start, end in bounds], np.uint64)
 
 

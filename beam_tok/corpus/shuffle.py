@@ -14,6 +14,7 @@ from pydantic import Field
 from beam_tok.arrays import Ints, document_columns, runs_of, starts_of
 from beam_tok.block import (
     COPIES,
+    LABEL,
     LOSS,
     PLACE,
     REPEATS,
@@ -145,6 +146,8 @@ def scatter(block: Block, origin: int, groups: list[Group], seed: int, vocab_siz
     labels = [name for name in document_columns(block.table).column_names if name != "input_ids"]
     ids = tokens._replace(ids=tokens.ids.astype(smallest_id_type(vocab_size), copy=False)).to_arrow()
     table = block.table.select([*labels, ROW, SIZE, VALIDATION, *[LOSS] * block.has_mask])  # one order for all sources
+    languages = block.languages
+    table = table.append_column(LABEL, pa.nulls(len(block), pa.large_string()) if languages is None else languages)
     sizes = tokens.lengths * ids.type.value_type.byte_width + table.nbytes // max(len(table), 1)
     table = table.append_column("input_ids", ids)
     own_groups = (group for group in groups if not group.starts or group.name == block.key.source)

@@ -6,6 +6,7 @@ import datasets
 import pytest
 import yaml
 
+from beam_tok import ConfigError
 from beam_tok.integrations.dagster import corpus_assets
 from tests.support import ROOT, Output, make_texts, reference_ids, run_job, tokenizer_folder, write_jsonl
 
@@ -182,3 +183,8 @@ def test_conversations_pairs_and_fim_reach_the_tokens_as_in_one_run(config, mate
         assert len(set(by_source[0][name,]["loss_mask"])) == 2
     assert staged.totals["dropped"]["nothing_to_learn"] == 1
     assert by_source[0]["code",]["input_ids"][0] == by_source[1]["code",]["input_ids"][0] >= 49152
+
+
+def test_repeat_is_refused_since_the_documents_would_hold_no_copies(config):
+    with pytest.raises(ConfigError, match="repeat would have no effect"):
+        corpus_assets(config | {"curate": [{"repeat": {"column": "stars", "times": {0: 2}}}]})

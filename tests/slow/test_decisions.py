@@ -56,7 +56,7 @@ def test_a_cutoff_comes_within_half_a_document(lengths, share, crowding):
     tokens = np.array(lengths)
     ranks = draw(np.arange(len(tokens)), 0, "test") >> np.uint64(crowding)
     wanted = max(1, int(tokens.sum() * share))
-    found = survey.find_bin(survey.histogram(ranks, tokens), wanted)
+    found = survey.find_bin(survey.histogram(ranks, tokens), survey.Bin.of_all(wanted))
     cutoff = survey.find_cutoff(survey.in_bin(ranks, tokens, found), found, may_be_empty=True)
     assert cutoff.tokens == tokens[below(ranks, cutoff.rank)].sum()
     assert abs(cutoff.tokens - wanted) <= tokens.max() / 2

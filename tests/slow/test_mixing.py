@@ -44,6 +44,7 @@ def test_a_mix_by_language_is_planned_written_reported_and_verified(run, web, tm
     powers = {name: value["tokens_available"] ** 0.3 for name, value in values.items()}
     for name, value in values.items():
         assert value["tokens_reached"] == pytest.approx(30_000 * powers[name] / sum(powers.values()), abs=200)
+    assert sum(language["tokens"] for language in output.manifest["languages"].values()) == output.totals["tokens"]
     assert_accounted_for(output)
     assert cli("verify", output.path, "--against-source", 1000).status == 0
     assert cli("report", output.path, "--to", tmp_path / "report.html").status == 0

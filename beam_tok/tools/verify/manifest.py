@@ -162,9 +162,9 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
         stated = dict(manifest.splits[split]) if split in manifest.splits else {}
         yield from _under(f"splits.{split}, summed over its shards", differences(sums, stated))
     if manifest.mix:
-        summed = {"tokens_wanted": sum(value.tokens_wanted for value in manifest.mix.values.values())}
-        by_source = {"tokens_wanted": sum(source.tokens_wanted or 0 for source in manifest.sources.values())}
-        yield from _under("the sources, summed over the values of the mix", differences(summed, by_source))
+        by_value = sum(value.tokens_wanted for value in manifest.mix.values.values())
+        if by_value != (by_source := sum(source.tokens_wanted or 0 for source in manifest.sources.values())):
+            yield f"mix: tokens_wanted adds up to {by_value:,} over its values, but to {by_source:,} over the sources"
 
 
 def content_faults(output: InspectedOutput, counts: Counts) -> Iterator[str]:
