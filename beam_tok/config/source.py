@@ -45,7 +45,7 @@ class Template(NamedTuple):
 
     def fill_without_gaps(self, values: Mapping[str, str]) -> str:
         """Fill in the template, leaving out each blank field with the white space that only sets it apart."""
-        parts, literal = [], self.literals[0]
+        parts, literal = list[str](), self.literals[0]
         for field, after in zip(self.fields, self.literals[1:], strict=True):
             if values[field].strip():
                 parts += literal, values[field]
@@ -125,11 +125,14 @@ class ChatConfig(Section):
             raise ValueError(f'"{unknown[0]}" can\'t be left out; choose among {", ".join(KINDS)}')
         return tuple(kind for kind in KINDS if kind in kinds)
 
-    @field_validator(*TEMPLATE_ROLES)
+    @field_validator(*TEMPLATE_ROLES, mode="before")
     @classmethod
-    def _is_a_template(cls, text: str | None) -> str | None:
-        parse_template(text or "")
-        return text
+    def _is_a_template(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):  # YAML reads {answer} as a mapping
+            raise ValueError('put the template in quotes, as in "{answer}"')
+        if isinstance(given, str):
+            parse_template(given)
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -106,6 +106,7 @@ def test_a_system_prompt_comes_from_its_template_or_else_from_the_record(tmp_pat
         ({"user": "{q}"}, "go together"),
         ({"user": "q", "assistant": "a"}, "name no field"),
         ({"user": "{q", "assistant": "{a}"}, "names no field"),
+        (ALPACA | {"assistant": {"output": None}}, "in quotes"),
         (ALPACA | {"field": "turns"}, "keep one"),
         (ALPACA | {"system_field": "persona"}, "keep one"),
     ],
