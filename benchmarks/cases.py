@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import agreement, chat, crawls
+from benchmarks import agreement, chat, crawls, labelling
 from benchmarks.bench import BIN, Bench, Result, printed_by
 from benchmarks.corpus import read_records
 from benchmarks.far_away import far_away
@@ -347,3 +347,4 @@ def flink(bench: Bench) -> Result:
 
 
 case(far_away)
+case(labelling.shared_model)

@@ -44,7 +44,7 @@ class Sample(NamedTuple):
 # alternates between two.
 _PLACES = [0.25 + 0.5 * ((0.5 + number * 0.618034) % 1) for number in range(20)]
 # CLD2 takes time for every byte, so it gets a larger sample only while the last one leaves doubt.
-_CLD2_SAMPLES = (Sample(6, 100, 0.2), Sample(12, 200, 0.08), Sample(20, 500))
+CLD2_SAMPLES = (Sample(6, 100, 0.2), Sample(12, 200, 0.08), Sample(20, 500))
 _MODEL_SAMPLE = Sample(10, 1000)
 
 # CLD2 raises an error on text with control characters or noncharacters.
@@ -73,7 +73,7 @@ class Cld2:
         return [self._shares(text, clearance) for text in _each_text(texts)]
 
     def _shares(self, text: memoryview, clearance: Clearance) -> Shares:
-        for sample in _CLD2_SAMPLES:
+        for sample in CLD2_SAMPLES:
             is_reliable, shares = self._judge(sample.of(text))
             first, second, *_ = *sorted(shares.values(), reverse=True), 0, 0
             is_sure = is_reliable and round(min((first - second) / 2, clearance(shares)), 2) >= sample.error

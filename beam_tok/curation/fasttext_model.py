@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from beam_tok.curation.columns import utf8_of
 from beam_tok.curation.step import Launch
 from beam_tok.errors import ConfigError, RunError
+from beam_tok.storage.streaming import StreamedFile
 
 PREFIX = "__label__"
 LIBRARIES = ("numba",)
@@ -43,14 +44,23 @@ SMALLEST_MODEL = b"".join(
 Array = NDArray[Any]
 
 
-def read_model(launch: Launch, model: str) -> tuple[bytes, list[str]]:
+def read_model(launch: Launch, model: str) -> tuple[bytes | StreamedFile, list[str]]:
     """Read and check the model at a path or a URL, or a Hub repository's model.bin. Return its content and labels."""
-    is_hub_name = _HUB_NAME.fullmatch(model) and not os.path.exists(model.partition("/")[0])
-    content = launch.read(f"hf://{model}/model.bin" if is_hub_name else model)
-    return content, model_labels(content, model)
+    if not _HUB_NAME.fullmatch(model) or os.path.isfile(model):
+        content = launch.read(model)
+        return content, model_labels(content, model)
+    file = launch.folder(model, None, ["model.bin"]).files.get("model.bin")
+    if not (file and file.size):
+        raise ConfigError(f"{model} has no model.bin. Name the model's file, as in hf://{model}/NAME.bin.")
+    return file, model_labels(_mapped(file.url), model)
 
 
-def model_labels(content: bytes, path: str) -> list[str]:
+def _mapped(file: str) -> mmap.mmap:
+    with open(file, "rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def model_labels(content: bytes | mmap.mmap, path: str) -> list[str]:
     """Check that a file is a complete supervised model, and return its labels."""
     return _parse(content, path).labels
 
@@ -67,8 +77,7 @@ class Classifier:
     def __init__(self, file: str, name: str) -> None:
         from beam_tok.curation.kernels import fasttext as kernels
 
-        with open(file, "rb") as stream:
-            model = _parse(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), name)
+        model = _parse(_mapped(file), name)
         self.labels, self._name, self._predict = model.labels, name, kernels.predict
         entries = model.words + len(model.labels)
         starts, slots = np.zeros(entries + 1, np.int64), np.full(2 * entries + 1, -1, np.int32)

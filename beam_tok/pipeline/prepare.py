@@ -104,6 +104,7 @@ def claim_output(draft: Draft, *, overwrite: bool, append: bool) -> Job:
         if name in job.undecided or not plan.has_pass(name):  # otherwise no worker needs the model
             source, label = plan.place_of(name)
             workspace.store_step_files({own: draft.step_files[own] for own in source.step_files[label].values()})
+    draft.step_files.clear()  # a model may be gigabytes, and the launcher lives as long as the run
     return job
 
 

@@ -1,7 +1,10 @@
 """Whole runs that label languages, and the memory that processes need for a fastText model."""
 
 import multiprocessing
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pyarrow as pa
@@ -10,8 +13,11 @@ import pytest
 
 from beam_tok import ConfigError
 from beam_tok.curation.fasttext_model import Classifier
+from beam_tok.output.folder import Folder, digest_of
+from beam_tok.pipeline.plan.workspace import Workspace
 from tests.curation.language_texts import LIKE_GLOTLID, TEXTS, train
 from tests.services.hub import hub_server
+from tests.services.stores import s3_server
 from tests.support import cli, make_texts, write_jsonl
 
 RECORDS = [{"id": f"{label} {n}", "text": f"{text * 3}{n}"} for n in range(3) for label, text in TEXTS.items()]
@@ -60,6 +66,19 @@ def test_records_keep_their_own_spelling(run, tmp_path):
 def test_a_step_that_needs_the_language_names_the_step_that_adds_it(run, tmp_path):
     with pytest.raises(ConfigError, match="start curate with the step language"):
         run(write_jsonl(tmp_path / "a.jsonl", RECORDS), curate=[{"where": "language == de"}])
+
+
+def test_workers_that_fetch_a_model_from_a_remote_output_open_the_same_file(tmp_path):
+    content = bytes(20_000_000)
+    name = f"{digest_of(content)}/model"
+    with s3_server() as store:
+        workspace = Workspace(Folder.at(f"{store.url}/out", store.storage_options), "run")
+        workspace.store_step_files({name: content})
+        with ThreadPoolExecutor(4) as pool:
+            files = list(pool.map(lambda _: Path(workspace.step_file(name, Folder.at(tmp_path))).open("rb"), range(4)))  # noqa: SIM115
+    assert len({os.fstat(file.fileno()).st_ino for file in files}) == 1
+    for file in files:
+        file.close()
 
 
 def _classify_and_wait(model, barrier):

@@ -11,7 +11,7 @@ from beam_tok.config.declarations import IS_PATH
 from beam_tok.config.values import Length, Share, Text, Texts
 from beam_tok.curation.columns import texts_of
 from beam_tok.curation.fasttext_model import LIBRARIES, PREFIX, Classifier, read_model
-from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Step
+from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Packed, Step
 from beam_tok.errors import ConfigError, beside_limit, listed, suggest
 
 
@@ -39,7 +39,7 @@ class FastText(Step):
     def adds(self) -> dict[str, str]:
         return {self.column: "float"} if self.column else {}
 
-    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+    def pack_files(self, launch: Launch) -> Packed:
         content, labels = read_model(launch, self.model)
         self._wanted(labels)
         return {"model": content}

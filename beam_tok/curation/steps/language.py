@@ -15,7 +15,7 @@ from beam_tok.config.values import Share, Text, Words
 from beam_tok.curation import fasttext_model
 from beam_tok.curation.columns import texts_of
 from beam_tok.curation.detectors import Cld2, Model, Shares, labels_of_model
-from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Step, field_column
+from beam_tok.curation.step import Finding, Judge, Launch, Outcome, Packed, Step, field_column
 from beam_tok.errors import ConfigError, listed, suggest
 
 
@@ -50,7 +50,7 @@ class Language(Step):
     def adds(self) -> dict[str, str]:
         return {languages.COLUMN: "string", languages.SCORE: "float"}
 
-    def pack_files(self, launch: Launch) -> dict[str, bytes]:
+    def pack_files(self, launch: Launch) -> Packed:
         if not self.model:
             self._check_keep(Cld2(f"The step {self.title}").labels)
             return {}

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import filelock
 import xxhash
 
 from beam_tok.block import UNMEASURED, BlockKey, File, Unit
@@ -21,6 +22,7 @@ from beam_tok.pipeline.plan.model import WORK_VERSION, Plan, decode_unit, encode
 from beam_tok.pipeline.plan.owner import read_owner
 from beam_tok.sources.records import measured
 from beam_tok.storage import Storage, is_local
+from beam_tok.storage.permissions import make_private
 from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Store, from_checked_json, lost
 from beam_tok.storage.streaming import StreamedFile
@@ -180,23 +182,38 @@ class Workspace:
     def store_step_files(self, contents: Mapping[str, bytes | StreamedFile]) -> None:
         for name, content in contents.items():
             path = self._step_file_path(name)
-            if not isinstance(content, StreamedFile):
-                self.folder.update(path, content)
-            elif not (is_local(self.folder.url) and _has_digest(self.folder.url_of(path), name)):
+            if is_local(self.folder.url) and _has_digest(self.folder.url_of(path), name):
+                continue
+            if isinstance(content, StreamedFile):
                 self.folder.copy_in(path, content)
+            else:
+                self.folder.update(path, content)
 
     def step_file(self, name: str, copies: Folder) -> str:
         """Return a local path to a step's file. If the output is remote, the file is fetched into `copies`."""
         path = self._step_file_path(name)
         local = self.folder.url_of(path) if is_local(self.folder.url) else copies.url_of(f"files/{name}")
         if not is_local(self.folder.url) and not _has_digest(local, name):
-            with self.folder.explaining("look for", path):
-                entry = self.folder.storage.stat(self.folder.url_of(path))
-            if entry:
-                copies.copy_in(f"files/{name}", StreamedFile(self.folder.storage, entry.path, entry.size or 0))
+            self._fetch(path, copies, f"files/{name}")
         if not _has_digest(local, name):
             raise self.lost(path)
         return local
+
+    def _fetch(self, path: str, copies: Folder, copy: str) -> None:
+        """Copy a file to this machine, unless another process does so first.
+
+        Processes that map a file share its memory only if they have opened the very same file.
+        """
+        with self.folder.explaining("look for", path):
+            entry = self.folder.storage.stat(self.folder.url_of(path))
+        if entry is None:
+            return
+        with copies.explaining("write", copy):
+            if copies.private_root:
+                make_private(copies.private_root)
+            with filelock.FileLock(copies.url_of(f"{copy}.lock")):
+                if not _has_digest(copies.url_of(copy), copy):
+                    copies.copy_in(copy, StreamedFile(self.folder.storage, entry.path, entry.size or 0))
 
     def note_trained_tokenizer(self, info: TokenizerInfo) -> None:
         self.store.write_model("trained", info)
