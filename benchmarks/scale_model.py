@@ -14,7 +14,8 @@ import pyarrow as pa
 from beam_tok.block import smallest_id_type
 from beam_tok.corpus.dedup.links import EXACT, OWN_ID, OWN_SIGNATURE
 from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands
-from beam_tok.corpus.dedup.step import KEY_BYTES, KEYS_AT_ONCE, Dedup
+from beam_tok.corpus.dedup.rounds import KEY_BYTES, KEYS_AT_ONCE
+from beam_tok.corpus.dedup.step import Dedup
 from beam_tok.corpus.dedup.verdicts import Settler
 from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS, Exchange
 from beam_tok.corpus.operations import Shuffle

@@ -59,6 +59,8 @@ def print_summary(manifest: Manifest) -> None:
         _print_languages(manifest.languages, "Written")
     if manifest.copies and manifest.copies.by_source:
         _print_copies(manifest.copies)
+    if manifest.against:
+        print_line(manifest.references_note)
     if totals.tokens_dropped:
         causes = "max_tokens, tail or no_loss" if NO_LOSS in totals.dropped else "max_tokens or tail"
         print_line(f"Tokens dropped by {causes}: {totals.tokens_dropped:,}")
@@ -185,6 +187,10 @@ def print_estimate(estimate: "Estimate", *, is_local: bool) -> None:
     print_line()
     for source in estimate.sources:
         print_line(f"{source.name}: reads {listed(source.files, 5)}")
+        print_skipped(source.name, source.skipped, 20)
+    for source in estimate.against:
+        size = f"{format_size(source.stored_size)}, about {counted(source.documents, 'document')}"
+        print_line(f"{source.name}: only compared with, and not written: {listed(source.files, 5)} ({size})")
         print_skipped(source.name, source.skipped, 20)
     print_line()
     if estimate.tokenizer:

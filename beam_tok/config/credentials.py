@@ -58,15 +58,17 @@ def separate_access(config: Config) -> tuple[Config, Access]:
                 raise ConfigError(f"{name}: group storage options by protocol, as in {{s3: {{endpoint_url: ...}}}}.")
             own[name] = _stashed(shared, f"{label} all") | _stashed(dict(options), f"{label} {name}")
 
-    def without_access(value: Any) -> Any:
+    def without_access(value: Any, prefix: str) -> Any:
         """Remove the secrets from a built-in step's settings, where any text may be a URL and any section a source."""
         if isinstance(value, dict):
-            take_options(value, f"{_OF_STEP}{value.get('name')}")
-            return {key: without_access(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(without_access, value))
+            take_options(value, f"{prefix}{value.get('name')}")
+            return {key: without_access(item, prefix) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [without_access(item, prefix) for item in value]
         return unsigned(value) if isinstance(value, str) else value
 
+    if isinstance(settings.get("dedup"), dict):
+        settings["dedup"] = without_access(settings["dedup"], "")
     for holder in (settings, *settings.get("sources", ())):
         place = f"{label} {holder['name']}" if "name" in holder else label
         _stash_arguments(holder.get("filter"), place)
@@ -76,7 +78,7 @@ def separate_access(config: Config) -> tuple[Config, Access]:
                 step[name] = (
                     stash_secrets(given, f"{place} curate {index}", SECRET_ARGUMENT)
                     if is_users
-                    else without_access(given)
+                    else without_access(given, "" if name.lower() == "dedup" else _OF_STEP)  # it reads as a run does
                 )
     for source in settings.get("sources", ()):
         if "path" in source:

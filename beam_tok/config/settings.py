@@ -1,14 +1,14 @@
 """The whole config, and the settings for the corpus as a whole. docs/config.md says what each one does."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from beam_tok.config.cleaning import FilterConfig, NormalizeConfig
 from beam_tok.config.declarations import IS_PATH, Affects, Compared
-from beam_tok.config.source import BlockSize, Epochs, SourceConfig, StorageOptions
+from beam_tok.config.dedup import Dedup, DedupConfig
+from beam_tok.config.source import BlockSize, Epochs, SourceConfig, StorageOptions, with_names
 from beam_tok.config.tokenizer import TokenizerConfig
 from beam_tok.config.values import (
     AnyCase,
@@ -28,30 +28,6 @@ from beam_tok.errors import ConfigError
 from beam_tok.storage import protocol_of
 
 _SWITCH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-
-
-class DedupConfig(Section):
-    method: Annotated[Literal["none", "exact", "near"], AnyCase] = "near"
-    threshold: Annotated[Share, Field(ge=0.3)] | None = None
-    within: Annotated[Literal["corpus", "source"], AnyCase] = "corpus"
-    per: Text | None = None
-    count_into: Text | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.threshold and self.method != "near":
-            raise ValueError("a threshold belongs to method: near; set that, or remove the threshold")
-        return self
-
-    @property
-    def similarity(self) -> float:
-        return self.threshold or 0.8
-
-
-Dedup = Annotated[
-    Annotated[Literal["none", "exact", "near"], AnyCase, Tag("word")] | Annotated[DedupConfig, Tag("section")],
-    Discriminator(lambda given: "section" if isinstance(given, Mapping | DedupConfig) else "word"),
-]
 
 
 class MixConfig(Section):
@@ -131,14 +107,7 @@ class Config(Section):
     @field_validator("sources", mode="before")
     @classmethod
     def _with_names(cls, given: Any) -> Any:
-        items = given if isinstance(given, list | tuple) else [given]
-        sources = [{"path": item} if isinstance(item, str | os.PathLike) else item for item in items]
-        return [
-            {**source, "name": default_name(index, len(sources))}
-            if isinstance(source, Mapping) and source.get("name") is None
-            else source
-            for index, source in enumerate(sources)
-        ]
+        return with_names(given)
 
     @field_validator("save_documents", mode="before")
     @classmethod
@@ -165,7 +134,50 @@ class Config(Section):
                 raise ConfigError(f"The {name} must be a folder or an object store, such as s3:// or gs://.")
 
     def source(self, name: str) -> SourceConfig:
-        return next(source for source in self.sources if source.name == name)
+        """Return the source or the reference that has this name."""
+        found = next((source for source in self.sources if source.name == name), None)
+        return found or next(source for source in self.references if source.name == name)
+
+    @property
+    def references(self) -> tuple[SourceConfig, ...]:
+        """The sources that a dedup names in `against`. They are read and compared with, and never written."""
+        entries = (entry for steps in self._step_lists() for entry in steps)
+        in_steps = [DedupConfig(against=given) for entry in entries if (given := _against(entry))]
+        sections = [*in_steps, *filter(None, [self.deduplication])]
+        return tuple({source.name: source for section in sections for source in section.against}.values())
+
+    def _step_lists(self) -> list[Steps]:
+        """Return the shared `curate`, if a source uses it, and the sources' own."""
+        own = [source.curate for source in self.sources if source.curate is not None]
+        return [self.curate, *own] if len(own) < len(self.sources) else own
+
+    @property
+    def all_sources(self) -> tuple[SourceConfig, ...]:
+        return (*self.sources, *self.references)
+
+    def is_reference(self, name: str) -> bool:
+        return all(source.name != name for source in self.sources)
+
+    def with_references(self, references: Mapping[str, SourceConfig]) -> Self:
+        """Return the config with each reference replaced by the one of its name, wherever that is given."""
+
+        def replaced(given: Any) -> tuple[SourceConfig, ...]:
+            return tuple(references.get(source.name, source) for source in DedupConfig(against=given).against)
+
+        def in_entry(entry: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+            dumps = [each.model_dump(mode="json", exclude_unset=True) for each in replaced(_against(entry) or ())]
+            return {name: {**settings, "against": dumps} for name, settings in entry.items()} if dumps else entry
+
+        def in_steps(holder: Any) -> Any:
+            return holder.model_copy(update={"curate": tuple(map(in_entry, holder.curate))} if holder.curate else {})
+
+        if not references:
+            return self
+        update: dict[str, Any] = {"sources": tuple(map(in_steps, self.sources))}
+        if isinstance(self.dedup, DedupConfig):
+            update["dedup"] = self.dedup.model_copy(update={"against": replaced(self.dedup.against)})
+        changed: Self = in_steps(self).model_copy(update=update)
+        return changed
 
     def filter_for(self, source: SourceConfig) -> FilterConfig:
         """Return the top-level filter, overridden by the keys that this source's own filter sets."""
@@ -207,5 +219,6 @@ class Config(Section):
         return None if settings.method == "none" else settings
 
 
-def default_name(index: int, sources: int) -> str:
-    return "data" if sources == 1 else f"data_{index}"
+def _against(entry: Mapping[str, Mapping[str, Any]]) -> Any:
+    """Return what an entry of `curate` has under `against`, if it is a dedup."""
+    return next((settings.get("against") for name, settings in entry.items() if name.lower() == "dedup"), None)

@@ -1,6 +1,7 @@
 """A source's settings, including its field templates, its file layout and its chat settings."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -294,3 +295,19 @@ class SourceConfig(Section):
         if unknown := set(self.column_types) - set(self.keep_columns):
             raise ValueError(f'column_types names "{min(unknown)}"; add it to keep_columns')
         return self
+
+
+def default_name(index: int, sources: int, stem: str = "data") -> str:
+    return stem if sources == 1 else f"{stem}_{index}"
+
+
+def with_names(given: Any, stem: str = "data") -> Any:
+    """Turn one source or a list of them, each a path or a section, into a list of sections that have names."""
+    items = given if isinstance(given, list | tuple) else [given]
+    sources = [{"path": item} if isinstance(item, str | os.PathLike) else item for item in items]
+    return [
+        {**source, "name": default_name(index, len(sources), stem)}
+        if isinstance(source, Mapping) and source.get("name") is None
+        else source
+        for index, source in enumerate(sources)
+    ]

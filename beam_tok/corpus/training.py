@@ -86,7 +86,7 @@ def _train(samples: dict[Pool, Sample], corpus: Corpus) -> None:
     model, warnings = train_model((text for own in trained_on.values() for text in own), settings)
     fits = {
         name: measure_fit(model, texts.get((name, True), []), sum(len(t.encode()) for t in trained_on.get(name, [])))
-        for name in corpus.plan.sources
+        for name in (source.name for source in corpus.config.sources)
     }
     corpus.tokenizing.store_trained_tokenizer(model, fits, warnings)
 

@@ -63,6 +63,18 @@ def with_dropped_masked(block: Block, link: Link) -> Block:
     return replace(block, dropped=(dropped,))
 
 
+def without_drops(judge: Judge) -> Judge:
+    """Wrap a judge so that it only rewrites and adds columns. A document that it would drop keeps its text."""
+
+    def judge_all(documents: pa.Table) -> Outcome:
+        outcome = judge(documents)
+        if outcome.text is None or not (dropped := outcome.dropped(len(documents))).any():
+            return replace(outcome, drops={})
+        return replace(outcome, drops={}, text=pc.if_else(dropped, documents["text"].chunk(0), outcome.text))
+
+    return judge_all
+
+
 def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
     return step_with_outcome(block, link, meter)[0]
 

@@ -243,6 +243,14 @@ class MixByColumn(Stored):
     values: dict[str, MixedValue]
 
 
+class Reference(Stored):
+    """A source that dedup compared with. None of its documents is in the output, or in any other count."""
+
+    documents_read: int
+    documents_compared: int
+    bad_records: int
+
+
 class Packing(Stored):
     strategy: str
     seq_len: PositiveInt
@@ -265,6 +273,7 @@ class Manifest(Stored):
     splits: dict[str, SplitTotals]
     languages: dict[str, LanguageTotals] = Field(default_factory=dict)  # of the documents that have one
     copies: Copies | None = None
+    against: dict[str, Reference] = Field(default_factory=dict)
     mix: MixByColumn | None = None
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     has_labels: bool = False  # beside the loss mask; earlier releases stored only the mask
@@ -285,6 +294,13 @@ class Manifest(Stored):
     @property
     def has_loss_mask(self) -> bool:
         return self.format_version >= format_version(has_loss_mask=True)
+
+    @property
+    def references_note(self) -> str:
+        """A sentence on the sources that dedup only compared with. It is empty if there are none."""
+        sizes = {name: counted(own.documents_compared, "document") for name, own in self.against.items()}
+        names = ", ".join(f"{name} ({size})" for name, size in sizes.items())
+        return names and f"Dedup also compared with sources that are not in this output: {names}."
 
     @property
     def may_hold_cut_documents(self) -> bool:

@@ -15,7 +15,7 @@ from beam_tok.config.values import Condition
 from beam_tok.corpus.step import Corpus, CorpusStep, Tokenizing, decide_in_memory
 from beam_tok.curation.columns import texts_of
 from beam_tok.curation.device_step import DeviceStep, count_gpus
-from beam_tok.curation.run_step import Link, Meter, run_step, unmetered, with_dropped_masked
+from beam_tok.curation.run_step import Link, Meter, run_step, unmetered, with_dropped_masked, without_drops
 from beam_tok.curation.step import Judge, Outcome, Step
 from beam_tok.curation.steps.where import only_when
 from beam_tok.output.folder import Folder
@@ -126,6 +126,7 @@ class Chain:
             apply, corpus = step.apply, self.corpus(name)
             return Link(label, lambda documents: apply(block.with_table(documents), corpus), step.only_rewrites)
         judge = self._device_judge(step, name, block) if isinstance(step, DeviceStep) else self._loaded(step, name)
+        judge = without_drops(judge) if self._plan.config.is_reference(block.key.source) else judge
         return Link(label, only_when(list(map(Condition.parse, step.when)), judge), step.only_rewrites, step.masks)
 
     def _loaded(self, step: Step, name: str) -> Judge:

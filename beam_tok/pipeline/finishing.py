@@ -89,7 +89,7 @@ def _in_order(worker: Worker, receipts: Iterable[Receipt]) -> list[Receipt]:
         return by_key[key, is_bucket]
 
     ordered = []
-    for name, source in worker.plan.sources.items():
+    for name, source in worker.plan.written_sources.items():
         for unit in range(source.units):
             ordered.append(needed(BlockKey(name, unit, 0), False))
             while not ordered[-1].last:
@@ -161,7 +161,7 @@ def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Man
         config=config,
         tokenizer=worker.tokenizer if worker.config.tokenizes else None,
         totals=Totals(**totals_of(counts), padding=everything.padding, sequences=everything.sequences),
-        sources={name: _source_report(worker, counts, name) for name in worker.plan.sources},
+        sources={name: _source_report(worker, counts, name) for name in worker.plan.written_sources},
         splits={split: _split_totals(own) for split, own in by_split.items() if own},
         languages=language_totals(counts),
         inherits_cut_documents=worker.plan.inherits_cut_documents,
@@ -172,6 +172,8 @@ def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Man
     )
     for name, step in worker.plan.deciding.items():
         manifest = step.report(manifest, counts, worker.chain.corpus(name))
+    for name, reference in manifest.against.items():
+        _check_bad_share(worker, name, reference.bad_records, reference.documents_compared + reference.bad_records)
     return manifest
 
 
@@ -186,10 +188,13 @@ def _check_bad_share(worker: Worker, name: str, bad: int, read: int) -> None:
     """Raise an error if too many records are bad. `read` doesn't count the records that held no document."""
     share = worker.config.max_bad_share
     if bad > (max(DEFAULT_BAD_SHARE * read, _FEW_BAD_RECORDS) if share is None else share * read):
+        where = f"They are listed in {worker.folder.url_of(BAD_RECORDS)}"
+        if worker.config.is_reference(name):
+            where = "With on_bad_record: fail, the first is named"
         raise InputError(
             f'{bad:,} of the {read:,} records of source "{name}" are bad, which is more than '
-            f"{DEFAULT_BAD_SHARE if share is None else share:.2%}. They are listed in "
-            f"{worker.folder.url_of(BAD_RECORDS)}. Correct them, or raise max_bad_share and run the same command again."
+            f"{DEFAULT_BAD_SHARE if share is None else share:.2%}. {where}. "
+            "Correct them, or raise max_bad_share and run the same command again."
         )
 
 

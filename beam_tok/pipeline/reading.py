@@ -34,14 +34,17 @@ class Sketch(NamedTuple):
 
 
 def list_tasks(worker: Worker, step: str | None = None, buckets_are_done: bool = False) -> Iterator[Task]:
-    """Yield a task for each unit, or for those of the sources that a corpus step spans."""
-    sources = next((each.sources for each in worker.plan.step_list if each.name == step), worker.plan.sources)
+    """Yield a task for each unit that is written, or for those of the sources that a corpus step spans."""
+    sources = next((each.sources for each in worker.plan.step_list if each.name == step), worker.plan.written_sources)
     return (Task(unit, buckets_are_done) for unit in worker.workspace.units(worker.plan) if unit.source in sources)
 
 
 def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:
     bytes_per_token = plan.sources[unit.source].bytes_per_token
-    return stored_blocks(unit, reader, bytes_per_token) if bytes_per_token else reader.blocks(unit)
+    if not bytes_per_token:
+        return reader.blocks(unit)
+    as_text = any(step.needs_text for step in plan.steps(unit.source).values())  # only a reference has such steps
+    return stored_blocks(unit, reader, bytes_per_token, as_text=as_text)
 
 
 def _read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from beam_tok.config import Config, SourceConfig
+from beam_tok.config.dedup import DedupConfig
 from beam_tok.config.loading import explained
 from beam_tok.config.values import Section, Steps, is_dotted
 from beam_tok.corpus.after import After
@@ -18,7 +19,7 @@ from beam_tok.corpus.split import Split
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.corpus.training import TrainTokenizer
 from beam_tok.curation.step import Step
-from beam_tok.curation.steps.extract import extraction_for
+from beam_tok.curation.steps.extract import Extract, extraction_for
 from beam_tok.curation.steps.filters import Length, Sample
 from beam_tok.curation.steps.language import FilterLanguages
 from beam_tok.curation.steps.normalize import Normalize
@@ -66,8 +67,20 @@ class Listed(NamedTuple):
     name: str
 
 
+_Scoped = list[tuple[Step, tuple[str, ...]]]  # steps, each with the sources whose documents pass it
+
+
 def list_steps(config: Config) -> list[Listed]:
     """Return all steps of a run, in order. Tokenizing, packing and writing follow the last one."""
+    scoped = _scoped(config)
+    _check_references(config, scoped)
+    for reference in config.references:
+        scoped = _with_reference(reference, config, scoped)
+    names = _numbered(step.name for step, _ in scoped)
+    return [Listed(*pair, name.replace(" ", "-")) for pair, name in zip(scoped, names, strict=True)]
+
+
+def _scoped(config: Config) -> _Scoped:
     everyone = tuple(source.name for source in config.sources)
     sharing = tuple(source.name for source in config.sources if source.curate is None)
     steps = [(step, (source.name,)) for source in config.sources for step in _first_steps(config, source)]
@@ -76,8 +89,7 @@ def list_steps(config: Config) -> list[Listed]:
         (step, (source.name,)) for source in config.sources for step in _seeded(source.curate or (), config.seed)
     ]
     scoped += [(step, everyone) for step in _last_steps(config, repeats=any(isinstance(s, Repeat) for s, _ in scoped))]
-    names = _numbered(step.name for step, _ in scoped)
-    return [Listed(*pair, name.replace(" ", "-")) for pair, name in zip(scoped, names, strict=True)]
+    return scoped
 
 
 def _first_steps(config: Config, source: SourceConfig) -> list[Step]:
@@ -107,7 +119,7 @@ def _last_steps(config: Config, *, repeats: bool) -> list[Step]:
     """Return the steps that come after `curate`, and span all sources. `repeats` says whether an earlier one does."""
     steps: list[Step] = [TrainTokenizer()] if config.tokenizes and config.tokenizer.train else []
     if dedup := config.deduplication:
-        steps += steps_named("dedup", dedup.model_dump())
+        steps += steps_named("dedup", dedup.model_dump(exclude_unset=True))
     if config.mixes_after:
         steps.append(After())
     steps.append(Split(tokens=config.validation.tokens if config.tokenizes else None))
@@ -120,6 +132,61 @@ def _last_steps(config: Config, *, repeats: bool) -> list[Step]:
 
 def has_repeat(config: Config) -> bool:
     return any(isinstance(each.step, Repeat) for each in list_steps(config))
+
+
+def _compares_with(step: Step, name: str) -> bool:
+    return isinstance(step, DedupConfig) and step.compares_with(name)
+
+
+def _check_references(config: Config, scoped: _Scoped) -> None:
+    """Raise an error unless each name in an `against` stands for one reference, in one list of steps."""
+    known: dict[str, Any] = {source.name.casefold(): None for source in config.sources}
+    for reference in (each for step, _ in scoped if isinstance(step, DedupConfig) for each in step.against):
+        spans = [set(sources) for step, sources in scoped if _compares_with(step, reference.name)]
+        settings = reference.model_dump()
+        if known.setdefault(reference.name.casefold(), settings) != settings or not set.intersection(*spans):
+            raise ConfigError(
+                f'The name "{reference.name}" in against is taken by a source, or by another entry of against. Give '
+                "each a name of its own. Only the steps of one list may share one, with the same settings."
+            )
+        if corpus_steps := [step for step in named_steps(reference.curate or ()) if isinstance(step, CorpusStep)]:
+            raise ConfigError(
+                f'The curate of "{reference.name}" in against has {corpus_steps[0].title}, but only steps that judge '
+                "each document alone can run there. Remove it."
+            )
+
+
+def model_for(reference: SourceConfig, config: Config) -> SourceConfig:
+    """Return the source whose steps a reference passes too: the first like it, of those that it is compared with."""
+    spans = [set(sources) for step, sources in _scoped(config) if _compares_with(step, reference.name)]
+    return min(
+        (source for source in config.sources if all(source.name in span for span in spans)),
+        key=lambda each: (each.has_parts != reference.has_parts, each.curate is not None or bool(each.normalize)),
+    )
+
+
+def _with_reference(reference: SourceConfig, config: Config, scoped: _Scoped) -> _Scoped:
+    """Return the list with a reference in each dedup that names it, and in the earlier steps that those need.
+
+    A step is needed if it changes the text that is compared, or adds a column that a later needed step reads. So both
+    sides are compared in the same form.
+    """
+    name, model = reference.name, model_for(reference, config)
+    normalize = Normalize(settings=reference.normalize or config.normalize_for(model))
+    own = [*extraction_for(reference), normalize, *named_steps(reference.curate or ())]
+    needs_text, columns, result = False, set[str](), _Scoped()
+    for step, sources in reversed([*((step, ()) for step in own), *scoped]):
+        is_shared = reference.curate is None and model.name in sources and not isinstance(step, Normalize | Extract)
+        may_run = not isinstance(step, CorpusStep) and (is_shared or not sources)
+        changes_text = needs_text and step.rewrites and (step.fits_parts or not reference.has_parts)
+        if isinstance(step, DedupConfig) and step.compares_with(name):
+            sources, needs_text = (*sources, name), needs_text or not step.by
+            columns.update(filter(None, [step.by, step.per]))
+        elif may_run and (changes_text or columns & step.adds.keys()):
+            sources, needs_text = (*sources, name), needs_text or step.needs_text
+            columns.update(dict(step.fields))
+        result += [(step, sources)] if sources else []
+    return result[::-1]
 
 
 def of_source(steps: Iterable[Listed], source: str) -> dict[str, Listed]:
@@ -137,6 +204,13 @@ def _numbered(names: Iterable[str]) -> Iterable[str]:
 
 def curation_steps(config: Config, source: SourceConfig) -> dict[str, Step]:
     """Return those of a source's steps that decide which documents there are, and what they hold, by their labels."""
+    if any(reference.name == source.name for reference in config.references):
+        # A reference is neither ranked nor counted, so it needs no column for those.
+        unranked = {"keep": "first", "count_into": None}
+        return {
+            label: each.step.model_copy(update=unranked) if isinstance(each.step, DedupConfig) else each.step
+            for label, each in of_source(list_steps(config), source.name).items()
+        }
     steps = of_source(list_steps(config.model_copy(update={"sources": (source,)})), source.name)
     return {label: each.step for label, each in steps.items() if each.step.curates}
 

@@ -52,7 +52,7 @@ def _local_paths(config: Config) -> list[str]:
     paths = [
         str(config.output),
         *filter(None, [config.cache]),
-        *(path for source in config.sources for path in source.path),
+        *(path for source in config.all_sources for path in source.path),
     ]
     if config.tokenizer.train and (model := config.tokenizer.path) and not os.path.exists(absolute(model)):
         paths.append(model)

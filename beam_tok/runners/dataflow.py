@@ -202,7 +202,7 @@ def choose_hints(plan: Plan, options: PipelineOptions) -> Hints:
     hints = resource_hints_from_options(options)
     given_memory, given_cores = (int(hints.get(hint.urn, 0)) for hint in (MinRamHint, CpuCountHint))
     by_block = {name: _needed(each.block_size, given_cores or _FEWEST_CORES) for name, each in plan.sources.items()}
-    wanted = {source.name: source.memory or given_memory or by_block[source.name] for source in plan.config.sources}
+    wanted = {source.name: source.memory or given_memory or by_block[source.name] for source in plan.config.all_sources}
     # After regrouping, a block belongs to no source, and may be as large as any.
     common = given_memory or (max(by_block.values()) if plan.regroups else min(wanted.values()))
 
@@ -233,7 +233,7 @@ def _what_rules_out_hints(options: PipelineOptions) -> str | None:
 
 
 def _warn_of_memory(plan: Plan, obstacle: str, machine_type: str) -> None:
-    for source in plan.config.sources:
+    for source in plan.config.all_sources:
         if source.memory:
             logger.warning(
                 f'With {obstacle} no hint is sent, so the memory of source "{source.name}" has no effect. '

@@ -30,7 +30,8 @@ class _Watcher:
         self._job, self._worker = job, Worker(job)
         self._plan, self._passes = self._worker.plan, deciding_passes(self._worker)
         self._workspace, self._folder = job.workspace, job.workspace.folder
-        self._sizes = {(unit.source, unit.number): unit.size + 1 for unit in self._workspace.units(self._plan)}
+        units = (unit for unit in self._workspace.units(self._plan) if unit.source in self._plan.written_sources)
+        self._sizes = {(unit.source, unit.number): unit.size + 1 for unit in units}
         self._seen: set[str] = set()
         self._read: Counter[tuple[str, int]] = Counter()
         self._finished: set[tuple[str, int]] = set()

@@ -20,6 +20,7 @@ from beam_tok.output.reader import Output
 from beam_tok.sources.builder import file_place
 from beam_tok.sources.fields import Column, missing_field
 from beam_tok.sources.reader import Reader
+from beam_tok.tokens.encoder import stored_reference
 
 STORED_FORMAT, SAVED_FORMAT = "shard", "saved documents"
 
@@ -81,9 +82,12 @@ def _typed(labels: pa.Table, name: str | None, column: Column, file: File) -> pa
         ) from None
 
 
+def _output_of(file: File, reader: Reader) -> Output:
+    return Output(Folder(file.path.removesuffix(f"/{file.name}"), reader.storage))
+
+
 def _opened(file: File, reader: Reader) -> AbstractContextManager[pq.ParquetFile]:
-    output = Output(Folder(file.path.removesuffix(f"/{file.name}"), reader.storage))
-    return output.open_whole(StoredFile(path=file.name, bytes=file.size, digest=file.version))
+    return _output_of(file, reader).open_whole(StoredFile(path=file.name, bytes=file.size, digest=file.version))
 
 
 def saved_documents(unit: Unit, reader: Reader) -> Iterator[pa.Table]:
@@ -105,7 +109,15 @@ def _no_documents(reader: Reader) -> pa.Table:
     return pa.schema(types | {PLACE: pa.uint64(), SIZE: pa.int64(), VALIDATION: pa.bool_()}).empty_table()
 
 
-def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
+def _decoded(tokens: Tokens, output: Output) -> pa.Array:
+    """Return the documents' texts, without BOS and EOS."""
+    info = output.tokenizer
+    tokenizer, first, last = stored_reference(output.folder, info), info.bos_id is not None, info.eos_id is not None
+    texts = [tokenizer.decode(ids[first : len(ids) - last].tolist()) for ids in tokens.split()]
+    return pa.array(texts, pa.large_string())
+
+
+def _documents(file: File, reader: Reader, bytes_per_token: float, *, as_text: bool) -> pa.Table:
     with _opened(file, reader) as shard:
         own = own_columns(shard.schema_arrow)
         present = [name for name in shard.schema_arrow.names if name not in own]
@@ -117,7 +129,7 @@ def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
     count = len(labels)
     columns = {
         "id": labels["id"].cast(pa.large_string()),
-        "input_ids": tokens.to_arrow(),
+        **({"text": _decoded(tokens, _output_of(file, reader))} if as_text else {"input_ids": tokens.to_arrow()}),
         "source": pa.repeat(pa.scalar(reader.source.name, pa.large_string()), count),
     }
     for column in reader.columns:
@@ -129,7 +141,7 @@ def _documents(file: File, reader: Reader, bytes_per_token: float) -> pa.Table:
     columns[PLACE] = np.arange(count, dtype=np.uint64) + np.uint64(file_place(reader.source.name, file))
     columns[SIZE] = np.ceil(tokens.lengths * bytes_per_token).astype(np.int64)  # the text itself is not stored
     columns[VALIDATION] = np.full(count, file.name.startswith("validation/"))
-    table = pa.table(columns if tokens.loss is None else columns | {LOSS: tokens.masks_to_arrow()})
+    table = pa.table(columns if tokens.loss is None or as_text else columns | {LOSS: tokens.masks_to_arrow()})
     return table.filter(pc.equal(labels["source"], reader.source.subset)) if reader.source.subset else table
 
 
@@ -156,8 +168,11 @@ def _runs(table: pa.Table, reader: Reader) -> list[slice]:
     ]
 
 
-def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterator[Block]:
-    """Yield the blocks of a unit of shards. `bytes_per_token` estimates each document's size as text."""
+def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float, *, as_text: bool = False) -> Iterator[Block]:
+    """Yield the blocks of a unit of shards. `bytes_per_token` estimates each document's size as text.
+
+    With `as_text`, the blocks hold the decoded texts in place of the ids.
+    """
 
     def block(table: pa.Table, part: int, *, last: bool) -> Block:
         numbered = table.combine_chunks().append_column(ROW, pa.array(np.arange(len(table))))
@@ -167,7 +182,7 @@ def stored_blocks(unit: Unit, reader: Reader, bytes_per_token: float) -> Iterato
     wanted, part, files = reader.source.limit, 0, 0
     pending: list[pa.Table] = []
     for span in (span for span in unit.spans if span.file.format == STORED_FORMAT):
-        documents = _documents(span.file, reader, bytes_per_token)[:wanted]
+        documents = _documents(span.file, reader, bytes_per_token, as_text=as_text)[:wanted]
         table = _joined([*pending, documents])
         *full, rest = _runs(table, reader) or [slice(0)]
         for rows in full:

@@ -80,6 +80,7 @@ class Estimate:
     sampled_steps: list[str]  # titles of the corpus steps that judged only each source's sample
     workers: Workers  # of a run on this machine
     mix: MixByColumn | None
+    against: list[SourceEstimate]  # the sources that dedup only compares with; they have no tokens
 
 
 def plan_run(
@@ -99,10 +100,11 @@ def plan_run(
     files = draft.tokenizer_files
     encoder = Encoders(checked, plan.tokenizer, files.content, plan.chat) if plan.tokenizer and files else None
     with Chain.of_draft(draft) as chain:
-        found = [_estimate_source(draft, name, encoder, chain) for name in plan.sources]
+        found = [_estimate_source(draft, name, encoder, chain) for name in plan.written_sources]
+        against = [_estimate_source(draft, source.name, None, chain) for source in checked.references]
     sources, mix, warnings = _with_epochs(plan, found)
     tokens = round(sum(source.tokens * source.times for source in sources))
-    scratch = _scratch_size(plan, sources)
+    scratch = _scratch_size(plan, sources + against)
     shards = _shards(draft, sources)
     curating = {step.title: _is_skipped(step) for step in plan.deciding.values() if step.curates}
     skipped, sampled = ([title for title, is_skipped in curating.items() if is_skipped == b] for b in (True, False))
@@ -116,7 +118,19 @@ def plan_run(
     warnings += dict.fromkeys(roughly)
     warnings, chosen = refusals + warnings, choose_workers(plan, workers)
     return Estimate(
-        checked, action, plan.tokenizer, sources, tokens, shards, scratch, warnings, skipped, sampled, chosen, mix
+        checked,
+        action,
+        plan.tokenizer,
+        sources,
+        tokens,
+        shards,
+        scratch,
+        warnings,
+        skipped,
+        sampled,
+        chosen,
+        mix,
+        against,
     )
 
 
@@ -170,7 +184,7 @@ def _estimate_source(draft: Draft, name: str, encoder: Encoders | None, chain: C
             blocks = [chain.run(block, [label]) for block in blocks]
     left.append(Volume(sum(map(len, blocks)), _text_size(blocks), 0))
     size, whole_tokens, parts = 0, 0, Counter[str]()
-    for block in blocks:
+    for block in () if config.is_reference(name) else blocks:
         (tokens, whole), traits = _tokens_in(block, encoder, config), Traits.of_block(block, config)
         repeats = traits.repeats if config.tokenizes else 1
         size, whole_tokens = size + int(np.sum(block.text_sizes * repeats)), whole_tokens + whole

@@ -27,7 +27,7 @@ def is_section(key):
     return section_in(field.annotation) is not None
 
 
-KEYS = [key for key in setting_keys() if not is_section(key)]
+KEYS = [key for key in setting_keys() if not (is_section(key) or key.startswith("dedup.against."))]  # as in sources
 
 SOURCE = "sources.0."
 DATASET = {f"{SOURCE}dataset": "a/b", f"{SOURCE}path": []}
@@ -53,6 +53,10 @@ OTHER = {
     "dedup.method": "exact",
     "dedup.threshold": (0.5, {"dedup": "near"}),
     "dedup.within": ("source", {"dedup": "exact"}),
+    "dedup.per": ("score", {"dedup": "exact"}),
+    "dedup.by": ("score", {"dedup": "exact"}),
+    "dedup.keep.highest": ("score", {"dedup": "exact"}),
+    "dedup.count_into": ("copies", {"dedup": "exact"}),
     "unicode": "nfc",
     "line_ends": True,
     "control_characters": True,
@@ -203,7 +207,8 @@ def test_a_change_stops_a_resume_and_misses_the_cache_as_declared(given, usual, 
     in_key = affects if compared == Compared.BY_VALUE else Affects.NOTHING
     assert (old_text != new_text) == (changes_steps or bool(in_key & (Affects.READING | Affects.CURATION)))
     # Ids are found by a digest of the texts, so a corpus step, which runs before that, needs no place in their key.
-    changes_document_steps = changes_steps and not key.startswith("dedup")
+    reads_other_columns = [own.columns for own in old.sources.values()] != [own.columns for own in new.sources.values()]
+    changes_document_steps = changes_steps and (reads_other_columns or not key.startswith("dedup"))
     assert (old_ids != new_ids) == (changes_document_steps or bool(in_key & (Affects.READING | Affects.TOKENS)))
 
 

@@ -17,8 +17,9 @@ ROWS = re.findall(r"^\| `([a-z][\w.]*)` \| (.*?) \| (.*) \|$", PAGE, re.M)
 
 
 def test_every_setting_has_one_row():
-    # A source's filter and normalize have the keys of the top-level ones.
-    keys = {key for key in setting_keys() if not key.startswith(("sources.0.filter.", "sources.0.normalize."))}
+    # A source's filter and normalize have the keys of the top-level ones, and against has those of a source.
+    repeated = ("sources.0.filter.", "sources.0.normalize.", "dedup.against.")
+    keys = {key for key in setting_keys() if not key.startswith(repeated)}
     headings = {"normalize", "filter", "tokenizer", "mix", "validation", "pack"}
     assert sorted(key for key, _, _ in ROWS) == sorted(keys - headings)
 

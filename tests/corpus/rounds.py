@@ -12,6 +12,7 @@ from beam_tok.config import Config
 from beam_tok.corpus.dedup.step import Dedup
 from beam_tok.corpus.operations import Shuffle
 from beam_tok.corpus.step import Corpus, decide_in_memory
+from beam_tok.curation.step import field_column
 from beam_tok.output.manifest import Copies
 from beam_tok.storage.store import Store
 from beam_tok.tokens.chat.texts import joined
@@ -59,9 +60,11 @@ class Deduped:
     dropped: dict  # a text's number -> its reason, and the number of the text that was kept
     copies: Copies
     most_rows: dict  # that one receiver got, by shuffle
+    sizes: dict  # a kept text's number -> its value in the column of count_into
 
 
-def dedup(texts, *, block_size=10**9, sources=None, **settings):
+def dedup(texts, *, block_size=10**9, sources=None, fields=None, on_bad_record="fail", **settings):
+    """`fields` holds the records' other values, as a list of strings for each name."""
     most_rows = Counter()
 
     def watched(shuffle):
@@ -72,15 +75,18 @@ def dedup(texts, *, block_size=10**9, sources=None, **settings):
 
         return replace(shuffle, function=function)
 
-    step, blocks, dropped = Dedup(**settings), blocks_of(texts, block_size, sources), {}
+    columns = {field_column(name): pa.array(values, pa.large_string()) for name, values in (fields or {}).items()}
+    step, blocks, dropped, sizes = Dedup(**settings), blocks_of(texts, block_size, sources, **columns), {}, {}
     watching = SimpleNamespace(
         sketch=step.sketch,
         decide=lambda corpus: [watched(each) if isinstance(each, Shuffle) else each for each in step.decide(corpus)],
     )
-    corpus = decided(watching, blocks, save_dropped=True)
+    corpus = decided(watching, blocks, save_dropped=True, on_bad_record=on_bad_record)
     for block in blocks:
         outcome = step.apply(block, corpus)
         for reason, mask in outcome.drops.items():
             for row in np.flatnonzero(mask).tolist():
                 dropped.setdefault(int(block.array("id")[row].as_py()), (reason, int(outcome.details[row].as_py())))
-    return Deduped(dropped, corpus.load("copies", Copies), most_rows)
+        for values in outcome.columns.values():
+            sizes |= {int(id): n for id, n in zip(block.values("id"), values.to_pylist(), strict=True) if n is not None}
+    return Deduped(dropped, corpus.load("copies", Copies), most_rows, sizes)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.corpus.dedup.links import BATCH_BYTES, EXACT, LEADER
+from beam_tok.corpus.dedup.ranking import Ranges
 from beam_tok.corpus.dedup.sorting import column
 from beam_tok.corpus.exchange import in_batches
 from beam_tok.corpus.operations import Reduce, Shuffle
@@ -24,22 +25,35 @@ Totals = Counter[tuple[str, ...]]
 class Counting:
     corpus: Corpus
     stores_sizes: bool  # whether each kept document that has copies gets a verdict with their number
+    ranges: Ranges | None  # if the documents were sorted, and so come with their places in those ranges
+
+    @property
+    def _holds_drops(self) -> bool:
+        return self.stores_sizes or self.ranges is not None
 
     def operations(self) -> Operations:
         """Return the operations that take the dropped documents, each with its link to a kept one."""
         corpus = self.corpus
         count = Shuffle("CountCopies", "leader_block", corpus.blocks, self._count)
         sum_up = Reduce("SumUp", lambda parts: corpus.save("copies", _report(_added(parts))), _added)
-        if not self.stores_sizes:
+        if not self._holds_drops:
             return [corpus.store_verdicts(then=_copies_by_leader), count, sum_up]
         return [Shuffle("HoldDrops", "block", corpus.blocks, self._hold), count, corpus.store_verdicts(), sum_up]
 
     def _hold(self, receiver: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Set the drops aside until the sizes are known. Only their numbers go to the kept documents' receivers."""
         drops = joined(tables)
+        if self.ranges:
+            drops = joined(self.ranges.restored(drops, "block", "row") if len(drops) else ())
         self.corpus.scratch.write_table(f"drops/{receiver}", drops)
         if len(drops):
-            yield from _copies_by_leader(drops)
+            # A range's drops come from many blocks. One block of each source stands for all, so that they add up.
+            blocks, which = np.unique(column(drops, "block"), return_inverse=True)
+            firsts: dict[str, int] = {}
+            standing = [firsts.setdefault(self.corpus.plan.key_of(block).source, block) for block in blocks.tolist()]
+            yield from _copies_by_leader(
+                drops.select(LEADER).append_column("block", pa.array(np.take(standing, which)))
+            )
 
     def _count(self, receiver: int, tables: Iterable[pa.Table]) -> Iterator[Totals | pa.Table]:
         """Count the copies by their source and that of the kept document, and the groups by their size."""
@@ -47,6 +61,8 @@ class Counting:
         key_of = self.corpus.plan.key_of
         groups: list[pa.Table] = []
         for batch in in_batches(tables, BATCH_BYTES):
+            if self.ranges:
+                batch = joined(self.ranges.restored(batch, *LEADER))
             pairs = _summed(batch, ["block", "leader_block"])
             for block, leader, copies in zip(*(each.to_pylist() for each in pairs.columns), strict=True):
                 totals["copies", key_of(block).source, key_of(leader).source] += copies
@@ -57,8 +73,8 @@ class Counting:
         yield totals
         if self.stores_sizes:
             yield from (self._as_verdicts(_sizes(group)) for group in groups)
-            if len(drops := self.corpus.scratch.require(f"drops/{receiver}").table):
-                yield self._as_verdicts(drops)
+        if self._holds_drops and len(drops := self.corpus.scratch.require(f"drops/{receiver}").table):
+            yield self._as_verdicts(drops)
 
     def _as_verdicts(self, rows: pa.Table) -> pa.Table:
         """Give drops and sizes the same columns, which a shuffle needs."""

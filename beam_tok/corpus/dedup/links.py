@@ -12,6 +12,7 @@ from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
 BATCH_BYTES = 8 << 20  # a receiver that may get more rows than a block has takes them in batches
 EXACT = "is_exact"
 LEADER = ["leader_block", "leader_row"]
+IS_REFERENCE = "is_reference"  # a column of the sketches, if the step has `against`
 OWN_SIGNATURE, OWN_ID = "own_signature", "own_id"  # of the linked document itself, in its first link only
 
 
@@ -23,8 +24,9 @@ def keys_of(sketch: pa.Table) -> Iterator[tuple[Ints, Ints]]:
 
 
 def links_of(block: int, sketch: pa.Table, earlier: pa.Table, bands: Bands | None) -> pa.Table:
-    """Return a link from each document to each of its leaders that is close to it, sorted by row and by leader.
+    """Return a link from each document to each of its leaders that is close to it.
 
+    The links are sorted by row. A row's link to an exact copy comes first, and the others in the order of the leaders.
     `earlier` names the leaders that lie in earlier blocks, for the first row of this block that has each key.
     """
     own, rows = len(sketch), column(sketch, "row")
@@ -40,6 +42,7 @@ def links_of(block: int, sketch: pa.Table, earlier: pa.Table, bands: Bands | Non
     members, leaders, is_exact = map(np.concatenate, zip(*found, strict=True))
     order = np.lexsort((~is_exact, leader_rows[leaders], leader_blocks[leaders], members))
     order = order[starts_of_runs(members[order], leader_blocks[leaders[order]], leader_rows[leaders[order]])]
+    order = order[np.argsort(2 * members[order].astype(np.int64) + ~is_exact[order], kind="stable")]
     members, leaders = members[order], leaders[order]
     links = {"row": rows[members], "leader_block": leader_blocks[leaders], "leader_row": leader_rows[leaders]}
     if "id" in sketch.column_names:
@@ -54,12 +57,15 @@ def links_of(block: int, sketch: pa.Table, earlier: pa.Table, bands: Bands | Non
 def _candidates(sketch: pa.Table, earlier: pa.Table) -> Iterator[tuple[Ints, Ints]]:
     """Yield, for each kind of key, the documents that don't lead it, and their leaders.
 
-    A leader is given by its row in the sketch or, counting on from there, in `earlier`.
+    A leader is given by its row in the sketch or, counting on from there, in `earlier`. A document of `against` has no
+    leader, so it always stays for others to be compared with.
     """
     own = np.arange(len(sketch))
+    may_follow = ~column(sketch, IS_REFERENCE) if IS_REFERENCE in sketch.column_names else True
     firsts, kinds = np.searchsorted(column(sketch, "row"), column(earlier, "row")), column(earlier, "kinds")
     for kind, key in enumerate(keys_of(sketch)):
         leader_for, about = own.copy(), np.flatnonzero(kinds >> np.uint64(kind) & np.uint64(1))
         leader_for[firsts[about]] = len(own) + about
         leaders = leader_for[first_of_each(*key)]
-        yield own[leaders != own].astype(np.int32), leaders[leaders != own].astype(np.int32)
+        follows = (leaders != own) & may_follow
+        yield own[follows].astype(np.int32), leaders[follows].astype(np.int32)

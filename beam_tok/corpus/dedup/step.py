@@ -1,48 +1,46 @@
-"""Dedup as a corpus step.
+"""Dedup as a corpus step: what it takes from each block, and what it does with the verdicts.
 
-Each document has keys: the hash of its content and, for near dedup, one for each band of its MinHash values. The
-earliest document with a key is that key's leader. A document is linked to each of its leaders that has the same
-content, or whose signature is close to its own. It is dropped if one of those is kept, or if it is close to a dropped
-one's heir (see `verdicts`). Only order and minima decide, so neither blocks nor workers change the result, and later
-documents never change an earlier one's verdict.
-
-A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
+`ranking` sorts the documents if `keep` asks for that, `rounds` finds the copies, and `counting` stores the verdicts.
+The sources in `against` are *references*. Their documents come before all others, and are never dropped.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from beam_tok.arrays import Ints, grouped
 from beam_tok.block import DUPLICATE, NEAR_DUPLICATE, ROW, Block, Counts
-from beam_tok.config.settings import DedupConfig
+from beam_tok.config.dedup import DedupConfig
 from beam_tok.config.values import AnyCase
 from beam_tok.corpus.dedup.compared import fingerprints
 from beam_tok.corpus.dedup.counting import SIZE, Counting, summed
-from beam_tok.corpus.dedup.links import BATCH_BYTES, EXACT, LEADER, keys_of, links_of
+from beam_tok.corpus.dedup.links import EXACT, IS_REFERENCE
 from beam_tok.corpus.dedup.minhash import SIGNATURE_BYTES, Bands, warm_minhash
-from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
-from beam_tok.corpus.dedup.verdicts import Settler
-from beam_tok.corpus.exchange import in_batches
-from beam_tok.corpus.operations import Reduce, Shuffle
-from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
-from beam_tok.curation.columns import as_mask
+from beam_tok.corpus.dedup.ranking import ORDER, ORDER_BYTES, Kind, Ranges, Ranks, by_length, by_value
+from beam_tok.corpus.dedup.rounds import KEY_BYTES, Rounds, report_keys
+from beam_tok.corpus.operations import Reduce
+from beam_tok.corpus.ranges import sort_into_ranges, sorted_by
+from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document
+from beam_tok.curation.columns import as_mask, is_blank
 from beam_tok.curation.step import Outcome, field_values
-from beam_tok.output.manifest import Copies, Manifest
-from beam_tok.seeded import Ranks, string_hashes
-from beam_tok.storage.remote import at_once
+from beam_tok.errors import InputError
+from beam_tok.output.manifest import Copies, Manifest, Reference, Stored
+from beam_tok.seeded import string_hashes
 
-# Every block reports one key of this kind, so that Link also visits a block whose copies are all within it.
-_VISIT = 255
-KEY_BYTES = 29
-KEYS_AT_ONCE = 400_000
-_BANDS_FOR_A_RECEIVER = 3  # it gets as many keys as a block has in so many bands
-_FILES_AT_ONCE = 5  # so that the serial step waits for none
+_FORMS = "Write numbers, or dates such as 2024-05-31, 2024-05-31T12:00:00Z or Fri, 31 May 2024 12:00:00 GMT"
+_NOTES = b"notes"  # a sketch's metadata under this key holds numbers about its block, as JSON
+_UNREADABLE = "unreadable_values"
+
+Notes = Counter[tuple[str, str]]  # by source and name
+
+
+class _References(Stored):
+    by_name: dict[str, Reference]
 
 
 class Dedup(CorpusStep, DedupConfig):
@@ -59,7 +57,7 @@ class Dedup(CorpusStep, DedupConfig):
 
     @property
     def needs_text(self) -> bool:  # type: ignore[override]
-        return self.method == "near"
+        return self.method == "near" and not self.by
 
     @property
     def libraries(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -67,15 +65,21 @@ class Dedup(CorpusStep, DedupConfig):
 
     @property
     def allows_append(self) -> bool:  # type: ignore[override]
-        return not self.count_into
+        return self.keep == "first" and not self.count_into
 
     @property
     def fields(self) -> list[tuple[str, str]]:
-        return [(self.per, "string")] if self.per else []
+        return [(name, "string") for name in (self.by, self.per, self.highest) if name]
 
     @property
     def adds(self) -> dict[str, str]:
         return {self.count_into: "int"} if self.count_into else {}
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        if not self.by:
+            return {}
+        return {DUPLICATE: f"has the {self.by} of another", NEAR_DUPLICATE: f"has nearly the {self.by} of another"}
 
     @property
     def bands(self) -> Bands | None:
@@ -84,135 +88,124 @@ class Dedup(CorpusStep, DedupConfig):
     def compile_kernels(self) -> None:
         warm_minhash()
 
+    def _compared(self, block: Block) -> Block:
+        """Return the documents that can be copies. With `by`, those are the ones that have a value."""
+        if not self.by:
+            return block
+        has_value = ~is_blank(field_values(block.table, self.by))
+        return block if has_value.all() else block.with_table(block.table.filter(has_value))
+
     def sketch(self, block: Block, corpus: Corpus) -> pa.Table:
-        hashes, signatures, keys = fingerprints(block, self.bands, self._salts(block))
+        block, is_reference = self._compared(block), self.compares_with(block.key.source)
+        contents = block.with_table(pa.table({"text": field_values(block.table, self.by)})) if self.by else block
+        hashes, signatures, keys = fingerprints(contents, self.bands, self._salts(block))
         columns = {"row": block.values(ROW).astype(np.uint32), "key": hashes[:, 0], "rest": hashes[:, 1]}
         if corpus.config.save_dropped:  # a saved copy names the document that was kept
             columns["id"] = block.array("id")
         if signatures is not None:
             columns |= {"signature": signatures} | {f"band {band}": own for band, own in enumerate(keys)}
-        return pa.table(columns)
+        if self.against:
+            columns[IS_REFERENCE] = np.full(len(block), is_reference)
+        notes = {name: block.counts[block.key.source, name] for name in ("documents_read", "bad_records")}
+        notes = {**notes, "documents_compared": len(block)} if is_reference else {}
+        if self.keep == "first":
+            return _with_notes(pa.table(columns), notes)
+        ranks, notes[_UNREADABLE] = self._ranks(block, corpus)
+        notes |= {kind.name: int((ranks.kinds == kind).sum()) for kind in (Kind.NUMBER, Kind.DATE)}
+        return _with_notes(sorted_by(pa.table(columns | ranks.columns()), [*ORDER, "row"]), notes)
 
-    def _salts(self, block: Block) -> Ranks:
+    def _salts(self, block: Block) -> np.ndarray:
         """Return a number for each document that is equal for those which may be compared."""
         salt = xxhash.xxh3_64_intdigest(block.key.source.encode()) if self.within == "source" else 0
         salts = np.full(len(block), salt, np.uint64)
         return salts + string_hashes(field_values(block.table, self.per).fill_null("")) if self.per else salts
 
+    def _ranks(self, block: Block, corpus: Corpus) -> tuple[Ranks, int]:
+        """Return what `keep` ranks the documents by, and how many have a value that is no number or date."""
+        if self.compares_with(block.key.source):
+            return Ranks.alike(Kind.REFERENCE, len(block)), 0
+        if not self.highest:
+            return by_length(block), 0
+        ranks, unreadable = by_value(values := field_values(block.table, self.highest))
+        if unreadable and corpus.config.on_bad_record == "fail":
+            raise InputError(
+                f'Document "{block.array("id")[unreadable[0]]!s:.200}" of source "{block.key.source}" holds '
+                f'{values[unreadable[0]].as_py()!r:.60} in "{self.highest}", so dedup can\'t keep the highest. '
+                f"{_FORMS}; or set on_bad_record: skip, to treat such a value as missing."
+            )
+        return ranks, len(unreadable)
+
     def decide(self, corpus: Corpus) -> Operations:
-        bands, blocks = self.bands, corpus.blocks
-        rounds, by_key = _Rounds(corpus, bands), blocks * (1 + (bands.number if bands else 0) // _BANDS_FOR_A_RECEIVER)
-        describe = Shuffle("DescribeLeaders", "leader_block", blocks, rounds.describe_leaders)
+        def read_notes(block: int, sketch: pa.Table) -> Iterator[Notes]:
+            source, notes = corpus.plan.key_of(block).source, (sketch.schema.metadata or {}).get(_NOTES, b"{}")
+            yield Counter({(source, name): number for name, number in orjson.loads(notes).items()})
+
+        def add_up(parts: Iterable[Notes]) -> None:
+            notes = sum(parts, Counter())
+            self._check_values(notes)
+            found = {each.name: {key: notes[each.name, key] for key in Reference.model_fields} for each in self.against}
+            corpus.save("references", _References.model_validate({"by_name": found}))
+
+        noting: Operations = [EachSketch("ReadNotes", read_notes), Reduce("AddUpNotes", add_up)]
+        ranges = None if self.keep == "first" else Ranges(corpus)
+        if ranges:
+            keys = sort_into_ranges(corpus, ORDER, corpus.blocks, lambda n, rows: report_keys(n, ranges.store(n, rows)))
+        else:
+            keys = [EachSketch("ReportKeys", report_keys)]
         return [
-            EachSketch("ReportKeys", lambda block, sketch: in_batches(_keys(block, sketch), KEYS_AT_ONCE * KEY_BYTES)),
-            Shuffle("FindLeaders", "key", by_key, _find_leaders),
-            *([describe] if bands or corpus.config.save_dropped else []),
-            Shuffle("Link", "block", blocks, rounds.link),
-            *([Reduce("Settle", rounds.settle)] if bands else []),
-            *Counting(corpus, stores_sizes=bool(self.count_into)).operations(),
+            *(noting if self.against or self.highest else []),
+            *keys,
+            *Rounds(corpus, self.bands, (ranges or corpus).sketch).operations(),
+            *Counting(corpus, bool(self.count_into), ranges).operations(),
         ]
 
+    def _check_values(self, notes: Notes) -> None:
+        """Raise an error if the values in the column of `keep` can't be put in one order."""
+        numbers, dates, others = (
+            min((source for source, own in notes if own == name), default=None)
+            for name in (Kind.NUMBER.name, Kind.DATE.name, _UNREADABLE)
+        )
+        if numbers and dates:
+            raise InputError(
+                f'Dedup is to keep the highest "{self.highest}", but that column holds both numbers (in source '
+                f'"{numbers}") and dates (in source "{dates}"). Write all in one way; a year alone is a number.'
+            )
+        if others and not (numbers or dates):
+            raise InputError(
+                f'Dedup is to keep the highest "{self.highest}", but no value in that column of source "{others}" is '
+                f"a number or a date. {_FORMS}; or name another column."
+            )
+
     def apply(self, block: Block, corpus: Corpus) -> Outcome:
+        if self.compares_with(block.key.source):  # on its way to a later dedup
+            return Outcome()
+        may_be_unreadable = self.highest and corpus.config.on_bad_record == "skip"
+        counts = {_UNREADABLE: self._ranks(self._compared(block), corpus)[1]} if may_be_unreadable else {}
         if (stored := corpus.verdict(block.key)) is None:
-            return Outcome(columns=dict.fromkeys(self.adds, pa.repeat(1, len(block))))
+            return Outcome(columns=dict.fromkeys(self.adds, pa.repeat(1, len(block))), counts=counts)
         verdict = by_document(block, stored)
         is_copy = verdict[EXACT].is_valid()
-        sizes = {name: pc.if_else(is_copy, None, verdict[SIZE].fill_null(1)).chunk(0) for name in self.adds}
         return Outcome(
             {DUPLICATE: as_mask(verdict[EXACT]), NEAR_DUPLICATE: as_mask(is_copy)},
-            columns=sizes,
+            columns={name: pc.if_else(is_copy, None, verdict[SIZE].fill_null(1)).chunk(0) for name in self.adds},
+            counts=counts,
             details=verdict["id"].chunk(0) if "id" in verdict.column_names else None,
         )
 
     def scratch(self, volume: Volume) -> Scratch:
-        """The first shuffle is the largest, since the later ones see only documents that share a key."""
+        """Of the rounds, the first is the largest, since the later ones see only documents that share a key."""
         bands = self.bands.number if self.bands else 0
-        sketch = 20 + (SIGNATURE_BYTES + 8 + 8 * bands if bands else 0)
-        return Scratch(volume.documents * sketch, volume.documents * (KEY_BYTES + 2) * (1 + bands))
+        sketch, keys = 20 + (SIGNATURE_BYTES + 8 + 8 * bands if bands else 0), (KEY_BYTES + 2) * (1 + bands)
+        if self.keep != "first":  # the sketches are shuffled, and stored once more in their new order
+            sketch, keys = 2 * (sketch + ORDER_BYTES), keys + sketch + 2 * ORDER_BYTES
+        return Scratch(volume.documents * sketch, volume.documents * keys)
 
     def report(self, manifest: Manifest, counts: Counts, corpus: Corpus) -> Manifest:
-        """Where a run dedups several times, the manifest has the sum."""
-        found = [copies for copies in (manifest.copies, corpus.load("copies", Copies)) if copies]
-        return manifest.model_copy(update={"copies": summed(found)})
+        """Where a run dedups several times, the manifest has the sum of the copies."""
+        copies = summed([each for each in (manifest.copies, corpus.load("copies", Copies)) if each])
+        references = corpus.load("references", _References).by_name if self.against else {}
+        return manifest.model_copy(update={"copies": copies, "against": manifest.against | references})
 
 
-@dataclass(frozen=True)
-class _Rounds:
-    corpus: Corpus
-    bands: Bands | None
-
-    def describe_leaders(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Add each leader's signature and id. An early block may lead very many keys, so they come in batches."""
-        for batch in in_batches(tables, BATCH_BYTES):
-            for block, rows in grouped(column(batch, "leader_block")):
-                leaders, sketch = _one_for_each_pair(batch.take(rows)), self.corpus.sketch(block)
-                at = np.searchsorted(column(sketch, "row"), column(leaders, "leader_row"))
-                is_visit = column(leaders, "kinds") == 0
-                for name in (name for name in ("signature", "id") if name in sketch.column_names):
-                    leaders = leaders.append_column(name, sketch[name].take(pa.array(at, mask=is_visit)))
-                yield leaders
-
-    def link(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table | int]:
-        """Link each document to its close leaders. For exact dedup that is the verdict, since a first copy stays.
-
-        For near dedup, store the links and yield the numbers of the blocks that have some.
-        """
-        if not len(leaders := joined(tables)):
-            return
-        for block, rows in grouped(column(leaders, "block")):
-            own = leaders.take(rows[column(leaders, "kinds")[rows] != 0])
-            links = links_of(block, self.corpus.sketch(block), own, self.bands)
-            if self.bands and len(links):
-                self.corpus.scratch.write_table(str(block), links)
-                yield block
-            elif len(links):
-                yield _of_block(block, links)
-
-    def settle(self, blocks: Iterable[int]) -> Iterator[pa.Table]:
-        """Go through the links in order. This one serial step holds the heirs and a bit for each document."""
-        assert self.bands is not None
-        settler, linked = Settler(self.bands), sorted(blocks)
-        stored = at_once(lambda block: self.corpus.scratch.require(str(block)).table, linked, room=_FILES_AT_ONCE)
-        for block, links in zip(linked, stored, strict=True):
-            yield _of_block(block, settler.settle(block, links))
-
-
-def _keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
-    """Yield each distinct key of a block, with the first row that has it."""
-
-    def table(kind: int, key: Ints, rest: Ints, row: Ints) -> pa.Table:
-        same = {"kind": np.full(len(key), kind, np.uint8), "block": np.full(len(key), block, np.int64)}
-        return pa.table({"key": key, "rest": rest, "row": row, **same})
-
-    yield table(_VISIT, np.array([block], np.uint64), np.zeros(1, np.uint64), np.zeros(1, np.uint32))
-    for kind, (key, rest) in enumerate(keys_of(sketch)):
-        first = first_of_each(key, rest) == np.arange(len(key))
-        yield table(kind, key[first], rest[first], column(sketch, "row")[first])
-
-
-def _find_leaders(_: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Yield a row for each key that an earlier block has too, with its leader. Each kind of key is a bit of `kinds`."""
-    if not len(keys := joined(tables)):
-        return
-    order = np.argsort(column(keys, "key"))
-    is_alone = starts_of_runs(column(keys, "key")[order])
-    is_alone[:-1] &= is_alone[1:]
-    shared = keys.take(order[~is_alone | (column(keys, "kind")[order] == _VISIT)])
-    key, rest, kind, block, row = (column(shared, name) for name in ("key", "rest", "kind", "block", "row"))
-    order = np.lexsort((block, rest, kind, key))
-    is_leader = starts_of_runs(key[order], kind[order], rest[order])
-    is_sent = ~is_leader | (kind[order] == _VISIT)
-    leaders, members = order[np.flatnonzero(is_leader)[np.cumsum(is_leader) - 1]][is_sent], order[is_sent]
-    kinds = np.where(kind[members] == _VISIT, np.uint64(0), np.uint64(1) << kind[members].astype(np.uint64))
-    found = {"block": block[members], "row": row[members], "kinds": kinds}
-    yield pa.table({**found, "leader_block": block[leaders], "leader_row": row[leaders]})
-
-
-def _one_for_each_pair(leaders: pa.Table) -> pa.Table:
-    """Merge the rows of a document and its leader: close copies share many keys, and need it described only once."""
-    sums = leaders.group_by(["block", "row", *LEADER], use_threads=False).aggregate([("kinds", "sum")])
-    return sums.rename_columns({"kinds_sum": "kinds"})
-
-
-def _of_block(block: int, verdict: pa.Table) -> pa.Table:
-    return verdict.add_column(0, "block", pa.array(np.full(len(verdict), block, np.int64)))
+def _with_notes(sketch: pa.Table, notes: dict[str, int]) -> pa.Table:
+    return sketch.replace_schema_metadata({_NOTES: orjson.dumps(notes)}) if notes else sketch

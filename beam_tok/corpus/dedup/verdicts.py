@@ -37,7 +37,7 @@ class Settler:
         self._heirs: dict[tuple[int, int], _Heir] = {}
 
     def settle(self, block: int, links: pa.Table) -> pa.Table:
-        """Return, for each document that is dropped, its link to the earliest kept leader, or else to an heir."""
+        """Return, for each document that is dropped, its first link to a kept leader, or else one to an heir."""
         rows, blocks, leaders = (column(links, name) for name in ("row", "leader_block", "leader_row"))
         is_own, has_links = blocks == block, np.zeros(int(rows.max()) + 1, bool)
         has_links[rows] = True

@@ -47,12 +47,14 @@ def checkpoints(plan: Plan, source: str, *, has_last_pass: bool = True) -> list[
             found, due = [*found, due], 0
         is_cheap = not each.step.rewrites if isinstance(each.step, CorpusStep) else each.step == _NO_NORMALIZING
         due = due if is_cheap or each.name in plan.device_steps else position + 1  # its outcomes are stored apart
-    return [*found, *([due] if due else [])] if plan.config.cache else found if has_last_pass else []
+    if plan.config.cache:
+        return [*found, *([due] if due else [])]
+    return found if has_last_pass and source in plan.written_sources else []
 
 
 def stores_ids(plan: Plan, source: str) -> bool:
     """Whether a source's ids are stored, for a later pass or for another run."""
-    is_text = plan.config.tokenizes and not plan.sources[source].bytes_per_token
+    is_text = plan.config.tokenizes and source in plan.written_sources and not plan.sources[source].bytes_per_token
     return is_text and bool(plan.config.cache or plan.counts_tokens or plan.regroups)
 
 

@@ -94,7 +94,8 @@ def changed_config(old: Config, new: Config) -> list[Difference]:
     Settings that only lead to steps count if the steps differ, however they are written. Those that only lead to
     files are left out, and the caller compares the files.
     """
-    sources = [source.name for source in old.sources if source.name in {each.name for each in new.sources}]
+    names = {source.name for source in new.all_sources}
+    sources = [source.name for source in old.all_sources if source.name in names]
 
     def changed(is_wanted: Callable[[Declaration], bool]) -> list[Difference]:
         return list(differences(_settings(old, sources, is_wanted), _settings(new, sources, is_wanted)))
@@ -140,6 +141,9 @@ def tokenizer_facts(info: TokenizerInfo) -> dict[str, Any]:
 def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, *, appending: bool) -> list[str]:
     """Return one phrase for each change that would make new shards differ from the old ones."""
     phrases = [f'source "{name}" is gone' for name in old.sources if name not in new.sources]
+    references = [[source.name for source in plan.config.references] for plan in (old, new)]
+    if references[0] != references[1]:
+        return [str(Difference("dedup's against", *references))]
     if old.chat and new.chat:
         facts = {
             "templates": "the chat template",
@@ -149,8 +153,8 @@ def changed_settings(old: Plan, new: Plan, old_tokenizer: TokenizerInfo | None, 
         phrases += [
             f"{shown} has changed" for key, shown in facts.items() if getattr(old.chat, key) != getattr(new.chat, key)
         ]
-    before = _other_facts(old, [each.name for each in old.config.sources if each.name in new.sources])
-    after = _other_facts(new, [each.name for each in new.config.sources if each.name in old.sources])
+    before = _other_facts(old, [each.name for each in old.config.all_sources if each.name in new.sources])
+    after = _other_facts(new, [each.name for each in new.config.all_sources if each.name in old.sources])
     if old_tokenizer and new.tokenizer:
         before |= tokenizer_facts(old_tokenizer)
         after |= tokenizer_facts(new.tokenizer)

@@ -101,7 +101,7 @@ def _may_write(draft: Draft, path: str) -> bool:
     """Return whether one of the planned blocks could have a file with this path."""
     if not (match := _BLOCK_NAME.fullmatch(path)):
         return False
-    source = draft.plan.sources.get(match[1])
+    source = draft.plan.written_sources.get(match[1])
     if draft.plan.regroups:
         return bool(source) or match[1] == SHUFFLED
     return source is not None and int(match[2]) < source.units

@@ -42,7 +42,8 @@ def _reading_steps(config: Config, source: SourceConfig) -> list[Step]:
     """
     steps, by = list(curation_steps(config, source).values()), config.mixes_by
     written = {*(f for f in source.keep_columns if kept_name(f) == f), *(name for step in steps for name in step.adds)}
-    return [*steps, Mix(by=by)] if by and by not in written and source.to_split != "validation" else steps
+    is_mixed = source.to_split != "validation" and not config.is_reference(source.name)
+    return [*steps, Mix(by=by)] if by and by not in written and is_mixed else steps
 
 
 def optional_fields(config: Config, source: SourceConfig) -> list[str]:
@@ -79,7 +80,8 @@ def _setting_of(step: Step, field: str) -> str:
     """Say which of a step's settings names a field, for an error."""
     if any(condition.column == field for condition in step.tested):
         return f"the column in the condition of {step.title}"
-    return f"{next((key for key, value in step if value == field), 'reads')} of {step.title}"
+    keys = (key for key, value in step.model_dump().items() if value in (field, {"highest": field}))
+    return f"{next(keys, 'reads')} of {step.title}"
 
 
 def with_order_advice(error: ConfigError, config: Config, source: SourceConfig) -> ConfigError:
@@ -189,10 +191,13 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         raise ConfigError(f'keep_columns has "{KEEPER}", a name that dedup needs for dropped copies. Leave it out.')
     written = _with_added_columns(config, {name: common_type(found) for name, found in types.items()})
     columns = {}
-    for source in config.sources:
+    for source in config.all_sources:
         own = {kept_name(field): field for field in source.keep_columns}
         # All sources have the same columns. A source that neither keeps nor adds one has nulls in it.
         kept = [Column(name, own.get(name), type) for name, type in written.items()]
+        if config.is_reference(source.name):  # it keeps columns only for the steps that it passes
+            found_in = {**seen[source.name], **{field: {type} for field, type in source.column_types.items()}}
+            kept = [Column(name, field, common_type(found_in.get(field, set()))) for name, field in own.items()]
         steps = _reading_steps(config, source)
         fields = step_fields(config, source)
         wanted = (pair for step in steps for pair in step.fields)

@@ -62,7 +62,7 @@ class Plan(Stored):
     pages: int = 0  # the number of the next page
     page_digests: dict[int, str] = Field(default_factory=dict)  # by the pages' numbers
     settings: dict[str, Any]  # the config, without secrets or storage options
-    sources: dict[str, SourcePlan]
+    sources: dict[str, SourcePlan]  # with the references, which dedup only compares with
     tokenizer: TokenizerInfo | None  # None if the run trains it, or needs none
     appends: tuple[dict[str, int], ...] = ()  # each source's number of units before each append
     filter_code: dict[str, str]  # a digest for each of the user's own filters
@@ -82,9 +82,13 @@ class Plan(Stored):
     def config(self) -> Config:
         return Config.model_validate(self.settings)
 
+    @cached_property
+    def written_sources(self) -> dict[str, SourcePlan]:
+        return {name: source for name, source in self.sources.items() if not self.config.is_reference(name)}
+
     def masks_loss(self, name: str) -> bool:
         """Whether a source's ids come with a loss mask. Every decision about masks starts from this."""
-        return self.sources[name].holds_mask or self.config.source(name).has_parts
+        return name in self.written_sources and (self.sources[name].holds_mask or self.config.source(name).has_parts)
 
     @property
     def has_loss_mask(self) -> bool:
@@ -113,9 +117,8 @@ class Plan(Stored):
         by_source = {}
         for name, source in self.sources.items():
             own = of_source(self.step_list, name).items()
-            by_source[name] = {
-                label: each for label, each in own if not (source.bytes_per_token and each.step.needs_text)
-            }
+            lacks_text = source.bytes_per_token and name in self.written_sources  # a reference's tokens are decoded
+            by_source[name] = {label: each for label, each in own if not (lacks_text and each.step.needs_text)}
         return by_source
 
     def listed(self, source: str) -> dict[str, Listed]:
@@ -208,10 +211,12 @@ class Plan(Stored):
         """The groups of units that each launch added for each source, in order.
 
         A group is given by its first unit: that unit's position among all units, its source, and its own number.
+        References come first, so that dedup keeps none of their copies.
         """
         groups, position, before = [], 0, dict[str, int]()
         for units in (*self.appends, {name: source.units for name, source in self.sources.items()}):
-            for name in (name for name in units if units[name] > before.get(name, 0)):
+            grown = (name for name in units if units[name] > before.get(name, 0))
+            for name in sorted(grown, key=self.written_sources.__contains__):
                 groups.append((position, name, before.get(name, 0)))
                 position += units[name] - before.get(name, 0)
             before = units

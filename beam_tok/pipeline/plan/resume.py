@@ -224,6 +224,8 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
     added = {name: each.added for name, each in inputs.items() if each.added}
     if not added:
         return LaunchAction("resume", plan, moved_units, renewed=renewed)
+    if references := [name for name in added if plan.config.is_reference(name)]:
+        raise _other_input(url, (file.path for name in references for file in added[name]), "is new in against")
     if not append:
         raise OutputMismatchError(
             f"The input of {url} has new files: {listed((f.path for files in added.values() for f in files), 3)}. "

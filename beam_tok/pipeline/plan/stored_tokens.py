@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from beam_tok.block import File
 from beam_tok.config import Config, NormalizeConfig, SourceConfig, TokenizerConfig
 from beam_tok.config.credentials import Access
-from beam_tok.config.settings import default_name
-from beam_tok.corpus.step import CorpusStep
+from beam_tok.config.dedup import DedupConfig
+from beam_tok.config.source import default_name
+from beam_tok.curation.step import Step
 from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.errors import BeamTokError, ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, PLAN, TOKENIZER, Folder
@@ -53,11 +54,11 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
     sources: list[SourceConfig] = []
     stored: dict[str, Outputs] = {}
     for index, source in enumerate(config.sources):
-        outputs = _outputs_of(source, config, access)
+        outputs = outputs_of(source, config, access)
         if not outputs:
             sources.append(source)
             continue
-        wants_text = not config.tokenizes or any(map(_is_documents_folder, source.path))
+        wants_text = not config.tokenizes or any(map(is_documents_folder, source.path))
         has_tokens = not wants_text and all(output.manifest.tokenizer for output in outputs)
         keeps_names = source.name == default_name(index, len(config.sources)) and source.name not in access.by_source
         first = len(sources)
@@ -67,7 +68,7 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
         for each in _expanded(source, outputs, keeps_names and not (source.weight or source.limit)):
             if has_tokens:
                 stored[each.name] = outputs
-            sources += [each] if has_tokens else _saved_documents(each, outputs)
+            sources += [each] if has_tokens else saved_documents(each, outputs)
         if not has_tokens:
             _warn_of_unread_files(sources[first:], outputs)
         if not sources:
@@ -109,7 +110,7 @@ def _keeping(source: SourceConfig, columns: Iterable[str]) -> SourceConfig:
     return source
 
 
-def _is_documents_folder(path: str) -> bool:
+def is_documents_folder(path: str) -> bool:
     return absolute(path).endswith(f"/{DOCUMENTS}")
 
 
@@ -123,7 +124,7 @@ def _holds_its_input(folder: Folder) -> bool:
     return not manifest or any(folder.url in map(absolute, each.get("path", ())) for each in manifest.saved_by)
 
 
-def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs:
+def outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs:
     folders = [absolute(path).removesuffix(f"/{DOCUMENTS}") for path in source.path[:_MOST_OUTPUTS]]
     storage = access.source(source.name)
     own_place = real_places([config.output] if config.output else [])
@@ -150,11 +151,17 @@ def _outputs_of(source: SourceConfig, config: Config, access: Access) -> Outputs
     return outputs
 
 
-def _expanded(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
-    """With `keeps_names`, return one source for each source in the outputs. Otherwise return the source itself."""
+def check_subset(source: SourceConfig, outputs: Outputs) -> list[str]:
+    """Return the names of the outputs' sources. Raise an error if `subset` is none of them."""
     names = list(dict.fromkeys(name for name, part in _sources_in(outputs) if part.documents_written))
     if source.subset and source.subset not in names:
         raise ConfigError(f'{source.path[0]} has no source "{source.subset}". Set subset to one of: {listed(names)}.')
+    return names
+
+
+def _expanded(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list[SourceConfig]:
+    """With `keeps_names`, return one source for each source in the outputs. Otherwise return the source itself."""
+    names = check_subset(source, outputs)
     if not source.subset and len(names) > 1 and source.name in names:
         logger.warning(f'Source "{source.name}" reads all of {listed(names)}. For one, set subset: {source.name}.')
     if not keeps_names:
@@ -162,7 +169,7 @@ def _expanded(source: SourceConfig, outputs: Outputs, keeps_names: bool) -> list
     return [source.model_copy(update={"name": n, "subset": n}) for n in ([source.subset] if source.subset else names)]
 
 
-def _saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfig]:
+def saved_documents(source: SourceConfig, outputs: Outputs) -> list[SourceConfig]:
     """Return the source, changed to read the outputs' saved documents. The list is empty if they have none."""
     prefix = f"{source.subset}-" if source.subset else ""
     paths = tuple(
@@ -218,6 +225,11 @@ def _warn_of_dropped_settings(config: Config, stored: dict[str, Outputs]) -> Non
             logger.warning(f"This run drops settings of {url}: {'; '.join(dropped)}. To keep them, add: {flags}")
 
 
+def _compares_contents(step: Step) -> bool:
+    """Tell whether a step is a dedup that compares texts or their lengths, which those of ids don't match."""
+    return isinstance(step, DedupConfig) and (not step.by or step.keep == "longest")
+
+
 def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
     """Raise a `ConfigError` if a step or setting needs the text of a source that holds only tokens."""
     is_mixed = len(stored) < len(config.sources)
@@ -236,8 +248,8 @@ def _check_settings(config: Config, stored: dict[str, Outputs]) -> None:
             "fim": source.fim,
             "save_documents": config.save_documents and not _can_carry_documents(config, source, stored),
             "tokenizer.train": config.tokenizer.train,
-            "dedup beside sources of text": any(
-                isinstance(each.step, CorpusStep) and each.step.drops_copies and not stored.keys() >= set(each.sources)
+            "dedup beside sources of text, or with against,": any(
+                _compares_contents(each.step) and not stored.keys() >= set(each.sources)
                 for each in of_source(list_steps(config), name).values()
             ),
             "validation beside sources of text": is_mixed and (config.validation.fraction or config.validation.tokens),

@@ -238,6 +238,7 @@ def _preview(draft: Draft, documents: int | None, examples: int) -> Preview:
     sources = [
         SourcePreview(name, coverage(sample), stages[name], list(source_notes(plan.steps(name).values(), sample)))
         for name, sample in samples.items()
+        if name in plan.written_sources
     ]
     warnings = [
         warning for source in sources for warning in warnings_for(source, samples[source.name], plan.steps(source.name))

@@ -173,7 +173,7 @@ class Comparison:
         self._access = Access(output.folder.storage, {})
         self._copies = tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True)
         self._chain = Chain.of_run(plan, Workspace(output.folder, plan.run), Folder.at(self._copies.name))
-        self._labels = {name: self._steps_to_repeat(name) for name in plan.sources}
+        self._labels = {name: self._steps_to_repeat(name) for name in plan.written_sources}
 
     def _steps_to_repeat(self, source: str) -> list[str]:
         """Return the labels of the steps that change a document. The others only take documents away.
@@ -201,7 +201,8 @@ class Comparison:
         """Return how many documents were compared, and the problems. The picks are all shards, or all saved texts."""
         if not picks:
             return 0, []
-        units = Workspace(self._output.folder, self._plan.run).units(self._plan)
+        all_units = Workspace(self._output.folder, self._plan.run).units(self._plan)
+        units = (unit for unit in all_units if unit.source in self._plan.written_sources)
         if self._plan.regroups and isinstance(picks[0].file, Shard):
             return self._search_all(picks, list(units), pool)
         by_unit = defaultdict(list)

@@ -1,0 +1,129 @@
+"""The rounds that lead from the sketches to the dropped documents.
+
+Each document has keys: the hash of its content and, for near dedup, one for each band of its MinHash values. The
+earliest document with a key is that key's leader. A document is linked to each of its leaders that has the same
+content, or whose signature is close to its own. It is dropped if one of those is kept, or if it is close to a dropped
+one's heir (see `verdicts`). Only order and minima decide, so neither blocks nor workers change the result, and later
+documents never change an earlier one's verdict.
+
+A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from beam_tok.arrays import Ints, grouped
+from beam_tok.corpus.dedup.links import BATCH_BYTES, LEADER, keys_of, links_of
+from beam_tok.corpus.dedup.minhash import Bands
+from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
+from beam_tok.corpus.dedup.verdicts import Settler
+from beam_tok.corpus.exchange import in_batches
+from beam_tok.corpus.operations import Reduce, Shuffle
+from beam_tok.corpus.ranges import with_block
+from beam_tok.corpus.step import Corpus, Operations, joined
+from beam_tok.storage.remote import at_once
+
+# Every block reports one key of this kind, so that Link also visits a block whose copies are all within it.
+_VISIT = 255
+KEY_BYTES = 29
+KEYS_AT_ONCE = 400_000
+_BANDS_FOR_A_RECEIVER = 3  # it gets as many keys as a block has in so many bands
+_FILES_AT_ONCE = 5  # so that the serial step waits for none
+
+
+@dataclass(frozen=True)
+class Rounds:
+    corpus: Corpus
+    bands: Bands | None
+    sketch: Callable[[int], pa.Table]  # returns a block's sketch
+
+    def operations(self) -> Operations:
+        """Return the operations that take the tables of `report_keys`, and yield the dropped documents."""
+        bands, blocks = self.bands, self.corpus.blocks
+        by_key = blocks * (1 + (bands.number if bands else 0) // _BANDS_FOR_A_RECEIVER)
+        describe = Shuffle("DescribeLeaders", "leader_block", blocks, self._describe_leaders)
+        return [
+            Shuffle("FindLeaders", "key", by_key, _find_leaders),
+            *([describe] if bands or self.corpus.config.save_dropped else []),
+            Shuffle("Link", "block", blocks, self._link),
+            *([Reduce("Settle", self._settle)] if bands else []),
+        ]
+
+    def _describe_leaders(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Add each leader's signature and id. An early block may lead very many keys, so they come in batches."""
+        for batch in in_batches(tables, BATCH_BYTES):
+            for block, rows in grouped(column(batch, "leader_block")):
+                leaders, sketch = _one_for_each_pair(batch.take(rows)), self.sketch(block)
+                at = np.searchsorted(column(sketch, "row"), column(leaders, "leader_row"))
+                is_visit = column(leaders, "kinds") == 0
+                for name in (name for name in ("signature", "id") if name in sketch.column_names):
+                    leaders = leaders.append_column(name, sketch[name].take(pa.array(at, mask=is_visit)))
+                yield leaders
+
+    def _link(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table | int]:
+        """Link each document to its close leaders. For exact dedup that is the verdict, since a first copy stays.
+
+        For near dedup, store the links and yield the numbers of the blocks that have some.
+        """
+        if not len(leaders := joined(tables)):
+            return
+        for block, rows in grouped(column(leaders, "block")):
+            own = leaders.take(rows[column(leaders, "kinds")[rows] != 0])
+            links = links_of(block, self.sketch(block), own, self.bands)
+            if self.bands and len(links):
+                self.corpus.scratch.write_table(str(block), links)
+                yield block
+            elif len(links):
+                yield with_block(block, links)
+
+    def _settle(self, blocks: Iterable[int]) -> Iterator[pa.Table]:
+        """Go through the links in order. This one serial step holds the heirs and a bit for each document."""
+        assert self.bands is not None
+        settler, linked = Settler(self.bands), sorted(blocks)
+        stored = at_once(lambda block: self.corpus.scratch.require(str(block)).table, linked, room=_FILES_AT_ONCE)
+        for block, links in zip(linked, stored, strict=True):
+            yield with_block(block, settler.settle(block, links))
+
+
+def report_keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
+    return in_batches(_distinct_keys(block, sketch), KEYS_AT_ONCE * KEY_BYTES)
+
+
+def _distinct_keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
+    """Yield each distinct key of a block, with the first row that has it."""
+
+    def table(kind: int, key: Ints, rest: Ints, row: Ints) -> pa.Table:
+        same = {"kind": np.full(len(key), kind, np.uint8), "block": np.full(len(key), block, np.int64)}
+        return pa.table({"key": key, "rest": rest, "row": row, **same})
+
+    yield table(_VISIT, np.array([block], np.uint64), np.zeros(1, np.uint64), np.zeros(1, np.uint32))
+    for kind, (key, rest) in enumerate(keys_of(sketch)):
+        first = first_of_each(key, rest) == np.arange(len(key))
+        yield table(kind, key[first], rest[first], column(sketch, "row")[first])
+
+
+def _find_leaders(_: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yield a row for each key that an earlier block has too, with its leader. Each kind of key is a bit of `kinds`."""
+    if not len(keys := joined(tables)):
+        return
+    order = np.argsort(column(keys, "key"))
+    is_alone = starts_of_runs(column(keys, "key")[order])
+    is_alone[:-1] &= is_alone[1:]
+    shared = keys.take(order[~is_alone | (column(keys, "kind")[order] == _VISIT)])
+    key, rest, kind, block, row = (column(shared, name) for name in ("key", "rest", "kind", "block", "row"))
+    order = np.lexsort((block, rest, kind, key))
+    is_leader = starts_of_runs(key[order], kind[order], rest[order])
+    is_sent = ~is_leader | (kind[order] == _VISIT)
+    leaders, members = order[np.flatnonzero(is_leader)[np.cumsum(is_leader) - 1]][is_sent], order[is_sent]
+    kinds = np.where(kind[members] == _VISIT, np.uint64(0), np.uint64(1) << kind[members].astype(np.uint64))
+    found = {"block": block[members], "row": row[members], "kinds": kinds}
+    yield pa.table({**found, "leader_block": block[leaders], "leader_row": row[leaders]})
+
+
+def _one_for_each_pair(leaders: pa.Table) -> pa.Table:
+    """Merge the rows of a document and its leader: close copies share many keys, and need it described only once."""
+    sums = leaders.group_by(["block", "row", *LEADER], use_threads=False).aggregate([("kinds", "sum")])
+    return sums.rename_columns({"kinds_sum": "kinds"})
