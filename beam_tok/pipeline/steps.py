@@ -49,6 +49,7 @@ STEPS = {
     "repeat": "beam_tok.curation.steps.repeat.Repeat",
     "repeated_lines": "beam_tok.corpus.repeated_lines.RepeatedLines",
     "repeated_passages": "beam_tok.corpus.repeated_passages.RepeatedPassages",
+    "score": "beam_tok.curation.steps.score.Score",
     "secrets": "beam_tok.curation.steps.secrets.Secrets",
     "where": "beam_tok.curation.steps.where.Where",
 }

@@ -109,13 +109,22 @@ class Score(DeviceStep):
             forward = Forward(copies, cores)
         output = self._output_of(config)
 
+        def results(inputs: pa.Table) -> list[Any]:
+            try:
+                with _explaining_lack_of_memory():
+                    return list(forward(batches, inputs))
+            except (ValueError, TypeError, IndexError, RuntimeError) as error:
+                raise RunError(
+                    f"The model {self.model} fails on a batch: {_first_line(error)}. Check that its tokenizer belongs "
+                    f"to it, and that it can read {self.max_tokens:,} tokens in {self.precision} on this device."
+                ) from None
+
         def run(inputs: pa.Table) -> Outcome:
             logits, is_scored = np.zeros((len(inputs), config.num_labels)), np.zeros(len(inputs), bool)
             counts = Counter(documents_over_max_tokens=pc.sum(inputs[IS_CUT]).as_py())
-            with _explaining_lack_of_memory():
-                for rows, values, device_name in forward(batches, inputs):
-                    logits[rows], is_scored[rows] = values, True
-                    counts[f"documents_on_{device_name}"] += len(rows)
+            for rows, values, device_name in results(inputs):
+                logits[rows], is_scored[rows] = values, True
+                counts[f"documents_on_{device_name}"] += len(rows)
             counts["documents_without_tokens"] = int((~is_scored).sum())
             return Outcome(columns=self._columns(logits, is_scored, config, output), counts=counts)
 
@@ -129,7 +138,7 @@ class Score(DeviceStep):
                 f"The model {self.model} gives NaN or infinity in {self.precision}. "
                 "Check its weights, or set score.precision: float32."
             )
-        values, best = as_scores(logits, config.problem_type), logits.argmax(axis=1)
+        values, best = _as_scores(logits, config.problem_type), logits.argmax(axis=1)
         scores = values[np.arange(len(values)), best if output is None else output]
         columns = {self.column: pa.array(scores, mask=~is_scored)}
         if self.label_into:
@@ -221,9 +230,9 @@ class Score(DeviceStep):
     def _load_error(self, error: Exception, folder: Path) -> ConfigError:
         if "trust_remote_code" in str(error) and not self.trust_remote_code:
             return ConfigError(f"The model {self.model} needs code from its own repository. {_IF_TRUSTED}")
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].replace(str(folder), self.model)
+        cause = _first_line(error).replace(str(folder), self.model)
         return ConfigError(
-            f"transformers can't load the model {self.model}: {cause[:300].rstrip('. ')}. "
+            f"transformers can't load the model {self.model}: {cause}. "
             "Check that it is a sequence classifier, and that its files are whole and no Git LFS pointers."
         )
 
@@ -324,11 +333,15 @@ def _without_weights(files: Mapping[str, str]) -> dict[str, bytes]:
     return {name: Path(files[name]).read_bytes() for name in files if not name.endswith(_WEIGHT_ENDINGS)}
 
 
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ")
+
+
 def _labels(config: Any) -> list[str]:
     return [str(label) for _, label in sorted(config.id2label.items())]
 
 
-def as_scores(logits: NDArray[np.float64], problem_type: str | None) -> NDArray[np.float64]:
+def _as_scores(logits: NDArray[np.float64], problem_type: str | None) -> NDArray[np.float64]:
     """Return a classifier's probabilities, or a regressor's outputs as they are."""
     if problem_type == "multi_label_classification":
         return np.exp(-np.logaddexp(0, -logits))
