@@ -9,7 +9,7 @@ from beam_tok.languages import label_of
 from beam_tok.output.manifest import LanguageTotals
 
 # Under these reasons, the user chose to leave a language out.
-_CHOSEN = (LANGUAGE, WHERE + LANGUAGE, *LEFT_OUT)
+_CHOSEN = (LANGUAGE, WHERE + LANGUAGE, f"repeat_{LANGUAGE}", *LEFT_OUT)
 # A language is singled out if it keeps at most a quarter of what it would at the other languages' rate. If that would
 # be fewer than four documents, chance could explain it.
 _HARSHER_BY = 4

@@ -35,7 +35,7 @@ EXPECTED = {
 WARNING = "th (0 of 6 kept; 6 dropped as where_stars)."
 
 
-@pytest.mark.parametrize("shuffle", [False])
+@pytest.mark.parametrize("shuffle", [False, True])
 def test_the_manifest_counts_each_language_whatever_its_spelling(run, tmp_path, caplog, shuffle):
     sources = [
         {"name": "labelled", "path": write_jsonl(tmp_path / "a.jsonl", RECORDS), "curate": STEPS},
