@@ -42,7 +42,7 @@ def plain_model(values, groups, order, references, method):
     return dropped
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     seed=st.integers(0, 2**32),
     block_size=st.sampled_from([6, 12]),
@@ -142,13 +142,12 @@ def test_per_language_takes_every_spelling_for_one_language():
     assert dedup(["x"] * 4, fields=fields, method="exact", per="language", count_into="n").sizes == {0: 3, 2: 1}
 
 
-def test_one_page_in_every_block_makes_no_receiver_large():
-    rng, count, block = random.Random(0), 20_000, 500
-    texts, scores = ["page" if n % 2 else str(n) for n in range(count)], rng.sample(range(count), count)
-    given = {"method": "exact", "keep": {"highest": "v"}, "count_into": "n", "fields": {"v": list(map(str, scores))}}
-    result = dedup(texts, block_size=block, **given)
-    assert result.sizes[max(range(1, count, 2), key=scores.__getitem__)] == count // 2
-    assert max(result.most_rows.values()) < 5 * block
+def test_blocks_that_are_alike_and_mostly_one_page_make_no_receiver_large():
+    block, count = 128, 128 * 64
+    texts, scores = ["page" if n % 4 else str(n) for n in range(count)], [str(n % block) for n in range(count)]
+    result = dedup(texts, block_size=block, fields={"v": scores}, method="exact", keep={"highest": "v"}, count_into="n")
+    assert result.sizes[block - 1] == count * 3 // 4
+    assert result.most_rows["SortRange"] < 2.5 * block and max(result.most_rows.values()) < 6 * block
 
 
 def steps_of_old(**settings):

@@ -94,8 +94,8 @@ def changed_config(old: Config, new: Config) -> list[Difference]:
     Settings that only lead to steps count if the steps differ, however they are written. Those that only lead to
     files are left out, and the caller compares the files.
     """
-    names = {source.name for source in new.all_sources}
-    sources = [source.name for source in old.all_sources if source.name in names]
+    new_names = {source.name for source in new.all_sources}
+    sources = [source.name for source in old.all_sources if source.name in new_names]
 
     def changed(is_wanted: Callable[[Declaration], bool]) -> list[Difference]:
         return list(differences(_settings(old, sources, is_wanted), _settings(new, sources, is_wanted)))

@@ -196,8 +196,8 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         # All sources have the same columns. A source that neither keeps nor adds one has nulls in it.
         kept = [Column(name, own.get(name), type) for name, type in written.items()]
         if config.is_reference(source.name):  # it keeps columns only for the steps that it passes
-            found_in = {**seen[source.name], **{field: {type} for field, type in source.column_types.items()}}
-            kept = [Column(name, field, common_type(found_in.get(field, set()))) for name, field in own.items()]
+            given, sampled = source.column_types, seen[source.name]
+            kept = [Column(name, f, given.get(f) or common_type(sampled.get(f, set()))) for name, f in own.items()]
         steps = _reading_steps(config, source)
         fields = step_fields(config, source)
         wanted = (pair for step in steps for pair in step.fields)
