@@ -4,8 +4,9 @@ import hashlib
 import os
 import subprocess
 import sys
+import tomllib
 
-from tests.support import CACHE
+from tests.support import CACHE, ROOT
 
 UV = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
 
@@ -22,6 +23,21 @@ def environment(*requirements, python=sys.executable):
         subprocess.run([*UV, "pip", "install", "--python", python_in(folder), *requirements], check=True)
         (folder / "complete").touch()
     return python_in(folder)
+
+
+def requirements_with(extra):
+    """What installing this package with an extra needs, for an extra that can't share the tests' environment."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+    def expanded(name):
+        for each in project["optional-dependencies"][name]:
+            yield from expanded(each[len("beam-tok[") : -1]) if each.startswith("beam-tok[") else [each]
+
+    return [*project["dependencies"], *expanded(extra)]
+
+
+def scoring_environment():
+    return environment(*requirements_with("score"), "pytest", "hypothesis")
 
 
 def interpreter(python):
