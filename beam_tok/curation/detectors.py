@@ -33,16 +33,22 @@ class Sample(NamedTuple):
         """Return the stretches joined by spaces, or all of a text that is no longer than they are."""
         if self.covers(text):
             return str(text, "utf-8")
-        room, length = len(text) / self.stretches - self.length, self.length
-        starts = (
-            int(number * (room + length) + room * place) for number, place in enumerate(_PLACES[: self.stretches])
-        )
+        size, length = len(text), self.length
+        starts = [int(size * factor - offset) for factor, offset in _starts(self)]
         return b" ".join([text[start : start + length] for start in starts]).decode(errors="ignore")
 
 
-# Where each stretch lies in its own part of the text. At even distances, they could all hit one language of a text that
-# alternates between two.
-_PLACES = [0.25 + 0.5 * ((0.5 + number * 0.618034) % 1) for number in range(20)]
+@functools.cache
+def _starts(sample: Sample) -> list[tuple[float, float]]:
+    """Return where each stretch starts, as a factor for the text's size and a number of bytes to subtract.
+
+    Each lies in a part of the text of its own, at a place that varies. At even distances, they could all hit one
+    language of a text that alternates between two.
+    """
+    places = [0.25 + 0.5 * ((0.5 + number * 0.618034) % 1) for number in range(sample.stretches)]
+    return [((number + place) / sample.stretches, place * sample.length) for number, place in enumerate(places)]
+
+
 # CLD2 takes time for every byte, so it gets a larger sample only while the last one leaves doubt.
 CLD2_SAMPLES = (Sample(6, 100, 0.2), Sample(12, 200, 0.08), Sample(20, 500))
 _MODEL_SAMPLE = Sample(10, 1000)
@@ -54,7 +60,7 @@ _UNSUPPORTED = re.compile(rf"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLAN
 
 def _each_text(texts: pa.Array) -> Iterator[memoryview]:
     data, offsets = utf8_of(texts)
-    view = memoryview(data)
+    view = data.data
     return (view[start:end] for start, end in pairwise(offsets.tolist()))
 
 
@@ -75,8 +81,8 @@ class Cld2:
     def _shares(self, text: memoryview, clearance: Clearance) -> Shares:
         for sample in CLD2_SAMPLES:
             is_reliable, shares = self._judge(sample.of(text))
-            first, second, *_ = *sorted(shares.values(), reverse=True), 0, 0
-            is_sure = is_reliable and round(min((first - second) / 2, clearance(shares)), 2) >= sample.error
+            *_, second, first = sorted((0, 0, *shares.values()))
+            is_sure = is_reliable and min((first - second) / 2, clearance(shares)) > sample.error - 0.001
             if is_sure or sample.covers(text):
                 break
         return shares

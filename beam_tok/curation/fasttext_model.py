@@ -96,7 +96,8 @@ class Classifier:
     def predict(self, texts: pa.Array, summed: Sequence[int] = ()) -> Predictions:
         """Classify large strings. `summed` holds the indices of the labels whose probabilities are added up."""
         best, scores = np.full(len(texts), -1, np.int32), np.zeros((len(texts), 2))
-        self._predict(*utf8_of(texts), *self._parts, np.array(summed, np.int32), best, scores)
+        data, offsets = utf8_of(texts)
+        self._predict(data, offsets, *self._parts, np.array(summed, np.int32), best, scores)
         if np.isnan(scores).any():
             raise RunError(f"The fastText model {self._name} gives scores that are NaN. Download or train it again.")
         return Predictions(best, *np.minimum(scores, 1).T)  # fastText adds 0.00001 to each probability

@@ -19,6 +19,7 @@ Numbers = NDArray[np.int32]
 HIERARCHICAL, SOFTMAX = 1, 3  # of fastText's four losses. The other two give each label a sigmoid of its own
 _AFTER_ENTRY = 10  # bytes: a NUL, the count and the type
 _HASH_START, _HASH_PRIME, _NGRAM_PRIME = 2166136261, 16777619, 116049371
+_OPEN, _CLOSE = b"<>"
 _END = np.frombuffer(b"</s>", np.uint8)
 _LABEL = np.frombuffer(b"__label__", np.uint8)
 
@@ -58,14 +59,14 @@ class Output(NamedTuple):
 @kernel
 def _hash_more(value: int, byte: int) -> int:
     """Take FNV-1a one byte further. fastText extends the byte's sign, and its models depend on that."""
-    return ((value ^ (byte | 0xFFFFFF00 if byte >= 0x80 else byte)) * _HASH_PRIME) & 0xFFFFFFFF
+    return ((value ^ int(np.int64(np.int8(byte)))) * _HASH_PRIME) & 0xFFFFFFFF
 
 
 @kernel
 def _hash(data: Bytes, start: int, end: int) -> int:
-    value = np.int64(_HASH_START)
+    value = _HASH_START
     for at in range(start, end):
-        value = _hash_more(value, np.int64(data[at]))
+        value = _hash_more(value, data[at])
     return value
 
 
@@ -107,12 +108,12 @@ def _add_character_ngrams(rows: list[int], data: Bytes, start: int, end: int, di
     for first in range(start - 1, end + 1):
         if start <= first < end and data[first] & 0xC0 == 0x80:
             continue
-        value, at, length = np.int64(_HASH_START), first, 0
+        value, at, length = _HASH_START, first, 0
         while at <= end and length < dictionary.longest:
-            value = _hash_more(value, 60 if at < start else 62 if at == end else np.int64(data[at]))
+            value = _hash_more(value, _OPEN if at < start else _CLOSE if at == end else data[at])
             at, length = at + 1, length + 1
             while at < end and data[at] & 0xC0 == 0x80:
-                value, at = _hash_more(value, np.int64(data[at])), at + 1
+                value, at = _hash_more(value, data[at]), at + 1
             if length >= dictionary.shortest and not (length == 1 and (first < start or first == end)):
                 rows.append(dictionary.words + value % dictionary.buckets)
 
@@ -126,27 +127,27 @@ def _rows(data: Bytes, start: int, stop: int, dictionary: Dictionary) -> list[in
         end = start
         while end < stop and not (data[end] == 32 or 9 <= data[end] <= 13 or data[end] == 0):
             end += 1
-        if end > start and not (end - start == len(_END) and _begins_with(data, start, _END, np.int64(0), len(_END))):
+        if end > start and not (end - start == len(_END) and _begins_with(data, start, _END, 0, len(_END))):
             value = _hash(data, start, end)
             number = slots[_slot(entries, starts, slots, data, start, end, value)]
-            is_like_label = end - start >= len(_LABEL) and _begins_with(data, start, _LABEL, np.int64(0), len(_LABEL))
+            is_like_label = end - start >= len(_LABEL) and _begins_with(data, start, _LABEL, 0, len(_LABEL))
             if number < dictionary.words and not (number < 0 and is_like_label):
                 if number >= 0:
-                    rows.append(np.int64(number))
+                    rows.append(int(np.int64(number)))
                 if dictionary.longest:
                     _add_character_ngrams(rows, data, start, end, dictionary)
                 hashes.append(value)
         start = end + 1
-    value = _hash(_END, np.int64(0), len(_END))
-    number = slots[_slot(entries, starts, slots, _END, np.int64(0), len(_END), value)]
+    value = _hash(_END, 0, len(_END))
+    number = slots[_slot(entries, starts, slots, _END, 0, len(_END), value)]
     if 0 <= number < dictionary.words:
-        rows.append(np.int64(number))
+        rows.append(int(np.int64(number)))
     hashes.append(value)
     for first in range(len(hashes)):
         joined = np.int64(np.int32(hashes[first]))
         for following in range(first + 1, min(first + dictionary.word_ngrams, len(hashes))):
             joined = joined * _NGRAM_PRIME + np.int32(hashes[following])
-            rows.append(dictionary.words + np.int64(np.uint64(joined) % np.uint64(dictionary.buckets)))
+            rows.append(dictionary.words + int(np.int64(np.uint64(joined) % np.uint64(dictionary.buckets))))
     return rows
 
 
