@@ -120,7 +120,9 @@ class Exchange:
                 f"{self.scratch.url_of(name.hex())} was changed or removed during the run. Run the same command again."
             )
         with pa.memory_map(self.scratch.url_of(name.hex())) as file:
-            return pa.ipc.open_stream(file).read_all().slice(start, rows)
+            own = pa.ipc.open_stream(file).read_all().slice(start, rows)
+        # A copy lets the file be unmapped. Otherwise each part would keep megabytes around its rows in memory.
+        return pa.table([pa.concat_arrays(column.chunks) for column in own.columns], schema=own.schema)
 
 
 def _stamp(scratch: Folder, name: str) -> tuple[int, int]:

@@ -1,4 +1,6 @@
+import sys
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -81,3 +83,10 @@ def test_a_relay_holds_a_large_batch_only_if_it_serves_many_receivers(tmp_path, 
     exchange = Exchange(40, receivers, Folder.at(tmp_path))
     parts = sent(exchange, [pa.table({"to": [0], "content": [bytes(1 << 20)]})]) * 30
     assert len(delivered(exchange, parts)[0]) == batches
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's memory maps")
+def test_a_receiver_keeps_no_senders_file_in_memory(tmp_path):
+    exchange = Exchange(3, 5, Folder.at(tmp_path))
+    tables = list(exchange.receive(delivered(exchange, sent(exchange, tables_from(3, 5)))[0]))
+    assert len(tables) == 3 and str(tmp_path) not in Path("/proc/self/maps").read_text()
