@@ -182,3 +182,9 @@ def test_mistaken_settings_are_explained(given, message):
     for place in ({"dedup": given}, {"curate": [{"dedup": given}]}):
         with pytest.raises(ConfigError, match=message):
             list_steps(load_config({"sources": ["a.jsonl"], **place}))
+
+
+@pytest.mark.parametrize("method", ["exact", "near"])
+def test_no_document_needs_to_have_a_value(method):
+    given = {"by": "url", "per": "url", "keep": {"highest": "url"}, "count_into": "n", "method": method}
+    assert dedup(["a", "a"], block_size=1, fields={"url": [None, ""]}, **given).sizes == {0: 1, 1: 1}

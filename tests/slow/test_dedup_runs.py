@@ -183,3 +183,12 @@ def test_a_references_bad_records_are_counted_and_limited(tmp_path, new):
         run_job(new, tmp_path / "out", on_bad_record="skip", max_bad_share=0.01, **settings)
     output = run_job(new, tmp_path / "out", on_bad_record="skip", **settings)
     assert output.manifest["against"]["against"] == {"documents_read": 31, "documents_compared": 30, "bad_records": 1}
+
+
+def test_a_references_secrets_are_not_stored(tmp_path, new, monkeypatch):
+    monkeypatch.setenv("OLD", str(write_jsonl(tmp_path / "old.jsonl", OLD)))
+    against = {"path": "${OLD}", "storage_options": {"s3": {"secret": "hunter2hunter2"}}}
+    dedup = {"method": "exact", "against": against}
+    output = run_job(new, tmp_path / "out", curate=[{"dedup": dedup}], dedup=dedup, save_documents="only")
+    assert output.totals["dropped"] == {"duplicate": 2}
+    assert not any(b"hunter2" in path.read_bytes() for path in output.path.rglob("*") if path.is_file())
