@@ -226,9 +226,8 @@ def test_a_wrong_step_is_named_before_any_work(gpt2, step, message):
 )
 def test_a_missing_extra_is_named_before_the_first_write(run, monkeypatch, step):
     find = importlib.metadata.Distribution.from_name
-    absent = {"numba": "not-installed", "fasttext-community": "not-installed"}
+    absent = {"numba": "not-installed"}
     monkeypatch.setattr(importlib.metadata.Distribution, "from_name", lambda name: find(absent.get(name, name)))
-    monkeypatch.setitem(sys.modules, "fasttext", None)
     with pytest.raises(ConfigError, match=r"\[curate\]"):
         run("pages.jsonl", curate=[step], output="out")
     assert not Path("out").exists()

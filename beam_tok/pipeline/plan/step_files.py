@@ -248,6 +248,7 @@ class StepFiles:
 
     def _pack(self, step: Step) -> _Packed:
         if step.identity not in self._packed:
+            _library_versions(step)  # a missing extra is reported before a large model is read
             launch, files = self._launch(step), {}
             place = FOR_THE_RUN if isinstance(step, DeviceStep) else ""  # a finished output has its outcomes
             for name, content in step.pack_files(launch).items():
