@@ -31,7 +31,9 @@ class Order:
 
     def __getitem__(self, place: int) -> tuple[int, int]:
         """Return the span at a place of the epoch, and the row within that span."""
-        window = self._window_around(place)
+        window = self._window
+        if not 0 <= place - window.start < len(window.rows):
+            window = self._window = self._window_at(place)
         return window.spans.item(place - window.start), window.rows.item(place - window.start)
 
     @property
@@ -54,12 +56,6 @@ class Order:
                     return list(needed)[:most]
                 place += len(spans)
         return list(needed)
-
-    def _window_around(self, place: int) -> _Window:
-        window = self._window
-        if not 0 <= place - window.start < len(window.rows):
-            window = self._window = self._window_at(place)
-        return window
 
     def _window_at(self, place: int) -> _Window:
         number = int(np.searchsorted(self._window_starts, place, side="right")) - 1
@@ -130,8 +126,8 @@ class Share:
             rows = int((left.ends - left.firsts).sum())
         self._length = rows_per_rank(rows, world_size)
         first = rank * self._length % max(rows, 1)
-        runs = _Runs.between(np.array([first, 0]), np.array([first + self._length, first + self._length - rows]))
-        runs = _Runs(runs.firsts, runs.ends.clip(0, rows))
+        end = first + self._length
+        runs = _Runs.between(np.array([first, 0]), np.array([min(end, rows), end - rows]))
         for left in reversed(remainders):
             runs = left.take(runs)
         self._firsts, self._ends = runs.firsts.tolist(), runs.ends.tolist()
@@ -140,11 +136,7 @@ class Share:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, number: int) -> int:
-        run = bisect_right(self._starts, number) - 1
-        return self._firsts[run] + number - self._starts[run]
-
     def runs_from(self, number: int) -> Iterator[tuple[int, int]]:
         """Yield the first place and the end of each run of consecutive places, from the share's row `number` on."""
-        run = bisect_right(self._starts, number) - 1
-        return zip([self[number], *self._firsts[run + 1 :]], self._ends[run:], strict=True)
+        for run in range(bisect_right(self._starts, number) - 1, len(self._firsts)):
+            yield self._firsts[run] + max(0, number - self._starts[run]), self._ends[run]

@@ -115,8 +115,9 @@ class Stream:
         self._order = Order(self._sizes, self._seed, self._first_epoch, self._window)
         self._share = Share(self._rows, self._rank, world_size)
         # Each epoch has `rows_per_epoch` positions. One that other ranks began uses only the last of them.
-        self._position = 0
+        self._position, self._end = 0, self._epochs * self.rows_per_epoch
         self._resized = _ResizedEpoch(0, self._share, [])
+        self._run = (0, 0, 0)  # some positions whose places are consecutive: the first, their end, and the first place
         self._last_position = -1
         self._last_window: object = None
         # The rank is left out: all ranks advance together, so one rank's state serves all.
@@ -131,7 +132,7 @@ class Stream:
         }
 
     def __len__(self) -> int:
-        return self._epochs * self.rows_per_epoch - self._position
+        return self._end - self._position
 
     def __getitem__(self, index: SupportsIndex) -> Row:
         return self._row_at(self._position + checked_index(index, len(self)))
@@ -142,10 +143,11 @@ class Stream:
         A StatefulDataLoader that restores itself takes the length of the stream before it loads the stream's state.
         If that state is past the start, the loader asks for rows beyond the end, so the stream has to stop it.
         """
-        left, whole = len(self), self._epochs * self.rows_per_epoch
-        if not (rows := [self[index] for index in indices if not left <= index < whole]):
+        left = len(self)
+        wanted = [checked_index(index, left) for index in indices if not left <= index < self._end]
+        if not wanted:
             raise StopIteration
-        return rows
+        return [self._row_at(self._position + number) for number in wanted]
 
     def __next__(self) -> Row:
         return next(iter(self))
@@ -153,27 +155,36 @@ class Stream:
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows that are left. In a DataLoader's worker, as under an `IterableDataset`, yield its share."""
         worker, workers = _loader_worker()
-        while (skipped := (worker - self._position) % workers) < len(self):
+        while (skipped := (worker - self._position) % workers) < self._end - self._position:
             row = self._row_at(self._position + skipped)
             self._position += skipped + 1
             yield row
 
     def _row_at(self, position: int) -> Row:
-        passes, number = divmod(position, self.rows_per_epoch)
-        order, share = self._order, self._share
-        if order.epoch != self._first_epoch + passes:
-            order = self._order = Order(self._sizes, self._seed, self._first_epoch + passes, self._window)
-        if position < self._resized.end:
-            share = self._resized.share
-            number -= self.rows_per_epoch - len(share)
-        span, row = order[share[number]]
+        first, end, first_place = self._run
+        if not first <= position < end:
+            first_place, end_place = next(self._runs_from(position))
+            first, end = position, position + end_place - first_place
+            self._run = (first, end, first_place)
+            if (epoch := self._first_epoch + position // self.rows_per_epoch) != self._order.epoch:
+                self._order = Order(self._sizes, self._seed, epoch, self._window)
+        order = self._order
+        span, row = order[first_place + position - first]
         # Only sequential reading prefetches, since random access would fetch a whole window for each row.
         is_sequential, self._last_position = 0 < position - self._last_position <= _LONGEST_STEP, position
         if is_sequential and self._last_window != (window := (order.epoch, order.window_start, os.getpid())):
             self._last_window = window
-            further = max(IN_ORDER, min(self._window, REQUESTS_AT_ONCE))
-            self._reader.expect(lambda: order.spans_of(share.runs_from(number), further))
+            self._prefetch_from(position)
         return self._reader.row(span, row)
+
+    def _runs_from(self, position: int) -> Iterator[tuple[int, int]]:
+        """Return the runs of places that this rank takes, from a position to the end of its epoch."""
+        share = self._resized.share if position < self._resized.end else self._share
+        return share.runs_from(position % self.rows_per_epoch - (self.rows_per_epoch - len(share)))
+
+    def _prefetch_from(self, position: int) -> None:
+        further = max(IN_ORDER, min(self._window, REQUESTS_AT_ONCE))
+        self._reader.expect(lambda: self._order.spans_of(self._runs_from(position), further))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to resume from. A plain DataLoader doesn't advance the stream: there, use `state_after`."""
@@ -219,7 +230,7 @@ class Stream:
             size, rows = earlier[0]
             earlier[0] = Progress(size, epochs * rows_per_rank(self._rows, size) + rows)
         self._resized = _ResizedEpoch(end if earlier else 0, share, earlier)
-        self._last_window = None
+        self._run, self._last_window = (0, 0, 0), None
 
     def _check_settings(self, state: Any) -> None:
         keys = [*self._settings, "position"]

@@ -123,9 +123,9 @@ def test_shares_hold_exactly_the_places_that_are_left(rows, turns):
     left, earlier = list(range(rows)), []
     for world_size, taken in turns:
         shares = [Share(rows, rank, world_size, earlier) for rank in range(world_size)]
-        places = [[share[n] for n in range(len(share))] for share in shares]
+        places = [[place for run in share.runs_from(0) for place in range(*run)] for share in shares]
         length = -(-len(left) // world_size)
-        assert {len(own) for own in places} == {length}
+        assert {len(own) for own in [*places, *shares]} == {length}
         assert [*itertools.chain(*places)] == (left * world_size)[: length * world_size]
         if taken >= length:
             break
@@ -175,6 +175,8 @@ def test_a_stream_resumes_on_its_exact_next_row_after_a_change(dataset):
     stream = ranks(dataset, 3, state)[1]
     later = stream.state_after(7)
     assert names(ranks(dataset, 3, later)[1]) == names(stream)[7:]
+    stream.load_state_dict(state)  # a stream that has been read may go back
+    assert names(stream) == names(ranks(dataset, 3, state)[1])
     # Ranks that took no row leave no trace.
     back = ranks(dataset, 3, ranks(dataset, 8, later)[0].state_dict())[1]
     assert back.state_dict() == later
