@@ -158,6 +158,10 @@ def curation_notes(manifest: Manifest) -> str:
             f"Dedup dropped these copies. The largest group had {copies.largest_group:,} documents.",
             _table(["Copies in", "Kept in", "Dropped"], rows),
         ]
+    if manifest.against:
+        compared: list[list[object]] = [[name, own.documents_compared] for name, own in manifest.against.items()]
+        parts.append("Dedup also compared with sources that are not in this output.")
+        parts.append(_table(["Source", "Documents"], compared))
     return "".join(f"\n{part}\n" for part in parts)
 
 
