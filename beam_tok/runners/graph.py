@@ -3,6 +3,7 @@
 The graph knows the four kinds of lowered operation, and no step.
 """
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -169,6 +170,10 @@ class _Map(_OnWorker, beam.DoFn):
         return Any
 
 
+_PROCESS_IS_GONE = (EOFError, ConnectionError)
+_TAKEOVERS = 8  # during one element
+
+
 class _OncePerMachine(beam.DoFn):
     """Has one process on each machine run a map for all of them, so that the machine loads the map's model once."""
 
@@ -180,10 +185,16 @@ class _OncePerMachine(beam.DoFn):
         self._map = self._shared.acquire()
 
     def process(self, element: Any) -> Iterator[Any]:
-        yield from self._map.apply(element)
+        """A runner may end the process that has the map once its own work is done. Another one then takes over."""
+        for _ in range(_TAKEOVERS):
+            with contextlib.suppress(*_PROCESS_IS_GONE):
+                return iter(self._map.apply(element))
+            self.setup()
+        return iter(self._map.apply(element))
 
     def teardown(self) -> None:
-        self._shared.release(self._map)
+        with contextlib.suppress(*_PROCESS_IS_GONE):
+            self._shared.release(self._map)
 
     def infer_output_type(self, input_type: Any) -> Any:
         return Any

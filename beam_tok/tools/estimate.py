@@ -111,9 +111,10 @@ def plan_run(
     skipped += [After().title] if checked.mixes_after else []
     roughly = [
         f"{label} was run on only {TRIAL_DOCUMENTS} documents of each source, so the figures after it are rough."
-        for source in plan.sources
-        for label, step in plan.steps(source).items()
-        if isinstance(step, DeviceStep) and _is_read_later(plan, source, label)
+        for source in sources
+        for (label, step), volume in zip(plan.steps(source.name).items(), source.volumes, strict=False)
+        if isinstance(step, DeviceStep) and volume.documents > TRIAL_DOCUMENTS
+        if _is_read_later(plan, source.name, label)
     ]
     warnings += dict.fromkeys(roughly)
     warnings, chosen = refusals + warnings, choose_workers(plan, workers)
