@@ -4,7 +4,7 @@ import os
 import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -278,14 +278,17 @@ def _shown(value: Any) -> str:
 def _locate(location: tuple[Any, ...], root: type[BaseModel] = Config) -> tuple[list[str], type[BaseModel]]:
     """Keep the parts of pydantic's location that the user wrote, and find the section that they lead to."""
     keys: list[str] = []
-    section = root
+    section, is_name = root, False
     for part in location:
-        if part in section.model_fields:
+        if is_name:  # a key of the user's choice, in a mapping whose values are sections
+            keys.append(hide_secret(str(part)))
+            is_name = False
+        elif part in section.model_fields:
             keys.append(part)
-            inner = section_in(section.model_fields[part].annotation)
-            if inner is None:
+            annotation = section.model_fields[part].annotation
+            if (inner := section_in(annotation)) is None:
                 break
-            section = inner
+            section, is_name = inner, get_origin(annotation) is dict
         elif isinstance(part, int) and keys and keys[-1] in ("sources", "custom", "against"):
             keys.append(str(part))
     return keys, section

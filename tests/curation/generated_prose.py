@@ -55,11 +55,15 @@ _PHRASES = {
 LANGUAGES = list(_PHRASES)
 
 
-def sentence(language, rng):
-    return ("" if language in ("zh", "ja", "th") else " ").join(rng.choice(p.split("|")) for p in _PHRASES[language])
+def _shuffled(phrases, rng):
+    while True:
+        yield from rng.sample(phrases, len(phrases))
 
 
-def prose_in(language, lines=5, seed=0):
-    """Passes the language's rules. Each line has two sentences."""
-    rng, gap = random.Random(seed), "" if language in ("zh", "ja") else " "
-    return "\n".join(sentence(language, rng) + gap + sentence(language, rng) for _ in range(lines))
+def prose_in(language, lines=4, seed=0):
+    """Each line has two sentences. With four lines, it passes the language's rules."""
+    rng = random.Random(seed)
+    parts = zip(*(_shuffled(phrases.split("|"), rng) for phrases in _PHRASES[language]), strict=True)
+    sentences = map(("" if language in ("zh", "ja", "th") else " ").join, parts)
+    gap = "" if language in ("zh", "ja") else " "
+    return "\n".join(next(sentences) + gap + next(sentences) for _ in range(lines))

@@ -2,8 +2,13 @@
 
 import random
 
+import numpy as np
 import pyarrow as pa
 from hypothesis import strategies as st
+
+from beam_tok.curation.kernels.scanning import hashes_of
+from beam_tok.curation.kernels.segmenter import with_spaces
+from beam_tok.curation.kernels.words import split_words
 
 PIECES = [
     *"the of a A I U S C k km g s it n't 's ’s don't cannot Mr e.g com www http :// 1 80 2024 ٣ é Ж ж 中 😀".split(),
@@ -42,6 +47,18 @@ def jumbles(count, seed=0):
 def column(documents):
     """A slice, between neighbours that would change a verdict if they were read."""
     return pa.array(["lorem {..", *documents, "s.] ipsum\n"], pa.large_string())[1:-1]
+
+
+def split(documents, splitter="en"):
+    """Each text's words, rebuilt from their lengths."""
+    found = [[] for _ in documents]
+    rests = [iter("".join(text.split())) for text in with_spaces(column(documents), splitter).to_pylist()]
+    for taken, bounds, words in split_words(column(documents), splitter):
+        for n, start, end in zip(range(taken.start, taken.stop), bounds, bounds[1:], strict=False):
+            spelled = ["".join(next(rests[n]) for _ in range(length)) for length in words["lengths"][start:end]]
+            assert np.array_equal(words["hashes"][start:end], hashes_of(spelled))
+            found[n] += spelled
+    return found
 
 
 def judge(step, *documents):

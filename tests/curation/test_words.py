@@ -4,24 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_tok.curation.kernels.scanning import hashes_of
 from beam_tok.curation.kernels.word_boundaries import LONGEST_CHUNK
 from beam_tok.curation.kernels.words import MOST_WORDS, split_words
 from tests.curation.plain_rules import SPECIALS, words_of
-from tests.curation.rule_texts import column, jumbles, texts
-
-
-def split(documents):
-    """Each text's words, rebuilt from their lengths."""
-    found = [[] for _ in documents]
-    rests = [iter("".join(words_of(text))) for text in documents]
-    for taken, bounds, words in split_words(column(documents)):
-        for n, start, end in zip(range(taken.start, taken.stop), bounds, bounds[1:], strict=False):
-            spelled = ["".join(next(rests[n]) for _ in range(length)) for length in words["lengths"][start:end]]
-            assert np.array_equal(words["hashes"][start:end], hashes_of(spelled))
-            found[n] += spelled
-    return found
-
+from tests.curation.rule_texts import column, jumbles, split, texts
 
 # What spaCy 3.8 gives, but that it finds no words in Chinese.
 EXAMPLES = {

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.curation.generated_prose import prose_in
 from tests.curation.rule_texts import prose
 from tests.support import COMMAND, write_jsonl
 
@@ -15,7 +16,7 @@ def printed(command, folder):
 
 def run_with(curate, folder, gpt2, *flags):
     for n in range(2):
-        write_jsonl(folder / f"data/{n}.jsonl", [f"{prose()} Ask ann@firm.com or 93.184.216.34.", "Too short."])
+        write_jsonl(folder / f"data/{n}.jsonl", [f"{prose()} Ask ann@firm.com or 93.184.216.34.", prose_in("zh")])
     places = ["--input", folder / "data", "--output", folder / "out", "--tokenizer", gpt2]
     return printed([*COMMAND, "run", *places, "--overwrite", f"--set=curate={curate}", *flags], folder)
 
@@ -26,7 +27,7 @@ def test_compiling_is_announced_once_and_no_run_compiles_after_warming(tmp_path,
     assert run_with("[pii]", tmp_path, gpt2, "--workers=2").count("Compiling") == 1
     printed([sys.executable, "-m", "beam_tok.warm"], tmp_path)
     against = f"[{{name: b, path: {write_jsonl(tmp_path / 'b.jsonl', [prose(2, seed=1)])}}}]"
-    every_step = f"[pii, fineweb, c4, code, {{decontaminate: {{against: {against}}}}}]"
+    every_step = f"[language, fineweb2, pii, fineweb, c4, code, {{decontaminate: {{against: {against}}}}}]"
     assert "Compiling" not in run_with(every_step, tmp_path, gpt2)
 
 

@@ -17,11 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, create_model, model_validator
 
-from beam_tok import languages
 from beam_tok.arrays import Ints, Mask
 from beam_tok.config.values import AnyCase, Section, Text
 from beam_tok.curation.columns import texts_of
-from beam_tok.curation.step import Finding, Judge, Outcome, Step, field_values
+from beam_tok.curation.step import Finding, Judge, Outcome, Step, written_values
 from beam_tok.curation.steps.fineweb import (
     C4,
     ENGLISH,
@@ -37,7 +36,17 @@ from beam_tok.curation.steps.fineweb import (
 )
 from beam_tok.curation.steps.language import Language
 from beam_tok.errors import ConfigError, beside_limit
-from beam_tok.languages import closest_name, covers, english_name, is_language, label_of
+from beam_tok.languages import (
+    COLUMN,
+    GLOTLID_SCORE,
+    UNKNOWN,
+    closest_name,
+    covers,
+    english_name,
+    is_language,
+    label_of,
+    labels_of,
+)
 
 NO_LIMITS, LOW_SCORE = "fineweb2_no_limits", "fineweb2_glotlid_score"
 
@@ -114,9 +123,9 @@ class FineWeb2(Overrides, WordStep):
     name = "fineweb2"
     version = 1
     rewrites = True
-    holds_gil = True  # in ICU
     libraries = (*WordStep.libraries, "rjieba")
 
+    column: Text = COLUMN
     languages: dict[Text, Overrides] = Field(default_factory=dict)
     without_limits: Annotated[Literal["drop", "keep"], AnyCase] = "drop"
 
@@ -143,7 +152,7 @@ class FineWeb2(Overrides, WordStep):
 
     @property
     def reads(self) -> dict[str, str]:
-        return {languages.COLUMN: "string"}
+        return {self.column: "string"}
 
     @property
     def meanings(self) -> dict[str, str]:
@@ -183,7 +192,7 @@ class FineWeb2(Overrides, WordStep):
 
         def judge(documents: pa.Table) -> Outcome:
             verdicts = _Verdicts(documents)
-            for label, rows in _by_language(documents):
+            for label, rows in _by_language(written_values(documents, self.column)):
                 verdicts.add(label, rows, judges_of(label))
             return verdicts.outcome()
 
@@ -211,18 +220,18 @@ def _keep_all(documents: pa.Table) -> Outcome:
 
 
 def _by_score(least: float | Off, documents: pa.Table) -> Outcome:
-    if languages.GLOTLID_SCORE not in documents.column_names or least == "off":
+    if GLOTLID_SCORE not in documents.column_names or least == "off":
         return Outcome()
-    scores = documents[languages.GLOTLID_SCORE].to_numpy()  # a null becomes NaN, which breaks no limit
+    scores = documents[GLOTLID_SCORE].to_numpy()  # a null becomes NaN, which breaks no limit
     return Outcome(
         {LOW_SCORE: below(scores, least)},
         explain=lambda reason, row: Finding(beside_limit(scores[row], "min_glotlid_score", least)),
     )
 
 
-def _by_language(documents: pa.Table) -> Iterator[tuple[str, Ints]]:
+def _by_language(values: pa.Array) -> Iterator[tuple[str, Ints]]:
     """Yield each language's label, with the rows of its documents in order."""
-    labels = field_values(documents, languages.COLUMN).fill_null(languages.UNKNOWN).dictionary_encode()
+    labels = labels_of(values).fill_null(UNKNOWN).dictionary_encode()
     numbers = labels.indices.to_numpy()
     groups = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
     return zip(labels.dictionary.to_pylist(), groups, strict=True)
@@ -232,9 +241,7 @@ class _Verdicts:
     """Collects the outcomes of the languages into one for the whole table."""
 
     def __init__(self, documents: pa.Table) -> None:
-        self._documents = documents.select(
-            [n for n in ("text", languages.GLOTLID_SCORE) if n in documents.column_names]
-        )
+        self._documents = documents.select([n for n in ("text", GLOTLID_SCORE) if n in documents.column_names])
         self._drops: dict[str, Mask] = defaultdict(lambda: np.zeros(len(documents), bool))
         self._counts: Counter[str] = Counter()
         self._text: pa.Array | None = None

@@ -36,7 +36,7 @@ from beam_tok.pipeline.plan.step_files import (
     text_share,
     with_extractor,
 )
-from beam_tok.pipeline.steps import curation_steps, deciding_steps, has_repeat, list_steps, named_steps
+from beam_tok.pipeline.steps import check_order, curation_steps, deciding_steps, has_repeat, list_steps, named_steps
 from beam_tok.sources.conversations import reader_class, with_chat_field
 from beam_tok.sources.fields import ABSENT, Column, lookup
 from beam_tok.sources.hub.resolve import one_commit_each, partial_warning
@@ -69,6 +69,7 @@ def draft_plan(
     `has_gpus` says whether the workers can get GPUs, if that is not up to this machine.
     """
     config, access, stored = settle_config(config, record_groups)
+    check_order(config)
     code, earlier = filter_code(config), earlier_digests(config, access.storage)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
         logger.warning("Every source has a curate of its own, so the shared one has no effect.")
