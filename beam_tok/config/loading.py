@@ -90,7 +90,7 @@ Path = str | os.PathLike[str]
 ConfigSource = Config | Mapping[str, Any] | Path | None
 
 # What a section means when it is given as one word.
-_SHORT_FORMS = {"tokenizer": "path", "sources": "path", "custom": "path", "dedup": "method"}
+_SHORT_FORMS = {"tokenizer": "path", "sources": "path", "against": "path", "custom": "path", "dedup": "method"}
 _BOUNDS = {
     "greater_than_equal": "set it to {ge:,} or more",
     "greater_than": "set it to more than {gt:g}",
@@ -218,7 +218,8 @@ def _with_value(holder: Any, keys: list[str], value: Any, above: list[str]) -> A
     if isinstance(holder, Mapping) and above[-2:-1] == ["curate"]:
         key = next((name for name in holder if f"{'.'.join(keys)}.".startswith(f"{name}.")), key)
         keys = [key, *keys[key.count(".") + 1 :]]
-    is_list = above == ["sources"] or above[-1:] == ["curate"] or (above[-1:] == ["custom"] and key.isdecimal())
+    is_list = above == ["sources"] or above[-1:] == ["curate"]
+    is_list = is_list or (above[-1:] in (["custom"], ["against"]) and key.isdecimal())
     if is_list or isinstance(holder, list | tuple):
         items = list(holder) if isinstance(holder, list | tuple) else [holder] if holder else []
         names = [_name_of(item, is_step=above[-1] == "curate") for item in items]

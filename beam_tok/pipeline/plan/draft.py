@@ -28,6 +28,7 @@ from beam_tok.pipeline.plan.columns import (
 )
 from beam_tok.pipeline.plan.crawl_urls import keeping_urls
 from beam_tok.pipeline.plan.model import Draft, Found, Plan, SourcePlan, cut_units, default_block_size, text_size
+from beam_tok.pipeline.plan.references import settle_references
 from beam_tok.pipeline.plan.step_files import (
     StepFiles,
     block_size_for,
@@ -73,14 +74,15 @@ def draft_plan(
     code, earlier = filter_code(config), earlier_digests(config, access.storage)
     if named_steps(config.curate) and all(source.curate is not None for source in config.sources):
         logger.warning("Every source has a curate of its own, so the shared one has no effect.")
-    if needs_tokenizer and config.tokenizes and not (stored or config.tokenizer.path or config.tokenizer.train):
+    all_outputs = [output for source in config.sources for output in stored.get(source.name, ())]
+    if needs_tokenizer and config.tokenizes and not (all_outputs or config.tokenizer.path or config.tokenizer.train):
         raise ConfigError("No tokenizer is given. Add --tokenizer openai-community/gpt2, or set tokenizer.train.")
     found, seen, settled = {}, {}, {}
-    for source in config.sources:
+    for source in config.all_sources:
         name = source.name
         settled[name], found[name], seen[name] = _sample_source(source, config, access, stored.get(name))
-    config = config.model_copy(update={"sources": tuple(settled.values())})
-    all_outputs = [output for each in stored.values() for output in each]
+    written = tuple(settled.pop(source.name) for source in config.sources)
+    config = config.model_copy(update={"sources": written}).with_references(settled)
     tokenizer_files, tokenizer = _tokenizer(config, access, all_outputs) if config.tokenizes else (None, None)
     chat = None
     has_tokenizer = bool(tokenizer_files or config.tokenizer.train)  # a preview may have none
@@ -90,15 +92,16 @@ def draft_plan(
     if has_tokenizer:
         _check_encoding(config, tokenizer_files, tokenizer, chat)
 
-    input_size = sum(text_size(file, each.expansion) for each in found.values() for file in each.files)
+    sizes = {name: sum(text_size(file, each.expansion) for file in each.files) for name, each in found.items()}
+    input_size = sum(sizes[source.name] for source in config.sources)
     columns = plan_columns(keeping_urls(config, found), seen)
     watch = watch_beside(config, access, (each.files for each in found.values()))
     step_files = StepFiles(config, access, watch, has_gpus=has_gpus)
     config = step_files.config
     units: list[Unit] = []
     sources = {}
-    for source in config.sources:
-        default_size = block_size_for(source, default_block_size(input_size))
+    for source in config.all_sources:
+        default_size = block_size_for(source, default_block_size(max(input_size, sizes[source.name])))
         block_size = source.block_size or config.block_size or default_size
         if files := found[source.name].files:
             own = cut_units(files, source, found[source.name].expansion, block_size)
@@ -146,8 +149,13 @@ def settle_config(
     config: Config, record_groups: int | None = None
 ) -> tuple[Config, Access, dict[str, stored_tokens.Outputs]]:
     """Return the config with its paths and sources spelled out, its secrets, and the outputs whose tokens it reads."""
-    config, access = separate_access(_with_absolute_paths(_with_sources(with_max_tokens(config), record_groups)))
+    config = _with_sources(with_max_tokens(config), record_groups)
+    list_steps(config)  # checks the steps' settings, which the rest relies on
+    config = config.with_references({source.name: source for source in config.references})  # gives each its name
+    config, access = separate_access(_with_absolute_paths(config))
     config, stored = stored_tokens.find_outputs(config, access)
+    config, references = settle_references(config, access)
+    stored |= references
     return _as_cards_say(config, access, stored), access, stored
 
 
@@ -189,8 +197,11 @@ def _with_absolute_paths(config: Config) -> Config:
 
 
 def _as_cards_say(config: Config, access: Access, stored: Mapping[str, stored_tokens.Outputs]) -> Config:
-    sources = [each if each.name in stored else as_card_says(each, access.source(each.name)) for each in config.sources]
-    return config.model_copy(update={"sources": tuple(sources)})
+    def as_said(source: SourceConfig) -> SourceConfig:
+        return source if source.name in stored else as_card_says(source, access.source(source.name))
+
+    config = config.with_references({source.name: as_said(source) for source in config.references})
+    return config.model_copy(update={"sources": tuple(map(as_said, config.sources))})
 
 
 def watch_beside(config: Config, access: Access, files: Iterable[list[File]]) -> Watch:
@@ -214,7 +225,8 @@ def _sample_source(
     """List and sample a source's files. Return it with its defaults set, the files, and the types of its fields."""
     storage = access.source(source.name)
     if stored:
-        found = stored_tokens.stored_files(source, stored, with_documents=bool(config.save_documents))
+        with_documents = bool(config.save_documents) and not config.is_reference(source.name)
+        found = stored_tokens.stored_files(source, stored, with_documents=with_documents)
         return source, found, stored_types(stored, source, step_fields(config, source))
     if not (source.path or source.dataset):
         return source, Found([], [], 1), {}
