@@ -85,7 +85,7 @@ def with_spaces(texts: pa.Array, splitter: str = ENGLISH) -> pa.Array:
 
 def _segmented(runs: bytes, segmenter: Segmenter) -> bytes:
     """Put a space before each word of the runs, and before the LF that ends each run."""
-    pieces, start = [], 0
+    pieces, start = list[bytes](), 0
     while start < len(runs):
         end = runs.find(b"\n", start + LONGEST_RUN) + 1 or len(runs)
         pieces += b" ", " ".join(segmenter(runs[start:end].decode())).encode()

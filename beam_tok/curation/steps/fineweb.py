@@ -5,7 +5,7 @@ import itertools
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -73,7 +73,7 @@ class WordStep(Step):
     """A step that splits text into words, with ICU's dictionaries for scripts without spaces."""
 
     version = 2
-    libraries = ("numba", "icu4py")
+    libraries: ClassVar[tuple[str, ...]] = ("numba", "icu4py")
 
     def depends_on(self, watch: Watch) -> dict[str, str]:
         import icu4py
