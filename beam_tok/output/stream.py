@@ -1,10 +1,8 @@
 """Streaming one rank's rows in shuffled training order, with a state from which any number of ranks resume."""
 
-import inspect
 import numbers
 import os
 import sys
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -12,11 +10,22 @@ from beam_tok.errors import ConfigError, listed
 from beam_tok.output.order import Order, Progress, Share, rows_per_rank
 from beam_tok.output.reader import digest_of_files
 from beam_tok.output.rows import IN_ORDER, Fields, Row, RowReader, Spans, checked_index
+from beam_tok.output.stateful_loader import (
+    is_loader_state,
+    loader_progress,
+    loader_restores_part,
+    loader_worker,
+    pass_loader_states_to,
+)
 from beam_tok.storage.remote import REQUESTS_AT_ONCE
 
 MAX_WINDOW = 4096  # spans, which take 8 GB
 _MAX_EPOCHS = 10**6
 _LONGEST_STEP = 64  # rows; a loader's workers may take turns row by row
+_PLAIN_LOADER = (
+    "A stream takes over a StatefulDataLoader's state only if the loader read the stream itself, with a batch_size "
+    "and without shuffle, a sampler or snapshot_every_n_steps."
+)
 
 
 def _whole(name: str, value: object, least: int, most: int = sys.maxsize) -> int:
@@ -24,40 +33,6 @@ def _whole(name: str, value: object, least: int, most: int = sys.maxsize) -> int
         bounds = f"of {least} or more" if most == sys.maxsize else f"from {least} to {most:,}"
         raise ConfigError(f"{name} is {value!r}; set it to a whole number {bounds}.")
     return int(value)
-
-
-def _loader_worker() -> tuple[int, int]:
-    """Return this process's number among a DataLoader's workers, and their count. It never imports torch."""
-    torch_data = sys.modules.get("torch.utils.data")
-    info = torch_data.get_worker_info() if torch_data else None
-    return (info.id, info.num_workers) if info else (0, 1)
-
-
-def _loader_restores_part() -> bool:
-    """Return whether the caller is a StatefulDataLoader that hands the stream only a part of its progress.
-
-    That loader counts the rows that it reads by index itself, and it has a state for each worker of an
-    `IterableDataset`. It tells a dataset neither, so only the call stack can.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__", "").startswith("torchdata.stateful_dataloader"):
-            iterable = sys.modules["torch.utils.data"].IterableDataset
-            return _loader_worker()[1] > 1 or not any(isinstance(each, iterable) for each in frame.f_locals.values())
-    return False
-
-
-def _split_loader_state(state: Mapping[str, Any]) -> tuple[Any, int]:
-    """Split a StatefulDataLoader's state into the stream's state when the loader began, and the rows given since."""
-    snapshot = state.get("_snapshot", {})
-    sampler = snapshot.get("_main_snapshot", state).get("_sampler_iter_state") or {}
-    worker = snapshot.get("_worker_snapshots", {}).get("worker_0", state)
-    if list(sampler) != ["samples_yielded"] or worker.get("fetcher_state") or state.get("_steps_since_snapshot"):
-        raise ConfigError(
-            "A stream takes a StatefulDataLoader's state only if the loader read the stream itself, with a batch_size "
-            "and without shuffle, a sampler or snapshot_every_n_steps. Resume this one with "
-            "loader.load_state_dict(state), at the world_size that it was saved with."
-        )
-    return worker.get("dataset_state"), sampler["samples_yielded"]
 
 
 def _read_position(state: Mapping[str, Any], rows: int) -> tuple[int, list[Progress]]:
@@ -130,6 +105,7 @@ class Stream:
             "world_size": world_size,
             "window": window,
         }
+        pass_loader_states_to(Stream)
 
     def __len__(self) -> int:
         return self._end - self._position
@@ -154,7 +130,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[Row]:
         """Yield the rows that are left. In a DataLoader's worker, as under an `IterableDataset`, yield its share."""
-        worker, workers = _loader_worker()
+        worker, workers = loader_worker()
         while (skipped := (worker - self._position) % workers) < self._end - self._position:
             row = self._row_at(self._position + skipped)
             self._position += skipped + 1
@@ -210,14 +186,14 @@ class Stream:
         At another `world_size`, the new ranks share out the epoch's rows that the old ones had not taken.
         A state of another output or other settings raises a `ConfigError`.
         """
-        if isinstance(state, Mapping) and "_iterator_finished" in state:
-            state = self._advanced(*_split_loader_state(state))
+        if is_loader_state(state):
+            state = self._state_in(state)
         self._check_settings(state)
-        if state["world_size"] != self._world_size and _loader_restores_part():
+        if state["world_size"] != self._world_size and loader_restores_part():
             raise ConfigError(
-                f"world_size was {state['world_size']} and is now {self._world_size}, and a StatefulDataLoader can't "
-                "share out the rows again. Give the loader's state to the stream: call stream.load_state_dict(state) "
-                "in place of loader.load_state_dict(state)."
+                f"world_size was {state['world_size']} and is now {self._world_size}, and this StatefulDataLoader "
+                f"can't share out the rows again. {_PLAIN_LOADER} If it did, call stream.load_state_dict(state) in "
+                f"place of loader.load_state_dict(state). Otherwise resume at world_size {state['world_size']}."
             )
         epochs, earlier = _read_position(state, self._rows)
         if (needed := epochs + bool(earlier)) > self._epochs:
@@ -246,10 +222,15 @@ class Stream:
                 "Use the output and settings that it was saved with, or start without it."
             )
 
-    def _advanced(self, state: Any, rows: int) -> dict[str, Any]:
-        """Return a state after this many more rows, at the world size that it was saved with."""
-        self._check_settings(state)
-        same = {name: state[name] for name in ("seed", "epoch", "world_size", "window")}
+    def _state_in(self, loader_state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the stream's state after the rows that a StatefulDataLoader gave, at the world size that it had."""
+        if (progress := loader_progress(loader_state)) is None:
+            raise ConfigError(
+                f"{_PLAIN_LOADER} Resume this one with loader.load_state_dict(state), at the world_size that it was "
+                "saved with."
+            )
+        self._check_settings(progress.start)
+        same = {name: progress.start[name] for name in ("seed", "epoch", "world_size", "window")}
         saved = Stream(self._spans, self._fields, epochs=self._epochs, rank=0, **same)
-        saved.load_state_dict(state)
-        return saved.state_after(min(rows, len(saved)))  # a loader also counts the rows that it asked for in vain
+        saved.load_state_dict(progress.start)
+        return saved.state_after(min(progress.rows, len(saved)))  # a loader also counts rows that it asked for in vain

@@ -22,6 +22,20 @@ class Wrapped(IterableDataset):
         return iter(self.stream)
 
 
+class Indexed:
+    """A dataset of the user's own that reads a stream by index."""
+
+    def __init__(self, stream):
+        self.stream = stream
+        self.state_dict, self.load_state_dict = stream.state_dict, stream.load_state_dict
+
+    def __len__(self):
+        return len(self.stream)
+
+    def __getitem__(self, index):
+        return self.stream[index]
+
+
 def rows_of(batches):
     return [row for batch in batches for row in batch["input_ids"].tolist()]
 
@@ -47,15 +61,16 @@ def names(rows):
 
 def check_other_world_sizes(dataset):
     """Each turn has other ranks, workers and batches, and starts from the state of the last rank before it."""
-    for kind in (DataLoader, StatefulDataLoader):
+    turns = [(1, 0, 4, 4), (8, 0, 1, 1), (3, 2, 2, 1), (3, 2, 1, 1), (2, 0, 3, 1), (4, 1, 1, 1), (2, 2, 4, None)]
+    for kind, restores_itself in [(DataLoader, False), (StatefulDataLoader, False), (StatefulDataLoader, True)]:
         state, seen = None, []
-        for world_size, workers, batch_size, steps in [(3, 2, 2, 3), (2, 0, 3, 2), (4, 1, 1, 2), (2, 2, 4, None)]:
+        for world_size, workers, batch_size, steps in turns:
             before, saved, counts = set(seen), state, set()
             for rank in range(world_size):
                 stream = dataset.stream(rank=rank, world_size=world_size, window=2)
-                if saved:
-                    stream.load_state_dict(json.loads(json.dumps(saved)))
                 loader = kind(stream, batch_size=batch_size, num_workers=workers, collate_fn=names)
+                if saved:
+                    (loader if restores_itself else stream).load_state_dict(json.loads(json.dumps(saved)))
                 own = [*itertools.chain(*itertools.islice(loader, steps))]
                 state = stream.state_after(len(own)) if kind is DataLoader else loader.state_dict()
                 assert own and before.isdisjoint(own)
@@ -86,9 +101,15 @@ def check_loaders_that_restore_themselves(dataset):
     start = dataset.stream(world_size=2).state_after(2)
     rest = [*itertools.chain(*loader(3, 0, start=start))]
     for workers in (0, 2):
-        # At the same size, it ends where the stream ends, though it believes the stream to be longer.
         assert restored(loader(3, workers), state_of(loader(3, workers, start=start))) == rest[2:]
-        refuses("call stream.load_state_dict(state)", restored, loader(3, workers), state_of(loader(2, workers)))
+        assert restored(loader(3, workers), state_of(loader(2, workers))) == rest
+        assert restored(loader(2, workers), state_of(loader(2, 1))) == [*itertools.chain(*loader(2, 0))][2:]
+        refuses("resume at world_size 2", restored, loader(3, workers, Indexed), state_of(loader(2, workers)))
+    # This one resumes by itself. It ends where the stream ends, though it believes the stream to be longer.
+    rare = {"snapshot_every_n_steps": 5}
+    assert restored(loader(3, 2, **rare), state_of(loader(3, 2, start=start, **rare))) == rest[2:]
+    numbers = StatefulDataLoader(range(6), batch_size=2)
+    assert restored(StatefulDataLoader(range(6), batch_size=2, collate_fn=list), state_of(numbers)) == [2, 3, 4, 5]
     for workers in (0, 1):
         assert restored(loader(3, workers, Wrapped), state_of(loader(2, workers, Wrapped))) == rest
     refuses("world_size was 2 and is now 3", restored, loader(3, 2, Wrapped), state_of(loader(2, 2, Wrapped)))
