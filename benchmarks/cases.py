@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import agreement, chat, crawls, labelling, multilingual
+from benchmarks import agreement, chat, crawls, labelling, multilingual, scoring
 from benchmarks.bench import BIN, Bench, Result, printed_by
 from benchmarks.corpus import read_records
 from benchmarks.far_away import far_away
@@ -347,6 +347,7 @@ def flink(bench: Bench) -> Result:
 
 
 case(far_away)
+case(scoring.score)
 case(multilingual.fineweb2)
 case(multilingual.fineweb2_peer)
 case(labelling.shared_model)
