@@ -98,6 +98,15 @@ def test_a_reference_is_compared_with_and_appears_in_no_count_of_the_output(tmp_
     assert verified(output) and cli("report", output.path, "--to", tmp_path / "report.html").status == 0
 
 
+def test_a_preview_counts_no_reference_among_its_languages(tmp_path):
+    old, new = (
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": text, "language": "de"} for text in texts])
+        for name, texts in (("old", OLD), ("new", [OLD[0], *NEW]))
+    )
+    preview = beam_tok.preview_run({"sources": [new], "dedup": {"method": "exact", "per": "language", "against": old}})
+    assert (preview.languages["de"].documents_read, preview.languages["de"].documents_written) == (61, 60)
+
+
 def test_a_change_to_a_reference_is_noticed_and_other_files_can_be_appended(tmp_path, new):
     old = write_jsonl(tmp_path / "old" / "old.jsonl", OLD)
     settings = {"save_dropped": True, "cache": tmp_path / "cache", "normalize": {"strip": True}}

@@ -279,4 +279,4 @@ def _run_steps(draft: Draft, blocks: dict[str, Block], examples: int) -> tuple[d
                 link = chain.link(blocks[source], labels[source][name])
                 blocks[source], stage = watch_step(blocks[source], step, link, examples)
                 stages[source].append(stage)
-    return stages, list(blocks.values())
+    return stages, [blocks[name] for name in draft.plan.written_sources]
