@@ -45,14 +45,14 @@ def loader_worker() -> tuple[int, int]:
     return (info.id, info.num_workers) if info else (0, 1)
 
 
-def pass_loader_states_to(stream_class: type[Any]) -> None:
+def pass_loader_states_to(stream_class: Any) -> None:
     """Make StatefulDataLoader give its state to a stream wherever it can't resume by itself. It never imports torch."""
     if module := sys.modules.get(_MODULE):
         _wrap_load_state_dict(module.StatefulDataLoader, stream_class)
 
 
 @functools.cache
-def _wrap_load_state_dict(loader_class: Any, stream_class: type[Any]) -> None:
+def _wrap_load_state_dict(loader_class: Any, stream_class: Any) -> None:
     """Wrap the method, once, since torchdata has no hook for this. Loaders of other datasets are not affected."""
     load = loader_class.load_state_dict
 

@@ -107,6 +107,11 @@ def missing_field(field: str, setting: str, found: Iterable[str]) -> str:
         fix = f"In {setting}, put only the name of one of those in braces, and write other braces as {{{{ and }}}}."
     elif setting == "text_field" and (chat := [name for name in USUAL_CHAT_FIELDS if name in names]):
         fix += f" For conversations, set chat: {{field: {chat[0]}}} instead."
+    elif setting in _USUAL_FIELDS and {"instruction", "output"} <= set(names):
+        user = "{instruction}" + r"\n\n{input}" * ("input" in names)
+        fix = f'For Alpaca\'s format, set chat: {{user: "{user}", assistant: "{{output}}"}}. Or set {setting}.'
+    elif setting == "chat.field" and not hint:
+        fix += ' For fields of plain text, write templates, as in chat: {user: "{question}", assistant: "{answer}"}.'
     return f'has no field "{field}" (found: {listed(names, 40)}). {fix}{hint}'
 
 

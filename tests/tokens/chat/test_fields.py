@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import re
 
 import pytest
+import yaml
 
 from beam_tok.block import PARTS
 from beam_tok.errors import ConfigError, InputError
@@ -82,6 +84,23 @@ def test_the_launch_names_a_misspelled_field(tmp_path, format, role, template, m
     file = stored(tmp_path / f"a.{format}", [dict.fromkeys(["instruction", "context", "output", "system_msg"], "x")])
     with pytest.raises(ConfigError, match=f'has no field .* In chat.{role}, .* Did you mean "{meant}"'):
         plan(file, chat={"user": "{instruction}", "assistant": "{output}", role: template})
+
+
+@pytest.mark.parametrize("format", ["json", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("record", "settings", "question"),
+    [
+        ({"instruction": "q", "input": "r", "output": "a"}, {}, "q\n\nr"),
+        ({"instruction": "q", "output": "a"}, {"chat": True}, "q"),
+        ({"question": "q", "answer": "a"}, {"chat": True}, "q"),
+    ],
+)
+def test_the_error_for_plain_fields_gives_templates_that_work(tmp_path, format, record, settings, question):
+    file = stored(tmp_path / f"a.{format}", [record] * 2)
+    with pytest.raises(ConfigError) as raised:
+        plan(file, **settings)
+    advised = yaml.safe_load(re.search(r'chat: (\{user: .*"\})', str(raised.value))[1])
+    assert messages(file, **advised) == [[("user", question), ("assistant", "a")]] * 2
 
 
 def test_a_record_without_its_question_or_answer_is_bad(tmp_path):
