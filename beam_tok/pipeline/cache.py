@@ -52,10 +52,11 @@ def with_cache_names(worker: Worker, blocks: Iterable[Block], unit: Unit) -> Ite
         return
     mark, reader = unit_mark(worker.plan, unit), worker.reader(unit.source)
     is_heavy = bool(worker.plan.sources[unit.source].bytes_per_token) or not _shares_light_blocks(reader)
+    block_size = worker.plan.sources[unit.source].block_size_of(unit)
     for block in blocks:
         if not is_heavy:
             columns = block.table.select(["id", *(column.name for column in reader.columns)])
-            is_heavy = Weights(_SHORT_PIECE).of_rows(columns, block.text_sizes).sum() >= reader.block_size
+            is_heavy = Weights(_SHORT_PIECE).of_rows(columns, block.text_sizes).sum() >= block_size
         piece_size = (reader.piece_size or 0) if is_heavy else None
         yield replace(block, cache_name=block_name(mark, block.key.part, piece_size))
 

@@ -41,6 +41,7 @@ def list_tasks(worker: Worker, step: str | None = None, buckets_are_done: bool =
 
 def unit_blocks(plan: Plan, reader: Reader, unit: Unit) -> Iterator[Block]:
     bytes_per_token = plan.sources[unit.source].bytes_per_token
+    reader = replace(reader, block_size=min(reader.block_size, plan.sources[unit.source].block_size_of(unit)))
     if not bytes_per_token:
         return reader.blocks(unit)
     as_text = any(step.needs_text for step in plan.steps(unit.source).values())  # only a reference has such steps

@@ -1,9 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_tok.block import File
-from beam_tok.config import SourceConfig
-from beam_tok.pipeline.plan.model import cut_units, decode_unit, default_block_size, encode_unit
+from beam_tok.config import Config, SourceConfig
+from beam_tok.pipeline.plan.model import cut_units, decode_unit, default_block_size, encode_unit, fitted_block_size
 
 SOURCE = SourceConfig(name="s")
 MB = 10**6
@@ -38,5 +39,24 @@ def test_a_big_file_is_shared_and_small_ones_are_grouped():
 
 
 def test_the_default_block_grows_past_100_gb():
-    sizes = [default_block_size(gigabytes * 10**9) // MB for gigabytes in (1, 100, 101, 400, 100_000)]
-    assert sizes == [32, 32, 64, 128, 256]
+    sizes = [default_block_size(gigabytes * 10**9) // MB for gigabytes in (1, 100, 101, 400, 1100, 1700, 100_000)]
+    assert sizes == [32, 32, 64, 64, 128, 256, 256]
+
+
+@pytest.mark.parametrize(
+    ("source", "whole", "seq_len", "expected"),
+    [
+        (1, 1, 2048, 4),
+        (200, 200, 2048, 4),
+        (300, 300, 2048, 8),
+        (600, 600, 2048, 16),
+        (1100, 1100, 2048, 32),
+        (200, 1500, 2048, 4),  # as it is alone, so that the two runs can share a cache
+        (200, 50_000, 2048, 32),
+        (200, 200, 8192, 4),
+        (200, 200, 32_768, 16),
+    ],
+)
+def test_a_small_input_gets_smaller_blocks(source, whole, seq_len, expected):
+    config = Config.model_validate({"pack": {"seq_len": seq_len}})
+    assert fitted_block_size(32 * MB, source * MB, whole * MB, config) == expected * MB

@@ -91,7 +91,11 @@ def unit_mark(plan: Plan, unit: Unit) -> str:
     """
     files = (span.file for span in unit.spans)
     is_unsure = any(f.version == UNMEASURED or (protocol_of(f.path) == "https" and not f.version) for f in files)
-    return _digest([fingerprint(unit), plan.run]) if is_unsure else fingerprint(unit)
+    if is_unsure:
+        return _digest([fingerprint(unit), plan.run])
+    source = plan.sources[unit.source]
+    own_size = source.block_size_of(unit)  # the rest of the key has only the size since the last append
+    return fingerprint(unit) if own_size == source.block_size else _digest([fingerprint(unit), own_size])
 
 
 def block_name(unit: str, part: int, piece_size: int | None) -> str:

@@ -27,7 +27,16 @@ from beam_tok.pipeline.plan.columns import (
     with_order_advice,
 )
 from beam_tok.pipeline.plan.crawl_urls import keeping_urls
-from beam_tok.pipeline.plan.model import Draft, Found, Plan, SourcePlan, cut_units, default_block_size, text_size
+from beam_tok.pipeline.plan.model import (
+    Draft,
+    Found,
+    Plan,
+    SourcePlan,
+    cut_units,
+    default_block_size,
+    fitted_block_size,
+    text_size,
+)
 from beam_tok.pipeline.plan.references import settle_references
 from beam_tok.pipeline.plan.step_files import (
     StepFiles,
@@ -101,9 +110,12 @@ def draft_plan(
     units: list[Unit] = []
     sources = {}
     for source in config.all_sources:
-        default_size = block_size_for(source, default_block_size(max(input_size, sizes[source.name])))
+        whole = max(input_size, sizes[source.name])  # a reference is no part of the input
+        usual = block_size_for(source, default_block_size(whole))
+        files = found[source.name].files  # without any, a user's pipeline feeds the source, and its size is unknown
+        default_size = fitted_block_size(usual, sizes[source.name], whole, config) if files else usual
         block_size = source.block_size or config.block_size or default_size
-        if files := found[source.name].files:
+        if files:
             own = cut_units(files, source, found[source.name].expansion, block_size)
         else:
             own = [Unit(source.name, number, (), 0) for number in range(record_groups or 0)]

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -43,6 +43,8 @@ class SourcePlan(Stored):
     size: int  # estimated bytes of text
     text_share: float = 1  # of that size, once the text is taken out of HTML
     block_size: int
+    # An append may raise the default block size. Each pair has the number of units before such an append, and theirs.
+    earlier_block_sizes: tuple[tuple[int, int], ...] = ()
     columns: tuple[Column, ...]
     bytes_per_token: float | None = None  # set where the source is a finished output's tokens
     holds_mask: bool = False  # those tokens have a loss mask
@@ -51,6 +53,20 @@ class SourcePlan(Stored):
     step_files: dict[str, dict[str, str]] = Field(default_factory=dict)  # by step and name: the stored name
     step_keys: dict[str, str] = Field(default_factory=dict)  # by step: a digest of all that decides its results
     reading_versions: dict[str, str] = Field(default_factory=dict)  # of the libraries that read its files
+
+    def block_size_of(self, unit: Unit) -> int:
+        return next((size for units, size in self.earlier_block_sizes if unit.number < units), self.block_size)
+
+    def with_units(self, units: Sequence[Unit], block_size: int) -> Self:
+        """Return the source with more units, which were cut for blocks of this size."""
+        earlier = [(self.units, self.block_size)] if self.units and block_size != self.block_size else []
+        changes = {
+            "units": self.units + len(units),
+            "size": self.size + sum(unit.size for unit in units),
+            "block_size": block_size,
+            "earlier_block_sizes": (*self.earlier_block_sizes, *earlier),
+        }
+        return self.model_copy(update=changes)
 
 
 class Plan(Stored):
@@ -185,7 +201,6 @@ class Plan(Stored):
 
     def reader(self, name: str, access: Access) -> Reader:
         config, source = self.config, self.sources[name]
-        cuts_documents = config.tokenizes and config.pack.strategy != "none"
         return reader_class(config.source(name))(
             config.source(name),
             access.source(name),
@@ -193,7 +208,7 @@ class Plan(Stored):
             source.block_size,
             config.max_record_size,
             skips_bad_records=config.on_bad_record == "skip",
-            piece_size=_BYTES_IN_TOKEN * config.pack.seq_len if cuts_documents else None,
+            piece_size=_piece_size(config),
             removes_nuls=config.normalize_for(config.source(name)).control_characters,
         )
 
@@ -263,14 +278,37 @@ class Draft:
 DEFAULT_BLOCK_SIZE = 32 * 10**6
 LARGEST_DEFAULT_BLOCK_SIZE = 256 * 10**6
 _GROWS_PAST = 100 * 10**9
+_SHRINKS_BELOW = 2 * 10**9
+_MOST_HALVINGS, _ENOUGH_BLOCKS = 3, 32
+_FEWEST_ROWS = 120  # in a block, since the last row of each shard is padded or dropped
 _FILES_IN_UNIT = 5_000  # opening them takes about as long as tokenizing a block
 _SMALLEST_RANGE = 4096
 
 
 def default_block_size(input_size: int) -> int:
-    """Return a size that grows with the input, so that a large corpus doesn't become millions of shards."""
-    doublings = math.ceil(math.log2(max(input_size / _GROWS_PAST, 1)))
+    """Return a size that grows with the input, so that a large corpus doesn't become millions of shards.
+
+    It doubles only when the input quadruples, since a worker's memory follows it.
+    """
+    doublings = math.ceil(math.log2(max(input_size / _GROWS_PAST, 1)) / 2)
     return int(min(DEFAULT_BLOCK_SIZE * 2**doublings, LARGEST_DEFAULT_BLOCK_SIZE))
+
+
+def fitted_block_size(usual: int, source_size: int, input_size: int, config: Config) -> int:
+    """Halve a default block size until a source of a small input has enough blocks for many workers.
+
+    Each source goes by its own size, so that runs with different small sources can still share a cache.
+    """
+    smallest = max(usual >> _MOST_HALVINGS, _FEWEST_ROWS * (_piece_size(config) or 0))
+    size = usual
+    while input_size < _SHRINKS_BELOW and source_size < _ENOUGH_BLOCKS * size and size // 2 >= smallest:
+        size //= 2
+    return size
+
+
+def _piece_size(config: Config) -> int | None:
+    """Return about how many bytes of text a packed row holds, or None if the run doesn't pack."""
+    return _BYTES_IN_TOKEN * config.pack.seq_len if config.tokenizes and config.pack.strategy != "none" else None
 
 
 def text_size(file: File, expansion: float) -> int:

@@ -211,13 +211,15 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
         # A unit whose files were moved keeps its first fingerprint.
         stored = {replace(unit, first_fingerprint=""): unit for unit in old_units}
         units = [stored.get(unit, unit) for unit in units]
-        return LaunchAction("resume", plan, units, _not_kept(old_units, set(units), changed), renewed)
+        # A repair that changes the input's size may change the default block size, and with it every block.
+        kept = {u for u in units if old.sources[u.source].block_size_of(u) == plan.sources[u.source].block_size}
+        return LaunchAction("resume", plan, units, _not_kept(old_units, kept, changed), renewed)
     for each in inputs.values():
         for differing, what in ((each.changed, "changed"), (each.removed, "is no longer read")):
             if differing:
                 raise _other_input(url, (file.path for file in differing), what)
-    kept = ("sources", "first_page", "pages", "page_digests", "appends")
-    plan = plan.model_copy(update={name: getattr(old, name) for name in kept})
+    unchanged = ("sources", "first_page", "pages", "page_digests", "appends")
+    plan = plan.model_copy(update={name: getattr(old, name) for name in unchanged})
     moved_units = old_units if old_units != planned else []
     if moved_units:  # they go into new pages, so that the stored plan stays valid until it is replaced
         plan = plan.model_copy(update={"first_page": old.pages, "page_digests": {}})
@@ -284,13 +286,13 @@ def _only_repairs_failures(
         return False
     if workspace.folder.exists(MANIFEST) or workspace.unfinished_append():
         return False
-    if _shapes(draft.plan.sources) != _shapes(old.sources):
+    if _columns(draft.plan.sources) != _columns(old.sources):
         return False
     return all(workspace.has_failed_on(old_paths.get(file.path, file.path)) for file in differing)
 
 
-def _shapes(sources: dict[str, SourcePlan]) -> dict[str, object]:
-    return {name: (source.block_size, source.columns) for name, source in sources.items()}
+def _columns(sources: dict[str, SourcePlan]) -> dict[str, object]:
+    return {name: source.columns for name, source in sources.items()}
 
 
 def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> tuple[Plan, list[Unit]]:
@@ -314,9 +316,9 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> tuple[Pla
     sources, new_units = dict(plan.sources), []
     for name, files in added.items():
         before = sources.get(name) or draft.plan.sources[name].model_copy(update={"units": 0, "size": 0})
-        units = cut_units(files, config.source(name), draft.found[name].expansion, before.block_size, before.units)
-        size = before.size + sum(unit.size for unit in units)
-        sources[name] = before.model_copy(update={"units": before.units + len(units), "size": size})
+        block_size = max(before.block_size, draft.plan.sources[name].block_size)  # the default grows with the input
+        units = cut_units(files, config.source(name), draft.found[name].expansion, block_size, before.units)
+        sources[name] = before.with_units(units, block_size)
         new_units += units
     appends = (*plan.appends, {name: source.units for name, source in plan.sources.items()})
     return plan.model_copy(update={"sources": sources, "appends": appends}), new_units
