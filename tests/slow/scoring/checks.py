@@ -125,7 +125,6 @@ def close_to(values):
 # Scores.
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -137,21 +136,21 @@ def close_to(values):
         ("t5", {}),
     ],
 )
-def test_scores_are_those_of_a_plain_call(kind, settings, device, gpus, tmp_path):
+def test_scores_are_those_of_a_plain_call(kind, settings, gpus, tmp_path):
     folder = tiny(tmp_path / "model", kind, **settings)
-    limit = {"max_tokens": 64} if kind == "t5" else {}
-    outcome = judged(folder, HARD_TEXTS, tmp_path, device=device, precision="float32", batch_tokens=256, **limit)
     wanted = [None if logits is None else logits.item() for logits in plain_logits(folder, HARD_TEXTS)]
-    assert outcome.columns["score"].to_pylist() == close_to(wanted)
     assert len({round(score or 0, 3) for score in wanted}) > 25
-    assert outcome.counts["documents_without_tokens"] == wanted.count(None)
-    name = "cpu" if device == "cpu" else "Stand-in GPU"
-    assert outcome.counts[f"documents_on_{name}"] == len(wanted) - wanted.count(None)
-    if device == "cuda":  # one process that sees two GPUs, as on a cluster
-        assert sorted(event["gpu"] for event in gpus() if not event["shape"]) == ["3", "5"]
-        assert {event["gpu"] for event in gpus() if event["shape"]} == {"3", "5"}
-        is_padded = {event["shape"][1] for event in gpus() if event["shape"]} == {32, 64}
-        assert is_padded == (kind not in ("gpt2", "t5"))
+    limit = {"max_tokens": 64} if kind == "t5" else {}
+    for device, name in {"cpu": "cpu", "cuda": "Stand-in GPU"}.items():
+        outcome = judged(folder, HARD_TEXTS, tmp_path, device=device, precision="float32", batch_tokens=256, **limit)
+        assert outcome.columns["score"].to_pylist() == close_to(wanted)
+        assert outcome.counts["documents_without_tokens"] == wanted.count(None)
+        assert outcome.counts[f"documents_on_{name}"] == len(wanted) - wanted.count(None)
+    # One process sees both GPUs here, as on a cluster.
+    assert sorted(event["gpu"] for event in gpus() if not event["shape"]) == ["3", "5"]
+    assert {event["gpu"] for event in gpus() if event["shape"]} == {"3", "5"}
+    is_padded = {event["shape"][1] for event in gpus() if event["shape"]} == {32, 64}
+    assert is_padded == (kind not in ("gpt2", "t5"))
 
 
 def test_real_models_give_the_scores_of_a_plain_call(tmp_path):
@@ -284,6 +283,14 @@ def test_when_and_conversations(job, bert, scored, tmp_path):
     assert list(found.values()) == close_to(
         [x.item() for x in plain_logits(bert, map(saved(config, "text").get, found))]
     )
+
+
+@pytest.mark.parametrize("has_own_steps", [False, True])
+def test_a_source_that_is_only_compared_with_is_labelled_too(job, tmp_path, has_own_steps):
+    old = {"name": "old", "path": str(write_jsonl(tmp_path / "old.jsonl", TEXTS[:7]))}
+    config = job({"dedup": {"method": "exact", "per": "topic", "against": [old]}}, score={"label_into": "topic"})
+    old |= {"curate": config["curate"][:1]} if has_own_steps else {}
+    assert run(config).totals.documents_written == 53
 
 
 def test_a_pipeline_of_ones_own_scores_the_texts_that_reach_the_step(job, bert):
