@@ -212,6 +212,8 @@ class StepFiles:
         if any(source.curate is None for source in config.sources):
             self.config = self._with_settled_steps(config)
         self.config = self.config.model_copy(update={"sources": tuple(map(self._with_settled_steps, config.sources))})
+        references = {source.name: self._with_settled_steps(source) for source in self.config.references}
+        self.config = self.config.with_references(references)
 
     def _with_settled_steps(self, holder: C) -> C:
         """Return the config or a source with the values that its steps choose for the settings that were left open."""
