@@ -3,7 +3,7 @@ BIN := .venv/bin
 # uv takes seconds. pip searches for many minutes among the versions of the test dependencies.
 INSTALL := $(BIN)/python -m uv --quiet --system-certs pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: sample test test-slow test-flink bench
+.PHONY: sample test test-slow test-flink test-slurm bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -34,10 +34,13 @@ test: .venv/dev-installed
 	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokens/test_engines.py tests/tokens/test_fast.py
 
 test-slow: .venv/dev-installed
-	$(BIN)/pytest -q tests/slow --ignore-glob '*/test_flink*'
+	$(BIN)/pytest -q tests/slow --ignore-glob '*/test_flink*' --ignore tests/slow/test_slurm.py
 
 test-flink: .venv/dev-installed
 	$(BIN)/pytest -q tests/slow/test_flink*.py
+
+test-slurm: .venv/dev-installed
+	$(BIN)/pytest -q tests/slow/test_slurm.py
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks

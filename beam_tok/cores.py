@@ -1,7 +1,8 @@
 """How many cores and how much memory this process may use, and how much memory a worker needs.
 
 Beam's own count of cores is the host's, even in a container, so this module also reads the limits of Linux's control
-groups (cgroups), in both of their versions.
+groups (cgroups), in both of their versions. Not every Slurm cluster enforces a job's share of a node that way, so it
+reads Slurm's variables too.
 """
 
 import contextlib
@@ -24,8 +25,9 @@ def worker_memory(block_size: int) -> int:
 
 
 def usable_cores() -> int:
-    """Return the number of cores that this process may run on, or its CPU quota if that is lower."""
+    """Return the number of cores that this process may run on, or its CPU quota or Slurm's share if that is lower."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, _from_slurm("CPUS_ON_NODE") or cores)
     for group in _control_groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # the file is the other version's, or says "max"
@@ -35,15 +37,24 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Return the bytes that this process and its children can still take, on the machine and within its cgroups."""
+    """Return the bytes that this process and its children can still take, within all the limits that it has."""
     import psutil
 
     usable: int = psutil.virtual_memory().available
+    if cpus := _from_slurm("CPUS_ON_NODE"):  # salloc sets the next two on the login node as well
+        mebibytes = _from_slurm("MEM_PER_NODE") or _from_slurm("MEM_PER_CPU") * cpus
+        usable = min(usable, (mebibytes << 20) - psutil.Process().memory_info().rss) if mebibytes else usable
     for group in _control_groups("memory"):
         for name, in_use in _MEMORY_FILES.items():
             with contextlib.suppress(OSError, ValueError):  # the file is the other version's, or says "max"
                 usable = min(usable, int((group / name).read_text()) - _memory_statistic(group, in_use))
     return max(usable, 0)
+
+
+def _from_slurm(name: str) -> int:
+    """Return a number that Slurm gives a job in its environment, or 0."""
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _memory_statistic(group: Path, name: str) -> int:

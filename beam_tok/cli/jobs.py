@@ -53,6 +53,16 @@ def job_command(function: Callable[..., None]) -> click.Command:
         _WORKERS,
         click.option("--overwrite", is_flag=True, help="Discard what an earlier run wrote to the output."),
         click.option("--append", is_flag=True, help="Add new input files to an output, which stays readable."),
+        click.option(
+            "--sbatch",
+            multiple=True,
+            metavar='"[PASS:] OPTIONS"',
+            help="Slurm: options for sbatch, for all passes or one. Repeatable.",
+        ),
+        click.option("--dry-run", is_flag=True, help="Slurm: check and print the jobs, and submit none."),
+        click.option(
+            "--wait/--no-wait", default=True, help="Slurm, Dataflow: follow the job (default), or only submit it."
+        ),
     ]
     for option in reversed(options):
         function = option(function)
@@ -85,7 +95,11 @@ def _config_and_beam_args(
             f'Unexpected argument "{hide_secret(arguments[words[1]])}". Put --input before each path, and quote a glob.'
         )
     beam_args = [argument for n, argument in enumerate(arguments) if n not in words]
-    return load_config(arguments[words[0]] if words else None, **flags), beam_args
+    beam_args += [f"--sbatch={options}" for options in flags["sbatch"]] + ["--dry-run"] * flags["dry_run"]
+    if not flags["wait"] and not _runs_on("slurm|dataflow", beam_args):
+        raise ConfigError("--no-wait is for --runner=SlurmRunner and --runner=DataflowRunner.")
+    settings = {name: value for name, value in flags.items() if name not in ("sbatch", "dry_run", "wait")}
+    return load_config(arguments[words[0]] if words else None, **settings), beam_args
 
 
 def _check_beam_args(beam_args: Sequence[str]) -> None:
@@ -97,7 +111,7 @@ def _check_beam_args(beam_args: Sequence[str]) -> None:
 
 
 def _import_beam(beam_args: Sequence[str]) -> None:
-    if _is_local(beam_args):
+    if _is_local(beam_args) or _runs_on("slurm", beam_args):
         import_beam_quickly()
 
 
@@ -106,6 +120,7 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
     """Tokenize a corpus into shards. The same command again does only what is missing.
 
     CONFIG is a YAML file; flags override it. Other options go to Beam, such as --runner=FlinkRunner.
+    For Slurm, give --runner=SlurmRunner.
     """
     started = time.monotonic()
     config, beam_args = _config_and_beam_args(arguments, flags, overwrite=overwrite, append=append)
@@ -121,11 +136,12 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
 
         with showing_progress() as report:
             choices: dict[str, Any] = {"workers": workers, "overwrite": overwrite, "append": append, "forked": forked}
-            launched = launch(config, beam_args, report=report, announce=_print_page, **choices)
+            launched = launch(config, beam_args, report=report, announce=_print_page, wait=flags["wait"], **choices)
     for source, skipped in launched.skipped.items():
         print_skipped(source, skipped, 3)
     if launched.manifest is None:
-        print_line(f"Nothing is waited for. {launched.when_finished}")
+        for line in launched.last_words:
+            print_line(line)
         return
     print_summary(launched.manifest)
     print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")
@@ -219,15 +235,20 @@ def _print_page(address: str) -> None:
 
 def _is_local(arguments: Sequence[str]) -> bool:
     """Say whether Beam's options choose this machine, without importing Beam to parse them."""
-    spelled = " ".join(arguments).lower()
-    return "--runner" not in spelled or re.search("--runner[= ](direct|fnapi)", spelled) is not None
+    return "--runner" not in " ".join(arguments).lower() or _runs_on("direct|fnapi", arguments)
+
+
+def _runs_on(runners: str, arguments: Sequence[str]) -> bool:
+    return re.search(f"--runner[= ]({runners})", " ".join(arguments).lower()) is not None
 
 
 def print_how_to_resume(arguments: Sequence[str]) -> None:
     print_line("Interrupted.", err=True)
     if list(arguments[:1]) != ["run"]:
         return
-    if not _is_local(arguments):
+    if _runs_on("slurm", arguments):
+        print_line("Jobs that were submitted go on, until you scancel them. The same command follows them.", err=True)
+    elif not _is_local(arguments):
         print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)
     words = ["beam-tok", *(word for word in hide_arguments(arguments) if word != "--overwrite")]
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -122,7 +122,8 @@ def takedown(
         print_line(redact_urls(f"No match: {path} line {line}: {entry}"))
     print_line(f"Entries that matched nothing: {len(unmatched):,}.")
     if launched.manifest is None:
-        print_line(f"Nothing is waited for. {launched.when_finished}")
+        for words in launched.last_words:
+            print_line(words)
         return
     print_summary(launched.manifest)
     for name, source in launched.manifest.sources.items():

@@ -1,5 +1,6 @@
 """Separating a config's secrets and storage options from the settings that may be stored and shown."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -95,6 +96,11 @@ def separate_access(config: Config) -> tuple[Config, Access]:
         {name: Storage(options, signed) for name, options in own.items()},
     )
     return Config.model_validate(settings), access
+
+
+def secret_variables(stored: Config, access: Access) -> list[str]:
+    """Return the environment variables from which workers read secrets, given what `separate_access` returned."""
+    return re.findall(r"'env:([^']+)'", repr((access, stored.model_dump(exclude_unset=True))))
 
 
 def holds_secret(override: str) -> bool:

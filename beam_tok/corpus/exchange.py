@@ -3,13 +3,15 @@
 If each of n senders wrote to each of n receivers, there would be n * n parts. So past a few senders, rows go through
 relays: each serves √n senders and √n receivers, and holds about as much as one of them.
 
-On a cluster, a part holds its rows. The local runner would keep those in memory, so there each sender writes one file,
-and a part only says where its rows lie. Such a file never outlives its launch.
+On a cluster, a part holds its rows. The local runner would keep those in memory, so there, and on Slurm, each sender
+writes one file, and a part only says where its rows lie. Such a file never outlives its launch.
 """
 
+import contextlib
 import math
 import os
 import struct
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -108,6 +110,9 @@ class Exchange:
             return
         name = uuid.uuid4()
         self.scratch.write(name.hex, memoryview(ipc_buffer(table)))
+        # On a shared file system, other machines may see a rounded time. This one is the same for all of them.
+        with contextlib.suppress(OSError):
+            os.utime(self.scratch.url_of(name.hex), (int(time.time()) - 1,) * 2)
         stamp = _stamp(self.scratch, name.hex)
         yield from ((key, _POINTER.pack(name.bytes, *stamp, start, rows)) for key, start, rows in ranges)
 

@@ -35,6 +35,7 @@ RUN_RECORD = f"{WORK}/written.json"
 RUN_FOLDER = re.compile(rf"{re.escape(WORK)}/([0-9a-f]{{16}}(?:-[0-9a-f]{{12}})?)/(.+)")  # a run's name, a path in it
 CACHE = "beam_tok_stages"  # in the folder that `cache` names
 TEMPORARY = f"{WORK}/tmp"
+SLURM = f"{WORK}/slurm"  # holds a folder for each submission, with its script and logs
 
 # In an export's folder. The last two take the place of export.json until the export is finished.
 EXPORT_RECORD = "export.json"

@@ -23,9 +23,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Local:
-    """How a run on this machine is carried out. None of it changes the bytes."""
+    """How the local runner carries out a run, or a Slurm task's share of one. None of it changes the bytes."""
 
     threads: int  # for each call to the tokenizer, or in a process that runs a model, to that
+    exchange: str = ""  # the folder for a shuffle's files, if other machines must see them too
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,8 @@ class Job:
 
     @property
     def exchange_folder(self) -> Folder:
+        if self.local and self.local.exchange:
+            return Folder(self.local.exchange, Storage(), self.workspace.folder.guard)
         return replace(self.spill_folder, url=self.spill_folder.url_of("exchange"))
 
     def clear_exchanges(self) -> None:

@@ -19,6 +19,7 @@ from beam_tok.output.folder import (
     MANIFEST,
     PLAN,
     RUN_RECORD,
+    SLURM,
     TEMPORARY,
     TOKENIZER,
     Folder,
@@ -249,6 +250,7 @@ def remove_output(output: str | os.PathLike[str], *, storage_options: StorageOpt
             folder.remove(path)
     for run in stored_runs(folder):
         Workspace(folder, run).remove()
+    folder.remove_folder(SLURM)
     folder.remove_temporaries([])
     for path in (PLAN, RUN_RECORD, OWNER):
         folder.remove(path)

@@ -21,6 +21,7 @@ from beam_tok.output.reader import Output, read_tokenizer
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.plan.cache_keys import cache_folder
+from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.trained import store_trained_tokenizer
 from beam_tok.sources.reader import Reader
 from beam_tok.sources.records import FileError
@@ -35,9 +36,14 @@ Observe = Callable[[str, Iterable[int]], None]  # adds values to one of the runn
 
 
 class Worker:
-    """Holds a job's plan, steps and tokenizer for one process. Each is loaded once, when a thread first needs it."""
+    """Holds a job's plan, steps and tokenizer for one process. Each is loaded once, when a thread first needs it.
 
-    def __init__(self, job: Job, meter: Meter = unmetered, observe: Observe = lambda name, values: None) -> None:
+    With a `plan` that is not stored yet, it can only list the job's passes.
+    """
+
+    def __init__(
+        self, job: Job, meter: Meter = unmetered, observe: Observe = lambda name, values: None, plan: Plan | None = None
+    ) -> None:
         if beam_tok.__version__ != job.beam_tok_version:
             raise RunError(
                 f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {job.beam_tok_version}. "
@@ -46,7 +52,7 @@ class Worker:
         check_versions(job.versions)
         self.job, self.workspace, self.folder = job, job.workspace, job.workspace.folder
         self.meter, self.observe = meter, observe
-        self.plan = job.read_plan()
+        self.plan = plan or job.read_plan()
         self.config: Config = self.plan.config
         self.chain = Chain.of_run(self.plan, self.workspace, job.spill_folder, self)
         shared = cache_folder(self.plan, self.folder.storage)

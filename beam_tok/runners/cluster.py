@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 from collections.abc import Iterator
 
 import apache_beam as beam
@@ -12,7 +11,7 @@ from apache_beam.runners.runner import PipelineResult, PipelineState
 from apache_beam.transforms.resources import resource_hints_from_options
 
 from beam_tok.config import Config
-from beam_tok.config.credentials import separate_access
+from beam_tok.config.credentials import secret_variables, separate_access
 from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
 from beam_tok.runners import dataflow, flink
 from beam_tok.runners.dataflow import has_own_image
@@ -23,8 +22,6 @@ from beam_tok.storage import absolute, is_local
 from beam_tok.storage.secrets import STASH_PREFIX
 
 logger = logging.getLogger(__name__)
-
-_VARIABLE = re.compile(r"'env:([^']+)'")
 
 
 def check_reach(config: Config, options: PipelineOptions) -> None:
@@ -60,8 +57,7 @@ def _local_paths(config: Config) -> list[str]:
 
 
 def _check_secrets(config: Config, options: PipelineOptions) -> None:
-    stored, access = separate_access(config)
-    variables = _VARIABLE.findall(repr((access, stored.model_dump(exclude_unset=True))))
+    variables = secret_variables(*separate_access(config))
     is_dataflow = runner_kind(options) == "dataflow"
     if not is_dataflow and flink.workers_are_our_threads(options):
         return

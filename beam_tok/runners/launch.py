@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PortableOptions
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, PortableOptions
 from apache_beam.runners.runner import PipelineResult
 
 import beam_tok
@@ -28,9 +28,11 @@ from beam_tok.runners import cluster, dataflow
 from beam_tok.runners.dataflow import choose_hints, pinning_libraries
 from beam_tok.runners.graph import run_passes
 from beam_tok.runners.local import run_locally
-from beam_tok.runners.options import parse_options, pipeline_options, runner_kind
+from beam_tok.runners.options import local_workers, parse_options, pipeline_options, runner_kind
 from beam_tok.runners.pool import Processes
 from beam_tok.runners.progress import Progress, reporting_progress
+from beam_tok.runners.slurm.options import Sbatch, split_flags
+from beam_tok.runners.slurm.submitting import Request, run_on_slurm
 from beam_tok.storage import absolute
 from beam_tok.tokens.lost_text import loss_warnings
 from beam_tok.tokens.packing import cut_warnings
@@ -45,9 +47,15 @@ Announce = Callable[[str], None]
 @dataclass(frozen=True)
 class Launched:
     job: Job
-    result: PipelineResult | None  # Beam's, which holds the counters. None if no pipeline had to run
+    result: PipelineResult | None  # Beam's, which holds the counters. None if no pipeline ran here
     manifest: Manifest | None  # None if the job was only submitted
     skipped: dict[str, list[tuple[str, str]]]  # each source's files that were skipped, and why
+    notes: Sequence[str] = ()  # what the runner has to say about a job that was not waited for
+
+    @property
+    def last_words(self) -> Sequence[str]:
+        """The lines that end a command which did not wait for the job."""
+        return self.notes or [f"Nothing is waited for. {self.when_finished}"]
 
     @property
     def when_finished(self) -> str:
@@ -74,7 +82,7 @@ def run(
 
     `config` and `flags` (`input`, `output`, `tokenizer`, `seq_len`, `overrides`) are those of `load_config`.
     `beam_args` are Beam's own options. The result is None only where those merely submit or save the job, or
-    where a Dataflow job was submitted with `wait=False`.
+    where a job was submitted to Dataflow or Slurm with `wait=False`.
     """
     checked = load_config(config, **flags)
     return launch(
@@ -96,7 +104,8 @@ def launch(
 ) -> Launched:
     """Plan a job, claim its output and run it. Every check comes before the first write.
 
-    On Dataflow, `announce` is given the address of the job's page, and without `wait` the call returns right then.
+    On Dataflow, `announce` is given the address of the job's page. There and on Slurm, a call without `wait` returns
+    once the job is submitted.
     `forked` is a pool of processes that the command has started early, for a local run.
     """
     check_workers(workers)
@@ -110,6 +119,14 @@ def launch(
         with job.noting_failure(runs_here=True), reporting_progress(job, report):
             result = run_locally(job, options, workers, forked)
         return _launched(draft, job, result, is_finished=True)
+
+    if runner_kind(options) == "slurm":
+        if not overwrite and (older := _older_output(config)):
+            return older
+        request = _slurm_request(beam_args, options, workers)
+        draft = draft_plan(config, has_gpus=request.sbatch.has_gpus)  # a login node's own GPUs say nothing
+        job, notes = run_on_slurm(draft, request, overwrite=overwrite, append=append, wait=wait, report=report)
+        return replace(_launched(draft, job, None, is_finished=not notes), notes=notes)
 
     if dataflow.is_dry_run(options) and (overwrite or append):
         raise ConfigError("--dry_run stores the plan, so it would change the output. Use `beam-tok plan` instead.")
@@ -133,6 +150,12 @@ def _older_output(config: Config) -> Launched | None:
     if (older := finished_by_older_release(config)) is None:
         return None
     return Launched(Job(older.url, older.run, "", older.access, {}, beam_tok.__version__), None, older.manifest, {})
+
+
+def _slurm_request(beam_args: Sequence[str], options: PipelineOptions, workers: int | None) -> Request:
+    sbatch, is_dry_run, _ = split_flags(beam_args)
+    mode = options.view_as(DirectOptions).direct_running_mode
+    return Request(Sbatch.parse(sbatch), local_workers(options, workers), mode, is_dry_run)
 
 
 def _on_dataflow(
@@ -167,7 +190,7 @@ def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Re
     return _launched(draft, job, result, is_finished=is_running)
 
 
-def _launched(draft: Draft, job: Job, result: PipelineResult, *, is_finished: bool) -> Launched:
+def _launched(draft: Draft, job: Job, result: PipelineResult | None, *, is_finished: bool) -> Launched:
     manifest = job.read_manifest() if is_finished else None
     if TrainTokenizer.name in job.undecided and manifest and manifest.tokenizer:
         _warn(manifest.tokenizer.warnings)

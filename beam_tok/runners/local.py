@@ -11,7 +11,7 @@ import itertools
 import logging
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,7 +30,7 @@ from beam_tok.pipeline.sizing import choose_workers, prefers_processes
 from beam_tok.pipeline.warm import warm
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.graph import GatherAll, add_to_counters, add_to_distribution
-from beam_tok.runners.options import local_workers
+from beam_tok.runners.options import CachedViews, local_workers
 from beam_tok.runners.pool import Pool, Processes, Threads
 from beam_tok.runners.stages import Failure, Result, Stage, StageRunner, log_once, lowered_passes
 
@@ -45,12 +45,25 @@ class _Run:
     pool: Pool
     device_pools: dict[int, Pool]  # by the number of their pass
     warnings_given: set[str] = field(default_factory=set)
+    share: Iterable[tuple[int, Any]] = ()  # these two are the arguments of `run_share`
+    finished: Callable[[int, list[Any]], None] = lambda number, results: None
     # It is set by the pipeline's end or the first error, and cancelled by Ctrl-C.
     outcome: Future[PipelineResult] = field(default_factory=Future)
 
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):  # only the first error counts
             self.outcome.set_exception(error)
+
+    @contextlib.contextmanager
+    def reporting_error(self) -> Iterator[None]:
+        """Fail the run with an error that is raised inside Beam, which would log it and reword it."""
+        try:
+            yield
+        except Failure as failure:
+            log_once(failure.logged, self.warnings_given)
+            self.fail(failure.error())
+        except Exception as error:  # a worker process has died, or the pool was closed
+            self.fail(error)
 
 
 # Beam pickles each DoFn, even for a worker in this process. A pool can't be pickled, so the DoFn holds a key to it.
@@ -80,14 +93,60 @@ def run_locally(
             for device in filter(None, (each.device for each in operations if isinstance(each, Spread))):
                 with_all_cores = replace(job, local=Local(asked or usable_cores()))
                 device_pools[number] = stack.enter_context(_device_pool(with_all_cores, plan, device, mode))
-        if isinstance(pool, Threads):
-            pool.share(StageRunner(job, pool.closed))
-        elif processes:
-            processes.begin(chosen.number, StageRunner.in_process, job)
+        _begin(pool, chosen.number, job)
         result = _run(pipeline, key, _Run(pool, device_pools))
         if processes:
             processes.finish()
         return result
+
+
+@contextlib.contextmanager
+def share_pool(job: Job, workers: int, mode: str, forked: Processes | None, device: Device | None) -> Iterator[Pool]:
+    """Yield the workers for `run_share`. If the stage runs a model on a `device`, there is one for each of those."""
+    plan = job.read_plan()
+    if device:
+        with _device_pool(job, plan, device, mode) as pool:
+            yield pool
+        return
+    processes = _processes_for(plan, workers, mode, forked)
+    with processes or Threads(workers) as pool:
+        _begin(pool, workers, job)
+        yield pool
+        if processes:
+            processes.finish()
+
+
+def run_share(
+    pool: Pool, stage: Stage, elements: Iterable[tuple[int, Any]], finished: Callable[[int, list[Any]], None]
+) -> None:
+    """Take some of a stage's elements through it, as a Slurm task does. Each element comes with a number.
+
+    `finished` is called from another thread, with each element's number and all that the stage made of the element.
+    """
+    key, pipeline = uuid.uuid4().hex, beam.Pipeline("FnApiRunner", CachedViews([]))
+    share = pipeline | "Start" >> beam.Impulse() | "ReadShare" >> beam.FlatMap(_read_share, key)
+    results = share | "Stage" >> beam.ParDo(_HandToPool(key, stage, None, False, StageRunner.complete))
+    _ = results | "Keep" >> beam.Map(_keep_result, key)
+    _run(pipeline, key, _Run(pool, {}, share=elements, finished=finished))
+
+
+def _read_share(_: object, run_key: str) -> Iterator[Any]:
+    run = _RUNS[run_key]
+    with run.reporting_error():
+        yield from run.share
+
+
+def _keep_result(result: Any, run_key: str) -> None:
+    run = _RUNS[run_key]
+    with run.reporting_error():
+        run.finished(*result)
+
+
+def _begin(pool: Pool, workers: int, job: Job) -> None:
+    if isinstance(pool, Threads):
+        pool.share(StageRunner(job, pool.closed))
+    elif isinstance(pool, Processes):
+        pool.begin(workers, StageRunner.in_process, job)
 
 
 def _processes_for(plan: Plan, workers: int, mode: str, forked: Processes | None) -> Processes | None:
@@ -122,10 +181,8 @@ def _device_pool(job: Job, plan: Plan, device: Device, mode: str) -> Iterator[Po
         with contextlib.suppress(OSError):
             processes = Processes(len(environments))
     with processes or Threads(1) as pool:
-        if isinstance(pool, Threads):
-            pool.share(StageRunner(job, pool.closed))
-        elif processes:
-            processes.begin(processes.size, StageRunner.in_process, job)
+        _begin(pool, pool.size, job)
+        if processes:
             processes.set_environments(environments)
         yield pool
 
@@ -186,12 +243,20 @@ def _listed_group(group: tuple[int, Any]) -> tuple[int, list[bytes]]:
 class _HandToPool(beam.DoFn):
     """Has the pool take each element through a stage, and yields the results in the order in which they come.
 
-    Beam would log an error and reword it, so this reports errors to the run instead, and from then on does nothing.
+    It reports errors to the run, and from then on does nothing.
     `prepare` reads the iterable in a grouping's element, which may not be readable outside Beam's worker.
     """
 
-    def __init__(self, run_key: str, stage: Stage, prepare: Callable[[Any], Any] | None, on_device: bool) -> None:
+    def __init__(
+        self,
+        run_key: str,
+        stage: Stage,
+        prepare: Callable[[Any], Any] | None,
+        on_device: bool,
+        task: Callable[[StageRunner, Stage, Any], Result] = StageRunner.process,
+    ) -> None:
         self._run_key, self._stage, self._prepare, self._on_device = run_key, stage, prepare, on_device
+        self._task = task
 
     def start_bundle(self) -> None:
         self._run = _RUNS[self._run_key]
@@ -201,15 +266,15 @@ class _HandToPool(beam.DoFn):
     def process(self, element: Any) -> Iterator[Any]:
         if self._run.outcome.done():
             return
-        with self._reporting_error():
+        with self._run.reporting_error():
             element = self._prepare(element) if self._prepare else element
-            self._pending.add(self._pool.submit(StageRunner.process, self._stage, element))
+            self._pending.add(self._pool.submit(self._task, self._stage, element))
             yield from self._collect(until=_TASKS_FOR_A_WORKER * self._pool.size - 1)
 
     def finish_bundle(self) -> Iterator[Any]:
         if self._run.outcome.done():
             return
-        with self._reporting_error():
+        with self._run.reporting_error():
             self._pending.update(self._pool.submit_to_each(StageRunner.flush, self._stage))
             yield from map(GlobalWindows.windowed_value, self._collect(until=0))
             if self._on_device:  # the runner gives a stage one bundle, and the next pass may need the memory
@@ -228,16 +293,6 @@ class _HandToPool(beam.DoFn):
                     for values in arrays:
                         add_to_distribution(name, values.tolist())
                 yield from result.elements
-
-    @contextlib.contextmanager
-    def _reporting_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Failure as failure:
-            log_once(failure.logged, self._run.warnings_given)
-            self._run.fail(failure.error())
-        except Exception as error:  # a worker process has died, or the pool was closed
-            self._run.fail(error)
 
     def infer_output_type(self, input_type: Any) -> Any:
         return Any

@@ -11,15 +11,17 @@ from beam_tok.errors import ConfigError, suggest
 from beam_tok.runners.beam_internals import flags_of, in_memory_threads
 from beam_tok.runners.dataflow import complete_options
 from beam_tok.runners.flink import flink_flags
+from beam_tok.runners.slurm.options import DRY_RUN, SBATCH, Sbatch, split_flags
 from beam_tok.storage.secrets import hide_secret, without_secrets_of
 
-Kind = Literal["local", "flink", "dataflow", "other"]
+Kind = Literal["local", "flink", "dataflow", "slurm", "other"]
 
 _KINDS: dict[str, Kind] = {
     "DirectRunner": "local",
     "FnApiRunner": "local",
     "FlinkRunner": "flink",
     "DataflowRunner": "dataflow",
+    "SlurmRunner": "slurm",
     "PortableRunner": "other",
     "PrismRunner": "other",
     "SparkRunner": "other",
@@ -84,6 +86,7 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
     if not arguments:
         return CachedViews([])
     parser = _beam_parser()
+    sbatch, is_dry_run, arguments = split_flags(arguments)
     try:
         _, unknown = parser.parse_known_args(list(arguments))
     except argparse.ArgumentError as error:
@@ -100,9 +103,26 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
             raise ConfigError(f'Unexpected argument "{shown}". Write each of Beam\'s options as --NAME=VALUE.')
         known = [*own_flags, *beam_flags(), *java_flags]
         otherwise = " Settings without a flag take --set KEY=VALUE." if "--set" in known else ""
+        if runner_kind(options) == "slurm":
+            otherwise += f' Give sbatch\'s options as in {SBATCH}="--partition=cpu".'
         shown = without_secrets_of(arguments, hide_secret(flag))
         raise ConfigError(f"Unknown option {shown}.{suggest(flag, known)}{otherwise}")
+    if runner_kind(options) == "slurm":
+        _check_for_slurm(options, sbatch)
+    elif sbatch:
+        raise ConfigError(f"{SBATCH} is for Slurm. Add --runner=SlurmRunner.")
+    elif is_dry_run:
+        dataflows = " Dataflow's own option is --dry_run=true." if runner_kind(options) == "dataflow" else ""
+        raise ConfigError(f"{DRY_RUN} is for --runner=SlurmRunner. Here, use `beam-tok plan`.{dataflows}")
     return options
+
+
+def _check_for_slurm(options: PipelineOptions, sbatch: Sequence[str]) -> None:
+    Sbatch.parse(sbatch)
+    given = options.get_all_options(drop_default=True).keys() - {"runner", "direct_running_mode", "direct_num_workers"}
+    if name := min(given, default=""):
+        fix = f"Write {DRY_RUN}." if name == "dry_run" else f'Give sbatch\'s options as in {SBATCH}="--array=0-99".'
+        raise ConfigError(f"--{name} is an option of Beam's that has no effect on Slurm. {fix}")
 
 
 def local_workers(options: PipelineOptions, workers: int | None) -> int | None:
@@ -119,6 +139,8 @@ def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = Non
     """
     options = parse_options(arguments)
     kind = runner_kind(options)
+    if kind == "slurm":
+        raise ConfigError("Slurm runs only beam-tok's own passes. Start a pipeline of your own in a job, with sbatch.")
     if kind == "flink":
         return PipelineOptions([*arguments, *flink_flags(options, workers)])
     if kind == "dataflow":

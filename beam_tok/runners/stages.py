@@ -104,12 +104,21 @@ class StageRunner:
                 self._maps[key] = self._make(stage)
             return self._result(self._through(self._maps[key], [element]))
 
+    def complete(self, stage: Stage, numbered: tuple[int, Any]) -> Result:
+        """Take an element through a stage, and hold nothing back. The one result is its number and all that it gave."""
+        number, element = numbered
+        with self._reporting_failure():
+            maps = self._make(stage)
+            return self._result([(number, [*self._through(maps, [element]), *self._flushed(maps)])])
+
     def flush(self, stage: Stage) -> Result:
         """End a stage on this worker: pass on the elements that its maps hold back, from the first map to the last."""
         with self._reporting_failure():
-            maps = self._maps.pop((threading.get_ident(), stage), [])
-            flushed = (self._through(maps[number:], each.flush()) for number, each in enumerate(maps, 1))
-            return self._result(element for elements in flushed for element in elements)
+            return self._result(self._flushed(self._maps.pop((threading.get_ident(), stage), [])))
+
+    def _flushed(self, maps: Sequence[Map]) -> Iterator[Any]:
+        for number, each in enumerate(maps, 1):
+            yield from self._through(maps[number:], each.flush())
 
     def _make(self, stage: Stage) -> list[Map]:
         with self._lock:

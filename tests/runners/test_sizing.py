@@ -87,6 +87,25 @@ def test_cgroups_limit_the_memory_and_the_cores(tmp_path, monkeypatch, own, file
     assert (cores.usable_memory(), cores.usable_cores()) == expected
 
 
+@pytest.mark.parametrize(
+    ("variables", "mebibytes", "count"),
+    [
+        ({"CPUS_ON_NODE": 4, "MEM_PER_CPU": 1000}, 4000, 4),
+        ({"CPUS_ON_NODE": 64, "MEM_PER_NODE": 3000}, 3000, 16),
+        ({"CPUS_ON_NODE": 4, "MEM_PER_NODE": 0}, 65536, 4),
+        ({"MEM_PER_NODE": 3000}, 65536, 16),  # a shell of salloc's, on the login node
+    ],
+)
+def test_a_slurm_job_uses_only_its_share_of_a_node(tmp_path, monkeypatch, variables, mebibytes, count):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setattr(cores, "_OWN_GROUPS", tmp_path / "none")
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda pid: range(16), raising=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=65536 << 20))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda process: SimpleNamespace(rss=0))
+    assert (cores.usable_memory(), cores.usable_cores()) == (mebibytes << 20, count)
+
+
 def test_plan_says_how_many_workers_and_why(gpt2, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", make_texts(200))
     plan = "plan", "--input", path, "--tokenizer", gpt2
