@@ -224,6 +224,7 @@ DROPPED = "dropped_"
 BY_LANGUAGE = "language "  # starts the name of a count for one language. The label, a tab and the usual name follow
 _MOST_LANGUAGES = 5000  # GlotLID has about 2,100. A column with more values in one block holds something else
 DETAIL = "reason_detail"  # a column of saved dropped documents: what the step matched or measured
+REMOVED_BY = "_removed_by"  # marks a table in `Block.dropped` that holds removed lines, and names their step
 KEEPER = "duplicate_of"  # a column of saved duplicates: the id of the document that dedup kept
 
 SPLITS = ("train", "validation")
@@ -279,7 +280,7 @@ class Block:
     read_digest: str = ""  # a digest of those bytes, and of all that were read earlier for its unit
     position: int = 0  # how many steps of its source's list it has passed
     steps: int = 0  # how many steps have counted it, those of a user's own pipeline included
-    dropped: tuple[pa.Table, ...] | None = None  # the documents dropped so far, or None if they aren't saved
+    dropped: tuple[pa.Table, ...] | None = None  # the documents and lines dropped so far; None if they aren't saved
     texts: pa.Table | None = None  # the table before tokenizing, if documents are to be saved
 
     @property

@@ -61,10 +61,11 @@ class RepeatedLines(CorpusStep):
             return Outcome()
         lines, documents, hashes, _ = _lines(block.array("text"))
         stays = ~pc.is_in(pa.array(hashes), verdict["line"].chunk(0)).to_numpy(zero_copy_only=False)
-        offsets = starts_of(np.bincount(documents[stays], minlength=len(block)))
-        kept = pa.LargeListArray.from_arrays(offsets, lines.filter(stays))
-        texts = pc.binary_join(kept, pa.scalar("\n", pa.large_string()))
-        return Outcome(text=texts, counts={"lines_removed": int((~stays).sum())})
+        return Outcome(
+            text=joined_lines(lines.filter(stays), documents[stays], len(block)),
+            counts={"lines_removed": int((~stays).sum())},
+            removed=lambda: joined_lines(lines.filter(~stays), documents[~stays], len(block)),
+        )
 
     def count_items(self, block: Block) -> int:
         *_, is_blank = _lines(block.array("text"))
@@ -72,6 +73,12 @@ class RepeatedLines(CorpusStep):
 
     def scratch(self, volume: Volume) -> Scratch:
         return Scratch(sketches=12 * volume.items, shuffled=20 * volume.items)
+
+
+def joined_lines(lines: pa.Array, documents: Ints, count: int) -> pa.Array:
+    """Join lines into the texts of `count` documents. `documents` has each line's document, in ascending order."""
+    by_document = pa.LargeListArray.from_arrays(starts_of(np.bincount(documents, minlength=count)), lines)
+    return pc.binary_join(by_document, pa.scalar("\n", pa.large_string()))
 
 
 def _lines(texts: pa.Array) -> tuple[pa.Array, Ints, Ranks, Mask]:

@@ -25,6 +25,7 @@ from beam_tok.block import ROW, Block
 from beam_tok.config.values import Share, Whole
 from beam_tok.corpus.exchange import spread
 from beam_tok.corpus.operations import Shuffle
+from beam_tok.corpus.repeated_lines import joined_lines
 from beam_tok.corpus.step import Corpus, CorpusStep, EachSketch, Operations, Scratch, Volume, by_document, joined
 from beam_tok.curation.columns import as_mask, from_utf8, utf8_of
 from beam_tok.curation.step import Outcome
@@ -93,15 +94,22 @@ class RepeatedPassages(CorpusStep):
             for seen in shares.to_pylist()
         ]
         starts, ends = lines["start"].to_numpy(), lines["end"].to_numpy()
+        texts, documents = block.array("text"), _documents_of(block, lines["row"].to_numpy())
+
+        def removed() -> pa.Array:
+            cut = _pieces(texts, documents, starts, ends)[1::2]
+            return joined_lines(pc.utf8_ltrim(cut, "\n"), documents, len(block))
+
         return Outcome(
             drops={_REASON: is_dropped},
-            text=_without(block.array("text"), _documents_of(block, lines["row"].to_numpy()), starts, ends),
+            text=_without(texts, documents, starts, ends),
             counts={
                 "lines_removed": len(lines),
                 "bytes_removed": int((ends - starts).sum()),
                 "bytes_dropped": int(block.text_sizes[is_dropped].sum()),
             },
             details=pa.array(details, pa.string()),
+            removed=removed if len(lines) else None,
         )
 
     def compile_kernels(self) -> None:
@@ -212,13 +220,17 @@ def _documents_of(block: Block, rows: Ints) -> Ints:
     return indices
 
 
+def _pieces(texts: pa.Array, documents: Ints, starts: Ints, ends: Ints) -> pa.Array:
+    """Cut all texts, end to end, at these ranges of bytes. Every second piece is one of the ranges."""
+    data, offsets = utf8_of(texts)
+    cuts = np.column_stack([starts, ends]) + offsets[documents, np.newaxis]
+    return from_utf8(data, np.concatenate([offsets[:1], cuts.ravel(), offsets[-1:]]))
+
+
 def _without(texts: pa.Array, documents: Ints, starts: Ints, ends: Ints) -> pa.Array | None:
     """Cut ranges of bytes, which must be in order, out of the texts with these indices."""
     if not len(documents):
         return None
-    data, offsets = utf8_of(texts)
-    cuts = np.column_stack([starts, ends]) + offsets[documents, np.newaxis]
-    pieces = from_utf8(data, np.concatenate([offsets[:1], cuts.ravel(), offsets[-1:]]))
-    kept, _ = utf8_of(pieces.take(np.arange(0, len(pieces), 2)))
+    kept, _ = utf8_of(_pieces(texts, documents, starts, ends)[::2])
     removed = np.bincount(documents, ends - starts, len(texts)).astype(np.int64)
-    return from_utf8(kept, starts_of(np.diff(offsets) - removed))
+    return from_utf8(kept, starts_of(pc.binary_length(texts).to_numpy() - removed))

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_tok.arrays import Mask
-from beam_tok.block import CHANGED, COLUMN_TYPES, DROPPED, EMPTY_TEXT, FIELD, PARTS, Block
+from beam_tok.arrays import Mask, document_columns
+from beam_tok.block import CHANGED, COLUMN_TYPES, DROPPED, EMPTY_TEXT, FIELD, PARTS, REMOVED_BY, Block
 from beam_tok.curation.columns import as_mask, is_blank
 from beam_tok.curation.per_message import judge_parts
 from beam_tok.curation.step import Judge, Outcome, field_column
@@ -52,15 +52,37 @@ def without_fields(block: Block) -> Block:
 
 
 def with_dropped_masked(block: Block, link: Link) -> Block:
-    """Apply a masking step to the documents that were dropped before it, since those are saved too."""
+    """Apply a masking step to the documents and lines that were dropped before it, since those are saved too."""
     if not block.dropped:
         return block
-    dropped = pa.concat_tables(block.dropped, promote_options="permissive").combine_chunks()
-    outcome = link.outcome(dropped)
-    for name, values in {"text": outcome.text, PARTS: outcome.parts}.items():
-        if values is not None:
-            dropped = dropped.set_column(dropped.column_names.index(name), name, values)
-    return replace(block, dropped=(dropped,))
+    masked = []
+    for dropped in (table.combine_chunks() for table in dropped_and_removed(block) if table):
+        outcome = link.outcome(dropped)
+        for name, values in {"text": outcome.text, PARTS: outcome.parts}.items():
+            if values is not None:
+                dropped = dropped.set_column(dropped.column_names.index(name), name, values)
+        masked.append(dropped)
+    return replace(block, dropped=tuple(masked))
+
+
+def dropped_and_removed(block: Block) -> list[pa.Table | None]:
+    """Return one table of a block's dropped documents and one of its removed lines, or None where there are none."""
+    kinds = ([t for t in block.dropped or () if (REMOVED_BY in t.column_names) == are_lines] for are_lines in (0, 1))
+    # A user's step may change the columns.
+    return [pa.concat_tables(tables, promote_options="permissive") if tables else None for tables in kinds]
+
+
+def _keeping_removed(block: Block, outcome: Outcome, label: str) -> Block:
+    """Collect the lines that a step cuts out of the documents that it keeps, if what is dropped is to be saved."""
+    if block.dropped is None or outcome.removed is None:
+        return block
+    lines = outcome.removed()
+    documents = document_columns(block.with_column("text", lines).table)
+    if not len(documents := documents.filter(~is_blank(lines) & ~outcome.dropped(len(block)))):
+        return block
+    return replace(
+        block, dropped=(*block.dropped, documents.append_column(REMOVED_BY, pa.repeat(label, len(documents))))
+    )
 
 
 def without_drops(judge: Judge) -> Judge:
@@ -87,7 +109,7 @@ def step_with_outcome(block: Block, link: Link, meter: Meter = unmetered) -> tup
     documents = block.table.combine_chunks()
     outcome = link.outcome(documents) if len(block) else Outcome()
     _check_rows(outcome, link.label, len(block))
-    result, changed = _applied(block.with_table(documents), outcome)
+    result, changed = _applied(_keeping_removed(block.with_table(documents), outcome, link.label), outcome)
     drops = {name: number for (_, name), number in (result.counts - block.counts).items() if name.startswith(DROPPED)}
     numbers = {"blocks": 1, "documents_in": len(block), "documents_changed": changed, **drops, **outcome.counts}
     meter(link.label, numbers | {"milliseconds": round(1000 * (time.perf_counter() - started))})

@@ -36,6 +36,7 @@ class Outcome:
     counts: Mapping[str, int] = field(default_factory=dict)  # extra counts; `run_step` counts drops and changes
     details: pa.Array | None = None  # strings that are saved beside the reasons of dropped documents
     explain: Callable[[str, int], Finding] | None = None  # takes a reason and a row; a run never calls it
+    removed: Callable[[], pa.Array] | None = None  # gives the lines cut out of each text, for `save_dropped`
     parts: pa.Array | None = None  # set by `per_message`, never by a step: the new messages or fields
 
     def dropped(self, documents: int) -> Mask:

@@ -1,4 +1,4 @@
-"""Saving a block's documents, and those that were dropped from it."""
+"""Saving a block's documents, and the documents and lines that were dropped from it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok.arrays import document_columns
-from beam_tok.block import DETAIL, DUPLICATE, KEEPER, NEAR_DUPLICATE, ROW, Block
+from beam_tok.block import DETAIL, DUPLICATE, KEEPER, NEAR_DUPLICATE, REMOVED_BY, ROW, Block
 from beam_tok.config import Config
-from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS
+from beam_tok.curation.run_step import dropped_and_removed
+from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, REMOVED_LINES
 from beam_tok.output.parquet import documents_bytes
 from beam_tok.pipeline.plan.columns import with_saved_parts
 from beam_tok.pipeline.plan.model import Plan
@@ -35,8 +36,11 @@ def keeping_texts(tokenized: Block, before: Block, config: Config) -> Block:
 def with_saved_documents(block: Block, plan: Plan) -> Block:
     """Add the files of saved and dropped documents to the block, to be written with its shard."""
     config, documents = plan.config, block.table if block.has_text else None
-    if block.dropped:
-        dropped = pa.concat_tables(block.dropped, promote_options="permissive")  # a user's step may change columns
+    dropped, removed = dropped_and_removed(block)
+    if removed:
+        lines = removed.select(["id", "source", "text"]).append_column("step", removed[REMOVED_BY])
+        block = _with_file(block, REMOVED_LINES, lines)
+    if dropped:
         dropped = document_columns(with_saved_parts(dropped, config))
         dropped = dropped.drop_columns(["reason"]).append_column("reason", dropped["reason"])
         if plan.drops_copies:

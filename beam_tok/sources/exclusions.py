@@ -20,6 +20,7 @@ from beam_tok.output.folder import (
     DROPPED_DOCUMENTS,
     EXPORT_RECORD,
     MANIFEST,
+    REMOVED_LINES,
     TOKENIZER,
     WORK,
     Folder,
@@ -196,7 +197,7 @@ def _repository_above(folder: str) -> str | None:
 
 # Our own files. They are left out of a source, while users' files beside them are read.
 
-TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS}
+TEXT_FOLDERS = {DOCUMENTS, DROPPED_DOCUMENTS, REMOVED_LINES, BAD_RECORDS}
 # The formats of our tokenizer files, cards and exports.
 _OTHER_KINDS = [("json", "none"), ("text", "none"), (None, "none")]
 _OUTPUT_MARKER = re.compile(rf"/({re.escape(WORK)}/|({re.escape(MANIFEST)}|{re.escape(EXPORT_RECORD)})$)")

@@ -2,6 +2,7 @@
 
 import random
 
+import pyarrow.parquet as pq
 import pytest
 
 import beam_tok
@@ -33,6 +34,25 @@ def test_a_run_gives_the_plain_rules_texts_and_accounts_for_each_byte(run, data)
     beam_tok.write_report(output.path, output.path.parent / "report.html")
     page = (output.path.parent / "report.html").read_text(encoding="utf-8")
     assert f"{step['counts']['lines_removed']} lines_removed" in page and "of its 5-grams are in earlier lines" in page
+
+
+@pytest.mark.parametrize("step", ["repeated_passages", {"repeated_lines": {"max_documents": 1}}])
+def test_removed_lines_are_saved_masked_and_shown_in_the_report(run, tmp_path, step):
+    footer = "Write to ann@firm.com if you would like to hear more of what we do in the harbour each week."
+    bodies = [" ".join(f"{word}{n}" for n in range(40)) for word in "abc"]
+    data = write_jsonl(tmp_path / "a.jsonl", [f"{body}\n{footer}\n{body[0]} ends\n{footer}" for body in bodies])
+    output = run(data, curate=[step, "pii"], save_dropped=True)
+    removed = pq.read_table(output.path / "removed").to_pylist()
+    masked = footer.replace("ann@firm.com", "email@example.com")
+    name = step if isinstance(step, str) else "repeated_lines"
+    assert removed[-1] == {"id": "a-2", "source": "data", "text": f"{masked}\n{masked}", "step": name}
+    assert sum(text.count(masked) for text in (*output.texts(), *(row["text"] for row in removed))) == 6
+    assert cli("verify", output.path).status == 0
+
+    for rows, is_shown in ((0, False), (1, True)):
+        beam_tok.write_report(output.path, tmp_path / "report.html", rows=rows)
+        page = (tmp_path / "report.html").read_text(encoding="utf-8")
+        assert (f'<span class="removed">{masked}' in page) == is_shown and "ann@" not in page
 
 
 def test_blocks_relays_and_worker_processes_change_nothing(run, data):

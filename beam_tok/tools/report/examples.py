@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from beam_tok.block import CONTAMINATED, DETAIL, KEEPER, LEFT_OUT, NEAR_DUPLICATE, NO_TOKENS, Block, BlockKey
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.step import Finding, Judge, Step
-from beam_tok.errors import BeamTokError
-from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, Folder
+from beam_tok.errors import BeamTokError, counted
+from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS, REMOVED_LINES, Folder
 from beam_tok.output.manifest import Shard, StoredFile
 from beam_tok.output.parquet import rows_holding
 from beam_tok.pipeline.chain import Chain
@@ -115,6 +115,21 @@ def dropped_examples(output: InspectedOutput) -> dict[str, list[Example]]:
         for reason, saved in _saved_by_reason(output).items():
             pairs = _with_survivors(output, saved) if reason == NEAR_DUPLICATE else []
             examples[reason] = pairs or [_example(each, explainer.finding(each)) for each in saved[:_EXAMPLES]]
+    return examples
+
+
+def removed_examples(output: InspectedOutput) -> dict[str, list[Example]]:
+    """Return examples of the lines that steps cut out of documents, by the step's label."""
+    examples: dict[str, list[Example]] = defaultdict(list)
+    files = sources_in_turn(output.files_in(REMOVED_LINES), lambda stored: stored.unit[0])
+    for stored in itertools.islice(files, _MOST_FILES):
+        steps = pc.unique(output.read_column(stored, "step")).to_pylist()
+        for step in (step for step in steps if len(examples[step]) < _EXAMPLES):
+            table = output.read(stored)
+            for saved in table.filter(pc.equal(table["step"], step))[: _EXAMPLES - len(examples[step])].to_pylist():
+                parts = [Part("removed" if kind == "plain" else kind, text) for kind, text in excerpt(saved["text"])]
+                note = "lost " + counted(len(saved["text"].split("\n")), "line")
+                examples[step].append(Example.of(saved["id"], saved["source"], note, parts))
     return examples
 
 

@@ -13,7 +13,7 @@ from beam_tok.tools.inspect.output import InspectedOutput, input_places
 from beam_tok.tools.pages.examples import Example
 from beam_tok.tools.pages.funnel import example_groups, funnel, step_stages, steps_of_run
 from beam_tok.tools.pages.rendering import Target, render_page
-from beam_tok.tools.report.examples import Sample, dropped_examples, sample_rows
+from beam_tok.tools.report.examples import Sample, dropped_examples, removed_examples, sample_rows
 
 MOST_ROWS = 100
 
@@ -58,6 +58,9 @@ def render(output: InspectedOutput, samples: list[Sample], examples: dict[str, l
     measure = "tokens" if manifest.tokenizer else "bytes_written"
     sources = dict(sorted(manifest.sources.items(), key=lambda item: -getattr(item[1], measure)))
     stages = funnel(manifest, examples or {})
+    removed = {} if examples is None else removed_examples(output)
+    for stage in stages:
+        stage.rewrites = removed.pop(stage.name, []) if stage.changed else []
     return render_page(
         __package__,
         sources,
@@ -71,7 +74,7 @@ def render(output: InspectedOutput, samples: list[Sample], examples: dict[str, l
         measure=measure,
         unwritten=unwritten,
         stages=stages,
-        example_groups=example_groups(stages),
+        example_groups=list(example_groups(stages)),
         shows_examples=examples is not None,
         saves_dropped=output.settings.save_dropped,
         benchmarks=contamination(manifest),
