@@ -25,8 +25,9 @@ CARD = "README.md"
 TOKENIZER = "tokenizer"
 DOCUMENTS = "documents"
 DROPPED_DOCUMENTS = "dropped"
+REMOVED_LINES = "removed"
 BAD_RECORDS = "bad_records"
-DATA_FOLDERS = ("train", "validation", DOCUMENTS, DROPPED_DOCUMENTS, BAD_RECORDS)
+DATA_FOLDERS = ("train", "validation", DOCUMENTS, DROPPED_DOCUMENTS, REMOVED_LINES, BAD_RECORDS)
 
 # This folder holds what a run needs in order to resume. It is hidden, so that readers of Parquet folders skip it.
 WORK = ".beam_tok"

@@ -21,7 +21,7 @@ from beam_tok.storage.store import Store
 def blocks_to_judge(worker: Worker, task: Task, name: str) -> Iterator[Block]:
     """Yield a unit's blocks, from the first that has no stored outcome."""
     unit, outcomes = task.unit, worker.chain.outcomes(name)
-    if worker.plan.sources[unit.source].bytes_per_token:  # stored tokens skip the steps that need text
+    if all(each.name != name for each in worker.plan.listed(unit.source).values()):  # stored tokens skip the step
         return
     for part in itertools.count():
         if (is_last := outcomes.is_last(BlockKey(unit.source, unit.number, part))) is None:
