@@ -8,9 +8,10 @@ and FineWeb-2 keep apart have different labels. The codes and names are those of
 import functools
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import pyarrow as pa
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 COLUMN, SCORE = "language", "language_score"
 # A column of ours that is not written. The `language` step repeats its score there if the model has GlotLID's labels,
@@ -71,8 +72,10 @@ def label_of(value: str) -> str:
     return language.label if (language := _parse(value)) else value
 
 
-def labels_of(values: pa.Array) -> pa.Array:
+def labels_of(values: "pa.Array") -> "pa.Array":
     """Apply `label_of` to an array of strings. Nulls stay null."""
+    import pyarrow as pa  # loading a config imports this module, and must stay quick
+
     encoded = values.dictionary_encode()
     return pa.array(map(label_of, encoded.dictionary.to_pylist()), values.type).take(encoded.indices)
 

@@ -202,6 +202,15 @@ def passages(bench: Bench) -> Result:
 
 
 @case
+def secrets(bench: Bench) -> Result:
+    """secrets with tokenizing beside the plain job, on web-shaped text; then on ten times that text."""
+    source, step = bench.web.jsonl(), "curate=[secrets]"
+    commands = {"plain": bench.ours("plain", source), "secrets": bench.ours("secrets", source, step)}
+    result: Result = compare(commands, bench.rounds)
+    return result | compare({"ten times the text": bench.ours("tenfold", bench.web.tenfold(), step)}, 1)
+
+
+@case
 def shuffle_scaling(bench: Bench) -> Result:
     """A shuffle of 200 and of 2,000 blocks of 90 kB on one worker: time, and the most scratch space."""
     result: Result = {}

@@ -206,7 +206,7 @@ def test_a_remote_output_gets_a_hub_benchmark_and_no_secret(gpt2, tmp_path):
         ({"pii": ["email"]}, "must be keys and values"),
         ({"c4": {"min_sentence": 3}}, "The step c4: .*min_sentences"),
         ({"fineweb": {"gopher_quality": {"min_words": "many"}}}, r"fineweb: gopher_quality\.min_words is 'many'"),
-        ("blocklist", "set either domains or values"),
+        ("blocklist", "set one of domains, urls and values"),
         ({"blocklist": {"domains": "absent.txt"}}, "absent.txt, but there is no such file"),
         ({"blocklist": {"domains": "blocked.txt", "column": "link"}}, '"link".*blocklist'),
         ("decontaminate", "against is not set"),

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tomllib
 
+from filelock import FileLock
+
 from tests.support import CACHE, ROOT
 
 UV = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
@@ -18,10 +20,11 @@ def python_in(folder):
 def environment(*requirements, python=sys.executable):
     """The interpreter of a cached environment that holds these packages. `python` is a path or a version."""
     folder = CACHE / "environments" / hashlib.sha256(repr((requirements, str(python))).encode()).hexdigest()[:12]
-    if not (folder / "complete").exists():
-        subprocess.run([*UV, "venv", "--clear", "--python", interpreter(python), folder], check=True)
-        subprocess.run([*UV, "pip", "install", "--python", python_in(folder), *requirements], check=True)
-        (folder / "complete").touch()
+    with FileLock(f"{folder}.lock"):  # tests in two processes may want the same one
+        if not (folder / "complete").exists():
+            subprocess.run([*UV, "venv", "--clear", "--python", interpreter(python), folder], check=True)
+            subprocess.run([*UV, "pip", "install", "--python", python_in(folder), *requirements], check=True)
+            (folder / "complete").touch()
     return python_in(folder)
 
 
@@ -45,8 +48,8 @@ def interpreter(python):
     if os.path.exists(python):
         return python
     prefix = CACHE / f"python-{python}"
-    if not (prefix / "bin/python").exists():
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={python}"], check=True
-        )
+    with FileLock(f"{prefix}.lock"):
+        if not (prefix / "bin/python").exists():
+            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={python}"]
+            subprocess.run(create, check=True)
     return prefix / "bin/python"

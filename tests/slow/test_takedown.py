@@ -149,17 +149,6 @@ def test_crawls_keep_their_urls_for_a_takedown(crawls, tmp_path):
     assert held(new) == [each for each in held(old) if each["id"] not in ("<urn:uuid:1>", "<urn:uuid:12>")]
     with pytest.raises(beam_tok.BeamTokError, match='source "warc" keeps url'):
         run_job([crawls[0] | {"keep_columns": []}, *crawls[1:]], old.path)
-
-
-def test_an_output_that_was_begun_without_urls_goes_on_without(crawls, tmp_path, monkeypatch, caplog):
-    with monkeypatch.context() as as_released:
-        as_released.setattr("beam_tok.pipeline.plan.draft.keeping_urls", lambda config, found: config)
-        output = run_job(crawls[1], tmp_path / "out")
-    digests = output.digests()
-    output.shards()[0].unlink()
-    assert run_job(crawls[1], output.path).digests() == digests and "begun without the url" in caplog.text
-    put(tmp_path / "wet/b.warc.wet", conversion("One more page.", 20))
-    run_job(crawls, output.path, append=True)
-    assert len(held(output)) == 14 and not any("url" in each for each in held(output))
-    assert beam_tok.verify_output(output.path).problems == []
-    assert all("url" in each for each in held(run_job(crawls, output.path, overwrite=True)))
+    bare = run_job(crawls[1] | {"keep_columns": []}, tmp_path / "bare")
+    with pytest.raises(beam_tok.BeamTokError, match='source "wet" keeps no url'):
+        run_job(crawls[1], bare.path)

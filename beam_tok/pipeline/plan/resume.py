@@ -26,7 +26,7 @@ from beam_tok.pipeline.plan.changes import (
     with_moved_files,
 )
 from beam_tok.pipeline.plan.columns import obstacles_to_appending
-from beam_tok.pipeline.plan.crawl_urls import with_urls_as_before
+from beam_tok.pipeline.plan.crawl_urls import check_same_fields_kept
 from beam_tok.pipeline.plan.model import Draft, Plan, SourcePlan, cut_units, encode_unit
 from beam_tok.pipeline.plan.older_releases import made_by_older_release
 from beam_tok.pipeline.plan.owner import read_owner
@@ -197,7 +197,7 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
             f"{url} was made with other settings: {'; '.join(changes[:5])}. "
             "Use the old settings, give another output, or start anew with --overwrite."
         )
-    draft = replace(draft, plan=with_urls_as_before(draft.plan, old, url))
+    check_same_fields_kept(draft.plan, old, url)
     planned = list(workspace.units(old))
     old_units, inputs, exact, renewed, old_paths = _compare_input(draft, planned, workspace)
     plan = draft.plan.model_copy(update={"run": old.run, "tokenizer": old.tokenizer})
