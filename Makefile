@@ -40,7 +40,8 @@ test-flink: .venv/dev-installed
 	$(BIN)/pytest -q tests/slow/test_flink*.py
 
 test-slurm: .venv/dev-installed
-	$(BIN)/pytest -q tests/slow/test_slurm.py
+	$(BIN)/python -m tests.support
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/slow/test_slurm.py
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks

@@ -10,6 +10,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
+from tests.support import CACHE
+
 NODES = ("node1", "node2")
 LARGEST_ARRAY = 4
 _PACKAGES = {"slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client", "munged": "munge"}
@@ -100,7 +104,9 @@ def _daemon(cluster, name, *command):
 
 @contextlib.contextmanager
 def slurm_cluster():
-    _install()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(CACHE / "slurm.lock"):  # each process of pytest has a cluster of its own
+        _install()
     with tempfile.TemporaryDirectory(prefix="slurm-") as name, contextlib.ExitStack() as daemons:
         cluster, folder = Cluster(Path(name)), Path(name)
         folder.chmod(0o755)  # munged refuses a socket that others can't reach

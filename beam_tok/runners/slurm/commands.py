@@ -56,8 +56,7 @@ class Slurm:
         environment = {name: value for name, value in os.environ.items() if not _WITHHELD.match(name)}
         environment |= {"SLURM_CLUSTERS": self.cluster} if self.cluster else {}
         try:
-            # In a session of its own, sbatch survives Ctrl-C, so that it can't leave a job whose id nobody knows.
-            done = subprocess.run(command, input=given, capture_output=True, env=environment, start_new_session=True)
+            done = subprocess.run(command, input=given, capture_output=True, env=environment)
         except OSError as error:
             raise ConfigError(
                 f"Can't run {command[0]}: {error.strerror}. Give the command on a login node of the Slurm cluster, "

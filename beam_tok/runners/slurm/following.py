@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,7 +10,7 @@ from beam_tok.errors import BeamTokError, ConfigError, InputError, RunError, cou
 from beam_tok.pipeline.job import Job
 from beam_tok.runners.progress import Progress, reporting_progress
 from beam_tok.runners.slurm.commands import Queued, Slurm, SlurmError
-from beam_tok.runners.slurm.submission import Record, Submission, Submitted
+from beam_tok.runners.slurm.submission import Record, Submission
 from beam_tok.runners.slurm.task import MORE_MEMORY, MORE_TIME
 from beam_tok.storage.secrets import redact_urls
 
@@ -108,7 +107,7 @@ def explain_failure(submission: Submission, record: Record, rows: Sequence[Queue
         states = {row.task: row.state for row in rows if row.job == job.id and row.is_unsuccessful}
         task = max(notes, key=lambda own: (bool(notes[own].error), states.get(str(own), "CANCELLED") != "CANCELLED"))
         note, who = notes[task], f"Slurm's job {job.id}{f'_{task}' if job.tasks > 1 else ''} ({job.name})"
-        log = note.log or _log_of(job, task)
+        log = note.log or job.log_of(task)
         if note.error:
             return _CLASSES.get(note.error_kind, RunError)(*note.error, f"That happened in {who}. Its log: {log}")
         state = states.get(str(task)) or next((own for name, own in states.items() if not name.isdecimal()), "")
@@ -130,12 +129,6 @@ def _ended_from_outside(who: str, state: str, log: str, *, has_started: bool) ->
         return RunError(f"{who} {what}", *([f"It left no log at {log}."] if state != "CANCELLED" else []), _RESUMES)
     lines = [] if state == "CANCELLED" else _last_lines(log)
     return RunError(f"{who} {what}", f"Its log: {log}", *(f"  {line}" for line in lines), _RESUMES)
-
-
-def _log_of(job: Submitted, task: int) -> str:
-    """Fill in as much of a log's pattern as is known about a task that never started."""
-    known = {"%": "%", "A": job.id, "a": str(task), **({"j": job.id} if job.tasks == 1 else {})}
-    return os.path.abspath(re.sub("%(.)", lambda symbol: known.get(symbol[1], symbol[0]), job.log))
 
 
 def _last_lines(log: str) -> list[str]:

@@ -38,7 +38,12 @@ class Submitted(BaseModel):
     name: str
     tasks: int
     id: str
-    log: str  # as sbatch was given it
+    log: str  # the pattern that sbatch was given
+
+    def log_of(self, task: int) -> str:
+        """Return the path of a task's log, as far as it is known before the task starts."""
+        known = {"%": "%", "A": self.id, "a": str(task), **({"j": self.id} if self.tasks == 1 else {})}
+        return os.path.abspath(re.sub("%(.)", lambda symbol: known.get(symbol[1], symbol[0]), self.log))
 
 
 class Record(BaseModel):
@@ -95,7 +100,12 @@ class Submission:
         """Return the output's submissions that have neither finished nor been replaced, the oldest first."""
         folder = folder_for(output)
         names = sorted(filter(_NAME.fullmatch, os.listdir(folder))) if os.path.isdir(folder) else []
-        return [cls(join(folder, name)) for name in names if os.path.isdir(join(folder, f"{name}/work"))]
+        return [each for each in (cls(join(folder, name)) for name in names) if each.has_orders]
+
+    @property
+    def has_orders(self) -> bool:
+        """Whether its work folder is still in use. A task that is being cancelled may write there afterwards."""
+        return self.work.exists("orders")
 
     @property
     def name(self) -> str:

@@ -122,7 +122,7 @@ def run_on_slurm(
                 check_startable(record, queue_of(submission, record))
         tasks = counted(sum(each.tasks for each in record.jobs), "task")
         logger.info(f"Submitted {counted(len(record.jobs), 'job')} to Slurm, with {tasks} in all.")
-    logger.info(f"Logs: {os.path.dirname(value_of(request.sbatch.options(()), 'output')) or submission.logs}")
+    logger.info(f"Logs: {os.path.dirname(record.jobs[0].log_of(0))}")
     logger.info(_how_to_watch(record))
     if not wait:
         return job, [

@@ -224,7 +224,7 @@ class Task:
         for line in lines:
             logger.error(line)
         with contextlib.suppress(BeamTokError):  # Slurm cancels the later phases in any case
-            if os.path.isdir(self._submission.work.url):  # unless a later submission has replaced this one
+            if self._submission.has_orders:  # unless a later submission has replaced this one
                 self._write_note(error=lines, error_kind=type(error).__name__)
             Slurm().cancel(self._others())
             self._orders.job.note_end()
