@@ -242,7 +242,7 @@ CHANGED = "_changed"  # whether a step has changed its text
 PARTS = "_parts"  # the JSON of a conversation or a prompt; `text` is then these parts joined
 FILE = "_file"  # the file that the document came from, for errors that tokenizing may raise
 FIELD = "_where "  # prefix of the columns that hold a record's field for a step
-LABEL = "_language"  # the document's language, for counting, once the fields that steps read are gone
+LABEL = "_language"  # the column `language` with each document's script added. It outlasts the fields that steps read
 
 
 class BlockKey(NamedTuple):
@@ -303,7 +303,7 @@ class Block:
     @property
     def languages(self) -> pa.Array | None:
         """Each document's language, if a step adds or reads the column `language`, or the source keeps it."""
-        for column in (f"{FIELD}{LANGUAGE} string", LABEL, LANGUAGE):
+        for column in (LABEL, f"{FIELD}{LANGUAGE} string", LANGUAGE):
             if column in self.table.column_names and self.table[column].type in (pa.string(), pa.large_string()):
                 return self.array(column).cast(pa.large_string())
         return None

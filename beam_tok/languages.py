@@ -17,6 +17,7 @@ COLUMN, SCORE = "language", "language_score"
 # A column of ours that is not written. The `language` step repeats its score there if the model has GlotLID's labels,
 # since FineWeb-2's thresholds are meant for no other score.
 GLOTLID_SCORE = "_glotlid_score"
+SCRIPT = "language_script"  # FineWeb-2's records have the script in this field, and only the code in `language`
 UNKNOWN = "und"
 
 # Where we differ from CLDR's rule, which gives a macrolanguage's two-letter code to its main member (arb is ar).
@@ -83,6 +84,11 @@ def labels_of(values: "pa.Array") -> "pa.Array":
 def is_language(name: str) -> bool:
     """Whether this is a code or an English name of a human language."""
     return _parse(name) is not None
+
+
+def leaves_script_open(value: str) -> bool:
+    """Whether this spells a language without saying its script. `cmn_Hani` does, as it is both kinds of Chinese."""
+    return (language := _parse(value)) is not None and language.script is None
 
 
 def covers(name: str, value: str) -> bool:

@@ -200,7 +200,8 @@ def check_keys(keys: Collection[str], column: str) -> None:
         by_label[label].append(key)
 
 
-_MAIN_SETTINGS = {"where": "conditions", "dedup": "method"}  # what a value right after the step's name sets
+# What a value right after the step's name sets.
+_MAIN_SETTINGS = {"where": "conditions", "dedup": "method", "language": "keep"}
 
 
 def _steps(given: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from beam_tok import languages
@@ -52,6 +53,7 @@ def _starts(sample: Sample) -> list[tuple[float, float]]:
 # CLD2 takes time for every byte, so it gets a larger sample only while the last one leaves doubt.
 CLD2_SAMPLES = (Sample(6, 100, 0.2), Sample(12, 200, 0.08), Sample(20, 500))
 _MODEL_SAMPLE = Sample(10, 1000)
+_SCRIPT_SAMPLE = Sample(12, 200)
 
 # CLD2 raises an error on text with control characters or noncharacters.
 _PLANE_ENDS = "".join(chr(plane << 16 | end) for plane in range(17) for end in (0xFFFE, 0xFFFF))
@@ -151,6 +153,31 @@ _OTHER_THAN = {
 _HAN = range(0x4E00, 0xA000)
 
 
+def with_scripts(values: pa.Array, texts: pa.Array, scripts: pa.Array | None = None) -> pa.Array:
+    """Add the script to the records' languages that lack one. Other values stay as they are written.
+
+    It is taken from `scripts`, or else from the text if the language is one that detectors find in several.
+    """
+    if scripts is not None:
+        both = pc.binary_join_element_wise(values, scripts, pa.scalar("_", values.type))
+        values = pc.if_else(_is_any(both, languages.is_language), both, values)
+    is_open = _is_any(values, _needs_text)
+    if not is_open.true_count:
+        return values
+    pairs = zip(_each_text(texts.filter(is_open)), languages.labels_of(values.filter(is_open)).to_pylist(), strict=True)
+    found = [_in_script_of(_SCRIPT_SAMPLE.of(text), label) for text, label in pairs]
+    return pc.replace_with_mask(values, is_open, pa.array(found, values.type))
+
+
+def _is_any(values: pa.Array, test: Callable[[str], bool]) -> pa.Array:
+    """Mark the values that pass a test, which is called once for each distinct one."""
+    return pc.is_in(values, pa.array(filter(test, values.drop_null().unique().to_pylist()), values.type))
+
+
+def _needs_text(value: str) -> bool:
+    return languages.leaves_script_open(value) and languages.label_of(value) in (*_CHINESE, *_SCRIPTS)
+
+
 def _forms(label: str) -> Iterable[str]:
     """Return the labels that `_in_script_of` may make of this one."""
     if label in _CHINESE:
@@ -165,8 +192,8 @@ def _in_script_of(text: str, label: str) -> str:
         balance = _han_kinds().take(characters, mode="clip").sum()
         return _CHINESE[int(balance > 0)] if balance else label
     if label in _SCRIPTS:  # by bytes, as CLD2 counts its shares
-        script = max(_SCRIPTS[label], key=lambda script: len(_OTHER_THAN[script].sub("", text).encode()))
-        return languages.with_script(label, script)
+        sizes = {script: len(_OTHER_THAN[script].sub("", text).encode()) for script in _SCRIPTS[label]}
+        return languages.with_script(label, max(sizes, key=sizes.__getitem__)) if any(sizes.values()) else label
     return label
 
 

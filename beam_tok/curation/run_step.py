@@ -9,11 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_tok import languages
 from beam_tok.arrays import Mask, document_columns
-from beam_tok.block import CHANGED, COLUMN_TYPES, DROPPED, EMPTY_TEXT, FIELD, PARTS, REMOVED_BY, Block
+from beam_tok.block import CHANGED, COLUMN_TYPES, DROPPED, EMPTY_TEXT, FIELD, LABEL, PARTS, REMOVED_BY, Block
 from beam_tok.curation.columns import as_mask, is_blank
+from beam_tok.curation.detectors import with_scripts
 from beam_tok.curation.per_message import judge_parts
 from beam_tok.curation.step import Judge, Outcome, field_column
+from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.errors import RunError
 from beam_tok.output.receipts import step_count
 
@@ -106,6 +109,8 @@ def step_with_outcome(block: Block, link: Link, meter: Meter = unmetered) -> tup
     started = time.perf_counter()
     if block.has_text:  # a transform in a user's pipeline may have left another string type
         block = block.with_column("text", block.table["text"].cast(pa.large_string()))
+    if link.label == Normalize.name:  # all text passes this step, and no earlier one sees a page without its HTML
+        block = _labelled(block)
     documents = block.table.combine_chunks()
     outcome = link.outcome(documents) if len(block) else Outcome()
     _check_rows(outcome, link.label, len(block))
@@ -115,6 +120,15 @@ def step_with_outcome(block: Block, link: Link, meter: Meter = unmetered) -> tup
     meter(link.label, numbers | {"milliseconds": round(1000 * (time.perf_counter() - started))})
     counted = result.counted(**{step_count(block.steps, link.label, name): n for name, n in numbers.items()})
     return replace(counted, steps=block.steps + 1), outcome
+
+
+def _labelled(block: Block) -> Block:
+    """Decide once which script each record's language is in, so that all later steps and counts agree."""
+    names, field = block.table.column_names, field_column(languages.SCRIPT)
+    if LABEL in names or (values := block.languages) is None:
+        return block
+    scripts = block.array(field) if field in names else None
+    return block.with_column(LABEL, with_scripts(values, block.array("text"), scripts))
 
 
 def _check_rows(outcome: Outcome, label: str, documents: int) -> None:
@@ -144,6 +158,10 @@ def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
 
 def _with_column(block: Block, name: str, values: pa.Array) -> Block:
     """Set a column. Later steps that read a field of the same name get the new values too."""
+    if name == languages.COLUMN and LABEL in block.table.column_names:
+        old, new = (block.without(LABEL).languages, values.cast(pa.large_string()))
+        is_same = False if old is None else pc.equal(old, new).fill_null(False)
+        block = block.with_column(LABEL, pc.if_else(is_same, block.array(LABEL), new))
     for kind, arrow_type in COLUMN_TYPES.items():
         if field_column(name, kind) in block.table.column_names:
             try:

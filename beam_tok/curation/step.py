@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from beam_tok import languages
 from beam_tok.arrays import Mask
-from beam_tok.block import FIELD
+from beam_tok.block import FIELD, LABEL
 from beam_tok.config import SourceConfig
 from beam_tok.config.values import Condition, Conditions, Section
 from beam_tok.curation.dependencies import Watch
@@ -91,8 +91,12 @@ def field_values(documents: pa.Table, name: str, type: str = "string") -> pa.Arr
 
 
 def written_values(documents: pa.Table, name: str, type: str = "string") -> pa.Array:
-    """Return a field as the records spell it. For a record that has no field `source`, its source's name stands in."""
-    values = documents[field_column(name, type)]
+    """Return a field as the records spell it, except that a language has its script added.
+
+    For a record that has no field `source`, its source's name stands in.
+    """
+    is_labelled = (name, type) == (languages.COLUMN, "string") and LABEL in documents.column_names
+    values = documents[LABEL if is_labelled else field_column(name, type)]
     if (name, type) == ("source", "string"):
         values = pc.coalesce(values, documents["source"].cast(values.type))
     return values.combine_chunks() if values.num_chunks != 1 else values.chunk(0)

@@ -197,6 +197,9 @@ def check(curate, languages=()):
         ([{"fineweb": {"gopher_quality": {"min_words": 9}}}], ["de"], "fineweb2"),
         ([{"fineweb": {"when": "language != de"}}], ["en", "de", "fr"], "lists fr, "),
         ([{"pii": {"when": "language == en"}}, "fineweb"], ["en", "de"], "fineweb2"),
+        ([{"language": ["en", "th"]}, "fineweb"], [], "language.keep lists th, "),
+        ([{"where": "language in [en, German, Python]"}, "fineweb"], [], "A condition on language lists German, but"),
+        ([{"fineweb": {"when": "language == fra_Latn"}}], [], "A condition on language lists fra_Latn, "),
         (["language", {"fineweb2": {"min_glotlid_score": 0.5}}], [], "no earlier step gives that score"),
     ],
 )

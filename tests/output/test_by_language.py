@@ -6,6 +6,7 @@ import beam_tok
 from beam_tok.output.by_language import language_warnings
 from beam_tok.output.manifest import LanguageTotals
 from beam_tok.tools.preview.findings import preview_run
+from tests.curation.language_texts import TEXTS
 from tests.support import cli, reference_ids, tokenizer_folder, write_jsonl
 
 ENGLISH, GERMAN, THAI = "The river flows to the sea.", "Der Fluss fließt zum Meer.", "แม่น้ำไหลลงสู่ทะเล"
@@ -48,6 +49,7 @@ def test_the_manifest_counts_each_language_whatever_its_spelling(run, tmp_path, 
 
     beam_tok.write_report(output.path, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8").partition('id="languages"')[2]
+    assert ">German<" in page
     assert f"<td>{EXPECTED['de']['bytes_per_token']:.2f}" in page and "6 where_stars" in page
 
 
@@ -61,6 +63,40 @@ def test_the_preview_gives_the_same_figures(tmp_path):
 
     printed = cli("preview", "--input", path, "--set", "curate=[{where: ['language in [de]', 'stars > 2']}]").out
     assert "de 3 1 33.3% 2 1 where_stars" in " ".join(printed.split())  # without a tokenizer
+
+
+PUBLISHED = [
+    {"language": "cmn", "language_script": "Hani", "text": TEXTS["zh"]},
+    {"language": "cmn", "language_script": "Hani", "text": TEXTS["zh-Hant"]},
+    {"language": "cmn_Hani", "text": TEXTS["zh-Hant"]},
+    {"language": "zho", "text": TEXTS["zh-Hant"]},
+    {"language": "zh-CN", "text": TEXTS["zh-Hant"]},  # a record that names its script is believed
+    {"language": "srp", "language_script": "Cyrl", "text": TEXTS["sr"]},
+    {"language": "srp", "language_script": "Latn", "text": TEXTS["sr-Latn"]},
+    {"language": "sr", "text": TEXTS["sr-Latn"]},
+    {"language": "hin", "language_script": "Latn", "text": "Nadi samudra ki or behti hai."},
+    {"language": "kk", "text": "12345"},
+    {"language": "Python", "language_script": "Latn", "text": "pass"},
+]
+
+
+def left_by_language(tmp_path, source=(), **settings):
+    sources = [{"path": write_jsonl(tmp_path / "a.jsonl", PUBLISHED), **dict(source)}]
+    languages = preview_run({"sources": sources, **settings}).languages
+    return {label: own.documents_written for label, own in languages.items() if own.documents_written}
+
+
+def test_a_record_gets_its_script_from_its_other_field_or_from_its_text(tmp_path):
+    found = left_by_language(tmp_path, {"keep_columns": ["language"]})
+    assert found == {"zh": 2, "zh-Hant": 3, "sr": 1, "sr-Latn": 2, "hi-Latn": 1, "kk": 1, "Python": 1}
+    wanted = {"where": "language in [zh-TW, srp_Latn, hi-Latn]"}
+    assert left_by_language(tmp_path, filter=wanted) == {"zh-Hant": 3, "sr-Latn": 2, "hi-Latn": 1}
+    relabelled = [{"language": {"when": "language == zh-Hans"}}, {"where": "language == zh-Hant"}]
+    assert left_by_language(tmp_path, curate=relabelled) == {"zh-Hant": 4}
+
+
+def test_the_language_filter_alone_gives_figures(tmp_path):
+    assert left_by_language(tmp_path, filter={"languages": ["zh"]}) == {"zh": 1, "zh-Hant": 4}
 
 
 @pytest.mark.parametrize(

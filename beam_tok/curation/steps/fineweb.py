@@ -129,13 +129,17 @@ def check_order(step: Any, least: str, most: str) -> None:
 
 
 def _listed_languages(steps: Sequence[Step]) -> tuple[str, list[str]]:
-    """Return the last setting that lists languages to keep, and those of its names that reach the last step."""
+    """Return the setting or condition that lists languages to keep, and those of its names that reach the last step."""
     setting, names = "", list[str]()
     for step in steps:
         if isinstance(step, Language) and step.keep:
             setting, names = step.keep_setting, list(step.keep)
         # Another step's `when` drops nothing.
         conditions = step.tested if step is steps[-1] else step.tested[len(step.when) :]
+        for condition in conditions if not setting else ():
+            if condition.column == languages.COLUMN and condition.operator in ("==", "in"):
+                setting = f"A condition on {languages.COLUMN}"
+                names = [name for name in condition.values if isinstance(name, str) and languages.is_language(name)]
         names = [name for name in names if all(_may_pass(name, condition) for condition in conditions)]
     return setting, names
 

@@ -20,6 +20,7 @@ from pydantic import Field, create_model, model_validator
 from beam_tok.arrays import Ints, Mask
 from beam_tok.config.values import AnyCase, Section, Text
 from beam_tok.curation.columns import texts_of
+from beam_tok.curation.detectors import with_scripts
 from beam_tok.curation.step import Finding, Judge, Outcome, Step, written_values
 from beam_tok.curation.steps.fineweb import (
     C4,
@@ -191,8 +192,10 @@ class FineWeb2(Overrides, WordStep):
         judges_of = functools.lru_cache(4096)(self._judges)
 
         def judge(documents: pa.Table) -> Outcome:
-            verdicts = _Verdicts(documents)
-            for label, rows in _by_language(written_values(documents, self.column)):
+            verdicts, values = _Verdicts(documents), written_values(documents, self.column)
+            if self.column != COLUMN:  # that one has its scripts already
+                values = with_scripts(values, texts_of(documents))
+            for label, rows in _by_language(values):
                 verdicts.add(label, rows, judges_of(label))
             return verdicts.outcome()
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_tok import languages
-from beam_tok.block import LANGUAGE
+from beam_tok.block import LABEL, LANGUAGE
 from beam_tok.config.declarations import IS_PATH
 from beam_tok.config.values import Share, Text, Words
 from beam_tok.curation import fasttext_model
@@ -122,8 +122,8 @@ class Language(Step):
 class FilterLanguages(Language):
     """The step that `filter.languages` asks for. The shares of all listed languages count together.
 
-    It adds no column, so the records' own field `language` stays in force. Later steps get its labels where a record
-    has none.
+    It adds no column, so the records' own field `language` stays in force. Later steps and the figures by language get
+    its labels where a record has none.
     """
 
     name = "filter.languages"
@@ -139,9 +139,12 @@ class FilterLanguages(Language):
         return shares or super()._counted(shares)
 
     def _columns(self, found: dict[str, pa.Array], documents: pa.Table) -> dict[str, pa.Array]:
+        def filled(name: str) -> pa.Array:
+            own = [documents[name].chunk(0)] if name in documents.column_names else []
+            return pc.coalesce(*own, found[languages.COLUMN])
+
         field = field_column(languages.COLUMN)
-        is_read = field in documents.column_names
-        return {field: pc.coalesce(documents[field].chunk(0), found[languages.COLUMN])} if is_read else {}
+        return {name: filled(name) for name in (LABEL, *[field] * (field in documents.column_names))}
 
 
 def _main(shares: Shares) -> tuple[str, float]:

@@ -47,7 +47,16 @@ def _reading_steps(config: Config, source: SourceConfig) -> list[Step]:
 
 
 def optional_fields(config: Config, source: SourceConfig) -> list[str]:
-    """Return the fields that are read if the records have them: `mix.by`, for a source whose share is fixed anyway."""
+    """Return the fields that are read if the records have them."""
+    return [*_optional_mix_field(config, source), *[languages.SCRIPT] * _reads_language(config, source)]
+
+
+def _reads_language(config: Config, source: SourceConfig) -> bool:
+    return languages.COLUMN in (*step_fields(config, source), *source.keep_columns)
+
+
+def _optional_mix_field(config: Config, source: SourceConfig) -> list[str]:
+    """Return `mix.by` if the source may lack it, because its share is fixed anyway."""
     steps, by = curation_steps(config, source).values(), config.mixes_by
     others = {name for step in steps for name, _ in step.fields}
     others.update([languages.COLUMN] * _labels_before_reading(steps))
@@ -57,7 +66,7 @@ def optional_fields(config: Config, source: SourceConfig) -> list[str]:
 def _check_mix_column(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> None:
     """Raise an error if no source has the column that the mix goes by, and warn of those that lack it."""
     mixed = [source for source in config.sources if source.to_split != "validation"]
-    lacking = [each.name for each in mixed if set(optional_fields(config, each)) - seen[each.name].keys()]
+    lacking = [each.name for each in mixed if set(_optional_mix_field(config, each)) - seen[each.name].keys()]
     if lacking and len(lacking) == len(mixed):
         raise ConfigError(
             f'mix.by is "{config.mixes_by}", but no source has that field. Correct it, or have a step add that column.'
@@ -119,7 +128,7 @@ def _with_added_columns(config: Config, kept: dict[str, str]) -> dict[str, str]:
 def named_fields(config: Config, source: SourceConfig) -> dict[str, str]:
     """Return each field that the source's records must have, and the setting that names it."""
     steps = curation_steps(config, source).values()
-    optional = optional_fields(config, source)
+    optional = _optional_mix_field(config, source)
     others = {field: setting for field, setting in step_fields(config, source).items() if field not in optional}
     if not any("source" in step.reads for step in steps):
         others.pop("source", None)  # see `field_values`
@@ -202,6 +211,8 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
         fields = step_fields(config, source)
         wanted = (pair for step in steps for pair in step.fields)
         read = [Column(field_column(name, type), name if name in fields else None, type) for name, type in wanted]
+        if languages.SCRIPT in seen[source.name] and _reads_language(config, source):
+            read.append(Column(field_column(languages.SCRIPT), languages.SCRIPT, "string"))
         columns[source.name] = tuple(dict.fromkeys(kept + read))
     return columns
 

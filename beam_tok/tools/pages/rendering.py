@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, RunError, counted, printable, share
+from beam_tok.languages import english_name
 from beam_tok.output.folder import Folder
 from beam_tok.output.ownership import Status, page_status, page_with_record
 from beam_tok.storage import Storage, absolute, is_local
@@ -34,6 +35,7 @@ def render_page(package: str, names: Iterable[str], /, **values: Any) -> str:
     environment.filters.update(
         exact="{:,}".format, brief=_brief, size=format_size, share=share, width=_width, per=_per, counted=counted
     )
+    environment.filters.update(language_name=english_name)
     colours = {name: f"c{number % _COLOURS}" for number, name in enumerate(names)}
     return environment.get_template("page.html").render(colours=colours, **values)
 
