@@ -23,6 +23,7 @@ sources:
     dataset: codeparrot/codeparrot-clean
     data_files: ["*.json.gz"]
     text_field: content
+    curate: [secrets]
     fim: {rate: 0.5}
     weight: 0.2
     limit: 2000

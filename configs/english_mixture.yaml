@@ -30,6 +30,7 @@ sources:
     dataset: codeparrot/codeparrot-clean
     text_field: content
     filter: {min_chars: 200, max_chars: 10000}  # A language filter would drop most code.
+    curate: [secrets]
     weight: 0.1
     limit: 5000
 tokenizer:

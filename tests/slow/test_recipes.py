@@ -59,7 +59,12 @@ def prose(seed, sentences=6):
 
 
 def code(seed):
-    return "\n".join(f"def scale_{seed}_{n}(values):\n    return [v * {n} for v in values]\n" for n in range(6))
+    functions = (f"def scale_{seed}_{n}(values):\n    return [v * {n} for v in values]\n" for n in range(6))
+    return "\n".join([*functions, 'DATABASE = "postgres://app:hunter2@localhost/main"'])
+
+
+def masks_passwords(source):
+    return any(step.counts.get("url_password") for step in source.steps)
 
 
 def parquet(records):
@@ -252,6 +257,7 @@ def test_english_mixture_filters_trains_and_mixes(hub, run_recipe):
     assert manifest.totals.documents_read == 5 * 202
     assert not written_ids() & {"german", "short"}
     assert manifest.tokenizer.vocab_size <= 400
+    assert masks_passwords(manifest.sources["code"])
 
 
 def test_chat_mix_masks_conversations_and_prompts(hub, run_recipe):
@@ -268,4 +274,5 @@ def test_chat_mix_masks_conversations_and_prompts(hub, run_recipe):
     manifest = run_recipe("chat_mix")
     is_masked = {name: each.tokens_with_loss < each.tokens for name, each in manifest.sources.items()}
     assert is_masked == {"chat": True, "problems": True, "web": False, "code": False}
+    assert masks_passwords(manifest.sources["code"])
     assert manifest.sources["chat"].tokens / manifest.totals.tokens == pytest.approx(0.4, abs=0.05)
