@@ -6,6 +6,7 @@ import hashlib
 import json
 import random
 import string
+import urllib.parse
 from functools import cache
 
 import pyarrow as pa
@@ -65,6 +66,8 @@ HOLDERS = {
     "one line": lambda key: key.replace("\n", " "),
     "no footer": lambda key: key[: key.index("-----END")],
     "no header": lambda key: "String key = " + " +\n".join(f'"{line}"' for line in body_of(key)) + ";",
+    "no header, appended": lambda key: "".join(f'key.append("{line}");\n' for line in body_of(key)),
+    "quoted, no footer": lambda key: "".join(f"> {line}\n" for line in key.splitlines()[:-1]),
     "no header, one line": lambda key: f'key = "{"".join(body_of(key))}"',
 }
 
@@ -89,6 +92,21 @@ def test_encrypted_keys_and_keys_in_base64_go_too():
     assert set(masked(*encoded)[0]) == {"tls.key: <PRIVATE_KEY>\ntype: tls"}
 
 
+def test_a_key_in_a_log_or_a_url_goes_whole():
+    key = keys()[0][0]
+    prefix = "INFO " + "com.example.auth " * 9
+    log = "".join(f"12:00:{number} {prefix}{line}\n" for number, line in enumerate(key.splitlines()))
+    new, counts = masked(log, urllib.parse.quote(key))
+    assert counts == {"private_key": 2}
+    assert not [line for line in body_of(key) if line[:6] in urllib.parse.unquote("".join(new))]
+
+
+def test_the_line_after_a_key_of_one_line_stays():
+    key = body_of(keys()[0][-2])[0]
+    rest = f'";\nsum = "{hashlib.sha256().hexdigest()}";'
+    assert masked(f'a = "{key}";\nb = "{key}{rest}')[0] == [f'a = "<PRIVATE_KEY>";\nb = "<PRIVATE_KEY>{rest}']
+
+
 def test_code_with_a_masked_key_still_parses():
     key = keys()[0][0]
     (code, record), _ = masked(HOLDERS["joined strings"](key), json.dumps({"key": key}))
@@ -100,6 +118,7 @@ TOKENS = {
     "anthropic_key": ("", "sk-ant-api03-" + drawn(95)),
     "aws_key_id": ("", "AKIA" + drawn(16, UPPER)),
     "aws_secret_key": ("AWS_SECRET_ACCESS_KEY=", drawn(38) + "/+"),
+    "aws_session_token": ("aws_session_token = ", drawn(300) + "=="),
     "azure_key": ("AccountName=a;AccountKey=", drawn(86) + "=="),
     "databricks_token": ("", "dapi" + drawn(32, HEX)),
     "digitalocean_token": ("", "dop_v1_" + drawn(64, HEX)),
@@ -116,21 +135,41 @@ TOKENS = {
     "sendgrid_key": ("", f"SG.{drawn(22)}.{drawn(43)}"),
     "shopify_token": ("", "shpat_" + drawn(32, HEX)),
     "slack_token": ("", f"xoxb-{drawn(12, string.digits)}-{drawn(13, string.digits)}-{drawn(24)}"),
+    "square_token": ("", "sq0atp-" + drawn(22)),
     "stripe_key": ("", "sk_live_" + drawn(24)),
     "telegram_token": ("bot123456789:", "AA" + drawn(33)),
+    "twilio_key": ("", "SK" + drawn(32, HEX)),
     "vault_token": ("", "hvs." + drawn(95)),
     "webhook": ("https://hooks.slack.com/services/T0123/B0456/", drawn(24)),
+    "xai_key": ("", "xai-" + drawn(80)),
 }
 
 
 def test_each_kind_of_token_is_masked_and_counted():
     assert {*TOKENS, "private_key", "url_password"} == set(KINDS)
-    frames = ["{}", 'token = "{}"', "密钥是{}。", '"a\\n{}\\n"', "?key={}&b=1", "a%20{} {}"]
+    frames = ["{}", 'token = "{}"', "密钥是{}。", '"a\\n{}\\n"', "?key={}&b=1", "a%20{} \x1b[1;32m{}"]
     texts = [frame.replace("{}", before + token) for before, token in TOKENS.values() for frame in frames]
     new, counts = masked(*texts)
     assert new == [frame.replace("{}", before + "<TOKEN>") for before, _ in TOKENS.values() for frame in frames]
     assert counts == dict.fromkeys(TOKENS, len(frames) + 1)
     assert masked(*new) == (new, {})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'new BasicAWSCredentials("{id}", "{secret}");',
+        "Access key ID,Secret access key\n{id},{secret}\n",
+        "secret: {secret}\nkey: {id}\ncommit: " + hashlib.sha1().hexdigest(),
+        "s3://{id}:{secret}@bucket/a",
+        'AWS_SECRET_ACCESS_KEY: str = "{secret}"',
+        "- name: AWS_SECRET_ACCESS_KEY\n  value: {secret}",
+        "{id}\nimport com/amazonaws/services/s3/AmazonS3Client",
+    ],
+)
+def test_an_aws_secret_key_goes_near_its_id_or_its_name(code):
+    text = code.format(id=TOKENS["aws_key_id"][1], secret=TOKENS["aws_secret_key"][1])
+    assert masked(text)[0] == [code.format(id="<TOKEN>", secret="<TOKEN>")]
 
 
 @pytest.mark.parametrize(
@@ -141,18 +180,20 @@ def test_each_kind_of_token_is_masked_and_counted():
         "https://ann@firm.com:{}@host/path?a=b@c",
         '"https:\\/\\/ann:{}@host"',
         "mongodb+srv://{user}:{}@{host}/db",
+        "postgres://app:{}@/main?host=/run/db",
+        '"amqp://app:{}@" + host',
     ],
 )
 def test_a_password_in_a_url_goes_and_the_rest_stays(url):
-    passwords = ["hunter2", "p@ss:w0rd", "a%2Fb", "12345", "k#9$x!q?", "$3cret", "a{b"]
+    passwords = ["hunter2", "p@ss:w0rd", "a%2Fb", "12345", "k#9$x!q?", "$3cret", "a{b", "Zk3/9+aQ=="]
     assert masked(*(url.replace("{}", each) for each in passwords)) == (
         [url.replace("{}", "<PASSWORD>")] * len(passwords),
         {"url_password": len(passwords)},
     )
 
 
-def test_a_password_in_a_query_goes():
-    url = "jdbc:mysql://db/main?user=app&password={}&ssl=true"
+@pytest.mark.parametrize("url", ["jdbc:mysql://db/main?user=app&password={}&ssl=true", '"app:{}@tcp(db:3306)/main"'])
+def test_a_password_in_a_query_or_an_address_for_go_goes(url):
     assert masked(url.format("hunter2")) == ([url.format("<PASSWORD>")], {"url_password": 1})
 
 
@@ -167,6 +208,11 @@ def test_hashes_and_ordinary_code_stay():
         f'START = "{header}"\nEND = "{footer}"\n',
         f'if text.startswith("{header}"):\n    return parse(text)\nraise ValueError("{footer} is missing")\n',
         f'pem = "{header}\\n" + body + "\\n{footer}"',
+        f'pem = "{header}\\n" + base64EncodedPrivateKeyWithLineBreaks + "\\n{footer}"',
+        f'START = "{header}"\n{"/" * 80}\nint x;',
+        "secretAccessKey: defaultCredentialsProviderChainSecretAccessKey,",
+        f"uses: docker://alpine:3.8@sha256:{hashlib.sha256().hexdigest()}",
+        "https://ci:$CI_TOKEN_2@host https://ci:$1@host http://host:port/users/ann@firm.com http://host:80/a@b",
         f"{header}\n...\n{footer}\n{public}",
         f"task-{drawn(40)} sk-fading-circle-delay-for-the-twelfth-child hf_tcp_analysis_duplicate_ack_frame_number",
         *(f"https://user:{each}@host" for each in ("${PW}", "{pw}", "$PW", "%s", "%(pw)s", "****", "password")),
