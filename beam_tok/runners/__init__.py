@@ -1,1 +1,1 @@
-"""Launching a job: on this machine, on Flink or on Dataflow."""
+"""Launching a job: on this machine, or on a cluster."""

@@ -4,6 +4,7 @@ Each function imports its own part, so a part that is gone breaks only the featu
 """
 
 import argparse
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -54,27 +55,62 @@ def is_bucket_folder(cloud: Any, option: str) -> bool:
     return not PipelineOptionsValidator(cloud, None).validate_gcs_path(cloud, option)
 
 
-def flink_runner(start: JobServerStart) -> Any:
-    """Return a Flink runner whose job server is started by `start(server, logger)`. The logger gets what Java prints.
+def _runner_and_job_server(engine: str) -> tuple[Any, Any]:
+    module = importlib.import_module(f"apache_beam.runners.portability.{engine.lower()}_runner")
+    return getattr(module, f"{engine}Runner"), getattr(module, f"{engine}JarJobServer")
 
-    Beam's own runner stops the server only at an orderly exit, and can start it only from the main thread.
+
+def fetch_jar(engine: str, options: Any) -> None:
+    """Have Beam download the job server of "Flink" or "Spark" into its cache, unless it is there or is a local file."""
+    server = _runner_and_job_server(engine)[1](options)
+    server.local_jar(server.path_to_jar(), server._jar_cache_dir)
+
+
+def runner_with_job_server(engine: str, start: JobServerStart) -> Any:
+    """Return the runner of "Flink" or "Spark", whose job server is started by `start(server, logger)`.
+
+    The logger gets what Java prints. Beam's own runner stops the server only at an orderly exit, and can start it only
+    from the main thread.
     """
-    from apache_beam.runners.portability.flink_runner import FlinkJarJobServer, FlinkRunner
     from apache_beam.runners.portability.job_server import JobServer, StopOnExitJobServer
+
+    runner_class, server_class = _runner_and_job_server(engine)
 
     class Handed(JobServer):
         def __init__(self, options: Any) -> None:
-            self._server = FlinkJarJobServer(options)
+            self._server = server_class(options)
 
         def start(self) -> Any:
-            return start(self._server, logging.getLogger(FlinkJarJobServer.__name__))
+            return start(self._server, logging.getLogger(server_class.__name__))
 
-    class TidyFlinkRunner(FlinkRunner):
+    class TidyRunner(runner_class):  # type: ignore[valid-type,misc]
         def default_job_server(self, options: Any) -> Any:
             server = super().default_job_server(options)
             return Handed(options) if isinstance(server, StopOnExitJobServer) else server
 
-    return TidyFlinkRunner()
+    return TidyRunner()
+
+
+def serve_runner(worker_id: str, provision_endpoint: str) -> None:
+    """Be a Python worker of the runner at this address, until it has no more work. Beam's own launcher is in Go."""
+    import grpc
+    from apache_beam.portability.api import beam_provision_api_pb2, beam_provision_api_pb2_grpc
+    from apache_beam.runners.worker import sdk_worker_main
+    from google.protobuf import json_format, text_format
+
+    with grpc.insecure_channel(provision_endpoint) as channel:
+        service = beam_provision_api_pb2_grpc.ProvisionServiceStub(channel)
+        request = beam_provision_api_pb2.GetProvisionInfoRequest()
+        info = service.GetProvisionInfo(request, metadata=[("worker_id", worker_id)]).info
+    _, harness, _ = sdk_worker_main.create_harness(
+        {
+            "WORKER_ID": worker_id,
+            "PIPELINE_OPTIONS": json_format.MessageToJson(info.pipeline_options),
+            "CONTROL_API_SERVICE_DESCRIPTOR": text_format.MessageToString(info.control_endpoint),
+            "LOGGING_API_SERVICE_DESCRIPTOR": text_format.MessageToString(info.logging_endpoint),
+        }
+    )
+    harness.run()
 
 
 def is_closed_channel(error: BaseException | None) -> bool:

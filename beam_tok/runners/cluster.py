@@ -13,11 +13,12 @@ from apache_beam.transforms.resources import resource_hints_from_options
 from beam_tok.config import Config
 from beam_tok.config.credentials import secret_variables, separate_access
 from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
-from beam_tok.runners import dataflow, flink
+from beam_tok.runners import dataflow, job_server
 from beam_tok.runners.dataflow import has_own_image
 from beam_tok.runners.failures import error_from, tidied
-from beam_tok.runners.flink import tidy_flink_runner
+from beam_tok.runners.flink import FLINK
 from beam_tok.runners.options import runner_kind
+from beam_tok.runners.spark import SPARK
 from beam_tok.storage import absolute, is_local
 from beam_tok.storage.secrets import STASH_PREFIX
 
@@ -29,7 +30,7 @@ def check_reach(config: Config, options: PipelineOptions) -> None:
     _check_secrets(config, options)
     paths = listed(local := _local_paths(config), 3)
     is_dataflow = runner_kind(options) == "dataflow"
-    if not local or (not is_dataflow and flink.workers_share_our_disk(options)):
+    if not local or (not is_dataflow and job_server.workers_share_our_disk(_engine(options), options)):
         return
     if is_dataflow and not dataflow.is_on_this_machine(options):
         raise ConfigError(
@@ -42,6 +43,11 @@ def check_reach(config: Config, options: PipelineOptions) -> None:
             "stay on them. Use an object store such as s3://, or a shared mount with --environment_type=EXTERNAL."
         )
     logger.warning(f"{paths}: a local path must be a mount that every worker has at the same place.")
+
+
+def _engine(options: PipelineOptions) -> job_server.Engine:
+    """Return the engine whose options say where the workers are. Flink's defaults fit any other portable runner."""
+    return SPARK if runner_kind(options) == "spark" else FLINK
 
 
 def _local_paths(config: Config) -> list[str]:
@@ -59,7 +65,7 @@ def _local_paths(config: Config) -> list[str]:
 def _check_secrets(config: Config, options: PipelineOptions) -> None:
     variables = secret_variables(*separate_access(config))
     is_dataflow = runner_kind(options) == "dataflow"
-    if not is_dataflow and flink.workers_are_our_threads(options):
+    if not is_dataflow and job_server.workers_are_our_threads(_engine(options), options):
         return
     if any(name.startswith(STASH_PREFIX) for name in variables):
         raise ConfigError(
@@ -79,7 +85,9 @@ def new_pipeline(options: PipelineOptions) -> Iterator[beam.Pipeline]:
     with contextlib.ExitStack() as cleanup:
         try:
             resource_hints_from_options(options)
-            pipeline = beam.Pipeline(tidy_flink_runner(cleanup) if runner_kind(options) == "flink" else None, options)
+            has_job_server = runner_kind(options) in ("flink", "spark")
+            runner = job_server.tidy_runner(_engine(options), options, cleanup) if has_job_server else None
+            pipeline = beam.Pipeline(runner, options)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         yield pipeline

@@ -1,28 +1,19 @@
-"""Running on Flink: defaults, launch checks, and a job server that stops when the launch ends."""
+"""Running on Flink: defaults and launch checks."""
 
-import contextlib
 import http.client
-import ipaddress
 import json
 import logging
 import os
 import shutil
-import threading
-import time
 import urllib.parse
 import urllib.request
-import zipfile
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from apache_beam.options.pipeline_options import FlinkRunnerOptions, JobServerOptions, PipelineOptions, PortableOptions
+from apache_beam.options.pipeline_options import FlinkRunnerOptions, PipelineOptions, PortableOptions
 
-from beam_tok.errors import ConfigError, RunError, counted
-from beam_tok.runners import beam_internals
-from beam_tok.runners.failures import tidied
+from beam_tok.errors import ConfigError, counted
+from beam_tok.runners.job_server import Defaults, Engine, as_flags, build_command, check_job_server
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -36,7 +27,22 @@ _STAGED_NETWORK_MB_PER_SLOT = 128
 # A dead worker is handed to every retry until it expires. Expiry never interrupts a bundle that is running.
 _WORKER_EXPIRY_MILLIS = 5000
 
-_Defaults = dict[str, str | int | bool]
+
+class _Flink(Engine):
+    name = "Flink"
+
+    def master_host(self, options: PipelineOptions) -> str | None:
+        master = _master_url(options)
+        return master and urllib.parse.urlsplit(master).hostname
+
+    def uploads_jar(self, options: PipelineOptions) -> bool:
+        return bool(options.view_as(FlinkRunnerOptions).flink_submit_uber_jar and _master_url(options))
+
+    def how_to_build(self, options: PipelineOptions) -> str:
+        return build_command(f"-Dflink={options.view_as(FlinkRunnerOptions).flink_version}")
+
+
+FLINK = _Flink()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,34 +61,17 @@ def flink_flags(options: PipelineOptions, workers: int | None) -> list[str]:
     `workers` is the number of slots to use; None takes them all. Raises ConfigError if the launch can't work.
     """
     given = options.get_all_options(drop_default=True, retain_unknown_options=True)
-    _check_jar(options)
-    _check_java(options)
+    check_job_server(FLINK, options)
     master = _master_url(options)
     if master is None:
         defaults = _embedded_defaults(options, given.get("parallelism", workers))
     else:
         _check_environment(options)
         defaults = _cluster_defaults(_describe_cluster(master), given, workers)
-    return [_as_flag(name, value) for name, value in defaults.items() if name not in given]
+    return as_flags(defaults, given)
 
 
-def workers_share_our_disk(options: PipelineOptions) -> bool:
-    """Say whether the Python workers run on this machine and outside Beam's containers, as far as options tell."""
-    portable = options.view_as(PortableOptions)
-    master = _master_url(options)
-    if portable.environment_type in ("EXTERNAL", "PROCESS"):
-        return _is_loopback(master) if master else not (portable.job_endpoint or portable.output_executable_path)
-    return workers_are_our_threads(options)
-
-
-def workers_are_our_threads(options: PipelineOptions) -> bool:
-    portable = options.view_as(PortableOptions)
-    if portable.environment_type:
-        return bool(portable.environment_type == "LOOPBACK")
-    return _master_url(options) is None and not (portable.job_endpoint or portable.output_executable_path)
-
-
-def _embedded_defaults(options: PipelineOptions, parallelism: int | None) -> _Defaults:
+def _embedded_defaults(options: PipelineOptions, parallelism: int | None) -> Defaults:
     portable = options.view_as(PortableOptions)
     if portable.job_endpoint or portable.output_executable_path:
         # The job runs on a cluster that we know nothing about.
@@ -91,7 +80,7 @@ def _embedded_defaults(options: PipelineOptions, parallelism: int | None) -> _De
     return {"parallelism": slots, "sdk_worker_parallelism": slots}
 
 
-def _cluster_defaults(cluster: _Cluster, given: dict[str, Any], workers: int | None) -> _Defaults:
+def _cluster_defaults(cluster: _Cluster, given: dict[str, Any], workers: int | None) -> Defaults:
     _check_version(cluster.version, given.get("flink_version"))
     parallelism = given.get("parallelism") or workers or cluster.total_slots
     if not parallelism:
@@ -125,7 +114,7 @@ def _warn_of_restarts(cluster: _Cluster, parallelism: int) -> None:
         )
 
 
-def _one_bundle_per_worker(cluster: _Cluster, given: dict[str, Any]) -> _Defaults:
+def _one_bundle_per_worker(cluster: _Cluster, given: dict[str, Any]) -> Defaults:
     """Return the options that stop two busy slots from sharing a Python worker while another idles.
 
     Beam assigns workers to tasks in the order that they happen to start. Load balancing gives each bundle a worker of
@@ -147,32 +136,6 @@ def _warn_of_shared_workers(cluster: _Cluster) -> None:
             "Slots may share a Python worker, which is slower. To give each its own, start the TaskManagers "
             "before the job, with taskmanager.memory.network.min set to %dm or more.",
             _STAGED_NETWORK_MB_PER_SLOT * cluster.slots_per_task_manager,
-        )
-
-
-def _as_flag(name: str, value: str | int | bool) -> str:
-    return f"--{name}" if value is True else f"--{name}={value}"
-
-
-def _check_jar(options: PipelineOptions) -> None:
-    jar = options.view_as(FlinkRunnerOptions).flink_job_server_jar
-    if jar and "://" not in jar and not zipfile.is_zipfile(jar):
-        problem = "that is no jar" if Path(jar).exists() else "there is no such file"
-        raise ConfigError(
-            f"--flink_job_server_jar is {jar}, but {problem}. "
-            "Give the jar's path or URL, or leave the flag out and Beam downloads it."
-        )
-
-
-def _check_java(options: PipelineOptions) -> None:
-    uploads_jar = options.view_as(FlinkRunnerOptions).flink_submit_uber_jar and _master_url(options) is not None
-    if uploads_jar or options.view_as(PortableOptions).job_endpoint:
-        return
-    java = options.view_as(JobServerOptions).job_server_java_launcher
-    if shutil.which(java) is None:
-        raise ConfigError(
-            f'Beam\'s Flink job server needs Java, but "{java}" was not found. '
-            "Install Java 17 and put it on PATH, or name it with --job_server_java_launcher."
         )
 
 
@@ -212,14 +175,6 @@ def _master_url(options: PipelineOptions) -> str | None:
     raise ConfigError(f'--flink_master is "{master}", which is not an address. Use HOST:PORT, such as localhost:8081.')
 
 
-def _is_loopback(url: str) -> bool:
-    host = urllib.parse.urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _describe_cluster(master: str) -> _Cluster:
     try:
         return _parse_cluster(*(_get(master, path) for path in ("overview", "taskmanagers", "jobmanager/config")))
@@ -255,63 +210,3 @@ def _parse_cluster(overview: Any, listing: Any, config: Any) -> _Cluster:
 
 def _network_mb_per_slot(task_manager: Any) -> int:
     return task_manager["totalResource"]["networkMemory"] // max(task_manager["slotsNumber"], 1)
-
-
-_LINES_SHOWN = 20
-_GRPC_POLL_SECONDS = 0.3
-
-
-def tidy_flink_runner(cleanup: contextlib.ExitStack) -> Any:
-    """Return a Flink runner whose job server stops with `cleanup`, and whose failure to start is a clear error."""
-
-    def start(server: Any, logger: logging.Logger) -> Any:
-        with _capturing_log(logger) as lines, _without_grpc_tracebacks():
-            try:
-                service = server.start()
-            except Exception as error:
-                time.sleep(_GRPC_POLL_SECONDS)
-                said = tidied("\n".join([str(error), *dict.fromkeys(lines)]))
-                raise RunError(
-                    "Beam's Flink job server did not start. Check Java and --flink_job_server_jar.", *said.splitlines()
-                ) from error
-        cleanup.callback(server.stop)
-        return service
-
-    return beam_internals.flink_runner(start)
-
-
-class _LastLines(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: deque[str] = deque(maxlen=_LINES_SHOWN)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not record.getMessage().startswith("\t"):  # a frame of Java's stack
-            self.lines.append(record.getMessage())
-
-
-@contextlib.contextmanager
-def _capturing_log(logger: logging.Logger) -> Iterator[deque[str]]:
-    handler, level = _LastLines(), logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield handler.lines
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def _without_grpc_tracebacks() -> Iterator[None]:
-    previous = threading.excepthook
-
-    def hook(failure: threading.ExceptHookArgs) -> None:
-        if not beam_internals.is_closed_channel(failure.exc_value):
-            previous(failure)
-
-    threading.excepthook = hook
-    try:
-        yield
-    finally:
-        threading.excepthook = previous

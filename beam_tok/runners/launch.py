@@ -24,7 +24,7 @@ from beam_tok.pipeline.plan.model import Draft
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.sizing import check_workers
-from beam_tok.runners import cluster, dataflow
+from beam_tok.runners import cluster, dataflow, spark
 from beam_tok.runners.dataflow import choose_hints, pinning_libraries
 from beam_tok.runners.graph import run_passes
 from beam_tok.runners.local import run_locally
@@ -181,6 +181,7 @@ def _on_dataflow(
 def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Report | None) -> Launched:
     # With this option, what we wait for is a jar that holds the job.
     is_running = not graph.options.view_as(PortableOptions).output_executable_path
+    spark.set_tasks(graph.options, draft.plan.blocks)
     run_passes(graph, job, passes)
     result = cluster.submit(graph)
     with reporting_progress(job, report if is_running else None):

@@ -12,22 +12,23 @@ from beam_tok.runners.beam_internals import flags_of, in_memory_threads
 from beam_tok.runners.dataflow import complete_options
 from beam_tok.runners.flink import flink_flags
 from beam_tok.runners.slurm.options import DRY_RUN, SBATCH, Sbatch, split_flags
+from beam_tok.runners.spark import spark_flags
 from beam_tok.storage.secrets import hide_secret, without_secrets_of
 
-Kind = Literal["local", "flink", "dataflow", "slurm", "other"]
+Kind = Literal["local", "flink", "spark", "dataflow", "slurm", "other"]
 
 _KINDS: dict[str, Kind] = {
     "DirectRunner": "local",
     "FnApiRunner": "local",
     "FlinkRunner": "flink",
+    "SparkRunner": "spark",
     "DataflowRunner": "dataflow",
     "SlurmRunner": "slurm",
     "PortableRunner": "other",
     "PrismRunner": "other",
-    "SparkRunner": "other",
 }
 # Only Beam's Java side knows these. Python hands them on to the job server.
-_JAVA_FLAGS = [
+_FLINK_FLAGS = [
     "parallelism",
     "execution_mode_for_batch",
     "load_balance_bundles",
@@ -49,6 +50,7 @@ _JAVA_FLAGS = [
     "savepoint_path",
     "job_check_interval_in_secs",
 ]
+_JAVA_FLAGS = {"flink": _FLINK_FLAGS, "other": _FLINK_FLAGS, "spark": ["app_name", "environment_expiration_millis"]}
 
 
 class CachedViews(PipelineOptions):
@@ -93,7 +95,7 @@ def parse_options(arguments: Sequence[str], own_flags: Iterable[str] = ()) -> Pi
         error.message = hide_secret(without_secrets_of(arguments, error.message))
         raise ConfigError(f"{error}. See Beam's pipeline options.") from None
     options = CachedViews(list(arguments))
-    java_flags = [f"--{name}" for name in _JAVA_FLAGS] if runner_kind(options) in ("flink", "other") else []
+    java_flags = [f"--{name}" for name in _JAVA_FLAGS.get(runner_kind(options), ())]
     for before, argument in zip(["", *unknown], unknown, strict=False):
         flag = argument.partition("=")[0]
         if flag in java_flags or (before in java_flags and not flag.startswith("--")):
@@ -143,6 +145,8 @@ def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = Non
         raise ConfigError("Slurm runs only beam-tok's own passes. Start a pipeline of your own in a job, with sbatch.")
     if kind == "flink":
         return PipelineOptions([*arguments, *flink_flags(options, workers)])
+    if kind == "spark":
+        return PipelineOptions([*spark_flags(options, workers), *arguments])
     if kind == "dataflow":
         complete_options(options, workers)
     if kind == "other" and workers:

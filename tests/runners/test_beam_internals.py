@@ -17,8 +17,10 @@ from apache_beam.runners.portability import stager
 from apache_beam.utils import subprocess_server
 
 from beam_tok import RunError
-from beam_tok.runners import beam_internals, flink
+from beam_tok.runners import beam_internals, job_server
+from beam_tok.runners.flink import FLINK
 from beam_tok.runners.options import beam_flags
+from beam_tok.runners.spark import SPARK
 from tests.support import ROOT
 
 # Those that Beam's guides or its reference tell users to import.
@@ -29,6 +31,7 @@ PUBLIC_MODULES = {
     "apache_beam.runners.runner",
     "apache_beam.transforms.resources",
     "apache_beam.transforms.window",
+    "apache_beam.utils.multi_process_shared",
     "apache_beam.utils.shared",
     "apache_beam.utils.windowed_value",  # what finish_bundle must yield
 }
@@ -93,15 +96,16 @@ def test_the_experiment_keeps_pip_from_running(tmp_path):
     assert (staged(), staged(f"--experiments={beam_internals.NO_PIP_FREEZE}")) == (1, 0)
 
 
-def test_the_job_server_is_ours_to_start_and_its_words_reach_our_error(tmp_path, monkeypatch):
+@pytest.mark.parametrize("engine", [FLINK, SPARK], ids=lambda engine: engine.name)
+def test_the_job_server_is_ours_to_start_and_its_words_reach_our_error(engine, tmp_path, monkeypatch):
     java, jar = tmp_path / "java", tmp_path / "server.jar"
     java.write_text("#!/bin/sh\necho No main class.\nexit 1\n")
     java.chmod(0o755)
     zipfile.ZipFile(jar, "w").close()
     monkeypatch.setattr(subprocess_server, "time", mock.Mock(wraps=time, sleep=lambda seconds: None))
-    options = PipelineOptions([f"--job_server_java_launcher={java}", f"--flink_job_server_jar={jar}"])
+    options = PipelineOptions([f"--job_server_java_launcher={java}", f"--{engine.jar_option}={jar}"])
     with contextlib.ExitStack() as cleanup, pytest.raises(RunError, match=r"(?s)did not start.*No main class\."):
-        flink.tidy_flink_runner(cleanup).create_job_service(options)
+        job_server.tidy_runner(engine, options, cleanup).create_job_service(options)
 
 
 def test_a_closed_channel_is_known_by_its_error():

@@ -10,7 +10,8 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_tok.errors import ConfigError
-from beam_tok.runners.flink import flink_flags, workers_share_our_disk
+from beam_tok.runners.flink import FLINK, flink_flags
+from beam_tok.runners.job_server import workers_share_our_disk
 
 # Any program will do for Java: it is looked for, never run.
 JAVA = f"--job_server_java_launcher={sys.executable}"
@@ -203,4 +204,4 @@ def test_our_core_count_says_nothing_of_a_cluster_behind_a_job_server():
 )
 def test_workers_share_our_disk(address, environment, shared):
     options = PipelineOptions([f"--flink_master={address}"], environment_type=environment)
-    assert workers_share_our_disk(options) is shared
+    assert workers_share_our_disk(FLINK, options) is shared

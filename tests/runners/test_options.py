@@ -71,7 +71,7 @@ def test_workers_are_dataflows_machines_unless_beams_flags_say_more(flags, pool)
 
 def test_workers_is_refused_where_it_would_do_nothing():
     with pytest.raises(ConfigError, match="--workers"):
-        given("--runner=SparkRunner", workers=2)
+        given("--runner=PortableRunner", workers=2)
 
 
 def test_dataflow_gets_the_package_from_the_checkout_unless_an_image_holds_it(monkeypatch):

@@ -5,6 +5,7 @@ import time
 
 import yaml
 
+from tests.services.clusters import hold_at_a_shard
 from tests.services.flink import flink_cluster
 from tests.support import COMMAND, Output, make_texts, run_job, write_jsonl
 
@@ -14,20 +15,6 @@ TIMEOUT_SECONDS = 1800
 SOON_NOTICED = {"heartbeat.interval": "1 s"}
 # Or each of the job's many short stages would wait for a new Python process. These workers die only with their machine.
 LASTING_WORKERS = ["--environment_expiration_millis=3600000", "--environment_cache_millis=3600000"]
-
-# Python runs this as each worker starts. Once a shard is there, it holds one worker that is about to publish another.
-# That is in the last pass, so the lost machine takes its share of every earlier pass's results with it.
-HOLD = """
-import contextlib, glob, os, sys, threading
-
-def hold(event, arguments):
-    if event == "os.rename" and os.path.dirname(arguments[1]) == {shards!r} and glob.glob({shards!r} + "/*.parquet"):
-        with contextlib.suppress(FileExistsError):
-            os.symlink(str(os.getpid()), {marker!r})
-            threading.Event().wait()
-
-sys.addaudithook(hold)
-"""
 
 
 def corpus(folder):
@@ -64,9 +51,7 @@ def test_a_lost_task_manager_changes_no_byte(tmp_path, gpt2):
 
     two_machines = flink_cluster(tmp_path / "cluster", machines=2, slots=1, settings=SOON_NOTICED)
     with two_machines as cluster, (tmp_path / "log").open("w") as log:
-        for machine in cluster.machines:
-            hook = HOLD.format(shards=str(output / "train"), marker=str(marker))
-            (machine.folder / "sitecustomize.py").write_text(hook)
+        hold_at_a_shard([machine.folder for machine in cluster.machines], output, marker)
         command = [*COMMAND, "run", tmp_path / "config.yaml", *cluster.options, *LASTING_WORKERS]
         launch = subprocess.Popen(command, stdout=log, stderr=log)
         try:

@@ -1,4 +1,4 @@
-"""Offline checks of templates/flink by the tools that read such files. No container is built or started."""
+"""Offline checks of the templates, by the tools that read such files. No container is built or started."""
 
 import json
 import os
@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.services.flink import FLINK_RELEASE, cached, pip_install, require, run_tool
+from beam_tok.runners.spark import TESTED_RELEASE
+from tests.services.clusters import cached, pip_install, require, run_tool
+from tests.services.flink import FLINK_RELEASE
 
 ROOT = Path(__file__).resolve().parents[2]
 TEMPLATES = ROOT / "templates" / "flink"
 OPERATOR_RELEASE = "1.10.0"
+VARIABLES = {"BEAM_TOK_DATA": "/srv/corpora", "BEAM_TOK_USER": "1000"}
 
 
 @pytest.fixture(scope="module")
@@ -25,13 +28,18 @@ def compose():
         return scratch / "env"
 
     program = next(path for path in cached("docker-compose", install).rglob("docker-compose") if path.is_file())
-    return [program, "--file", TEMPLATES / "compose.yaml", "config", "--format", "json"]
+
+    def read(runner, variables=VARIABLES):
+        file = ROOT / "templates" / runner / "compose.yaml"
+        command = [program, "--file", file, "--profile", "*", "config", "--format", "json"]
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    return read
 
 
 @pytest.fixture(scope="module")
 def services(compose):
-    env = {"BEAM_TOK_DATA": "/srv/corpora", "BEAM_TOK_USER": "1000"}
-    return json.loads(subprocess.run(compose, env=env, capture_output=True, check=True).stdout)["services"]
+    return json.loads(compose("flink").stdout)["services"]
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +97,7 @@ def refusing_unknown_fields(schema):
     return {"additionalProperties": False, **strict} if "properties" in schema else strict
 
 
-@pytest.mark.parametrize("runner", ["flink", "dataflow"])
+@pytest.mark.parametrize("runner", ["flink", "spark", "dataflow"])
 def test_the_dockerfile_passes_a_linter(lint_dockerfile, tmp_path, runner):
     assert lint_dockerfile(ROOT / "templates" / runner / "Dockerfile") == []
     (tmp_path / "Dockerfile").write_text("FROM scratch\nCOPPY . .\n")
@@ -104,12 +112,24 @@ def test_compose_puts_the_workers_beside_the_task_manager(services):
     assert [(volume["source"], volume["target"]) for volume in workers["volumes"]] == [("/srv/corpora",) * 2]
 
 
-def test_compose_publishes_ports_on_loopback_only(services):
+def test_compose_gives_spark_and_the_command_one_image_and_one_folder(compose):
+    services = json.loads(compose("spark").stdout)["services"]
+    assert services.keys() == {"master", "worker", "beam-tok"}
+    assert {service["image"] for service in services.values()} == {"beam-tok-spark:1"}
+    for service in services.values():
+        assert [(volume["source"], volume["target"]) for volume in service["volumes"]] == [("/srv/corpora",) * 2]
+    assert f"ARG SPARK_VERSION={TESTED_RELEASE}" in (ROOT / services["master"]["build"]["dockerfile"]).read_text()
+
+
+@pytest.mark.parametrize("runner", ["flink", "spark"])
+def test_compose_publishes_ports_on_loopback_only(compose, runner):
+    services = json.loads(compose(runner).stdout)["services"]
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
 
 
-def test_compose_asks_for_the_shared_folder(compose):
-    done = subprocess.run(compose, env={"BEAM_TOK_USER": "1000"}, capture_output=True, text=True)
+@pytest.mark.parametrize("runner", ["flink", "spark"])
+def test_compose_asks_for_the_shared_folder(compose, runner):
+    done = compose(runner, {"BEAM_TOK_USER": "1000"})
     assert done.returncode != 0
     assert "Set BEAM_TOK_DATA" in done.stderr
 
