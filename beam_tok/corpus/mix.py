@@ -4,7 +4,8 @@ Each part (a source, or a value of `mix.by` within it) gives whole epochs, and t
 share. An epoch includes the copies that `repeat` asks for.
 """
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -150,7 +151,7 @@ class Mix(SurveyStep):
             Reduce("FindBins", divide, add_counts),
             *(finer if self.by else ()),
             EachSketch("LookIntoBins", look_into),
-            Reduce("FindCutoffs", settle, _add_pairs),
+            Reduce("FindCutoffs", settle),  # combining would sort the earlier pairs again for each block
         ]
 
     def apply(self, block: Block, corpus: Corpus) -> Outcome:
@@ -175,7 +176,12 @@ def _add_histograms(by_part: Iterable[ByPart]) -> ByPart:
 
 
 def _add_pairs(by_part: Iterable[ByPart]) -> ByPart:
-    return survey.merged(by_part, survey.add_pairs)
+    """Join each part's pairs, and leave out the parts that have none."""
+    arrays = defaultdict(list)
+    for part, pairs in itertools.chain.from_iterable(each.items() for each in by_part):
+        if len(pairs):
+            arrays[part].append(pairs)
+    return {part: survey.add_pairs(*own) for part, own in arrays.items()}
 
 
 def _updated(shares: Mapping[str, Share], field: str, values: ByPart) -> _Shares:

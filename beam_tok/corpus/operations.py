@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from beam_tok.corpus.exchange import Exchange, Part, spread
+from beam_tok.corpus.exchange import MOST_DIRECT_SENDERS, Exchange, Part, spread
 
 Function = Callable[[Any], Iterable[Any]]
 
@@ -41,6 +41,7 @@ class Shuffle:
     receivers: int | Callable[[], int]  # a function, if an earlier pass decides the number
     function: Callable[[int, Iterable[pa.Table]], Iterable[Any] | None]
     by_number: bool = False  # whether the column holds the receivers' own numbers, from 0 on
+    is_light: bool = False  # whether a block sends only one small row, which then needs neither a relay nor a file
 
 
 @dataclass(frozen=True)
@@ -154,16 +155,24 @@ class _LoweredShuffle:
     exchange_for: Callable[[int], Exchange]
 
     @property
+    def _is_direct(self) -> bool:
+        """Whether it needs no relays, however many senders there are."""
+        receivers = self.shuffle.receivers
+        return self.shuffle.is_light or (isinstance(receivers, int) and receivers <= MOST_DIRECT_SENDERS)
+
+    @property
     def _exchange(self) -> Exchange:
         receivers = self.shuffle.receivers
-        return self.exchange_for(receivers if isinstance(receivers, int) else receivers())
+        exchange = self.exchange_for(receivers if isinstance(receivers, int) else receivers())
+        scratch = None if self.shuffle.is_light else exchange.scratch
+        return Exchange(1, exchange.receivers, scratch) if self._is_direct else exchange
 
     def after(self, sender: Map) -> list[Lowered]:
         """Sending is joined to the map before it, since Beam would otherwise pickle tables to sample their size."""
         name = self.shuffle.name
         send = Map(sender.name, lambda each: self._send(sender.function(each)), lambda: self._send(sender.flush()))
         relay: list[Lowered] = [Group(f"{name}ByRelay"), Map(f"{name}Relay", lambda g: self._exchange.relay(*g))]
-        has_relays = self.exchange_for(1).has_relays
+        has_relays = self.exchange_for(1).has_relays and not self._is_direct
         return [send, *(relay if has_relays else []), Group(f"{name}ByReceiver"), Map(name, self._receive)]
 
     def _send(self, elements: Iterable[Any]) -> Iterator[Part]:
@@ -185,13 +194,22 @@ class _LoweredShuffle:
         return self.shuffle.function(receiver, exchange.receive(parts)) or ()
 
 
-def run_in_memory(operations: Sequence[Operation], elements: Iterable[Any], senders: int = 1) -> list[Any]:
-    """Run operations in this process, without Beam, and return what the last one yields. It is for small samples."""
-    current = [*elements, None]
+def run_in_memory(
+    operations: Sequence[Operation],
+    elements: Iterable[Any],
+    senders: int = 1,
+    each: Callable[[Function, list[Any]], Iterable[Iterable[Any]]] = map,
+) -> list[Any]:
+    """Run operations in this process, without Beam, and return what the last one yields.
+
+    It holds all elements, so they must be few or small. The map after a `Spread` is applied with `each`.
+    """
+    current, is_spread = [*elements, None], False
     for operation in lower(operations, lambda receivers: Exchange(senders, receivers, None)):
         match operation:
             case Map():
-                current = [*(made for each in current for made in operation.function(each)), *operation.flush()]
+                made = each(operation.function, current) if is_spread else map(operation.function, current)
+                current = [*itertools.chain.from_iterable(made), *operation.flush()]
             case Gather():
                 current = [current]
             case Group():
@@ -199,4 +217,5 @@ def run_in_memory(operations: Sequence[Operation], elements: Iterable[Any], send
                 for key, part in reversed(current):  # so that nothing comes to rely on the order
                     groups[key].append(part)
                 current = list(groups.items())
+        is_spread = isinstance(operation, Spread)
     return [element for element in current if element is not None]

@@ -86,7 +86,7 @@ class Split(SurveyStep):
             EachSketch("CountTokens", count),
             Reduce("FindBin", narrow, add_counts),
             EachSketch("LookIntoBin", in_bin),
-            Reduce("FindCutoff", settle, lambda parts: survey.add_pairs(*parts)),
+            Reduce("FindCutoff", settle),  # combining would sort the earlier pairs again for each block
         ]
 
     def apply(self, block: Block, corpus: Corpus) -> Outcome:

@@ -6,9 +6,12 @@ them.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+
+import xxhash
 
 from beam_tok.block import DROPPED, BlockKey, Counts
+from beam_tok.errors import RunError
 from beam_tok.output.folder import Folder, digest_of
 from beam_tok.output.manifest import Shard, SourceTotals, StepReport, Stored, StoredFile
 from beam_tok.storage.store import from_checked_json
@@ -48,12 +51,34 @@ def read_receipt(folder: Folder, path: str) -> Receipt | None:
     return from_checked_json(Receipt, folder.read_if_present(path))
 
 
-def sum_counts(receipts: Iterable[Receipt]) -> Counts:
-    total: Counts = Counter()
-    for receipt in receipts:
-        for source, name, number in receipt.counts:
-            total[source, name] += number
+class Summed(NamedTuple):
+    """Receipts without their counts, and the sum of those. With many languages, the counts are most of a receipt."""
+
+    receipts: list[Receipt]
+    counts: Counts
+
+
+def summed(receipts: Iterable[Receipt | Summed]) -> Summed:
+    """Add up receipts and sums of them. A block that comes twice counts once, unless it was summed before."""
+    total, seen = Summed([], Counter()), dict[tuple[BlockKey, str], int]()
+    for each in receipts:
+        if isinstance(each, Summed):
+            total.receipts.extend(each.receipts)
+            total.counts.update(each.counts)
+            continue
+        key, checksum = (each.key, each.made_from), xxhash.xxh3_64_intdigest(each.model_dump_json().encode())
+        if key not in seen:
+            seen[key] = checksum
+            total.receipts.append(each.model_copy(update={"counts": []}))
+            for source, name, number in each.counts:
+                total.counts[source, name] += number
+        elif seen[key] != checksum:
+            raise written_twice(each.key)
     return total
+
+
+def written_twice(key: BlockKey) -> RunError:
+    return RunError(f"Block {key.name} was written twice, differently. Give each block to one step.")
 
 
 def sum_if_counted(numbers: Iterable[int | None]) -> int | None:

@@ -1,10 +1,13 @@
 """The end of a run: checking that nothing is missing, cleaning up, and writing the card and the manifest."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import orjson
+import pyarrow as pa
+import xxhash
 
 import beam_tok
 from beam_tok.block import NO_LOSS, NO_TOKENS, SPLITS, TAIL, TOO_MANY_TOKENS, BlockKey, Counts
@@ -24,7 +27,7 @@ from beam_tok.output.manifest import (
 )
 from beam_tok.output.ownership import RunRecord, is_our_manifest
 from beam_tok.output.reader import Output, read_tokenizer
-from beam_tok.output.receipts import Receipt, step_reports, sum_counts, sum_if_counted, totals_of
+from beam_tok.output.receipts import Receipt, Summed, step_reports, sum_if_counted, summed, totals_of, written_twice
 from beam_tok.pipeline.own_steps import MASKED_BY_USER
 from beam_tok.pipeline.plan.changes import replaced_between_readings
 from beam_tok.pipeline.plan.crawl_urls import kept_fields
@@ -43,11 +46,23 @@ _ADVICE = {
 }
 
 
-def finish(worker: Worker, receipts: Iterable[Receipt]) -> Iterator[Manifest]:
+def receipt_row(receipt: Receipt) -> Iterator[pa.Table]:
+    """Yield a receipt as a table for a shuffle, with a number in the column `block` that its copies share."""
+    number = pa.array([xxhash.xxh3_64_intdigest(receipt.key.name.encode())], pa.uint64())
+    yield pa.table({"block": number, "receipt": [zlib.compress(receipt.model_dump_json().encode(), 1)]})
+
+
+def sum_receipts(_: int, tables: Iterable[pa.Table]) -> Iterator[Summed]:
+    packed = (receipt for table in tables for receipt in table["receipt"].to_pylist())
+    yield summed(Receipt.model_validate_json(zlib.decompress(receipt)) for receipt in packed)
+
+
+def finish(worker: Worker, receipts: Iterable[Receipt | Summed]) -> Iterator[Manifest]:
     """Make the manifest from the receipts of all blocks, and write it last, since it marks the output as finished."""
-    folder, ordered = worker.folder, _in_order(worker, receipts)
+    folder, total = worker.folder, summed(receipts)
+    ordered = _in_order(worker, total.receipts)
     record = RunRecord.read(folder)
-    manifest = _manifest(worker, ordered, record)
+    manifest = _manifest(worker, ordered, total.counts, record)
     _check_totals(manifest)
     _check_input(worker)
     folder.guard()
@@ -77,8 +92,8 @@ def _in_order(worker: Worker, receipts: Iterable[Receipt]) -> list[Receipt]:
     """Return each block's receipt once, in the order of the corpus. Raise an error if a block has none."""
     by_key: dict[tuple[BlockKey, bool], Receipt] = {}
     for receipt in receipts:
-        if by_key.setdefault((receipt.key, receipt.made_from == REGROUPED), receipt) != receipt:
-            raise RunError(f"Block {receipt.key.name} was written twice, differently. Give each block to one step.")
+        if by_key.setdefault((receipt.key, receipt.made_from == REGROUPED), receipt) is not receipt:
+            raise written_twice(receipt.key)
 
     def needed(key: BlockKey, is_bucket: bool) -> Receipt:
         if (key, is_bucket) not in by_key:
@@ -143,8 +158,7 @@ def _source_report(worker: Worker, counts: Counts, name: str) -> SourceReport:
     return report
 
 
-def _manifest(worker: Worker, receipts: list[Receipt], record: RunRecord) -> Manifest:
-    counts = sum_counts(receipts)
+def _manifest(worker: Worker, receipts: list[Receipt], counts: Counts, record: RunRecord) -> Manifest:
     shards = sorted((shard for receipt in receipts for shard in receipt.shards), key=lambda shard: shard.split)
     by_split = {split: [shard for shard in shards if shard.split == split] for split in SPLITS}
     everything = _split_totals(shards)

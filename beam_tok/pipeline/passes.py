@@ -24,6 +24,7 @@ from beam_tok.pipeline.worker import Worker
 from beam_tok.pipeline.writing import WriteBehind
 
 LAST_PASS = 9999  # its number for the progress line
+RECEIPTS_FOR_A_TASK = 1000
 
 
 class Pass(NamedTuple):
@@ -119,7 +120,13 @@ def regroup(worker: Worker) -> list[Operation]:
 
 def write_shards(worker: Worker) -> list[Operation]:
     write = WriteBehind(worker)
-    return [Map("WriteAndCount", write.take, write.flush), Reduce("WriteManifest", partial(finishing.finish, worker))]
+    operations: list[Operation] = [Map("WriteAndCount", write.take, write.flush)]
+    if (tasks := -(-worker.plan.blocks // RECEIPTS_FOR_A_TASK)) > 1:  # one task would hold every block's counts
+        operations += [
+            Map("SendReceipt", finishing.receipt_row),
+            Shuffle("SumReceipts", "block", tasks, finishing.sum_receipts, is_light=True),
+        ]
+    return [*operations, Reduce("WriteManifest", partial(finishing.finish, worker))]
 
 
 def each_block(name: str, worker: Worker, function: Callable[[Worker, Block], Iterable[Any]]) -> Map:
