@@ -21,7 +21,6 @@ from beam_tok.curation.step import Outcome, Step
 from beam_tok.errors import RunError
 from beam_tok.output.manifest import Fit, Manifest, TokenizerInfo
 from beam_tok.output.reader import Output
-from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Store
 
 M = TypeVar("M", bound=BaseModel)
@@ -233,11 +232,9 @@ class Corpus:
         self.results.write(_COMPLETE, facts={"entries": len(names), "saved": len(saved), "digest": digest})
 
     def is_complete(self) -> bool:
-        """Tell whether the step has decided, and all that it stored is still sound."""
-        if (mark := self.results.read(_COMPLETE)) is None:
-            return False
-        sound = at_once(lambda name: self.results.read(name) is not None, self.results.names())
-        return bool(sum(sound) == mark.facts["entries"] + 1)
+        """Tell whether the step has decided, and nothing that it stored is known to be damaged."""
+        mark = self.results.read(_COMPLETE)
+        return mark is not None and self.results.count_sound() == mark.facts["entries"] + 1
 
     @functools.cached_property
     def _mark(self) -> Any:

@@ -102,6 +102,7 @@ def recorded_paths(folder: Folder) -> set[str]:
 
 # Runs
 
+MOST_RECEIPTS_READ = 2000  # by a launcher that resumes
 _BLOCK_FILE = re.compile(rf"{BAD_RECORDS}/[^/]+\.jsonl|(?!{BAD_RECORDS}/)[^/]+/[^/]+\.parquet")
 
 
@@ -157,10 +158,11 @@ class RunRecord(Record):
     def is_ours(self, path: str, content: bytes) -> bool:
         return self.status_of(path, content) is Status.OURS
 
-    def data_files_among(self, paths: Iterable[str], manifest: Manifest | None) -> set[str]:
+    def data_files_among(self, paths: Iterable[str], manifest: Manifest | None, *, removes: bool = True) -> set[str]:
         """Return those of the files in the data folders that we wrote.
 
         List `paths` before the call. The receipts are listed after that, so they cover all that a live run has written.
+        If the caller `removes` no file and there are very many, any file whose block has a receipt counts as ours.
         """
         paths = set(paths)
         known = paths & {*self.data, *listed_in(manifest)}
@@ -173,6 +175,8 @@ class RunRecord(Record):
             return is_of_damaged or any(receipt and path in receipt.paths for receipt in found)
 
         others = [path for path in paths - known if block_name(path) in receipts]
+        if not removes and len(others) > MOST_RECEIPTS_READ:
+            return known.union(others)
         return known.union(itertools.compress(others, self.folder.each(has_receipt, others)))
 
     def paths(self) -> set[str]:

@@ -88,7 +88,7 @@ class Chain:
             stores = (
                 workspace.sketches(plan, name),
                 workspace.scratch.below(name),
-                workspace.decisions(plan).below(name),
+                self._lasting(workspace.decisions(plan).below(name)),
             )
             self._corpora[name] = Corpus(plan, plan.blocks, *stores, self.corpus, self._tokenizing)
         return self._corpora[name]
@@ -98,8 +98,12 @@ class Chain:
         plan, workspace = self._plan, self._workspace
         shared = cache_folder(plan, workspace.folder.storage)
         cache = Store(shared).below(outcomes_folder(plan, name)) if shared else None
-        stores = workspace.outcomes.below(name), workspace.decisions(plan).below(name)
+        stores = self._lasting(workspace.outcomes.below(name)), workspace.decisions(plan).below(name)
         return Outcomes(plan.device_steps[name].title, *stores, cache)
+
+    def _lasting(self, store: Store) -> Store:
+        """Have a run's worker mark the damage that it finds, so that the next launch repairs it. Tools only read."""
+        return replace(store, empties_lost=self._tokenizing is not None)
 
     def needs_pass(self, name: str) -> bool:
         """Tell whether the step with this name in the list has a pass of its own that no launch has finished."""

@@ -9,7 +9,6 @@ from beam_tok.block import BlockKey
 from beam_tok.curation.columns import digest_of_texts
 from beam_tok.curation.step import Outcome
 from beam_tok.errors import RunError
-from beam_tok.storage.remote import at_once
 from beam_tok.storage.store import Entry, Store
 
 _COMPLETE = "complete"
@@ -67,15 +66,12 @@ class Outcomes:
         _write(self.own, request.key.name, request, outcome)
 
     def mark_complete(self) -> None:
-        self.marks.write(_COMPLETE, facts=self._count())
+        self.marks.write(_COMPLETE, facts=self.own.count_sound())
 
     def is_complete(self) -> bool:
-        """Tell whether the step's pass has ended, and all that it stored is still sound."""
+        """Tell whether the step's pass has ended, and nothing that it stored is known to be damaged."""
         mark = self.marks.read(_COMPLETE)
-        return mark is not None and mark.facts == self._count()
-
-    def _count(self) -> int:
-        return sum(at_once(lambda name: self.own.read(name) is not None, self.own.names()))
+        return mark is not None and mark.facts == self.own.count_sound()
 
 
 def _write(store: Store, name: str, request: Request, outcome: Outcome) -> None:

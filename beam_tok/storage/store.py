@@ -17,11 +17,14 @@ from pydantic import BaseModel
 
 from beam_tok.arrays import from_ipc, ipc_buffer
 from beam_tok.errors import RunError
+from beam_tok.storage.remote import at_once
 
 M = TypeVar("M", bound=BaseModel)
 
 _CHECKSUM_KEY = "checksum"
 _CHECKSUM_SIZE = 16
+CHECKED_BYTES = 256 << 20
+_REQUEST_BYTES = 64 << 10  # what a request costs, in bytes that could be read in that time
 
 
 class Files(Protocol):
@@ -56,6 +59,7 @@ class Store:
 
     files: Files
     prefix: str = ""
+    empties_lost: bool = False  # whether `require` empties a damaged entry, so that `count_sound` finds it
 
     def below(self, name: str) -> Self:
         """Return the part of the store whose names start with `name/`."""
@@ -63,6 +67,19 @@ class Store:
 
     def names(self) -> list[str]:
         return [path.removeprefix(self.prefix) for path in self.files.sizes(self.prefix.rstrip("/"))]
+
+    def count_sound(self) -> int:
+        """Count the entries that are not known to be damaged, at a cost that doesn't grow with the corpus.
+
+        Only the smallest are read, up to `CHECKED_BYTES`. The others are checked by the workers that need them.
+        """
+        sizes = self.files.sizes(self.prefix.rstrip("/"))
+        paths = sorted(sizes, key=sizes.__getitem__)
+        costs = accumulate(sizes[path] + _REQUEST_BYTES for path in paths)
+        names = [
+            path.removeprefix(self.prefix) for path, cost in zip(paths, costs, strict=True) if cost <= CHECKED_BYTES
+        ]
+        return len(paths) - sum(at_once(lambda name: self.read(name) is None, names))
 
     def write(self, name: str, pieces: Iterable[bytes | memoryview] = (), facts: Any = None) -> None:
         pieces = list(pieces)
@@ -94,6 +111,8 @@ class Store:
     def require(self, name: str) -> Entry:
         """Return an entry that an earlier part of the run wrote. If it is gone, the run has to stop."""
         if (entry := self.read(name)) is None:
+            if self.empties_lost:
+                self.files.write(self.prefix + name, b"")
             raise lost(self.files, self.prefix + name)
         return entry
 

@@ -56,7 +56,7 @@ def plan_cleanup(draft: Draft, action: LaunchAction, folder: Folder) -> Cleanup:
     cleanup = Cleanup(RunRecord.read(folder))
     is_first_run = not (cleanup.record.digests or folder.exists(OWNER))
     present = [path for path in folder.data_sizes() if not is_temporary(path)]
-    ours = cleanup.record.data_files_among(present, manifest_if_sound(folder))
+    ours = cleanup.record.data_files_among(present, manifest_if_sound(folder), removes=action.kind == "start")
     for path in sorted(set(present) - ours):
         # Readers take every Parquet file in these folders for a shard, so a new output must hold no others.
         is_clash = (is_first_run and path.endswith(".parquet")) or (action.kind == "start" and _may_write(draft, path))

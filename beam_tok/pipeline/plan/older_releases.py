@@ -1,5 +1,6 @@
 """Outputs of older releases. They are never written to: the same command leaves a finished one as it is."""
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ from beam_tok.pipeline.plan.workspace import DamagedPlanError, Workspace, as_fir
 from beam_tok.sources.hub.resolve import one_commit_each
 from beam_tok.sources.listing import list_files
 from beam_tok.storage import Storage, absolute, protocol_of
+from beam_tok.storage.store import CHECKED_BYTES
 from beam_tok.tokens.added_tokens import with_tokens
 from beam_tok.tokens.files import fetch_tokenizer
 
@@ -154,8 +156,11 @@ def _changed_dependencies(
 
 
 def _damage(folder: Folder, manifest: Manifest) -> Iterator[str]:
-    """Yield a phrase for each file of the output that is missing or doesn't match its digest."""
-    digests = {stored.path: stored.digest for stored in (*manifest.shards, *manifest.files)}
+    """Yield a phrase for each damaged or missing file. Of a large output, only the first files' digests are checked."""
+    files, sizes = [*manifest.shards, *manifest.files], folder.data_sizes()
+    yield from (f"its {each.path} is damaged or missing" for each in files if sizes.get(each.path) != each.bytes)
+    ends = itertools.accumulate(stored.bytes for stored in files)
+    digests = {stored.path: stored.digest for stored, end in zip(files, ends, strict=True) if end <= CHECKED_BYTES}
     if info := manifest.tokenizer:
         digests[f"{TOKENIZER}/{info.file}"] = info.sha256
     found = folder.each(lambda path: digest_of(folder.read_if_present(path) or b""), digests)
