@@ -3,7 +3,7 @@
 Each document has keys: the hash of its content and, for near dedup, one for each band of its MinHash values. The
 earliest document with a key is that key's leader. A document is linked to each of its leaders that has the same
 content, or whose signature is close to its own. It is dropped if one of those is kept, or if it is close to a dropped
-one's heir (see `verdicts`). Only order and minima decide, so neither blocks nor workers change the result, and later
+one's heir (see `settling`). Only order and minima decide, so neither blocks nor workers change the result, and later
 documents never change an earlier one's verdict.
 
 A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
@@ -18,20 +18,18 @@ import pyarrow as pa
 from beam_tok.arrays import Ints, grouped
 from beam_tok.corpus.dedup.links import BATCH_BYTES, LEADER, keys_of, links_of
 from beam_tok.corpus.dedup.minhash import Bands
+from beam_tok.corpus.dedup.settling import Settling
 from beam_tok.corpus.dedup.sorting import column, first_of_each, starts_of_runs
-from beam_tok.corpus.dedup.verdicts import Settler
 from beam_tok.corpus.exchange import in_batches
-from beam_tok.corpus.operations import Reduce, Shuffle
+from beam_tok.corpus.operations import Shuffle
 from beam_tok.corpus.ranges import with_block
 from beam_tok.corpus.step import Corpus, Operations, joined
-from beam_tok.storage.remote import at_once
 
 # Every block reports one key of this kind, so that Link also visits a block whose copies are all within it.
 _VISIT = 255
 KEY_BYTES = 29
 KEYS_AT_ONCE = 400_000
 _BANDS_FOR_A_RECEIVER = 3  # it gets as many keys as a block has in so many bands
-_FILES_AT_ONCE = 5  # so that the serial step waits for none
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Rounds:
             Shuffle("FindLeaders", "key", by_key, _find_leaders),
             *([describe] if bands or self.corpus.config.save_dropped else []),
             Shuffle("Link", "block", blocks, self._link),
-            *([Reduce("Settle", self._settle)] if bands else []),
+            *(Settling(self.corpus, bands).operations() if bands else []),
         ]
 
     def _describe_leaders(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -63,29 +61,14 @@ class Rounds:
                     leaders = leaders.append_column(name, sketch[name].take(pa.array(at, mask=is_visit)))
                 yield leaders
 
-    def _link(self, _: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table | int]:
-        """Link each document to its close leaders. For exact dedup that is the verdict, since a first copy stays.
-
-        For near dedup, store the links and yield the numbers of the blocks that have some.
-        """
-        if not len(leaders := joined(tables)):
-            return
-        for block, rows in grouped(column(leaders, "block")):
+    def _link(self, receiver: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Link each document to its close leaders. For exact dedup that is the verdict, since a first copy stays."""
+        leaders, links = joined(tables), []
+        for block, rows in grouped(column(leaders, "block")) if len(leaders) else ():
             own = leaders.take(rows[column(leaders, "kinds")[rows] != 0])
-            links = links_of(block, self.sketch(block), own, self.bands)
-            if self.bands and len(links):
-                self.corpus.scratch.write_table(str(block), links)
-                yield block
-            elif len(links):
-                yield with_block(block, links)
-
-    def _settle(self, blocks: Iterable[int]) -> Iterator[pa.Table]:
-        """Go through the links in order. This one serial step holds the heirs and a bit for each document."""
-        assert self.bands is not None
-        settler, linked = Settler(self.bands), sorted(blocks)
-        stored = at_once(lambda block: self.corpus.scratch.require(str(block)).table, linked, room=_FILES_AT_ONCE)
-        for block, links in zip(linked, stored, strict=True):
-            yield with_block(block, settler.settle(block, links))
+            if len(found := links_of(block, self.sketch(block), own, self.bands)):
+                links.append(with_block(block, found))
+        yield from Settling(self.corpus, self.bands).hold(receiver, joined(links)) if self.bands else links
 
 
 def report_keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
