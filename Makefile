@@ -3,7 +3,7 @@ BIN := .venv/bin
 # uv takes seconds. pip searches for many minutes among the versions of the test dependencies.
 INSTALL := $(BIN)/python -m uv --quiet --system-certs pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: sample test test-slow test-flink test-slurm bench
+.PHONY: sample test test-slow test-flink test-spark test-slurm bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -34,10 +34,15 @@ test: .venv/dev-installed
 	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokens/test_engines.py tests/tokens/test_fast.py
 
 test-slow: .venv/dev-installed
-	$(BIN)/pytest -q tests/slow --ignore-glob '*/test_flink*' --ignore tests/slow/test_slurm.py
+	$(BIN)/pytest -q tests/slow --ignore-glob '*/test_flink*' --ignore tests/slow/test_spark.py --ignore tests/slow/test_slurm.py
 
 test-flink: .venv/dev-installed
 	$(BIN)/pytest -q tests/slow/test_flink*.py
+
+# Beam's Java servers listen on every interface, so the tests get a network of their own that has only loopback.
+test-spark: .venv/dev-installed
+	$(BIN)/python -m tests.services.spark
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -q tests/slow/test_spark.py'
 
 test-slurm: .venv/dev-installed
 	$(BIN)/python -m tests.support

@@ -13,6 +13,7 @@ import pytest
 
 import beam_tok
 from tests.services.slurm import LARGEST_ARRAY, NODES, cancel_all, slurm_cluster, wait_until
+from tests.slow.every_step import assert_every_step_had_work, job_with_every_step
 from tests.support import Output, cli, make_texts, tokenizer_folder, write_jsonl
 
 SECRET = "hunter2-hunter2"
@@ -100,49 +101,13 @@ def assert_no_secret_is_stored():
 
 
 def test_every_kind_of_corpus_step_gives_the_bytes_of_a_local_run(cluster):
-    texts = make_texts(150, seed=9, words=(100, 120))
-    books = [
-        *(f"Menu\n{text}" for text in texts),
-        *make_texts(60, seed=0, words=(60, 80))[:10],  # exact copies
-        *(f"{other}\n{text}" for text, other in zip(texts[:10], make_texts(10, seed=8, words=(90, 99)), strict=True)),
-        *(text.replace(" ", " so ", 12) for text in texts[10:13]),
-        *(" ".join(["Twin", *text.split()[:12], str(n)]) for text in texts[20:30] for n in range(2)),
-    ]
-    write_jsonl("books.jsonl", [{"text": text, "stars": n % 7} for n, text in enumerate(books)])
-    write_job(
-        sources=[
-            {"name": "web", "path": "web", "weight": 1, "max_epochs": 3},
-            {
-                "name": "books",
-                "path": "books.jsonl",
-                "weight": 2,
-                "max_epochs": 3,
-                "curate": [
-                    {"repeated_lines": {"max_documents": 6}},
-                    {"dedup": {"method": "near"}},
-                    "repeated_passages",
-                    {"percentile": {"column": "stars", "keep_top": "90%"}},
-                    {"repeat": {"column": "stars", "times": {"1": 1, "6": 2}}},
-                ],
-            },
-        ],
-        tokenizer={"train": {"vocab_size": 400, "model_type": "bpe"}},
-        dedup="exact",
-        validation={"tokens": 2000},
-        mix={"tokens": 60_000},
-        shuffle=True,
-        save_dropped=True,
-    )
+    write_job(**job_with_every_step("web", "books.jsonl"))
     result = on_slurm()
     assert result.status == 0, result.err
     assert {node for node, _ in seen()} == set(NODES)
     assert_no_secret_is_stored()
     assert_equals_a_local_run()
-    out = Output(Path("out"))
-    steps = out.manifest["sources"]["books"]["steps"]
-    idle = {step["name"] for step in steps if not (step["dropped"] or step["documents_changed"])}
-    assert not idle & {"repeated_lines", "dedup", "repeated_passages", "percentile", "dedup 2"}, steps
-    assert out.totals["documents_repeated"] and out.shards("validation")
+    assert_every_step_had_work(Output(Path("out")))
     assert [path.name for path in Path("out/.beam_tok/slurm").glob("*/work")] == []
     assert not list(Path("out/.beam_tok").glob("*/scratch"))
 
