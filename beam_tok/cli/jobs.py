@@ -150,7 +150,7 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
 def _load_and_fork(
     config: "Config", beam_args: Sequence[str], workers: int | None
 ) -> AbstractContextManager["Processes | None"]:
-    """Load the tokenizer beside the slow imports, and fork a pool if the run may need one.
+    """Load the tokenizer beside the slow imports, and fork a pool if the run may need one, with the kernels loaded.
 
     Planning starts threads, after which a fork is unsafe. So the pool gets as many processes as the run could use, and
     is closed again if the plan shows that threads will do.
@@ -169,7 +169,9 @@ def _load_and_fork(
         import_arrow_quickly()
         with importing_quickly():
             import beam_tok.runners.stages  # noqa: F401 (the workers inherit it)
+            from beam_tok.pipeline.warm import load_kernels
             from beam_tok.runners.pool import forked_pool
+        load_kernels(config)
     return forked_pool(min(workers or usable_cores(), usable_memory() // worker_memory(0)))
 
 

@@ -1,5 +1,6 @@
 """Compiling the steps' kernels into numba's cache ahead of time, so that the workers don't each have to."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import cast
 import pyarrow as pa
 
 from beam_tok import languages
-from beam_tok.config import SourceConfig
+from beam_tok.config import Config, SourceConfig
 from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.fasttext_model import SMALLEST_MODEL
 from beam_tok.curation.step import Launch, Step, field_column
+from beam_tok.errors import BeamTokError
+from beam_tok.pipeline.steps import list_steps
 
 # A kernel is compiled when it is first called, so these texts have something for each to find.
 _TEXT = (
@@ -53,3 +56,17 @@ def warm(steps: Iterable[Step]) -> None:
                 step.compile_kernels()
             else:
                 _try_out(kind.model_validate(kind.trial_settings), Path(folder))
+
+
+def load_kernels(config: Config) -> None:
+    """Load the compiled kernels of a config's steps, so that processes which are forked next don't each have to.
+
+    This comes before the plan, which is left to report what is wrong. So it compiles nothing, which may take a minute.
+    """
+    with contextlib.suppress(BeamTokError):
+        steps = [each.step for each in list_steps(config)]
+        if any("numba" in step.libraries for step in steps):
+            from beam_tok.curation.kernels.compiled import only_from_cache
+
+            with only_from_cache():
+                warm(steps)

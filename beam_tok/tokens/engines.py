@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ import orjson
 from beam_tok.arrays import Ints
 from beam_tok.config import TokenizerConfig
 from beam_tok.errors import ConfigError
-from beam_tok.tokens.files import JSON_FILE, TokenizerFiles, parse_spec
+from beam_tok.tokens.files import HUB_NAME, JSON_FILE, TokenizerFiles, parse_spec
 
 PIECE = 1_000_000  # characters
 OVERLAP = 4_000
@@ -363,21 +364,32 @@ def _cause(files: TokenizerFiles, reason: str) -> str:
     return f"{library} refuses it ({reason}). If the file is sound, tokenizers 0.23 may read it: {_OLD_TOKENIZERS}"
 
 
+def _local_json(given: str) -> Path | None:
+    """Return where a tokenizer's JSON file would be on this machine. It sends no request."""
+    path = Path(given)
+    if os.path.exists(given) or not (on_hub := HUB_NAME.fullmatch(given)):
+        return path if path.suffix == ".json" else path / JSON_FILE
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(found := try_to_load_from_cache(on_hub["name"], JSON_FILE, revision=on_hub["revision"]), str):
+            return Path(found)
+    return None
+
+
 @contextlib.contextmanager
 def loading_meanwhile(config: TokenizerConfig) -> Iterator[None]:
-    """Load a local tokenizer.json in a background thread, to fill the cache of `load_reference`.
+    """Load a tokenizer.json in a background thread, to fill the cache of `load_reference`.
 
-    Errors are ignored here, and reported when the plan is made.
+    It must be on this machine, if only in the Hub's cache. Errors are ignored here, and reported when the plan is made.
     """
 
-    def load() -> None:
-        if config.path:
-            path = Path(config.path)
-            file = path if path.suffix == ".json" else path / JSON_FILE
+    def load(file: Path | None) -> None:
+        if file:
             with contextlib.suppress(BaseException):  # a Rust panic in the library is not an Exception
                 load_reference(JSON_FILE, file.read_bytes(), config.special_tokens)
 
-    loading = threading.Thread(target=load, daemon=True)
+    loading = threading.Thread(target=load, args=(config.path and _local_json(config.path),), daemon=True)
     loading.start()
     yield
     loading.join()

@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from beam_tok.errors import import_extra
@@ -20,13 +20,22 @@ numba = import_extra("numba", feature="curate", extra="curate")
 _events: Any = importlib.import_module("numba.core.event")
 
 
+class _NotCached(BaseException):  # numba would reword an Exception
+    pass
+
+
 class _Notice(_events.Listener):
     """Logs once that kernels are being compiled, to explain the wait. Cached kernels send no event."""
 
     is_given = False
+    may_compile = True
 
     def on_start(self, event: Any) -> None:
-        if not self.is_given and event.data["dispatcher"].py_func.__module__.startswith("beam_tok."):
+        if not event.data["dispatcher"].py_func.__module__.startswith("beam_tok."):
+            return
+        if not self.may_compile:
+            raise _NotCached
+        if not self.is_given:
             self.is_given = True
             logger.warning("Compiling the curate steps, which takes up to a minute. Later runs reuse the result.")
 
@@ -35,6 +44,17 @@ class _Notice(_events.Listener):
 
 
 _events.register("numba:compile", _Notice())
+
+
+@contextlib.contextmanager
+def only_from_cache() -> Iterator[None]:
+    """Leave the `with` block at the first kernel that would have to be compiled. No other thread may be running."""
+    _Notice.may_compile = False
+    try:
+        with contextlib.suppress(_NotCached):
+            yield
+    finally:
+        _Notice.may_compile = True
 
 
 def _private_cache_folder() -> str | None:
