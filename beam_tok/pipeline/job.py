@@ -20,6 +20,8 @@ from beam_tok.storage.permissions import own_name
 
 logger = logging.getLogger(__name__)
 
+HANDED_OVER = "handed_over"  # the folder of a cluster's scratch space in which blocks wait for a worker
+
 
 @dataclass(frozen=True)
 class Local:
@@ -76,9 +78,16 @@ class Job:
             return Folder(self.local.exchange, Storage(), self.workspace.folder.guard)
         return replace(self.spill_folder, url=self.spill_folder.url_of("exchange"))
 
+    @property
+    def has_one_pool(self) -> bool:
+        """Whether one pool on this machine does all the work."""
+        return self.local is not None and not self.local.exchange
+
     def clear_exchanges(self) -> None:
         if self.local:
             self.exchange_folder.remove_folder("")
+        else:
+            self.workspace.folder.remove_folder(self.workspace.path(f"scratch/{HANDED_OVER}"))
 
     @property
     def passes_path(self) -> str:

@@ -1,9 +1,10 @@
 """Reading the next block while the last one is processed, where that means waiting for a remote store."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from beam_tok.pipeline.handing_over import Read, Ticket, take_over
 from beam_tok.pipeline.reading import Task
 from beam_tok.pipeline.worker import Worker
 from beam_tok.storage import is_local
@@ -11,18 +12,22 @@ from beam_tok.storage.remote import in_background
 
 
 class ReadAhead:
-    """Yields what `read` gives of each task: blocks, or what stands for them, each with the attribute `last`.
+    """Yields what `read` gives of each task, and the block of each ticket.
 
     It holds one at most. Only a unit's last is held until the next task, so no worker sits on a unit that another
     could take. `flush` yields it when the runner's bundle ends, so retries are safe.
     """
 
-    def __init__(self, worker: Worker, read: Callable[[Worker, Task], Iterator[Any]]) -> None:
+    def __init__(self, worker: Worker, read: Read) -> None:
         self._worker, self._read = worker, read
         self._held: list[Any] = []
 
-    def take(self, task: Task) -> Iterator[Any]:
+    def take(self, task: Task | Ticket) -> Iterator[Any]:
         worker = self._worker
+        if isinstance(task, Ticket):
+            yield from self.flush()
+            yield take_over(worker, task)
+            return
         places = (worker.folder.url, worker.config.cache or "", *(span.file.path for span in task.unit.spans))
         if all(map(is_local, places)):
             yield from self.flush()

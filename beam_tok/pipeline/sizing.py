@@ -35,7 +35,7 @@ def check_workers(asked: int | None) -> None:
 
 
 def choose_workers(plan: Plan, asked: int | None = None) -> Workers:
-    """Give each core a worker, as far as there are units and memory.
+    """Give each core a worker, as far as there are blocks and memory.
 
     A number that the user asks for overrides both the cores and the memory, since the rule for memory is generous.
     """
@@ -47,13 +47,14 @@ def choose_workers(plan: Plan, asked: int | None = None) -> Workers:
 
     limit: Limit = "--workers" if asked else "cores"
     number, reason = cores, f"--workers is {asked}" if asked else f"this process may use {counted(cores, 'core')}"
-    if plan.units < number and not plan.regroups:  # a mix or a shuffle also has buckets to hand out
-        limit, number = "units", max(plan.units, 1)
-        reason = f"the input is read as {counted(plan.units, 'unit')}, and a worker takes a whole unit"
+    if plan.blocks < number and not plan.regroups:  # a mix or a shuffle also has buckets to hand out
+        limit, number = "units", max(plan.blocks, 1)
+        cut = f"{counted(plan.units, 'unit')} with about {counted(plan.blocks, 'block')}"
+        reason = f"the input is read as {cut}, and a worker takes a whole block"
     if fitting < number and not asked:
         limit, number, reason = "memory", fitting, f"{memory}. For more, lower block_size or set --workers"
     warnings = [f"{number:,} workers may run out of memory: {memory}. That is enough for {fitting:,}."]
-    threads = max(1, cores // max(min(number, plan.units), 1))
+    threads = max(1, cores // max(min(number, plan.blocks), 1))
     return Workers(number, limit, reason, threads, warnings if number > fitting else [])
 
 
@@ -73,5 +74,4 @@ def prefers_processes(plan: Plan, workers: int, *, forks: bool = False) -> bool:
     share, rate = (_GIL_SHARE_OF_PYTHON_WORK, _BYTES_A_SECOND / 3) if is_python_work else (_GIL_SHARE, _BYTES_A_SECOND)
     # A thread waits while another holds the GIL, and they start to queue well before it is held all the time.
     waiting = plan.size / rate * max(share * (workers - 1) / workers**2, min(1.5 * share, 1) - 1 / workers)
-    loads_numba = any("numba" in step.libraries for step in plan.all_steps)
-    return waiting > (_FORK_SECONDS if forks and not loads_numba else _SPAWN_SECONDS)
+    return waiting > (_FORK_SECONDS if forks else _SPAWN_SECONDS)

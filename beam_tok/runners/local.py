@@ -9,6 +9,7 @@ device, and works while the other pool reads.
 import contextlib
 import itertools
 import logging
+import pickle
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from apache_beam.runners.runner import PipelineResult
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_tok.cores import usable_cores
+from beam_tok.corpus.exchange import Part
 from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Spread
 from beam_tok.curation.device_step import device_environments
 from beam_tok.pipeline.job import Job, Local
@@ -38,6 +40,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _TASKS_FOR_A_WORKER = 2  # one at work and one in the queue, so that no worker waits for the launcher
+_BAGS_FOR_A_WORKER, _FEWEST_BAGS = 8, 64  # enough tasks for the workers to end a stage at about the same time
+_PARTS_IN_BAG = 256
 
 
 @dataclass
@@ -125,7 +129,7 @@ def run_share(
     """
     key, pipeline = uuid.uuid4().hex, beam.Pipeline("FnApiRunner", CachedViews([]))
     share = pipeline | "Start" >> beam.Impulse() | "ReadShare" >> beam.FlatMap(_read_share, key)
-    results = share | "Stage" >> beam.ParDo(_HandToPool(key, stage, None, False, StageRunner.complete))
+    results = share | "Stage" >> beam.ParDo(_HandToPool(key, stage, None, None, StageRunner.complete))
     _ = results | "Keep" >> beam.Map(_keep_result, key)
     _run(pipeline, key, _Run(pool, {}, share=elements, finished=finished))
 
@@ -144,7 +148,7 @@ def _keep_result(result: Any, run_key: str) -> None:
 
 def _begin(pool: Pool, workers: int, job: Job) -> None:
     if isinstance(pool, Threads):
-        pool.share(StageRunner(job, pool.closed))
+        pool.share(StageRunner(job, pool.closed, pool.helpers))
     elif isinstance(pool, Processes):
         pool.begin(workers, StageRunner.in_process, job)
 
@@ -217,34 +221,36 @@ class _Pass(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         operations, start = self._operations, 0
         prepare: Callable[[Any], Any] | None = None
-        on_device = False
+        spread: Spread | None = None
         for is_stage, run in itertools.groupby(operations, lambda operation: isinstance(operation, Map)):
             own = list(run)
             stop = start + len(own)
             if is_stage:
-                do = beam.ParDo(_HandToPool(self._run_key, Stage(self._number, start, stop), prepare, on_device))
-                is_grouped = stop < len(operations) and isinstance(operations[stop], Group)
+                task = StageRunner.process_groups if prepare is _listed_parts else StageRunner.process
+                kind = _SendParts if stop < len(operations) and isinstance(operations[stop], Group) else _HandToPool
+                do = beam.ParDo(kind(self._run_key, Stage(self._number, start, stop), prepare, spread, task))
                 name = "+".join(operation.name for operation in own)
-                elements = elements | name >> do.with_output_types(tuple[int, bytes] if is_grouped else Any)
+                elements = elements | name >> do.with_output_types(tuple[int, bytes] if kind is _SendParts else Any)
             elif isinstance(own[-1], Group):
-                elements, prepare = elements | own[-1].name >> beam.GroupByKey(), _listed_group
+                elements, prepare = elements | own[-1].name >> beam.GroupByKey(), _listed_parts
             elif isinstance(own[-1], Gather):
                 elements, prepare = elements | own[-1].name >> GatherAll(), list
             else:
                 prepare = None
-            start, on_device = stop, isinstance(own[-1], Spread) and own[-1].device is not None
+            start, spread = stop, own[-1] if isinstance(own[-1], Spread) else None
         return elements
 
 
-def _listed_group(group: tuple[int, Any]) -> tuple[int, list[bytes]]:
-    return group[0], list(group[1])
+def _listed_parts(group: tuple[int, Iterable[bytes]]) -> list[bytes]:
+    return list(group[1])
 
 
 class _HandToPool(beam.DoFn):
     """Has the pool take each element through a stage, and yields the results in the order in which they come.
 
     It reports errors to the run, and from then on does nothing.
-    `prepare` reads the iterable in a grouping's element, which may not be readable outside Beam's worker.
+    `prepare` reads the iterable in a grouping's element, which may not be readable outside Beam's worker. `spread` is
+    the operation before the stage, if that is one.
     """
 
     def __init__(
@@ -252,11 +258,11 @@ class _HandToPool(beam.DoFn):
         run_key: str,
         stage: Stage,
         prepare: Callable[[Any], Any] | None,
-        on_device: bool,
+        spread: Spread | None,
         task: Callable[[StageRunner, Stage, Any], Result] = StageRunner.process,
     ) -> None:
-        self._run_key, self._stage, self._prepare, self._on_device = run_key, stage, prepare, on_device
-        self._task = task
+        self._run_key, self._stage, self._prepare, self._task = run_key, stage, prepare, task
+        self._on_device, self._reads_units = bool(spread and spread.device), bool(spread and spread.reads_text)
 
     def start_bundle(self) -> None:
         self._run = _RUNS[self._run_key]
@@ -275,7 +281,11 @@ class _HandToPool(beam.DoFn):
         if self._run.outcome.done():
             return
         with self._run.reporting_error():
-            self._pending.update(self._pool.submit_to_each(StageRunner.flush, self._stage))
+            end = StageRunner.help_and_flush if self._reads_units else StageRunner.flush
+            self._pending.update(self._pool.submit_to_each(end, self._stage))
+            if self._reads_units:
+                yield from map(GlobalWindows.windowed_value, self._collect(until=self._pool.size))  # the helpers
+                self._pool.helpers.dismiss(self._pool.size)
             yield from map(GlobalWindows.windowed_value, self._collect(until=0))
             if self._on_device:  # the runner gives a stage one bundle, and the next pass may need the memory
                 self._pool.close()
@@ -292,7 +302,37 @@ class _HandToPool(beam.DoFn):
                 for name, arrays in result.observed.items():
                     for values in arrays:
                         add_to_distribution(name, values.tolist())
-                yield from result.elements
+                yield from self._passed_on(result.elements)
+
+    def _passed_on(self, elements: list[Any]) -> Iterable[Any]:
+        return elements
 
     def infer_output_type(self, input_type: Any) -> Any:
         return Any
+
+
+class _SendParts(_HandToPool):
+    """A stage before a grouping. It passes the parts on in bags, and the bags with one key become one task.
+
+    A large run has millions of parts and many thousands of receivers. If Beam handled each part, and the pool each
+    receiver, the launcher could not keep many workers busy.
+    """
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._bags: list[list[Part]] = [[] for _ in range(max(_BAGS_FOR_A_WORKER * self._run.pool.size, _FEWEST_BAGS))]
+
+    def _passed_on(self, elements: list[Part]) -> Iterator[tuple[int, bytes]]:
+        for part in elements:
+            key = part[0] % len(self._bags)
+            self._bags[key].append(part)
+            if len(self._bags[key]) == _PARTS_IN_BAG:
+                yield self._emptied(key)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield from super().finish_bundle()
+        yield from (GlobalWindows.windowed_value(self._emptied(key)) for key, bag in enumerate(self._bags) if bag)
+
+    def _emptied(self, key: int) -> tuple[int, bytes]:
+        bag, self._bags[key] = self._bags[key], []
+        return key, pickle.dumps(bag)

@@ -40,16 +40,48 @@ class Stopped(Exception):
     """The pool was closed, because a worker failed or the user interrupted the run."""
 
 
+class Helpers:
+    """Lets a busy worker pass elements to the workers that have run out of tasks.
+
+    At most one element waits for each of those, so that it can start on the next without waiting for the sender.
+    """
+
+    def __init__(self, room: Any, elements: Any) -> None:
+        self._room, self._elements = room, elements  # a semaphore and a queue, for threads or for processes
+
+    def offer(self, make_element: Callable[[], object]) -> bool:
+        """If a helper has room, make an element and pass it on. Return whether one had."""
+        if has_room := bool(self._room.acquire(False)):
+            self._elements.put(make_element())
+        return has_room
+
+    def join(self) -> Iterator[Any]:
+        """Become a helper, and yield the elements that this worker gets until it is dismissed."""
+        self._room.release()
+        while (element := self._elements.get()) is not None:
+            self._room.release()
+            yield element
+        self._room.acquire()
+
+    def dismiss(self, helpers: int) -> None:
+        """Let this many helpers go, once no element is left. No worker may offer one afterwards."""
+        for _ in range(helpers):
+            self._elements.put(None)
+
+
 class _Context:
-    """What a worker has beside its task: its state, and the semaphore at which it waits for the other workers."""
+    """What a worker has beside its task: its state, the semaphore at which it waits for the others, and the helpers."""
 
     def __init__(self, gate: Any) -> None:
         self.gate = gate
+        self.helpers: Helpers | None = None
         self.state: Any = None
 
 
 class Pool(ABC):
     """Workers that take tasks from one queue. Leaving a `with` block closes it."""
+
+    helpers: Helpers
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -128,6 +160,7 @@ class Threads(Pool):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._context = _Context(threading.Semaphore(0))
+        self.helpers = Helpers(threading.Semaphore(0), queue.SimpleQueue())
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], Any] | None] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=self._work, name="worker", daemon=True) for _ in range(size)]
         for thread in self._threads:
@@ -153,6 +186,7 @@ class Threads(Pool):
         """Stop the threads. A thread can't be killed, so a long task has to look at `closed` now and then."""
         self.closed.set()
         threads, self._threads = self._threads, []
+        self.helpers.dismiss(len(threads))
         for _ in threads:
             self._tasks.put(None)
             self._context.gate.release()
@@ -173,7 +207,9 @@ class Processes(Pool):
         _allow_open_files(_OPEN_FILES + _OPEN_FILES_FOR_A_PROCESS * size)
         self._maker = _Maker("fork" if forks else "spawn")
         self._gate = self._maker.Semaphore(0)
-        self._executor = ProcessPoolExecutor(size, cast(Any, self._maker), _set_up_process, (os.getpid(), self._gate))
+        self.helpers = Helpers(self._maker.Semaphore(0), self._maker.context.SimpleQueue())
+        shared = os.getpid(), self._gate, self.helpers
+        self._executor = ProcessPoolExecutor(size, cast(Any, self._maker), _set_up_process, shared)
         try:
             for _ in range(size):  # the executor starts a process only when it has a task for it
                 self._executor.submit(os.getpid)
@@ -264,18 +300,18 @@ class _Maker:
     """A multiprocessing context that keeps what it makes for the executor, which has no way to kill its processes."""
 
     def __init__(self, method: str) -> None:
-        self._context: Any = multiprocessing.get_context(method)
+        self.context: Any = multiprocessing.get_context(method)
         self.processes: list[BaseProcess] = []
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
+        return getattr(self.context, name)
 
     def SimpleQueue(self) -> Any:
-        self.results = self._context.SimpleQueue()
+        self.results = self.context.SimpleQueue()
         return self.results
 
     def Process(self, **arguments: Any) -> BaseProcess:
-        kind = _Spawned if self._context.get_start_method() == "spawn" else self._context.Process
+        kind = _Spawned if self.context.get_start_method() == "spawn" else self.context.Process
         process: BaseProcess = kind(**arguments)
         self.processes.append(process)
         return process
@@ -342,9 +378,14 @@ def _kill_descendants(pids: Collection[int | None]) -> None:
 _own_context = _Context(None)
 
 
-def _set_up_process(launcher: int, gate: Any) -> None:
+def own_helpers() -> Helpers | None:
+    """Return the helpers of the pool that this process belongs to."""
+    return _own_context.helpers
+
+
+def _set_up_process(launcher: int, gate: Any, helpers: Helpers) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher gets Ctrl-C too, and stops this process
-    _own_context.gate = gate
+    _own_context.gate, _own_context.helpers = gate, helpers
     threading.Thread(target=_exit_with_launcher, args=(launcher,), daemon=True).start()
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # there is a process for each core already
     import_arrow_quickly()

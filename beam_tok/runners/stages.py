@@ -6,7 +6,9 @@ the files of a shuffle.
 """
 
 import contextlib
+import functools
 import logging
+import pickle
 import threading
 import traceback
 from collections import Counter, defaultdict, deque
@@ -18,11 +20,12 @@ import numpy as np
 from beam_tok.arrays import Ints
 from beam_tok.corpus.operations import Gather, Lowered, Map, lower
 from beam_tok.errors import BeamTokError
+from beam_tok.pipeline.handing_over import hand_over
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import passes
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.failures import error_from
-from beam_tok.runners.pool import Stopped
+from beam_tok.runners.pool import Helpers, Stopped, own_helpers
 from beam_tok.sources import reader
 from beam_tok.storage.secrets import redact_urls
 
@@ -81,8 +84,8 @@ def lowered_passes(worker: Worker) -> list[tuple[str, list[Lowered]]]:
 class StageRunner:
     """The state of a pool's workers. A process has one of its own, and threads share one."""
 
-    def __init__(self, job: Job, stopped: threading.Event | None = None) -> None:
-        self._job, self._stopped = job, stopped or threading.Event()
+    def __init__(self, job: Job, stopped: threading.Event | None = None, helpers: Helpers | None = None) -> None:
+        self._job, self._stopped, self._helpers = job, stopped or threading.Event(), helpers
         self._worker: Worker | None = None
         self._maps: dict[tuple[int, Stage], list[Map]] = {}  # by thread, since a map may hold elements back
         self._lock = threading.Lock()
@@ -93,16 +96,44 @@ class StageRunner:
     @classmethod
     def in_process(cls, job: Job) -> "StageRunner":
         """Make the state of a worker process, which hands its warnings to the launcher."""
-        runner, logger = cls(job), logging.getLogger("beam_tok")
+        runner, logger = cls(job, helpers=own_helpers()), logging.getLogger("beam_tok")
         logger.handlers, logger.propagate = [_Collector(runner._logged)], False
         return runner
 
     def process(self, stage: Stage, element: Any) -> Result:
         with self._reporting_failure():
-            key = threading.get_ident(), stage
-            if key not in self._maps:
-                self._maps[key] = self._make(stage)
-            return self._result(self._through(self._maps[key], [element]))
+            first, *rest = self._own_maps(stage)
+            return self._result(self._through(rest, self._not_handed_over(stage, self._through([first], [element]))))
+
+    def process_groups(self, stage: Stage, bags: list[bytes]) -> Result:
+        """Group the parts in some pickled lists by their keys, and take each group through the stage."""
+        with self._reporting_failure():
+            groups = defaultdict(list)
+            for key, part in (pair for bag in bags for pair in pickle.loads(bag)):
+                groups[key].append(part)
+            return self._result(self._through(self._own_maps(stage), groups.items()))
+
+    def _own_maps(self, stage: Stage) -> list[Map]:
+        key = threading.get_ident(), stage
+        if key not in self._maps:
+            self._maps[key] = self._make(stage)
+        return self._maps[key]
+
+    def _not_handed_over(self, stage: Stage, items: Iterable[Any]) -> Iterator[Any]:
+        """Yield the items, except the blocks that a helper takes. A unit's last one stays with its reader."""
+        for item in items:
+            make_ticket = functools.partial(hand_over, cast(Worker, self._worker), stage.pass_number, item)
+            if getattr(item, "last", True) or not (self._helpers and self._helpers.offer(make_ticket)):
+                yield item
+            del item, make_ticket
+
+    def help_and_flush(self, stage: Stage) -> Result:
+        """End a stage that reads units. Until it is dismissed, this worker takes blocks from those that still read."""
+        assert self._helpers
+        with self._reporting_failure():
+            made = list(self._flushed(self._maps.pop((threading.get_ident(), stage), [])))
+            maps = self._make(stage)
+            return self._result([*made, *self._through(maps, self._helpers.join()), *self._flushed(maps)])
 
     def complete(self, stage: Stage, numbered: tuple[int, Any]) -> Result:
         """Take an element through a stage, and hold nothing back. The one result is its number and all that it gave."""

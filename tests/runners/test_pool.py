@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pickle
 import threading
+import time
 
 import pytest
 
@@ -30,6 +31,18 @@ def test_a_task_for_each_reaches_every_thread_once():
             each = pool.submit_to_each(who)
             pool.wait_for_all(each)
             assert len({future.result() for future in each}) == 4
+
+
+def test_helpers_take_each_offer_once_and_only_while_they_have_room():
+    with Threads(3) as pool:
+        for _ in range(20):
+            assert not pool.helpers.offer(lambda: "too early")
+            helping = [pool.submit(lambda state: list(pool.helpers.join())) for _ in range(2)]
+            for number in range(30):
+                while not pool.helpers.offer(lambda number=number: number):
+                    time.sleep(0)
+            pool.helpers.dismiss(2)
+            assert sorted(number for future in helping for number in future.result(60)) == list(range(30))
 
 
 def test_a_busy_worker_holds_up_no_other_task():

@@ -125,6 +125,7 @@ def draft_plan(
         sources[source.name] = SourcePlan(
             units=len(own),
             size=sum(unit.size for unit in own),
+            largest_unit=max((unit.size for unit in own), default=0),
             text_share=found[source.name].text_share,
             block_size=block_size,
             columns=columns[source.name],

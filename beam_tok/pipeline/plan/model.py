@@ -41,6 +41,7 @@ _PART_BITS = 22
 class SourcePlan(Stored):
     units: int
     size: int  # estimated bytes of text
+    largest_unit: int = 0  # the same
     text_share: float = 1  # of that size, once the text is taken out of HTML
     block_size: int
     # An append may raise the default block size. Each pair has the number of units before such an append, and theirs.
@@ -63,6 +64,7 @@ class SourcePlan(Stored):
         changes = {
             "units": self.units + len(units),
             "size": self.size + sum(unit.size for unit in units),
+            "largest_unit": max([self.largest_unit, *(unit.size for unit in units)]),
             "block_size": block_size,
             "earlier_block_sizes": (*self.earlier_block_sizes, *earlier),
         }
