@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import agreement, chat, crawls, labelling, multilingual, scoring
+from benchmarks import agreement, chat, crawls, labelling, multilingual, scaling, scoring
 from benchmarks.bench import BIN, Bench, Result, printed_by
 from benchmarks.corpus import read_records
 from benchmarks.far_away import far_away
@@ -356,6 +356,8 @@ def flink(bench: Bench) -> Result:
 
 
 case(far_away)
+case(scaling.scaling)
+case(scaling.one_compressed_file)
 case(scoring.score)
 case(multilingual.fineweb2)
 case(multilingual.fineweb2_peer)

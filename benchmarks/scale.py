@@ -13,8 +13,10 @@ from unittest import mock
 import apache_beam as beam
 
 from beam_tok import load_config, pipeline_options
+from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import passes
 from beam_tok.pipeline.plan.draft import draft_plan
+from beam_tok.pipeline.plan.model import Draft
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.graph import run_passes
@@ -26,8 +28,9 @@ MIX_TOKENS = 15 * 10**12
 ROOT = "/simulated/corpus"
 
 
-def main(out: str, tokenizer: str, sample: str) -> None:
-    listing = [Entry(f"{ROOT}/crawl={n // 5000:03}/part-{n:06}.jsonl", FILE_SIZE, f"{n:032x}") for n in range(FILES)]
+def simulated_launch(out: str, tokenizer: str, sample: str, files: int, settings: dict[str, Any]) -> tuple[Draft, Job]:
+    """Plan a job on a listing of so many files, each of which starts like the sample, and claim its output."""
+    listing = [Entry(f"{ROOT}/crawl={n // 5000:03}/part-{n:06}.jsonl", FILE_SIZE, f"{n:032x}") for n in range(files)]
     find = Storage.find
 
     def simulated_find(storage: Storage, folder: str, *arguments: Any, **options: Any) -> list[Entry]:
@@ -36,11 +39,14 @@ def main(out: str, tokenizer: str, sample: str) -> None:
     def simulated_open(*_: Any, **__: Any) -> IO[bytes]:
         return open(sample, "rb")
 
-    started = time.perf_counter()
     with mock.patch.object(Storage, "find", simulated_find), mock.patch.object(Storage, "open", simulated_open):
-        settings = {"dedup": "near", "shuffle": True, "mix": {"tokens": MIX_TOKENS}}
         draft = draft_plan(load_config(settings, input=ROOT, output=out, tokenizer=tokenizer))
-        job = claim_output(draft, overwrite=True, append=False)
+        return draft, claim_output(draft, overwrite=True, append=False)
+
+
+def main(out: str, tokenizer: str, sample: str) -> None:
+    started, settings = time.perf_counter(), {"dedup": "near", "shuffle": True, "mix": {"tokens": MIX_TOKENS}}
+    draft, job = simulated_launch(out, tokenizer, sample, FILES, settings)
     graph = beam.Pipeline(options=pipeline_options(workers=1))
     run_passes(graph, job, passes)
     result = {

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import orjson
+from xopen import xopen
 
 from benchmarks.corpus import FILES, Corpus, read_records, unpacked
 
@@ -172,6 +173,31 @@ class WebCorpus(Corpus):
                     (folder / path.name).write_bytes(b"".join(file.readlines(size // FILES)))
 
         return self._made(f"slice-{size}", make)
+
+    def varied(self, size: int) -> Path:
+        """As many copies of the files as have `size` bytes. Each spells common words its own way, so few are near."""
+
+        def make(folder: Path) -> None:
+            left = size
+            for copy, path in ((copy, path) for copy in itertools.count() for path in self._files()):
+                content = path.read_bytes()
+                for word in (b" the", b" a", b" is", b" in") if copy else ():
+                    content = content.replace(word + b" ", b"%s%c%c " % (word, 97 + copy // 26, 97 + copy % 26))
+                (folder / f"{copy:03}-{path.name}").write_bytes(content)
+                if (left := left - len(content)) <= 0:
+                    return
+
+        return self._made(f"varied-{size}", make)
+
+    def gzipped(self) -> Path:
+        """All pages in one gzipped file."""
+
+        def make(folder: Path) -> None:
+            with xopen(folder / "all.jsonl.gz", "wb", threads=0) as file:
+                for path in self._files():
+                    file.write(path.read_bytes())
+
+        return self._made("gzipped", make)
 
     def in_short_records(self) -> Path:
         """The same text, cut into records of 300 characters."""

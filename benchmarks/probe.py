@@ -1,0 +1,62 @@
+"""Run the command `beam-tok`, and log when each task of its workers ran, and what CPU time the launcher took.
+
+python -m benchmarks.probe LOG ARGUMENTS...
+
+The workers must be forked processes, which inherit the probes. Each line of the log is a JSON object.
+"""
+
+import atexit
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from beam_tok.cli import main
+from beam_tok.runners.startup import import_arrow_quickly, importing_quickly
+
+
+def _log(file: int, kind: str, **facts: Any) -> None:
+    os.write(file, json.dumps({"kind": kind, "end": time.monotonic(), **facts}).encode() + b"\n")
+
+
+def _timed(file: int, task: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(task)
+    def timed(runner: Any, stage: Any, *arguments: Any) -> Any:
+        start, cpu = time.monotonic(), time.process_time()
+        result = task(runner, stage, *arguments)
+        _log(file, task.__name__, stage=str(stage), start=start, cpu=time.process_time() - cpu)
+        return result
+
+    return timed
+
+
+def install(path: str) -> None:
+    file, launcher = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), os.getpid()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command does, before it imports NumPy
+    import_arrow_quickly()
+    with importing_quickly():
+        from beam_tok.runners.pool import Pool
+        from beam_tok.runners.stages import StageRunner
+    submit = Pool.submit
+
+    def first_submit(pool: Pool, *arguments: Any) -> Any:
+        _log(file, "first_task", cpu=time.process_time())
+        Pool.submit = submit  # type: ignore[method-assign]
+        return submit(pool, *arguments)
+
+    def note_exit() -> None:
+        if os.getpid() == launcher:
+            _log(file, "exit", cpu=time.process_time(), children=sum(os.times()[2:4]))
+
+    Pool.submit = first_submit  # type: ignore[method-assign, assignment]
+    for name in ("process", "process_groups", "flush", "help_and_flush"):
+        setattr(StageRunner, name, _timed(file, getattr(StageRunner, name)))
+    atexit.register(note_exit)
+
+
+if __name__ == "__main__":
+    install(sys.argv.pop(1))
+    main()
