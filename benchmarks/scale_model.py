@@ -110,14 +110,14 @@ def figures(plan: Plan, corpus: Corpus, mix_tokens: int) -> Result:
     for name, traffic in _traffic(plan, receivers, bands, mix_tokens).items():
         each = traffic.rows * traffic.row_bytes / traffic.receivers / 1e6
         result[name] = f"{_parts(blocks, traffic) / 1e6:,.1f} M parts; {traffic.receivers:,} receivers of {each:.1f} MB"
-    rate = _open_a_second(step.bands)
+    rate, groups = _open_a_second(step.bands), Settling(corpus, step.bands).components
     return result | {
         "a key in every block, MB": round(blocks * KEY_BYTES / 1e6, 1),
         "its leader, MB for each such page": round(blocks * (1 + bands) * _LEADER_BYTES / 1e6, 1),
         "stored links, TB": round(documents * NEAR_COPIES * (_LEADER_BYTES + SIGNATURE_BYTES) / 1e12, 1),
-        "rounds of grouping": 2 * Settling(corpus, step.bands).components.pairs_of_rounds + 1,
+        "rounds of grouping": 2 * groups.pairs_of_rounds + 1,
         "JoinLabels holds, MB": round(4 * BUCKETS / 1e6),
         "SettleOpen, documents a second": round(rate, -3),
-        "SettleOpen, seconds for a task": round(documents * NEAR_COPIES * OPEN / receivers["SettleOpen"] / rate, 1),
+        "SettleOpen, seconds for a task": round(documents * NEAR_COPIES * OPEN / groups.tasks / rate, 1),
         "SettleOpen, minutes for a chain or cluster of 10 million": round(1e7 / rate / 60, 1),
     }

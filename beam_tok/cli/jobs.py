@@ -136,7 +136,7 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
 
         with showing_progress() as report:
             choices: dict[str, Any] = {"workers": workers, "overwrite": overwrite, "append": append, "forked": forked}
-            launched = launch(config, beam_args, report=report, announce=_print_page, wait=flags["wait"], **choices)
+            launched = launch(config, beam_args, report=report, announce=print_page, wait=flags["wait"], **choices)
     for source, skipped in launched.skipped.items():
         print_skipped(source, skipped, 3)
     if launched.manifest is None:
@@ -231,7 +231,7 @@ def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequenc
     print_tokenizer(info)
 
 
-def _print_page(address: str) -> None:
+def print_page(address: str) -> None:
     print_line(f"The job's page: {address}", err=True)
 
 

@@ -1,28 +1,63 @@
 """The commands that work on a whole finished output: verify, report, export and takedown."""
 
+import functools
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import click
 
+from beam_tok.cli.jobs import print_page
 from beam_tok.cli.terminal import print_line, print_table, progress_bar
 from beam_tok.errors import ConfigError, RunError, counted
-from beam_tok.storage.secrets import redact_urls
+from beam_tok.storage.secrets import hide_secret, redact_urls
 
 
-@click.command()
-@click.argument("directory", metavar="DIR")
+def _on_any_runner(function: Callable[..., None]) -> click.Command:
+    """Make a command that also takes the options with which `run` chooses a runner, as `beam_args`."""
+
+    @functools.wraps(function)
+    def checked(beam_args: Sequence[str], sbatch: Sequence[str], **arguments: Any) -> None:
+        beam_args = [*beam_args, *(f"--sbatch={options}" for options in sbatch)]
+        if beam_args:
+            from beam_tok.runners.options import parse_options
+
+            parse_options(beam_args, [flag for each in command.params for flag in each.opts if flag[0] == "-"])
+        function(beam_args=beam_args, on_submit=print_page, **arguments)
+
+    command = click.command(context_settings={"ignore_unknown_options": True})(checked)
+    command.params += [
+        click.Argument(["beam_args"], nargs=-1, type=click.UNPROCESSED, metavar="[BEAM OPTIONS]"),
+        click.Option(["--sbatch"], multiple=True, metavar='"OPTIONS"', help="Slurm: options for sbatch. Repeatable."),
+    ]
+    return command
+
+
+def _checked_folder(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    """Refuse an option in the folder's place. Click can't tell Beam's options from arguments."""
+    if value.startswith("--"):
+        raise ConfigError(f"Give the output's folder first, and then options such as {hide_secret(value)}.")
+    return value
+
+
+@_on_any_runner
+@click.argument("directory", metavar="DIR", callback=_checked_folder)
 @click.option("--against-source", metavar="N|all", help="Also encode N documents again, with the reference library.")
-@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Threads. Default: one for each core.")
-def verify(directory: str, against_source: str | None, workers: int | None) -> None:
-    """Check every shard and count of an output. Status 1 names each file that fails."""
+@click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core.")
+@click.option(
+    "--scratch", metavar="DIR", help="On a cluster: a folder for the job's files, if the output is read-only."
+)
+def verify(directory: str, against_source: str | None, **arguments: Any) -> None:
+    """Check every shard and count of an output. Status 1 names each file that fails.
+
+    Other options go to Beam, as for `run`: --runner=FlinkRunner checks the output on that cluster.
+    """
     count = None if against_source is None else _how_many(against_source)
     from beam_tok.tools.verify.output import verify_output
 
-    result = verify_output(directory, against_source=count, workers=workers)
+    result = verify_output(directory, against_source=count, **arguments)
     for problem in result.problems:
         print_line(f"{problem.path}: {redact_urls(problem.text)}", err=True)
     if not result.ok:
@@ -59,17 +94,20 @@ def report(directory: str, to: str, rows: int) -> None:
     print_line(f"Wrote {redact_urls(to)}")
 
 
-@click.command()
-@click.argument("output", metavar="DIR")
+@_on_any_runner
+@click.argument("output", metavar="DIR", callback=_checked_folder)
 @click.option("--format", required=True, type=click.Choice(["megatron", "npy", "levanter"], case_sensitive=False))
 @click.option("--to", required=True, metavar="DIR", help="A folder or URL for the export.")
 @click.option("--part-size", metavar="SIZE", help="megatron: about the most in a .bin file. Default: 10GB.")
 @click.option("--sequences-per-shard", type=int, metavar="N", help="npy: rows in a file. Default: 1024.")
 @click.option("--write-batch-size", type=int, metavar="N", help="levanter: documents in a write. Default: 4096.")
-@click.option("--workers", type=int, metavar="N", help="Threads. Default: one for each core.")
+@click.option("--workers", type=int, metavar="N", help="Default: one for each core.")
 @click.option("--overwrite", is_flag=True, help="Replace a different export that is there.")
 def export(output: str, **arguments: Any) -> None:
-    """Write a finished output in another trainer's format, as <split>/<source> folders."""
+    """Write a finished output in another trainer's format, as <split>/<source> folders.
+
+    Other options go to Beam, as for `run`: --runner=FlinkRunner writes the export on that cluster.
+    """
     started = time.monotonic()
     from beam_tok.storage import absolute
     from beam_tok.tools import export as exports

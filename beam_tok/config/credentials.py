@@ -98,9 +98,9 @@ def separate_access(config: Config) -> tuple[Config, Access]:
     return Config.model_validate(settings), access
 
 
-def secret_variables(stored: Config, access: Access) -> list[str]:
+def secret_variables(stored: Config | None, access: Access) -> list[str]:
     """Return the environment variables from which workers read secrets, given what `separate_access` returned."""
-    return re.findall(r"'env:([^']+)'", repr((access, stored.model_dump(exclude_unset=True))))
+    return re.findall(r"'env:([^']+)'", repr((access, stored and stored.model_dump(exclude_unset=True))))
 
 
 def holds_secret(override: str) -> bool:

@@ -330,10 +330,6 @@ class ExportRecord(Record):
         files = ExportedFiles(files=sorted({*planned, *present}), checksums=dict(present))
         self.folder.write(EXPORT_CLAIM, files.model_dump_json().encode())
 
-    def add(self, path: str, checksum: str) -> None:
-        """Record a file's content before it is written. Threads do so at once, so each writes an empty marker file."""
-        self.folder.write(_marker(path, checksum), b"")
-
     def finish(self, export: Export) -> set[str]:
         """Write export.json, and return the paths of the parts of the record that it has made needless."""
         self.folder.update(EXPORT_RECORD, export.model_dump_json(indent=2).encode())
@@ -363,6 +359,11 @@ def _parse(folder: Folder, path: str, kind: type[E]) -> E | None:
         return kind.model_validate_json(folder.read_if_present(path) or b"")
     except ValidationError:  # it is missing, damaged or not ours
         return None
+
+
+def record_exported(folder: Folder, path: str, checksum: str) -> None:
+    """Record a file's content before it is written. Workers do so at once, so each writes an empty marker file."""
+    folder.write(_marker(path, checksum), b"")
 
 
 def _marker(path: str, checksum: str) -> str:

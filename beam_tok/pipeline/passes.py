@@ -19,12 +19,17 @@ from beam_tok.corpus.shuffle import BUCKET
 from beam_tok.corpus.step import split_into_passes
 from beam_tok.output.receipts import Receipt
 from beam_tok.pipeline import curating, device_pass, finishing, reading, regrouping, tokenizing
+from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.prefetch import ReadAhead
-from beam_tok.pipeline.worker import Worker
+from beam_tok.pipeline.tool_job import ToolJob
+from beam_tok.pipeline.worker import Worker, check_installation
 from beam_tok.pipeline.writing import WriteBehind
 
 LAST_PASS = 9999  # its number for the progress line
 RECEIPTS_FOR_A_TASK = 1000
+
+AnyJob = Job | ToolJob
+AnyWorker = Worker | ToolJob
 
 
 class Pass(NamedTuple):
@@ -33,8 +38,18 @@ class Pass(NamedTuple):
     step: str | None = None  # the name of the step whose own pass it is
 
 
-def passes(worker: Worker) -> list[Pass]:
-    """Return what is left to do of the run. `beam-tok train-tokenizer` stops before the last pass."""
+def load_worker(job: AnyJob, *meters: Any) -> AnyWorker:
+    """Return what a process needs for a job's passes. A tool's job is its own worker, and has no counters."""
+    if isinstance(job, Job):
+        return Worker(job, *meters)
+    check_installation(job.beam_tok_version, job.versions)
+    return job
+
+
+def passes(worker: AnyWorker) -> list[Pass]:
+    """Return what is left to do of the job. `beam-tok train-tokenizer` stops before the last pass."""
+    if isinstance(worker, ToolJob):
+        return [Pass(*each) for each in worker.operations().items()]
     last = [Pass("TokenizeAndWrite", last_pass(worker))] if worker.job.has_last_pass else []
     return deciding_passes(worker) + last
 

@@ -35,6 +35,16 @@ T = TypeVar("T")
 Observe = Callable[[str, Iterable[int]], None]  # adds values to one of the runner's distributions
 
 
+def check_installation(beam_tok_version: str, versions: dict[str, str]) -> None:
+    """Raise an error unless this worker has the launcher's versions of beam-tok and of these libraries."""
+    if beam_tok.__version__ != beam_tok_version:
+        raise RunError(
+            f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {beam_tok_version}. "
+            "Install the same version on both."
+        )
+    check_versions(versions)
+
+
 class Worker:
     """Holds a job's plan, steps and tokenizer for one process. Each is loaded once, when a thread first needs it.
 
@@ -44,12 +54,7 @@ class Worker:
     def __init__(
         self, job: Job, meter: Meter = unmetered, observe: Observe = lambda name, values: None, plan: Plan | None = None
     ) -> None:
-        if beam_tok.__version__ != job.beam_tok_version:
-            raise RunError(
-                f"A worker has beam-tok {beam_tok.__version__}, but the run was launched with {job.beam_tok_version}. "
-                "Install the same version on both."
-            )
-        check_versions(job.versions)
+        check_installation(job.beam_tok_version, job.versions)
         self.job, self.workspace, self.folder = job, job.workspace, job.workspace.folder
         self.meter, self.observe = meter, observe
         self.plan = plan or job.read_plan()

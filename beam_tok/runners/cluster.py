@@ -13,6 +13,7 @@ from apache_beam.transforms.resources import resource_hints_from_options
 from beam_tok.config import Config
 from beam_tok.config.credentials import secret_variables, separate_access
 from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
+from beam_tok.pipeline.tool_job import ToolJob
 from beam_tok.runners import dataflow, job_server
 from beam_tok.runners.dataflow import has_own_image
 from beam_tok.runners.failures import error_from, tidied
@@ -27,8 +28,17 @@ logger = logging.getLogger(__name__)
 
 def check_reach(config: Config, options: PipelineOptions) -> None:
     """Raise an error for paths and secrets that the workers could not reach. This check reads no file."""
-    _check_secrets(config, options)
-    paths = listed(local := _local_paths(config), 3)
+    _check_secrets(secret_variables(*separate_access(config)), options)
+    _check_paths(_local_paths(config), options)
+
+
+def check_tool_reach(job: ToolJob, options: PipelineOptions) -> None:
+    _check_secrets(secret_variables(None, job.access), options)
+    _check_paths(list(dict.fromkeys(filter(is_local, job.places()))), options)
+
+
+def _check_paths(local: list[str], options: PipelineOptions) -> None:
+    paths = listed(local, 3)
     is_dataflow = runner_kind(options) == "dataflow"
     if not local or (not is_dataflow and job_server.workers_share_our_disk(_engine(options), options)):
         return
@@ -62,8 +72,7 @@ def _local_paths(config: Config) -> list[str]:
     return list(dict.fromkeys(filter(is_local, paths)))
 
 
-def _check_secrets(config: Config, options: PipelineOptions) -> None:
-    variables = secret_variables(*separate_access(config))
+def _check_secrets(variables: list[str], options: PipelineOptions) -> None:
     is_dataflow = runner_kind(options) == "dataflow"
     if not is_dataflow and job_server.workers_are_our_threads(_engine(options), options):
         return

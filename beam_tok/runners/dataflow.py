@@ -5,7 +5,7 @@ import logging
 import re
 import tempfile
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -65,8 +65,8 @@ def choose_shipping(options: PipelineOptions) -> None:
 
 
 @contextlib.contextmanager
-def pinning_libraries(draft: Draft, job: Job, options: PipelineOptions) -> Iterator[None]:
-    """Give the workers a requirements file with the launcher's versions.
+def pinning_libraries(paths: Iterable[str], versions: dict[str, str], options: PipelineOptions) -> Iterator[None]:
+    """Give the workers a requirements file with these versions, and the launcher's for the stores of these paths.
 
     Without it, a worker would install no extra, and would install the newest tokenizer library, which fails our check.
     """
@@ -77,20 +77,24 @@ def pinning_libraries(draft: Draft, job: Job, options: PipelineOptions) -> Itera
     own = Path(setup.requirements_file).read_text(encoding="utf-8") if setup.requirements_file else ""
     with tempfile.TemporaryDirectory(prefix="beam-tok-") as folder:
         pinned = Path(folder, "requirements.txt")
-        pinned.write_text("\n".join([*_pins(draft, job), own]), encoding="utf-8")
+        pinned.write_text("\n".join([*_pins(paths, versions), own]), encoding="utf-8")
         setup.requirements_file = str(pinned)
         # The workers fetch their other dependencies anyway, and wheels for this machine may not suit them.
         setup.requirements_cache = setup.requirements_cache or "skip"
         yield
 
 
-def _pins(draft: Draft, job: Job) -> list[str]:
+def paths_of_run(draft: Draft, job: Job) -> list[str]:
     config = draft.plan.config
     paths = [job.output, config.cache or "", *(file.path for found in draft.found.values() for file in found.files)]
     if TrainTokenizer.name in job.undecided and config.tokenizer.path:
         paths.append(config.tokenizer.path)
+    return paths
+
+
+def _pins(paths: Iterable[str], own: dict[str, str]) -> list[str]:
     names = {_STORE_LIBRARIES[each] for each in set(map(protocol_of, paths)) & _STORE_LIBRARIES.keys()}
-    versions = {name: version(name) for name in (*names, *_SHAPING_LIBRARIES)} | job.versions
+    versions = {name: version(name) for name in (*names, *_SHAPING_LIBRARIES)} | own
     return [f"{name}=={number}" for name, number in sorted(versions.items())]
 
 

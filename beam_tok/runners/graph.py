@@ -22,17 +22,15 @@ from apache_beam.utils.shared import Shared
 from beam_tok.arrays import from_ipc, to_ipc
 from beam_tok.block import Block
 from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Operation, Spread, lower
-from beam_tok.pipeline.job import Job
-from beam_tok.pipeline.passes import Pass
-from beam_tok.pipeline.worker import Worker
+from beam_tok.pipeline.passes import AnyJob, AnyWorker, Pass, load_worker
 
 NAMESPACE = "beam_tok"
 
 # Beam keeps one shared object alive for each process, so all steps of a job use one handle.
-_HANDLES: weakref.WeakKeyDictionary[Job, Shared] = weakref.WeakKeyDictionary()
+_HANDLES: weakref.WeakKeyDictionary[AnyJob, Shared] = weakref.WeakKeyDictionary()
 
 # A recipe gives a worker its operations. The graph holds the recipe, so that their functions need not be pickled.
-Recipe = Callable[[Worker], Sequence[Operation]]
+Recipe = Callable[[Any], Sequence[Operation]]
 
 
 class Machine(NamedTuple):
@@ -55,27 +53,27 @@ _USUAL_HINTS = Hints()
 
 
 def run_passes(
-    pipeline: beam.Pipeline, job: Job, passes: Callable[[Worker], list[Pass]], hints: Hints = _USUAL_HINTS
+    pipeline: beam.Pipeline, job: AnyJob, passes: Callable[[Any], list[Pass]], hints: Hints = _USUAL_HINTS
 ) -> beam.PCollection:
     """Add passes to a pipeline, each after the one before it, and return what the last one yields."""
     elements = pipeline | "Start" >> beam.Create([None])
-    for number, each in enumerate(passes(Worker(job))):
+    for number, each in enumerate(passes(load_worker(job))):
         elements = elements | each.name >> Operations(job, functools.partial(_one_pass, passes, number), hints)
     return elements
 
 
-def _one_pass(passes: Callable[[Worker], list[Pass]], number: int, worker: Worker) -> list[Operation]:
+def _one_pass(passes: Callable[[Any], list[Pass]], number: int, worker: AnyWorker) -> list[Operation]:
     return passes(worker)[number].operations
 
 
 class Operations(beam.PTransform):
     """Apply the operations that a recipe gives."""
 
-    def __init__(self, job: Job, recipe: Recipe, hints: Hints = _USUAL_HINTS) -> None:
+    def __init__(self, job: AnyJob, recipe: Recipe, hints: Hints = _USUAL_HINTS) -> None:
         self._job, self._recipe, self._hints = job, recipe, hints
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        operations, spread = _lowered(Worker(self._job), self._recipe), None
+        operations, spread = _lowered(load_worker(self._job), self._recipe), None
         for is_map, run in itertools.groupby(enumerate(operations), lambda pair: isinstance(pair[1], Map)):
             numbers = [number for number, _ in run]
             if not is_map:
@@ -139,19 +137,19 @@ class _Hinted(beam.PTransform):
         return self._apply(tasks | beam.Reshuffle() if self._spreads else tasks)
 
 
-def _lowered(worker: Worker, recipe: Recipe) -> list[Lowered]:
+def _lowered(worker: AnyWorker, recipe: Recipe) -> list[Lowered]:
     return lower(recipe(worker), worker.exchange)
 
 
 class _OnWorker:
     """Finds one of a recipe's operations, on the worker that the process has for the job."""
 
-    def __init__(self, job: Job, recipe: Recipe, number: int) -> None:
+    def __init__(self, job: AnyJob, recipe: Recipe, number: int) -> None:
         self._job, self._recipe, self._number = job, recipe, number
         self._handle = _HANDLES.setdefault(job, Shared())
 
     def _load(self) -> Any:
-        self._worker = self._handle.acquire(lambda: Worker(self._job, add_to_counters, add_to_distribution))
+        self._worker = self._handle.acquire(lambda: load_worker(self._job, add_to_counters, add_to_distribution))
         return _lowered(self._worker, self._recipe)[self._number]
 
 
@@ -177,7 +175,7 @@ _TAKEOVERS = 8  # during one element
 class _OncePerMachine(beam.DoFn):
     """Has one process on each machine run a map for all of them, so that the machine loads the map's model once."""
 
-    def __init__(self, job: Job, recipe: Recipe, number: int) -> None:
+    def __init__(self, job: AnyJob, recipe: Recipe, number: int) -> None:
         self._arguments, self._tag = (job, recipe, number), f"beam-tok-{uuid.uuid4().hex}"
 
     def setup(self) -> None:
@@ -201,8 +199,8 @@ class _OncePerMachine(beam.DoFn):
 
 
 class _SharedMap:
-    def __init__(self, job: Job, recipe: Recipe, number: int) -> None:
-        self._operation = cast(Map, _lowered(Worker(job), recipe)[number])
+    def __init__(self, job: AnyJob, recipe: Recipe, number: int) -> None:
+        self._operation = cast(Map, _lowered(load_worker(job), recipe)[number])
 
     def apply(self, element: Any) -> list[Any]:
         return list(self._operation.function(element))
@@ -221,8 +219,9 @@ class _Combine(_OnWorker, beam.CombineFn):
         return accumulator if element is None else self.merge_accumulators([accumulator, [element]])
 
     def merge_accumulators(self, accumulators: Iterable[list[Any]]) -> list[Any]:
-        elements = [element for accumulator in accumulators for element in accumulator]
-        combined = self._combine(elements) if elements else None
+        elements = itertools.chain.from_iterable(accumulators)  # there may be one for each block, too many to hold
+        first = next(elements, None)
+        combined = None if first is None else self._combine(itertools.chain([first], elements))
         return [] if combined is None else [combined]
 
     def extract_output(self, accumulator: list[Any]) -> list[Any]:

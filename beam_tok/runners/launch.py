@@ -1,5 +1,6 @@
 """Launching a job: `run` and `train_tokenizer` take a config to a finished output, on the runner that is chosen."""
 
+import contextlib
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,7 @@ from beam_tok.pipeline.plan.model import Draft
 from beam_tok.pipeline.plan.older_releases import finished_by_older_release
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.sizing import check_workers
+from beam_tok.pipeline.tool_job import ToolJob
 from beam_tok.runners import cluster, dataflow, spark
 from beam_tok.runners.dataflow import choose_hints, pinning_libraries
 from beam_tok.runners.graph import run_passes
@@ -32,7 +34,7 @@ from beam_tok.runners.options import local_workers, parse_options, pipeline_opti
 from beam_tok.runners.pool import Processes
 from beam_tok.runners.progress import Progress, reporting_progress
 from beam_tok.runners.slurm.options import Sbatch, split_flags
-from beam_tok.runners.slurm.submitting import Request, run_on_slurm
+from beam_tok.runners.slurm.submitting import Request, run_on_slurm, run_tool_on_slurm
 from beam_tok.storage import absolute
 from beam_tok.tokens.lost_text import loss_warnings
 from beam_tok.tokens.packing import cut_warnings
@@ -145,6 +147,32 @@ def launch(
             return _through_job_server(graph, draft, job, report)
 
 
+def launch_tool(job: ToolJob, beam_args: Sequence[str], workers: int | None, announce: Announce | None) -> None:
+    """Run a tool's job on a cluster, and wait for it. Nobody could use its result after Ctrl-C, so that cancels it."""
+    options = parse_options(beam_args)
+    if runner_kind(options) == "slurm":
+        return run_tool_on_slurm(job, _slurm_request(beam_args, options, workers))
+    if not dataflow.starts_a_job(options) or options.view_as(PortableOptions).output_executable_path:
+        raise ConfigError(
+            f"{job.command} waits for its job. Leave out --dry_run, --template_location and --output_executable_path."
+        )
+    options, is_dataflow = pipeline_options(beam_args, workers=workers), runner_kind(options) == "dataflow"
+    cluster.check_tool_reach(job, options)
+    with cluster.new_pipeline(options) as graph, job.on_a_cluster():
+        spark.set_tasks(graph.options, job.tasks)
+        run_passes(graph, job, passes)
+        with pinning_libraries(job.places(), job.versions, graph.options) if is_dataflow else contextlib.nullcontext():
+            result = cluster.submit(graph)
+        try:
+            if is_dataflow and announce:
+                announce(dataflow.job_page(result, graph.options))
+            cluster.wait_for(result)
+        except KeyboardInterrupt:
+            with contextlib.suppress(Exception):  # the job server may have got Ctrl-C too
+                result.cancel()
+            raise
+
+
 def _older_output(config: Config) -> Launched | None:
     """Return the result of a launch that has nothing to do, if an older release has finished this very job."""
     if (older := finished_by_older_release(config)) is None:
@@ -165,7 +193,7 @@ def _on_dataflow(
     if dataflow.is_dry_run(options):
         logger.warning("--dry_run: the plan is stored, but no job is submitted.")
     run_passes(graph, job, passes, choose_hints(job.read_plan(), options))
-    with pinning_libraries(draft, job, options):
+    with pinning_libraries(dataflow.paths_of_run(draft, job), job.versions, options):
         result = cluster.submit(graph)
     is_running = dataflow.starts_a_job(options)
     if dataflow.is_dry_run(options):

@@ -27,6 +27,7 @@ from beam_tok.corpus.exchange import Part
 from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Spread
 from beam_tok.curation.device_step import device_environments
 from beam_tok.pipeline.job import Job, Local
+from beam_tok.pipeline.passes import AnyJob
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.sizing import choose_workers, prefers_processes
 from beam_tok.pipeline.warm import warm
@@ -105,14 +106,13 @@ def run_locally(
 
 
 @contextlib.contextmanager
-def share_pool(job: Job, workers: int, mode: str, forked: Processes | None, device: Device | None) -> Iterator[Pool]:
+def share_pool(job: AnyJob, workers: int, mode: str, forked: Processes | None, device: Device | None) -> Iterator[Pool]:
     """Yield the workers for `run_share`. If the stage runs a model on a `device`, there is one for each of those."""
-    plan = job.read_plan()
-    if device:
-        with _device_pool(job, plan, device, mode) as pool:
+    if device and isinstance(job, Job):
+        with _device_pool(job, job.read_plan(), device, mode) as pool:
             yield pool
         return
-    processes = _processes_for(plan, workers, mode, forked)
+    processes = _processes_for(job.read_plan(), workers, mode, forked) if isinstance(job, Job) else forked
     with processes or Threads(workers) as pool:
         _begin(pool, workers, job)
         yield pool
@@ -146,7 +146,7 @@ def _keep_result(result: Any, run_key: str) -> None:
         run.finished(*result)
 
 
-def _begin(pool: Pool, workers: int, job: Job) -> None:
+def _begin(pool: Pool, workers: int, job: AnyJob) -> None:
     if isinstance(pool, Threads):
         pool.share(StageRunner(job, pool.closed, pool.helpers))
     elif isinstance(pool, Processes):

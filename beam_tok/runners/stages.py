@@ -21,8 +21,7 @@ from beam_tok.arrays import Ints
 from beam_tok.corpus.operations import Gather, Lowered, Map, lower
 from beam_tok.errors import BeamTokError
 from beam_tok.pipeline.handing_over import hand_over
-from beam_tok.pipeline.job import Job
-from beam_tok.pipeline.passes import passes
+from beam_tok.pipeline.passes import AnyJob, AnyWorker, load_worker, passes
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.failures import error_from
 from beam_tok.runners.pool import Helpers, Stopped, own_helpers
@@ -76,7 +75,7 @@ class Failure(Exception):
         return error
 
 
-def lowered_passes(worker: Worker) -> list[tuple[str, list[Lowered]]]:
+def lowered_passes(worker: AnyWorker) -> list[tuple[str, list[Lowered]]]:
     """Return the name and the lowered operations of each pass."""
     return [(each.name, lower(each.operations, worker.exchange)) for each in passes(worker)]
 
@@ -84,9 +83,9 @@ def lowered_passes(worker: Worker) -> list[tuple[str, list[Lowered]]]:
 class StageRunner:
     """The state of a pool's workers. A process has one of its own, and threads share one."""
 
-    def __init__(self, job: Job, stopped: threading.Event | None = None, helpers: Helpers | None = None) -> None:
+    def __init__(self, job: AnyJob, stopped: threading.Event | None = None, helpers: Helpers | None = None) -> None:
         self._job, self._stopped, self._helpers = job, stopped or threading.Event(), helpers
-        self._worker: Worker | None = None
+        self._worker: AnyWorker | None = None
         self._maps: dict[tuple[int, Stage], list[Map]] = {}  # by thread, since a map may hold elements back
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -94,7 +93,7 @@ class StageRunner:
         self._logged: deque[Logged] = deque()
 
     @classmethod
-    def in_process(cls, job: Job) -> "StageRunner":
+    def in_process(cls, job: AnyJob) -> "StageRunner":
         """Make the state of a worker process, which hands its warnings to the launcher."""
         runner, logger = cls(job, helpers=own_helpers()), logging.getLogger("beam_tok")
         logger.handlers, logger.propagate = [_Collector(runner._logged)], False
@@ -153,7 +152,7 @@ class StageRunner:
 
     def _make(self, stage: Stage) -> list[Map]:
         with self._lock:
-            self._worker = worker = self._worker or Worker(self._job, self._count, self._observe)
+            self._worker = worker = self._worker or load_worker(self._job, self._count, self._observe)
         operations = lower(passes(worker)[stage.pass_number].operations, worker.exchange)
         maps = cast(list[Map], operations[stage.start : stage.stop])
         following = next(iter(operations[stage.stop :]), None)

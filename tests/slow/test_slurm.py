@@ -14,7 +14,8 @@ import pytest
 import beam_tok
 from tests.services.slurm import LARGEST_ARRAY, NODES, cancel_all, slurm_cluster, wait_until
 from tests.slow.every_step import assert_every_step_had_work, job_with_every_step
-from tests.support import Output, cli, make_texts, tokenizer_folder, write_jsonl
+from tests.slow.on_a_runner import assert_tools_agree
+from tests.support import Output, cli, make_texts, run_job, tokenizer_folder, write_jsonl
 
 SECRET = "hunter2-hunter2"
 # The step notes each document that it sees. At a marked one it waits or fails, for as long as a file tells it to.
@@ -110,6 +111,14 @@ def test_every_kind_of_corpus_step_gives_the_bytes_of_a_local_run(cluster):
     assert_every_step_had_work(Output(Path("out")))
     assert [path.name for path in Path("out/.beam_tok/slurm").glob("*/work")] == []
     assert not list(Path("out/.beam_tok").glob("*/scratch"))
+
+
+def test_verify_and_export_give_what_they_give_locally(cluster):
+    sources = [
+        {"name": name, "path": write_jsonl(f"{name}.jsonl", make_texts(70, seed))} for seed, name in enumerate("ab")
+    ]
+    output = run_job(sources, Path.cwd() / "out", shuffle=True, block_size="8kB")
+    assert_tools_agree(output, lambda: ["--runner=SlurmRunner", "--sbatch=--array=0-1"], Path.cwd(), None)
 
 
 def test_a_killed_task_fails_its_array_and_the_same_command_resumes(cluster):

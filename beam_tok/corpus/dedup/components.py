@@ -36,7 +36,7 @@ _GROWTH_FOR_A_PAIR = 8  # of rounds: a graph that is so many times as large gets
 
 def nodes_of(hashes: Nodes, tasks: Ints) -> Nodes:
     """Return nodes that belong to these tasks. If two get the same hash, that only joins their groups."""
-    return hashes >> _TASK_BITS << _TASK_BITS | tasks.astype(np.uint64)
+    return np.asarray(hashes >> _TASK_BITS << _TASK_BITS | tasks.astype(np.uint64), np.uint64)
 
 
 def edges(ones: Nodes, others: Nodes) -> pa.Table:

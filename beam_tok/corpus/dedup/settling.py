@@ -131,7 +131,8 @@ def divide(links: pa.Table, has_links: Mask) -> tuple[pa.Table, pa.Table]:
     counts = np.bincount(owners[matters], minlength=len(firsts))
     named = ["block", "row", *LEADER, *(["id"] if "id" in links.column_names else [])]
     drops = links.select(named).take(kept[counts == 0]).append_column(EXACT, pa.array(is_exact[firsts[counts == 0]]))
-    firsts, kept, is_dropped, counts = (each[counts > 0] for each in (firsts, kept, is_dropped, counts))
+    is_open = counts > 0
+    firsts, kept, is_dropped, counts = firsts[is_open], kept[is_open], is_dropped[is_open], counts[is_open]
     leaders = _keys(links, LEADER)
     undecided = {
         "document": _as_binary(_keys(links, ["block", "row"])[firsts], np.ones(len(firsts), np.int64)),

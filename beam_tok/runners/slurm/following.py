@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from beam_tok.errors import BeamTokError, ConfigError, InputError, RunError, counted
 from beam_tok.pipeline.job import Job
+from beam_tok.pipeline.passes import AnyJob
 from beam_tok.runners.progress import Progress, reporting_progress
 from beam_tok.runners.slurm.commands import Queued, Slurm, SlurmError
 from beam_tok.runners.slurm.submission import Record, Submission
@@ -44,7 +45,7 @@ def check_startable(record: Record, rows: Sequence[Queued]) -> None:
         )
 
 
-def follow(submission: Submission, record: Record, job: Job, report: Callable[[Progress], None] | None) -> None:
+def follow(submission: Submission, record: Record, job: AnyJob, report: Callable[[Progress], None] | None) -> None:
     """Wait until none of the jobs is left in the queue. Raise an error unless the last one has succeeded."""
     waiting = ""
 
@@ -54,7 +55,7 @@ def follow(submission: Submission, record: Record, job: Job, report: Callable[[P
 
     unsuccessful: dict[tuple[str, str], Queued] = {}  # Slurm forgets a job some minutes after its end
     started, reason, is_answering = time.monotonic(), "", True
-    with reporting_progress(job, show if report else None):
+    with reporting_progress(job, show) if report and isinstance(job, Job) else contextlib.nullcontext():
         while True:
             try:
                 rows, is_answering = queue_of(submission, record), True
@@ -78,7 +79,8 @@ def follow(submission: Submission, record: Record, job: Job, report: Callable[[P
     if len(warnings) > _MOST_WARNINGS:
         logger.warning(f"The logs in {submission.logs} have {counted(len(warnings) - _MOST_WARNINGS, 'more warning')}.")
     if not submission.is_finished:
-        job.workspace.folder.guard()
+        if isinstance(job, Job):
+            job.workspace.folder.guard()
         raise explain_failure(submission, record, list(unsuccessful.values()))
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Spread, lower
-from beam_tok.pipeline.passes import Pass
-from beam_tok.pipeline.worker import Worker
+from beam_tok.pipeline.passes import AnyWorker, Pass
+from beam_tok.pipeline.tool_job import ToolJob
 from beam_tok.runners.slurm.options import Option, Options, Sbatch, asks_for_gpus, value_of
 from beam_tok.runners.stages import Stage
 
@@ -49,14 +49,15 @@ class Phase:
         return self.works[0].name
 
 
-def list_work(worker: Worker, passes: Sequence[Pass]) -> list[Work]:
+def list_work(worker: AnyWorker, passes: Sequence[Pass]) -> list[Work]:
     return [work for number, each in enumerate(passes) for work in _work_of(worker, number, each)]
 
 
-def _work_of(worker: Worker, number: int, own: Pass) -> Iterator[Work]:
+def _work_of(worker: AnyWorker, number: int, own: Pass) -> Iterator[Work]:
     operations, label = lower(own.operations, worker.exchange), own.step or own.name
     names = tuple(dict.fromkeys([re.sub(r"-\d+$", "", label), label]))  # "dedup" also names dedup-2
     has_model = any(isinstance(each, Spread) and each.device for each in operations)
+    units, blocks = (worker.tasks,) * 2 if isinstance(worker, ToolJob) else (worker.plan.units, worker.plan.blocks)
     before: Lowered | None = None
     for is_stage, run in itertools.groupby(enumerate(operations), lambda pair: isinstance(pair[1], Map)):
         places = [place for place, _ in run]
@@ -68,10 +69,10 @@ def _work_of(worker: Worker, number: int, own: Pass) -> Iterator[Work]:
         work = Work(stage, name, () if has_model else names, "start", 1, False, None)
         match before:
             case Spread(reads_text=reads_text, device=device):
-                elements = worker.plan.units if reads_text else worker.plan.blocks
+                elements = units if reads_text else blocks
                 work = Work(stage, name, names if device else work.pass_names, "spread", elements, reads_text, device)
             case Group():
-                work = work._replace(takes="group", elements=worker.plan.blocks)
+                work = work._replace(takes="group", elements=blocks)
             case Gather():
                 work = work._replace(takes="gather")
         yield work

@@ -22,7 +22,7 @@ import xxhash
 from pydantic import BaseModel
 
 from beam_tok.output.folder import SLURM, Folder
-from beam_tok.pipeline.job import Job
+from beam_tok.pipeline.passes import AnyJob
 from beam_tok.runners.slurm.phases import Work
 from beam_tok.runners.stages import Stage
 from beam_tok.storage import Storage, absolute, is_local, join
@@ -63,7 +63,7 @@ class Record(BaseModel):
 class Orders(NamedTuple):
     """What every task is told."""
 
-    job: Job
+    job: AnyJob
     phases: list[tuple[tuple[Work, ...], int]]  # each one's stages and number of tasks
     workers: int | None  # in each task, if the user gave a number
     mode: str  # Beam's --direct_running_mode

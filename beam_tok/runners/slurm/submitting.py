@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,12 +18,13 @@ from beam_tok.config.credentials import secret_variables
 from beam_tok.errors import BeamTokError, ConfigError, RunError, counted, listed
 from beam_tok.output.folder import Folder
 from beam_tok.pipeline.job import Job
-from beam_tok.pipeline.passes import passes
+from beam_tok.pipeline.passes import AnyJob, load_worker, passes
 from beam_tok.pipeline.plan.model import Draft, Plan
 from beam_tok.pipeline.plan.owner import read_owner
 from beam_tok.pipeline.plan.resume import choose_action
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.steps import list_steps
+from beam_tok.pipeline.tool_job import ToolJob
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.progress import Progress
 from beam_tok.runners.slurm.commands import Queued, Slurm, SlurmError
@@ -134,6 +135,23 @@ def run_on_slurm(
     return job, []
 
 
+def run_tool_on_slurm(job: ToolJob, request: Request) -> None:
+    """Submit a tool's job and wait for it. Nobody could use its result after Ctrl-C, so that cancels it."""
+    if request.is_dry_run:
+        raise ConfigError(f"--dry-run is only for `beam-tok run`. Leave it out for {job.command}.")
+    request.sbatch.check_exported(secret_variables(None, job.access))
+    most_tasks, _ = _check_works(list_work(job, passes(job)), request)
+    with job.on_a_cluster():
+        submission, record = _submit_within_limits(job, request, most_tasks)
+        try:
+            logger.info(_how_to_watch(record))
+            follow(submission, record, job, None)
+        except KeyboardInterrupt:
+            with contextlib.suppress(SlurmError):
+                request.slurm.cancel(reversed(record.ids))
+            raise
+
+
 def _check_run(draft: Draft, request: Request) -> None:
     request.sbatch.check_exported(secret_variables(draft.plan.config, draft.access))
     if tied := [step.title for step in draft.plan.all_steps if step.title.startswith("__main__")]:
@@ -155,11 +173,15 @@ def _unclaimed_job(draft: Draft, plan: Plan, *, resumes: bool, asks_output: bool
 
 
 def _check_options(draft: Draft, request: Request) -> tuple[int, list[str]]:
-    """Have Slurm check each set of options. Return the size of its largest array, and when it expects jobs to start."""
-    sbatch = request.sbatch
     _, works = _unclaimed_job(draft, draft.plan, resumes=True, asks_output=False)
     # The same command must work again once the tokenizer is trained, although the plan then lacks that step.
     done = {each.name for each in list_steps(draft.plan.config)} - {each.name for each in draft.plan.step_list}
+    return _check_works(works, request, done)
+
+
+def _check_works(works: Sequence[Work], request: Request, done: Collection[str] = ()) -> tuple[int, list[str]]:
+    """Have Slurm check each set of options. Return the size of its largest array, and when it expects jobs to start."""
+    sbatch = request.sbatch
     sbatch.check_names((name for work in works for name in work.names), done)
     try:
         most_tasks = request.slurm.largest_array()
@@ -260,9 +282,9 @@ def _replace(earlier: Sequence[_Earlier], job: Job) -> None:
     job.exchange_folder.remove_folder("")
 
 
-def _submit_within_limits(job: Job, request: Request, most_tasks: int) -> tuple[Submission, Record]:
+def _submit_within_limits(job: AnyJob, request: Request, most_tasks: int) -> tuple[Submission, Record]:
     """Submit all phases. If the user may not queue so many jobs, take them back and try again with smaller arrays."""
-    worker = Worker(job)
+    worker = load_worker(job)
     works, was_lowered = list_work(worker, passes(worker)), False
     while True:
         phases = cut_into_phases(works, request.sbatch, most_tasks)
@@ -286,13 +308,14 @@ def _submit_within_limits(job: Job, request: Request, most_tasks: int) -> tuple[
         return submitted
 
 
-def _submit(job: Job, request: Request, phases: Sequence[Phase]) -> tuple[Submission, Record]:
+def _submit(job: AnyJob, request: Request, phases: Sequence[Phase]) -> tuple[Submission, Record]:
     submission, slurm = Submission.new(job.output), request.slurm
     works = [(phase.works, phase.tasks) for phase in phases]
-    variables = secret_variables(job.read_plan().config, job.access)
+    variables = secret_variables(job.read_plan().config if isinstance(job, Job) else None, job.access)
+    launch, undecided = (job.launch, job.undecided) if isinstance(job, Job) else (job.name, ())
     submission.create(_script(submission), Orders(job, works, request.workers, request.mode, variables))
     record = Record(
-        launch=job.launch, undecided=job.undecided, options=request.digest, cluster=slurm.cluster, phases=len(phases)
+        launch=launch, undecided=undecided, options=request.digest, cluster=slurm.cluster, phases=len(phases)
     )
     try:
         for number, phase in enumerate(phases):
@@ -320,7 +343,7 @@ def _submit(job: Job, request: Request, phases: Sequence[Phase]) -> tuple[Submis
     return submission, record
 
 
-def _completed(submission: Submission, job: Job, phases: Sequence[Phase], number: int, after: str) -> Options:
+def _completed(submission: Submission, job: AnyJob, phases: Sequence[Phase], number: int, after: str) -> Options:
     """Return a phase's options with our defaults, and with what chains it to the job `after`."""
     phase = phases[number]
     name = re.sub(r"[^\w.-]", "_", base_name(job.output), flags=re.A)[:30]

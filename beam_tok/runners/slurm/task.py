@@ -23,11 +23,11 @@ from beam_tok.corpus.operations import Gather
 from beam_tok.curation.dependencies import Watch, strings_in
 from beam_tok.errors import BeamTokError, ConfigError, RunError, counted, listed, one_line
 from beam_tok.pipeline.job import Job, Local
+from beam_tok.pipeline.passes import AnyJob, load_worker
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.step_files import filter_code
 from beam_tok.pipeline.sizing import choose_workers
 from beam_tok.pipeline.warm import warm
-from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.failures import MEMORY_ADVICE, error_from
 from beam_tok.runners.pool import Processes, forked_pool
 from beam_tok.runners.slurm.commands import Slurm
@@ -118,13 +118,8 @@ class Task:
         import_beam_quickly()
         from beam_tok.runners.local import run_share, share_pool
 
-        plan, device = self._orders.job.read_plan(), self._works[0].device
-        job, workers = self._sized(plan)
-        if any(work.reads_text for work in self._works):
-            _check_user_steps(plan, job)
-        if self._phase == 0 and len(self._orders.phases) > 1:
-            warm(plan.all_steps)  # otherwise every task of an array would compile the same kernels
-        passes = lowered_passes(Worker(job))
+        (job, workers), device = self._prepared(), self._works[0].device
+        passes = lowered_passes(load_worker(job))
         with share_pool(
             job, workers, self._orders.mode if workers > 1 or device else "multi_threading", forked, device
         ) as pool:
@@ -143,9 +138,20 @@ class Task:
             self._submission.finish()
         logger.info("Done.")
 
-    def _sized(self, plan: Plan) -> tuple[Job, int]:
+    def _prepared(self) -> tuple[AnyJob, int]:
         """Return the job as this task runs it, and the number of its workers."""
-        job, asked = self._orders.job, self._orders.workers
+        job = self._orders.job
+        if not isinstance(job, Job):
+            return job, max(self.most_processes, 1)
+        job, workers = self._sized(job, plan := job.read_plan())
+        if any(work.reads_text for work in self._works):
+            _check_user_steps(plan, job)
+        if self._phase == 0 and len(self._orders.phases) > 1:
+            warm(plan.all_steps)  # otherwise every task of an array would compile the same kernels
+        return job, workers
+
+    def _sized(self, job: Job, plan: Plan) -> tuple[Job, int]:
+        asked = self._orders.workers
         chosen, cores = choose_workers(plan, asked), asked or usable_cores()
         elements = max(1 if work.device else math.ceil(work.elements / self._tasks) for work in self._works)
         workers = max(min(chosen.number, elements), 1)
@@ -227,7 +233,8 @@ class Task:
             if self._submission.has_orders:  # unless a later submission has replaced this one
                 self._write_note(error=lines, error_kind=type(error).__name__)
             Slurm().cancel(self._others())
-            self._orders.job.note_end()
+            if isinstance(self._orders.job, Job):
+                self._orders.job.note_end()
         return error.exit_status
 
     def _others(self) -> list[str]:

@@ -4,21 +4,21 @@ import hashlib
 import logging
 import os
 import posixpath
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import xxhash
 
 from beam_tok.errors import ConfigError, RunError, listed
 from beam_tok.output.folder import EXPORT_CLAIM, EXPORT_RECORD, MANIFEST, PLAN, TEMPORARY, Folder
-from beam_tok.output.ownership import Export, ExportRecord, Status, checksum_of, is_our_manifest
+from beam_tok.output.ownership import Export, ExportRecord, Status, checksum_of, is_our_manifest, record_exported
 from beam_tok.storage import absolute, is_local, protocol_of
 from beam_tok.storage.secrets import redact_urls
 from beam_tok.storage.streaming import BUFFER, begin_file
-from beam_tok.tools.export.origin import Origin, in_threads
+from beam_tok.tools.export.origin import Origin
 from beam_tok.tools.inspect.output import input_places, own_places, place_of
 
 logger = logging.getLogger(__name__)
@@ -27,9 +27,6 @@ logger = logging.getLogger(__name__)
 TRAIN_BLEND, SPLITS_BLEND, FULL_BLEND = "blend.txt", "blend.json", "blend_full_validation.json"
 _EDITED_BY_USERS = (TRAIN_BLEND, SPLITS_BLEND, FULL_BLEND)
 _COPIED_AT_ONCE = 8 << 20
-
-# The counts for each folder of an export, named like the fields of `Contents`.
-FolderCounts = dict[str, Counter[str]]
 
 
 def stored_checksum(folder: Folder, path: str) -> str | None:
@@ -87,15 +84,62 @@ def copy_file(folder: Folder, path: str, to: str) -> None:
             copy.publish()
 
 
-class Destination:
-    """Writes an export's files and records them. Call `check_place`, `claim`, `write` or `stream`, then `finish`."""
+@dataclass(frozen=True)
+class Files:
+    """Writes an export's files and records them. Each task gets one that knows only its own paths."""
 
-    def __init__(self, folder: Folder, origin: Origin, *, overwrite: bool) -> None:
-        self.folder, self._origin, self._overwrite = folder, origin, overwrite
-        self._found: dict[str, str] = {}  # the checksums of our files that are there already, which may be replaced
-        self._kept: set[str] = set()  # edited or linked files that stay, and take the place of ours
-        self._intact: set[str] = set()  # files that a repair found unchanged, and needn't write again
-        self._written: dict[str, str] = {}
+    folder: Folder
+    found: Mapping[str, str]  # the checksums of our files that are there already, which may be replaced
+    kept: set[str]  # edited or linked files that stay, and take the place of ours
+    intact: set[str]  # files that a repair found unchanged, and needn't write again
+    written: dict[str, str] = field(default_factory=dict)  # the checksums of the files so far
+
+    def only(self, paths: Iterable[str]) -> "Files":
+        own = set(paths)
+        found = {path: self.found[path] for path in own if path in self.found}
+        return Files(self.folder, found, own & self.kept, own & self.intact)
+
+    def write(self, path: str, content: bytes | memoryview) -> None:
+        """Record and write a small file, unless it is there already."""
+        checksum = checksum_of(content)
+        if path not in self.kept and self.found.get(path) != checksum:
+            record_exported(self.folder, path, checksum)
+            self.folder.write(path, content)
+        self.written[path] = checksum
+
+    def stream(self, path: str, most_bytes: int, buffer: int = BUFFER) -> closing[StreamedFile]:
+        """Open a large file, which appears when it is given to `publish`.
+
+        Its content must follow from the shards and the settings alone, because a repair doesn't write an intact file
+        again.
+        """
+        is_there = path in self.kept or path in self.intact
+        return closing(StreamedFile(self.folder, path, most_bytes, buffer, stores=not is_there))
+
+    def publish(self, file: StreamedFile) -> None:
+        if file.path not in self.kept and self.found.get(file.path) != file.checksum:
+            if file.path in self.intact:
+                url = self.folder.url_of(file.path)
+                raise RunError(f"{url} is not what these shards give. Remove it, and run the same command again.")
+            record_exported(self.folder, file.path, file.checksum)
+            file.publish()
+        self.written[file.path] = file.checksum
+
+
+class _Survey(NamedTuple):
+    present: set[str]  # the files at the planned and the recorded paths, and beside them
+    repairs: bool  # whether the folder holds this very export, finished
+
+
+class Destination:
+    """Makes room for an export, and finishes it. The launcher calls `check_place` and `check`, and the job the rest."""
+
+    def __init__(
+        self, folder: Folder, origin: Origin, *, overwrite: bool, warn: Callable[[str], None] = logger.warning
+    ) -> None:
+        self.folder, self._origin, self._overwrite, self._warn = folder, origin, overwrite, warn
+        self._found: dict[str, str] = {}  # as in `Files`
+        self._kept: set[str] = set()
 
     @cached_property
     def _record(self) -> ExportRecord:
@@ -115,7 +159,7 @@ class Destination:
             raise ConfigError(f"{url} is the output of a run. Give --to a folder of its own.")
         for source in self._origin.settings.sources:
             if place_of(url).startswith(tuple(place_of(absolute(path)) for path in source.path)):
-                logger.warning(
+                self._warn(
                     f'{url} lies in the input of source "{source.name}", so the next run may read the '
                     "export's files as data. Move the export, or add them to that source's exclude."
                 )
@@ -134,19 +178,31 @@ class Destination:
             if seen.setdefault(place, url) != url:
                 raise ConfigError(f"{seen[place]} and {url} are one folder. Link each to a folder of its own.")
 
-    def claim(self, planned: Export) -> None:
-        """Make room for the planned files, in an order that the next export understands wherever this one stops."""
+    def recorded(self) -> list[str]:
+        """Return the paths at which earlier exports wrote, or were about to."""
+        return sorted(self._record.paths())
+
+    def check(self, planned: Export) -> _Survey:
+        """Raise an error if the files that are there rule the planned export out, as far as their names tell."""
         needed, recorded, earlier = set(planned.files), self._record.paths(), self._record.finished
         self._check_folders(set(map(posixpath.dirname, needed)))
         difference = earlier and _difference(earlier, planned)
-        repairs = bool(earlier and not difference)
         present = self._files_beside(needed | recorded)
         self._refuse_foreign(((present & needed) - recorded) | self._foreign_records())
         if difference and not self._overwrite:
             raise ConfigError(
                 f"{self.folder.url} holds an export {difference}. Replace it with --overwrite, or give another --to."
             )
-        to_set_aside = self._sort_out(present & recorded, needed, repairs=repairs)
+        return _Survey(present, bool(earlier and not difference))
+
+    def claim(self, planned: Export, checksums: Mapping[str, str]) -> Files:
+        """Make room for the planned files, in an order that the next export understands wherever this one stops.
+
+        `checksums` are those of the recorded files that are there.
+        """
+        needed, recorded, earlier = set(planned.files), self._record.paths(), self._record.finished
+        present, repairs = self.check(planned)
+        to_set_aside = self._sort_out(present & recorded, needed, checksums, repairs=repairs)
         self.folder.remove_temporaries(present)
         self._warn_of_foreign(present - self._found.keys() - needed, needed, recorded)
         try:
@@ -157,40 +213,16 @@ class Destination:
         if not repairs:  # a repair writes the same files again, so there the old ones stay usable meanwhile
             self.folder.remove(EXPORT_RECORD)
             self._remove(self._found)
-            self._found = {}
-        elif earlier and earlier.checksums:
-            self._intact = {path for path, _ in self._found.items() & earlier.checksums.items()}
+            return Files(self.folder, {}, self._kept, set())
+        intact = {path for path, _ in self._found.items() & ((earlier and earlier.checksums) or {}).items()}
+        return Files(self.folder, self._found, self._kept, intact)
 
-    def write(self, path: str, content: bytes | memoryview) -> None:
-        """Record and write a small file, unless it is there already."""
-        checksum = checksum_of(content)
-        if path not in self._kept and self._found.get(path) != checksum:
-            self._record.add(path, checksum)
-            self.folder.write(path, content)
-        self._written[path] = checksum
-
-    def stream(self, path: str, most_bytes: int, buffer: int = BUFFER) -> closing[StreamedFile]:
-        """Open a large file, which appears when it is given to `publish`.
-
-        Its content must follow from the shards and the settings alone, because a repair doesn't write an intact file
-        again.
-        """
-        is_there = path in self._kept or path in self._intact
-        return closing(StreamedFile(self.folder, path, most_bytes, buffer, stores=not is_there))
-
-    def publish(self, file: StreamedFile) -> None:
-        if file.path not in self._kept and self._found.get(file.path) != file.checksum:
-            if file.path in self._intact:
-                url = self.folder.url_of(file.path)
-                raise RunError(f"{url} is not what these shards give. Remove it, and run the same command again.")
-            self._record.add(file.path, file.checksum)
-            file.publish()
-        self._written[file.path] = file.checksum
-
-    def finish(self, export: Export) -> Export:
+    def finish(self, export: Export, files: Files) -> Export:
         """Remove the earlier export's files that weren't written again, and write export.json."""
-        self._remove(self._found.keys() - self._written.keys())
-        written = dict(sorted(self._written.items()))
+        self._remove(files.found.keys() - files.written.keys())
+        if not self._origin.threads:  # a cluster goes on when a worker is killed in the middle of a file
+            self.folder.remove_temporaries(self._files_beside(set(files.written)))
+        written = dict(sorted(files.written.items()))
         export = export.model_copy(update={"files": list(written), "checksums": written})
         earlier = self._record.finished
         if earlier and earlier == export.model_copy(update={"beam_tok_version": earlier.beam_tok_version}):
@@ -207,15 +239,16 @@ class Destination:
             foreign.add(EXPORT_CLAIM)
         return foreign
 
-    def _sort_out(self, recorded: set[str], needed: set[str], *, repairs: bool) -> dict[str, str]:
+    def _sort_out(
+        self, recorded: set[str], needed: set[str], checksums: Mapping[str, str], *, repairs: bool
+    ) -> dict[str, str]:
         """Decide what becomes of each recorded file that is there.
 
         Return the checksums of the files that must be replaced although they may hold a user's changes.
         """
         paths, changed, foreign = sorted(recorded), dict[str, str](), set[str]()
         inputs = input_places(self._origin.folder) if paths else set()
-        checksums = in_threads(lambda path: stored_checksum(self.folder, path), paths, self._origin.workers)
-        for path, checksum in zip(paths, checksums, strict=True):
+        for path, checksum in zip(paths, map(checksums.get, paths), strict=True):
             status = self._record.status(path, checksum) if checksum else Status.FOREIGN
             # The first release recorded only names. We trust those, except for the files that users edit.
             is_ours = status is Status.OURS or (status is Status.UNPROVEN and path not in _EDITED_BY_USERS)
@@ -227,9 +260,7 @@ class Destination:
                 foreign.add(path)
             elif repairs and path in _EDITED_BY_USERS:
                 self._kept.add(path)
-                logger.warning(
-                    f"{self.folder.url_of(path)} was edited, so it stays. Remove it to have it written anew."
-                )
+                self._warn(f"{self.folder.url_of(path)} was edited, so it stays. Remove it to have it written anew.")
             else:
                 changed[path] = checksum
         self._refuse_foreign(foreign & needed)
@@ -243,9 +274,9 @@ class Destination:
                 copy_file(self.folder, path, copy)
             elif stored_checksum(self.folder, copy) != checksum:
                 self._refuse_foreign({copy})
-            self._record.add(path, checksum)
+            record_exported(self.folder, path, checksum)
             self._found[path] = checksum
-            logger.warning(
+            self._warn(
                 f"{self.folder.url_of(path)} is not on record as beam-tok wrote it, so it is written anew. What it "
                 f"held is kept in {posixpath.basename(copy)}; remove that if you don't need it."
             )
@@ -260,13 +291,13 @@ class Destination:
 
     def _warn_of_foreign(self, staying: set[str], needed: set[str], recorded: set[str]) -> None:
         if changed := sorted(staying & recorded):
-            logger.warning(
+            self._warn(
                 f"Files of the earlier export in {self.folder.url} were changed, linked or read by the run since, "
                 f"so they stay: {listed(changed, 3)}."
             )
         globbed = {posixpath.dirname(path) for path in needed if path.endswith(".npy")}
         if alike := sorted(path for path in staying if path.endswith(".npy") and posixpath.dirname(path) in globbed):
-            logger.warning(
+            self._warn(
                 f"{self.folder.url} holds .npy files that beam-tok didn't write: {listed(alike, 3)}. "
                 "They stay, and a loader that reads *.npy will take them for shards."
             )
@@ -288,7 +319,7 @@ class Destination:
         """Remove the files, and the folders that this leaves empty."""
         # Blends and Levanter's ledgers point at the files below them, so the paths nearest the top are removed first.
         ordered = sorted(paths, key=lambda path: path.count("/"))
-        list(in_threads(self.folder.remove, ordered, self._origin.workers))
+        list(self.folder.each(self.folder.remove, ordered))
         above = {path[:end] for path in ordered for end, character in enumerate(path) if character == "/"}
         for folder in sorted({*above, *folders}, reverse=True):
             self.folder.remove_if_empty(folder)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,8 +11,8 @@ import orjson
 from beam_tok.arrays import Ints, Mask, starts_of
 from beam_tok.block import Tokens
 from beam_tok.errors import import_extra
-from beam_tok.tools.export.destination import Destination, FolderCounts
-from beam_tok.tools.export.origin import Origin, Part, lengths_of
+from beam_tok.tools.export.destination import Files
+from beam_tok.tools.export.origin import Batch, Origin, Part, PartCounts, Piece, lengths_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,54 +34,67 @@ Parts = dict[str, Counter[str]]  # counts, by the part's path below a cache's ro
 
 
 class Levanter:
-    def __init__(self, origin: Origin, destination: Destination, write_batch_size: int = WRITE_BATCH_SIZE) -> None:
+    memory = 0
+    separates = False  # a part is made from a run of shards, however little they hold of its source
+
+    def __init__(self, origin: Origin, write_batch_size: int = WRITE_BATCH_SIZE) -> None:
         self._tensorstore = import_extra("tensorstore", feature="The levanter format", extra="levanter")
-        self._origin, self._destination, self._batch_size = origin, destination, write_batch_size
+        self._origin, self._batch_size = origin, write_batch_size
         self.settings: dict[str, Any] = {"dtype": "int32"}
         self._fields = [_IDS]
         if origin.manifest.has_loss_mask:
             self.settings["loss_mask"] = True
             self._fields.append(_MASK)
+
+    def check(self, url: str) -> None:
+        if self._origin.manifest.has_loss_mask:
             logger.warning(
                 f"Give this cache to Levanter with `format: {CHAT_FORMAT}`. "
                 "Its default format, text, ignores the loss mask and trains on every token."
             )
 
-    def paths(self) -> list[str]:
-        paths = set()
-        for batch in self._origin.batches():
-            most_items = sum(shard.tokens + shard.documents for shard in batch.shards)
-            keys = ["zarr.json", *(f"c/{n}" for n in range(most_items // _FILE_ITEMS + 1))]
-            arrays = [f"{field}/{array}" for field in self._fields for array in ("data", "offsets")]
-            own = [_LEDGER, _SUCCESS, *(f"{array}/{key}" for array in arrays for key in keys)]
-            for part in batch.parts:
-                paths |= {f"{part.path}/{name}" for name in own}
-                paths |= {f"{root}/{name}" for root in _roots(part) for name in (_LEDGER, _STATISTICS)}
-        return sorted(paths)
+    def tasks(self, pieces: Sequence[Piece]) -> list[Batch]:
+        return self._origin.batches()
 
-    def write(self) -> FolderCounts:
-        by_folder: FolderCounts = defaultdict(Counter)
+    def paths_of(self, task: Batch) -> list[str]:
+        most_items = sum(shard.tokens + shard.documents for shard in task.shards)
+        keys = ["zarr.json", *(f"c/{n}" for n in range(most_items // _FILE_ITEMS + 1))]
+        arrays = [f"{field}/{array}" for field in self._fields for array in ("data", "offsets")]
+        own = [_LEDGER, _SUCCESS, *(f"{array}/{key}" for array in arrays for key in keys)]
+        return [f"{part.path}/{name}" for part in task.parts for name in own]
+
+    def last_paths(self) -> list[str]:
+        roots = {root for batch in self._origin.batches() for part in batch.parts for root in _roots(part)}
+        return [f"{root}/{name}" for root in roots for name in (_LEDGER, _STATISTICS)]
+
+    def write(self, task: Batch, files: Files) -> PartCounts:
+        shards = [self._origin.documents(shard) for shard in task.shards]
+        return {
+            part: self._write_part(part, [own[part.folder] for own in shards if part.folder in own], files)
+            for part in task.parts
+        }
+
+    def finish(self, parts: PartCounts, files: Files) -> None:
+        """Write the ledgers. They list the parts in the order of the tasks."""
         caches: dict[str, Parts] = defaultdict(dict)
-        for part, counts in self._origin.map_parts(self._write_part).items():
-            by_folder[part.folder].update(counts)
+        for part, counts in parts.items():
             for root in _roots(part):
                 caches[root][part.path.removeprefix(f"{root}/")] = counts
-        for root, parts in caches.items():
-            total = sum(parts.values(), Counter[str]())
+        for root, own in caches.items():
+            total = sum(own.values(), Counter[str]())
             statistics = {"total_tokens": total["tokens"], "total_elements": total["sequences"]}
-            self._destination.write(f"{root}/{_STATISTICS}", orjson.dumps(statistics))
-            self._destination.write(f"{root}/{_LEDGER}", self._ledger(parts, "sharded"))
-        return by_folder
+            files.write(f"{root}/{_STATISTICS}", orjson.dumps(statistics))
+            files.write(f"{root}/{_LEDGER}", self._ledger(own, "sharded"))
 
-    def _write_part(self, part: Part, documents: list[Tokens]) -> Counter[str]:
+    def _write_part(self, part: Part, documents: list[Tokens], files: Files) -> Counter[str]:
         offsets = starts_of(lengths_of(documents))
         counts = Counter(sequences=len(offsets) - 1, tokens=int(offsets[-1]))
         offsets[0] = counts["sequences"]  # the first document starts at 0 anyway, so the format keeps the count here
         for field in self._fields:
-            self._write_array(f"{part.path}/{field}/data", "int32", self._batches(documents, field))
-            self._write_array(f"{part.path}/{field}/offsets", "int64", [offsets])
-        self._destination.write(f"{part.path}/{_LEDGER}", self._ledger({part.name: counts}, "consolidated"))
-        self._destination.write(f"{part.path}/{_SUCCESS}", b"")
+            self._write_array(f"{part.path}/{field}/data", "int32", self._batches(documents, field), files)
+            self._write_array(f"{part.path}/{field}/offsets", "int64", [offsets], files)
+        files.write(f"{part.path}/{_LEDGER}", self._ledger({part.name: counts}, "consolidated"))
+        files.write(f"{part.path}/{_SUCCESS}", b"")
         return counts
 
     def _batches(self, documents: list[Tokens], field: str) -> Iterator[Ints]:
@@ -89,7 +102,7 @@ class Levanter:
             values = tokens.ids if field == _IDS else cast(Mask, tokens.loss).astype(np.int32)
             yield from np.split(values, tokens.offsets[self._batch_size : -1 : self._batch_size])
 
-    def _write_array(self, path: str, dtype: str, batches: Iterable[Ints]) -> None:
+    def _write_array(self, path: str, dtype: str, batches: Iterable[Ints], files: Files) -> None:
         """Build a zarr array in memory and then write its files, so that any store works and no file is partial."""
         spec = {
             "driver": "zarr3",
@@ -105,7 +118,7 @@ class Levanter:
                 staged[start : start + len(batch)] = batch
                 start += len(batch)
         for key in array.kvstore.list().result():
-            self._destination.write(f"{path}/{key.decode()}", array.kvstore[key])
+            files.write(f"{path}/{key.decode()}", array.kvstore[key])
 
     def _ledger(self, parts: Parts, layout: str) -> bytes:
         tokenizer = self._origin.tokenizer

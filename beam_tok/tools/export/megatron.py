@@ -9,25 +9,35 @@ import logging
 import math
 import struct
 import tempfile
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import orjson
 
-from beam_tok.arrays import Ints, starts_of
+from beam_tok.arrays import starts_of
 from beam_tok.block import Tokens
 from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError, RunError
-from beam_tok.output.manifest import Shard
 from beam_tok.storage import protocol_of
 from beam_tok.storage.streaming import BUFFER
-from beam_tok.tools.export.destination import FULL_BLEND, SPLITS_BLEND, TRAIN_BLEND, Destination, FolderCounts
-from beam_tok.tools.export.origin import Origin, Part, folders_of, in_threads, part_name
+from beam_tok.tools.export.destination import FULL_BLEND, SPLITS_BLEND, TRAIN_BLEND, Files
+from beam_tok.tools.export.origin import (
+    Documents,
+    Item,
+    Origin,
+    Part,
+    PartCounts,
+    Piece,
+    Share,
+    folders_of,
+    in_threads,
+    part_name,
+    span_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -41,96 +51,69 @@ _INDEX_BYTES = 20  # for each document
 AT_ONCE = 1 << 18  # the number of documents whose index entries are in memory at a time
 
 
-class Cuts:
-    """Where the documents of one source and split are cut into parts.
+class Cuts(NamedTuple):
+    """Where the documents of one source and split are cut into equal parts.
 
-    A position counts the tokens of all shards that hold the source, other sources' tokens included, so the manifest
-    alone decides the cuts. `starts` holds the position at which each part starts.
+    Megatron can't blend a small remainder that is shorter than one sample. A position counts the tokens of all shards
+    that hold the source, other sources' tokens included, so the manifest alone decides the cuts.
     """
 
-    def __init__(self, shards: list[Shard], parts: list[Part], starts: list[int]) -> None:
-        self.parts, self._starts = parts, np.array(starts, np.int64)
-        self._positions = _positions(shards)
-        self.most_tokens = int(np.diff([*starts, sum(shard.tokens for shard in shards)]).max())
-        self.most_tokens += max(shard.tokens for shard in shards)  # a document may reach past its part's end
+    folder: str
+    parts: int
+    total: int  # the position of the end
+    largest_shard: int  # in tokens
 
-    def _numbers(self, positions: Ints) -> Ints:
-        """Return the number of the part that each position falls in."""
-        return np.searchsorted(self._starts, positions, side="right") - 1
+    def start(self, number: int) -> int:
+        return self.total * number // self.parts
 
-    def reach(self, shard: Shard) -> range:
-        """Return the numbers of the parts that may get documents of this shard."""
-        first, last = self._numbers(self._positions[shard.path] + np.array([0, shard.tokens - 1])).tolist()
-        return range(first, last + 1)
+    def part(self, number: int) -> Part:
+        return Part(self.folder, part_name(number, self.parts))
 
-    def divide(self, shard: Shard, tokens: Tokens) -> Iterator[tuple[int, Tokens]]:
-        """Divide this source's documents in a shard among the parts, and yield each part's number and documents."""
-        positions = self._positions[shard.path] + tokens.offsets[:-1] * shard.tokens // max(len(tokens.ids), 1)
-        numbers, firsts = np.unique(self._numbers(positions), return_index=True)
-        for number, (first, end) in zip(numbers.tolist(), itertools.pairwise([*firsts, len(positions)]), strict=True):
-            offsets = tokens.offsets[first : end + 1]
-            yield number, Tokens(tokens.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
+    @property
+    def most_tokens(self) -> int:
+        """The most that a part holds. A document may reach past its part's end."""
+        return -(-self.total // self.parts) + self.largest_shard
+
+    def _number_at(self, position: int) -> int:
+        return min(((position + 1) * self.parts - 1) // max(self.total, 1), self.parts - 1)
+
+    def divide(self, position: int, span: int, tokens: Tokens) -> Iterator[tuple[int, Tokens]]:
+        """Yield each part's number and documents, of those in the shard that starts at a position and has this span."""
+        positions = position + tokens.offsets[:-1] * span // max(len(tokens.ids), 1)
+        numbers = range(self._number_at(position), self._number_at(position + span - 1) + 1)
+        firsts = np.searchsorted(positions, [self.start(number) for number in numbers]).tolist()
+        for number, (first, end) in zip(numbers, itertools.pairwise([*firsts, len(positions)]), strict=True):
+            if first < end:
+                offsets = tokens.offsets[first : end + 1]
+                yield number, Tokens(tokens.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 class Task(NamedTuple):
-    """The parts that one thread writes, and the shards that it needs for them."""
-
-    shards: list[Shard]
-    numbers: range  # of the parts
-    readers: int  # the threads that read those shards
+    share: Share
+    cuts: dict[str, Cuts]  # by folder
 
 
-def _positions(shards: list[Shard]) -> dict[str, int]:
-    """Return the position of each shard's first token, by the shard's path."""
-    starts = itertools.accumulate((shard.tokens for shard in shards), initial=0)
-    return {shard.path: start for shard, start in zip(shards, starts, strict=False)}
-
-
-def _shards_by_folder(origin: Origin) -> dict[str, list[Shard]]:
-    shards = defaultdict(list)
+def _tokens_by_folder(origin: Origin) -> dict[str, list[int]]:
+    """Return the tokens of each shard that holds a folder's source."""
+    tokens = defaultdict(list)
     for shard in origin.shards:
         for folder in folders_of(shard):
-            shards[folder].append(shard)
-    return shards
+            tokens[folder].append(shard.tokens)
+    return tokens
 
 
-def count_parts(origin: Origin, part_tokens: int) -> dict[str, int]:
-    """Return, for each folder, the fewest parts that hold no more than about `part_tokens` tokens each."""
+def even_cuts(origin: Origin, part_tokens: int) -> dict[str, Cuts]:
+    """Cut each folder into the fewest parts that hold no more than about `part_tokens` tokens each."""
     room = Counter[str]()
     for shard in origin.shards:
         room.update(dict.fromkeys(shard.sources, shard.tokens))
-    counts = {}
-    for folder, shards in _shards_by_folder(origin).items():
+    cuts = {}
+    for folder, tokens in _tokens_by_folder(origin).items():
         source = folder.partition("/")[2]
         report = origin.manifest.sources.get(source)
         share = report.tokens / max(room[source], 1) if report else 1
-        counts[folder] = max(1, math.ceil(sum(shard.tokens for shard in shards) * share / part_tokens))
-    return counts
-
-
-def even_cuts(origin: Origin, counts: dict[str, int]) -> dict[str, Cuts]:
-    """Cut each folder into equal parts. Megatron can't blend a small remainder that is shorter than one sample."""
-    cuts = {}
-    for folder, shards in _shards_by_folder(origin).items():
-        count, total = counts[folder], sum(shard.tokens for shard in shards)
-        parts = [Part(folder, part_name(number, count)) for number in range(count)]
-        cuts[folder] = Cuts(shards, parts, [total * number // count for number in range(count)])
+        cuts[folder] = Cuts(folder, max(1, math.ceil(sum(tokens) * share / part_tokens)), sum(tokens), max(tokens))
     return cuts
-
-
-def divide_work(origin: Origin, cuts: dict[str, Cuts]) -> Iterator[Task]:
-    """Yield the tasks. Each group of shards with folders of its own gets threads by its share of the tokens."""
-    total = max(sum(shard.tokens for shard in origin.shards), 1)
-    for lane in origin.lanes():
-        threads = max(1, math.ceil(origin.workers * sum(shard.tokens for shard in lane) / total))
-        own, *others = [cuts[folder] for folder in {folder for shard in lane for folder in folders_of(shard)}]
-        if others:  # the sources of mixed shards are cut at different positions, so one task writes them all
-            yield Task(lane, range(max(len(each.parts) for each in (own, *others))), threads)
-            continue
-        count, reaches = min(threads, len(own.parts)), [own.reach(shard) for shard in lane]
-        for first, end in itertools.pairwise(len(own.parts) * n // count for n in range(count + 1)):
-            shards = [s for s, reach in zip(lane, reaches, strict=True) if reach.start < end and first < reach.stop]
-            yield Task(shards, range(first, end), math.ceil(threads / count))
 
 
 def narrowest_type(vocab_size: int) -> str:
@@ -161,26 +144,26 @@ class Prefix:
     The documents' lengths wait in a temporary file, since a part of short texts has hundreds of millions of them.
     """
 
-    def __init__(self, destination: Destination, path: str, id_type: str, *, most_tokens: int, buffer: int) -> None:
+    def __init__(self, files: Files, path: str, id_type: str, *, most_tokens: int, buffer: int) -> None:
         self.path, self.counts = path, Counter[str]()
-        self._destination, self._type, self._open = destination, id_type, ExitStack()
+        self._files, self._type, self._open = files, id_type, ExitStack()
         most_bytes = most_tokens * np.dtype(id_type).itemsize
-        self._ids = self._open.enter_context(destination.stream(f"{path}.bin", most_bytes, buffer))
+        self._ids = self._open.enter_context(files.stream(f"{path}.bin", most_bytes, buffer))
         self._lengths = self._open.enter_context(tempfile.SpooledTemporaryFile(4 * AT_ONCE))  # noqa: SIM115
 
     def add(self, tokens: Tokens) -> None:
         self._ids.write(tokens.ids.view(np.uint8).data)
-        with self._destination.folder.explaining(f"keep, in {tempfile.gettempdir()}, the index of", self.path):
+        with self._files.folder.explaining(f"keep, in {tempfile.gettempdir()}, the index of", self.path):
             self._lengths.write(tokens.lengths.astype("<i4").data)
         self.counts.update(sequences=len(tokens.offsets) - 1, tokens=len(tokens.ids))
 
     def finish(self) -> None:
-        self._destination.publish(self._ids)
+        self._files.publish(self._ids)
         count = self.counts["sequences"]
-        with self._destination.stream(f"{self.path}.idx", _HEADER.size + _INDEX_BYTES * (count + 1)) as index:
+        with self._files.stream(f"{self.path}.idx", _HEADER.size + _INDEX_BYTES * (count + 1)) as index:
             for piece in index_pieces(self._lengths, count, self._type):
                 index.write(piece)
-            self._destination.publish(index)
+            self._files.publish(index)
         self.close()
 
     def close(self) -> None:
@@ -189,19 +172,36 @@ class Prefix:
 
 
 class Megatron:
-    def __init__(self, origin: Origin, destination: Destination, part_size: int | None = None) -> None:
+    memory, separates = 0, True
+
+    def __init__(self, origin: Origin, part_size: int | None = None) -> None:
+        self._origin, self._type = origin, narrowest_type(origin.tokenizer.vocab_size)
+        self.settings: dict[str, Any] = {"dtype": self._type, "part_size": part_size or PART_SIZE}
+
+    @cached_property
+    def _cuts(self) -> dict[str, Cuts]:
+        return even_cuts(self._origin, max(1, self.settings["part_size"] // np.dtype(self._type).itemsize))
+
+    def check(self, url: str) -> None:
+        origin = self._origin
         if origin.manifest.has_loss_mask:
             raise ConfigError(
                 f"{origin.folder.url} has a loss mask, and Megatron's .bin and .idx files can't hold one, so it would "
                 "train on every token, prompts too. Export with --format npy or levanter, which carry the mask, or "
                 "train from beam_tok.open_dataset. For Megatron, make an output of the sources that have no mask."
             )
-        self._origin, self._destination = origin, destination
-        self._type = narrowest_type(origin.tokenizer.vocab_size)
-        self._stopped = threading.Event()
-        self.settings: dict[str, Any] = {"dtype": self._type, "part_size": part_size or PART_SIZE}
-        self._cuts = even_cuts(origin, self._count_parts(self.settings["part_size"]))
-        url = destination.folder.url
+        if (prefixes := sum(cuts.parts for cuts in self._cuts.values())) > MOST_PREFIXES:
+            width = np.dtype(self._type).itemsize
+            enough = 2 * width * origin.manifest.totals.tokens // MOST_PREFIXES + width
+            raise ConfigError(
+                f"Parts of {format_size(self.settings['part_size'])} make {prefixes:,} prefixes, and Megatron blends "
+                f"at most {MOST_PREFIXES:,}. Set --part-size to {enough} or more."
+            )
+        if any(map(str.isspace, url)):
+            logger.warning(
+                f"Megatron splits {TRAIN_BLEND} at spaces and {url} has one, so that file is left out. "
+                f"Give {SPLITS_BLEND} to --per-split-data-args-path."
+            )
         if protocol_of(url) not in _READ_BY_MEGATRON:
             logger.warning(
                 f"Megatron reads folders, s3:// and msc://, so it can't train from {url}. Export to a folder that the "
@@ -209,62 +209,45 @@ class Megatron:
                 "its blends."
             )
 
-    def _count_parts(self, part_size: int) -> dict[str, int]:
-        width = np.dtype(self._type).itemsize
-        counts = count_parts(self._origin, max(1, part_size // width))
-        if sum(counts.values()) > MOST_PREFIXES:
-            enough = 2 * width * self._origin.manifest.totals.tokens // MOST_PREFIXES + width
-            raise ConfigError(
-                f"Parts of {format_size(part_size)} make {sum(counts.values()):,} prefixes, and Megatron blends at "
-                f"most {MOST_PREFIXES:,}. Set --part-size to {enough} or more."
-            )
-        return counts
+    def tasks(self, pieces: Sequence[Piece]) -> Iterator[Task]:
+        for lane in self._origin.items(pieces):
+            cuts = {folder: self._cuts[folder] for item in lane for folder in folders_of(item)}
+            own, *others = cuts.values()
+            starts = None if others else [own.start(number) for number in range(own.parts)]
+            yield from (Task(share, cuts) for share in self._origin.share_out(lane, list(map(span_of, lane)), starts))
 
-    def paths(self) -> list[str]:
-        prefixes = [part.path for cuts in self._cuts.values() for part in cuts.parts]
-        blends = [TRAIN_BLEND, SPLITS_BLEND, *[FULL_BLEND] * ("validation" in self._origin.manifest.splits)]
-        return [*blends, *(prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx"))]
+    def paths_of(self, task: Task) -> list[str]:
+        numbers = task.share.numbers
+        parts = (cuts.part(n) for cuts in task.cuts.values() for n in range(cuts.parts)[numbers.start : numbers.stop])
+        return [part.path + suffix for part in parts for suffix in (".bin", ".idx")]
 
-    def write(self) -> FolderCounts:
-        parts: dict[Part, Counter[str]] = {}
-        with ThreadPoolExecutor(self._origin.workers) as pool:
-            try:
-                work = [pool.submit(self._write_task, each) for each in divide_work(self._origin, self._cuts)]
-                for done in as_completed(work):
-                    parts |= done.result()
-            finally:  # after a failure or Ctrl-C, nobody should wait for gigabytes
-                self._stopped.set()
-        self._write_blends({part.path: counts["tokens"] for part, counts in sorted(parts.items())})
-        by_folder: FolderCounts = defaultdict(Counter)
-        for part, counts in parts.items():
-            by_folder[part.folder].update(counts)
-        return by_folder
+    def last_paths(self) -> list[str]:
+        return [TRAIN_BLEND, SPLITS_BLEND, *[FULL_BLEND] * ("validation" in self._origin.manifest.splits)]
 
-    def _write_task(self, task: Task) -> dict[Part, Counter[str]]:
+    def write(self, task: Task, files: Files) -> PartCounts:
         """Write a task's parts, and return their counts. Each source has only one part open at a time."""
-        current: dict[str, Prefix] = {}
-        parts: dict[Part, Counter[str]] = {}
-        buffer = BUFFER // max(1, len({folder for shard in task.shards for folder in folders_of(shard)}))
+        share, current, parts = task.share, dict[str, Prefix](), PartCounts()
+        positions = dict.fromkeys(task.cuts, share.position)
 
-        def add(shard: Shard, folder: str, tokens: Tokens) -> None:
-            cuts = self._cuts[folder]
-            for number, piece in cuts.divide(shard, tokens):
-                if number not in task.numbers:
+        def add(span: int, folder: str, tokens: Tokens) -> None:
+            cuts = task.cuts[folder]
+            for number, piece in cuts.divide(positions[folder], span, tokens):
+                if number not in share.numbers:
                     continue
-                if (part := cuts.parts[number]) not in parts:
+                if (part := cuts.part(number)) not in parts:
                     if folder in current:
                         current[folder].finish()
-                    current[folder] = Prefix(
-                        self._destination, part.path, self._type, most_tokens=cuts.most_tokens, buffer=buffer
-                    )
+                    buffer = BUFFER // len(task.cuts)
+                    current[folder] = Prefix(files, part.path, self._type, most_tokens=cuts.most_tokens, buffer=buffer)
                     parts[part] = current[folder].counts
                 current[folder].add(piece)
+            positions[folder] += span
 
         try:
-            with closing(in_threads(self._read, task.shards, task.readers)) as read:
-                for shard, documents in zip(task.shards, read, strict=True):
-                    pieces = [(shard, *each) for each in documents.items()]
-                    list(in_threads(lambda piece: add(*piece), pieces, task.readers))
+            with closing(in_threads(self._read, share.items, share.readers)) as read:
+                for span, by_folder in itertools.chain.from_iterable(read):
+                    pieces = [(span, *each) for each in by_folder.items()]
+                    list(in_threads(lambda piece: add(*piece), pieces, share.readers))
             for prefix in current.values():
                 prefix.finish()
         finally:
@@ -272,10 +255,11 @@ class Megatron:
                 prefix.close()
         return parts
 
-    def _read(self, shard: Shard) -> dict[str, Tokens]:
-        if self._stopped.is_set():
-            raise CancelledError
-        return {folder: self._narrowed(tokens) for folder, tokens in self._origin.documents(shard).items()}
+    def _read(self, item: Item) -> list[Documents]:
+        return [
+            Documents(span, {folder: self._narrowed(tokens) for folder, tokens in by_folder.items()})
+            for span, by_folder in self._origin.contents(item)
+        ]
 
     def _narrowed(self, tokens: Tokens) -> Tokens:
         if (highest := int(tokens.ids.max(initial=0))) > np.iinfo(self._type).max:
@@ -285,23 +269,18 @@ class Megatron:
             )
         return tokens._replace(ids=tokens.ids.astype(np.dtype(self._type).newbyteorder("<"), copy=False))
 
-    def _write_blends(self, tokens: dict[str, int]) -> None:
+    def finish(self, parts: PartCounts, files: Files) -> None:
         """Write the blend files. A prefix's weight is its number of tokens, which keeps the output's own mix."""
-        folder = self._destination.folder
+        folder, tokens = files.folder, {part.path: counts["tokens"] for part, counts in sorted(parts.items())}
         train, validation = (
             [(str(count), folder.url_of(prefix)) for prefix, count in tokens.items() if prefix.startswith(split)]
             for split in ("train/", "validation/")
         )
         by_split = {"train": train, "valid": validation, "test": []}
         flat = {split: [word for pair in pairs for word in pair] or None for split, pairs in by_split.items()}
-        self._destination.write(SPLITS_BLEND, orjson.dumps(flat, option=orjson.OPT_INDENT_2))
+        files.write(SPLITS_BLEND, orjson.dumps(flat, option=orjson.OPT_INDENT_2))
         if validation:  # --full-validation takes no weights, and without it only a weighted split is read repeatedly
             unweighted = flat | {"valid": [prefix for _, prefix in validation]}
-            self._destination.write(FULL_BLEND, orjson.dumps(unweighted, option=orjson.OPT_INDENT_2))
-        if any(map(str.isspace, folder.url)):
-            logger.warning(
-                f"Megatron splits {TRAIN_BLEND} at spaces and {folder.url} has one, so that file is left out. "
-                f"Give {SPLITS_BLEND} to --per-split-data-args-path."
-            )
-        elif train:
-            self._destination.write(TRAIN_BLEND, "".join(f"{weight} {prefix}\n" for weight, prefix in train).encode())
+            files.write(FULL_BLEND, orjson.dumps(unweighted, option=orjson.OPT_INDENT_2))
+        if train and not any(map(str.isspace, folder.url)):
+            files.write(TRAIN_BLEND, "".join(f"{weight} {prefix}\n" for weight, prefix in train).encode())

@@ -6,9 +6,10 @@ On its way to a file, an id without loss is held as its complement, `~id`. So it
 import io
 import math
 import posixpath
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +20,20 @@ from beam_tok.config.values import format_size
 from beam_tok.errors import ConfigError
 from beam_tok.output.manifest import Shard
 from beam_tok.output.parquet import LOSS_MASK
-from beam_tok.tools.export.destination import Destination, FolderCounts
-from beam_tok.tools.export.origin import Origin, folders_of, in_threads
+from beam_tok.tools.export.destination import Files
+from beam_tok.tools.export.origin import Item, Origin, Part, PartCounts, Piece, Share, folders_of, in_threads
 
 SEQUENCES_PER_SHARD = 1024
 MAX_FILE_SIZE = 2 << 30  # a file is put together in memory
 MAX_FILES = 100_000  # in a folder; with a sixth digit, the names would no longer sort
 _UPLOADING = 256 << 20  # bytes of files that may wait to be written
 
-_File = tuple[str, list[Ids]]  # a path, and the ids that fill its rows
+_File = tuple[str, int, list[Ids]]  # a folder, a number, and the ids that fill the file's rows
+
+
+class Task(NamedTuple):
+    share: Share
+    most_ids: dict[str, int]  # of each folder that it writes to
 
 
 def _path(folder: str, number: int) -> str:
@@ -44,16 +50,16 @@ def _with_mask(tokens: Tokens) -> Ids:
 
 
 class _Cutter:
-    """Cuts a folder's ids into files as they arrive."""
+    """Cuts a folder's ids into files as they arrive. If it starts within a file, that one comes out incomplete."""
 
-    def __init__(self, folder: str, file_ids: int) -> None:
+    def __init__(self, folder: str, file_ids: int, position: int) -> None:
         self._folder, self._file_ids = folder, file_ids
         self._pieces: list[Ids] = []
-        self.received = 0
+        self.received = position
 
     def add(self, ids: Ids) -> Iterator[_File]:
         while len(ids) >= (room := self._file_ids - self.received % self._file_ids):
-            yield _path(self._folder, self.received // self._file_ids), [*self._pieces, ids[:room]]
+            yield self._folder, self.received // self._file_ids, [*self._pieces, ids[:room]]
             self._pieces, self.received, ids = [], self.received + room, ids[room:]
         self._pieces.append(ids.copy())  # a view would keep its whole shard in memory
         self.received += len(ids)
@@ -61,30 +67,21 @@ class _Cutter:
     def finish(self, dropped: int) -> Iterator[_File]:
         rest = np.concatenate(self._pieces)
         if len(rest) > dropped:
-            yield _path(self._folder, self.received // self._file_ids), [rest[: len(rest) - dropped]]
+            yield self._folder, self.received // self._file_ids, [rest[: len(rest) - dropped]]
 
 
 class Npy:
-    def __init__(
-        self,
-        origin: Origin,
-        destination: Destination,
-        sequences_per_shard: int = SEQUENCES_PER_SHARD,
-        flat: bool = False,
-    ) -> None:
-        self._origin, self._destination, self._flat = origin, destination, flat
+    def __init__(self, origin: Origin, sequences_per_shard: int = SEQUENCES_PER_SHARD, flat: bool = False) -> None:
+        self._origin, self._flat = origin, flat
         pack = origin.manifest.pack
-        self._seq_len, self._pad_id = int(pack.seq_len), origin.pad_id
+        self._seq_len, self._pad_id = int(pack.seq_len), origin.tokenizer.pad_id
         self._is_masked = origin.manifest.has_loss_mask
         self._filler = ~self._pad_id if self._is_masked and self._pad_id is not None else self._pad_id
         self._file_ids = sequences_per_shard * self._seq_len
         # Where there are no rows to keep, or no id to fill the short ones with, documents go end to end.
         self._repacks = pack.strategy == "none" or (pack.tail == "keep" and self._pad_id is None)
-        self._mixed = {shard.split for shard in origin.shards if len(shard.sources) > 1 and not self._repacks}
-        self._most_ids: Counter[str] = Counter()
-        for shard in origin.shards:
-            ids = shard.tokens if self._repacks else shard.rows * self._seq_len
-            self._most_ids.update(dict.fromkeys(self._folders(shard), ids))
+        self.memory = 3 * min(4 * self._file_ids, MAX_FILE_SIZE)  # a file's pieces, its copy, and the next one's
+        self.separates = self._repacks  # stored rows can't be divided by source
         self.settings: dict[str, Any] = {
             "dtype": "int32",
             "seq_len": self._seq_len,
@@ -94,12 +91,30 @@ class Npy:
         }
         if self._is_masked:
             self.settings["loss_mask"] = True
-        self._check(sequences_per_shard)
 
-    def _check(self, sequences_per_shard: int) -> None:
+    @cached_property
+    def _mixed(self) -> set[str]:
+        return {shard.split for shard in self._origin.shards if len(shard.sources) > 1 and not self._repacks}
+
+    def _folders(self, item: Item) -> list[str]:
+        is_by_split = isinstance(item, Shard) and item.split in self._mixed
+        return [""] if self._flat else [folders_of(item)[0].partition("/")[0]] if is_by_split else folders_of(item)
+
+    def _size(self, item: Item) -> int:
+        """Return the number of ids that an item gives, to all its folders together."""
+        return item.rows * self._seq_len if isinstance(item, Shard) and not self._repacks else item.tokens
+
+    def _most_ids(self, items: Iterable[Item]) -> Counter[str]:
+        most = Counter[str]()
+        for item in items:
+            most.update(dict.fromkeys(self._folders(item), self._size(item)))
+        return most
+
+    def check(self, url: str) -> None:
+        sequences_per_shard = self.settings["sequences_per_shard"]
         if self._flat and len({folder for shard in self._origin.shards for folder in folders_of(shard)}) > 1:
             raise ConfigError(f"flat needs one source and one split, and {self._origin.folder.url} has more.")
-        most = max(self._most_ids.values(), default=0)
+        most = max(self._most_ids(self._origin.shards).values(), default=0)
         if (size := 4 * min(self._file_ids, most)) > MAX_FILE_SIZE:
             raise ConfigError(
                 f"{sequences_per_shard:,} rows make a file of {format_size(size)}, and the limit is 2 GiB. "
@@ -111,30 +126,46 @@ class Npy:
                 f"Set --sequences-per-shard to {math.ceil(most / self._seq_len / MAX_FILES)} or more."
             )
 
-    def _folders(self, shard: Shard) -> list[str]:
-        return [""] if self._flat else [shard.split] if shard.split in self._mixed else folders_of(shard)
+    def tasks(self, pieces: Sequence[Piece]) -> Iterator[Task]:
+        for lane in self._origin.items(pieces):
+            most_ids = dict(self._most_ids(lane))
+            total, *others = most_ids.values()
+            starts = None if others else range(0, total, self._file_ids)
+            for share in self._origin.share_out(lane, list(map(self._size, lane)), starts):
+                yield Task(share, most_ids)
 
-    def paths(self) -> list[str]:
-        files = {folder: -(-ids // self._file_ids) for folder, ids in self._most_ids.items()}
-        paths = [_path(folder, number) for folder, count in files.items() for number in range(count)]
+    def _numbers(self, task: Task, folder: str) -> range:
+        return range(-(-task.most_ids[folder] // self._file_ids))[task.share.numbers.start : task.share.numbers.stop]
+
+    def paths_of(self, task: Task) -> list[str]:
+        paths = [_path(folder, number) for folder in task.most_ids for number in self._numbers(task, folder)]
         return [*paths, *map(_mask_path, paths)] if self._is_masked else paths
 
-    def write(self) -> FolderCounts:
-        by_folder: FolderCounts = defaultdict(Counter)
-        writers = max(1, min(self._origin.workers, _UPLOADING // (4 * self._file_ids)))
-        list(in_threads(self._write_file, self._files(by_folder), writers))
-        return by_folder
+    def last_paths(self) -> list[str]:
+        return []
 
-    def _files(self, by_folder: FolderCounts) -> Iterator[_File]:
-        shards = self._origin.shards
-        last_shards = {folder: shard for shard in shards for folder in self._folders(shard)}
-        cutters = {folder: _Cutter(folder, self._file_ids) for folder in last_shards}
-        for shard, read in zip(shards, in_threads(self._read, shards, self._origin.workers), strict=True):
-            for folder, (ids, tokens) in zip(self._folders(shard), read, strict=True):
-                by_folder[folder].update(tokens=tokens, padding=len(ids) - tokens)
+    def write(self, task: Task, files: Files) -> PartCounts:
+        by_folder = {folder: Counter[str]() for folder in task.most_ids}
+        writers = max(1, min(task.share.readers, _UPLOADING // (4 * self._file_ids)))
+        own = (file for file in self._files(task, by_folder) if file[1] in task.share.numbers)
+        list(in_threads(partial(self._write_file, files), own, writers))
+        return {Part(folder, str(task.share.numbers.start)): counts for folder, counts in by_folder.items()}
+
+    def finish(self, parts: PartCounts, files: Files) -> None:
+        pass
+
+    def _files(self, task: Task, by_folder: dict[str, Counter[str]]) -> Iterator[_File]:
+        """Yield the files that a task's items reach. An item is counted by the task in whose files it starts."""
+        items, position, numbers, readers = task.share
+        cutters = {folder: _Cutter(folder, self._file_ids, position) for folder in task.most_ids}
+        for item, read in zip(items, in_threads(self._read, items, readers), strict=True):
+            for folder, (ids, tokens) in zip(folders_of(item) if len(cutters) > 1 else cutters, read, strict=True):
+                if cutters[folder].received // self._file_ids in numbers:
+                    by_folder[folder].update(tokens=tokens, padding=len(ids) - tokens)
                 yield from cutters[folder].add(ids)
-                if last_shards[folder] is shard:
-                    yield from self._last_file(cutters.pop(folder), by_folder[folder])
+        for folder, cutter in cutters.items():
+            if numbers.stop * self._file_ids >= task.most_ids[folder]:
+                yield from self._last_file(cutter, by_folder[folder])
 
     def _last_file(self, cutter: _Cutter, counts: Counter[str]) -> Iterator[_File]:
         if self._pad_id is not None:
@@ -145,8 +176,17 @@ class Npy:
         counts.update(sequences=rows, tokens=-dropped, tokens_dropped=dropped)
         yield from cutter.finish(dropped)
 
-    def _read(self, shard: Shard) -> list[tuple[Ids, int]]:
-        """Return, for each of the shard's folders, its ids and how many of them are not padding."""
+    def _read(self, item: Item) -> list[tuple[Ids, int]]:
+        """Return, for each of the item's folders, its ids and how many of them are not padding."""
+        if isinstance(item, Piece):
+            shards = self._origin.contents(item)
+            return [(np.concatenate([_with_mask(own.by_folder[item.folder]) for own in shards]), item.tokens)]
+        read = self._read_shard(item)
+        if sum(len(ids) for ids, _ in read) != self._size(item):  # the tasks' files would not fit together
+            raise self._origin.damaged(item, "it holds another number of ids than the manifest says")
+        return read
+
+    def _read_shard(self, shard: Shard) -> list[tuple[Ids, int]]:
         if self._repacks:
             return [(_with_mask(tokens), len(tokens.ids)) for tokens in self._origin.documents(shard).values()]
         table = self._origin.rows(shard, ["input_ids"])
@@ -158,18 +198,18 @@ class Npy:
         padded[np.arange(self._seq_len) < rows.lengths[:, None]] = _with_mask(rows)
         return [(padded.ravel(), shard.tokens)]
 
-    def _write_file(self, file: _File) -> None:
-        path, pieces = file
+    def _write_file(self, files: Files, file: _File) -> None:
+        path, pieces = _path(*file[:2]), file[2]
         rows = sum(map(len, pieces)) // self._seq_len
         if self._is_masked:
-            self._write_array(_mask_path(path), rows, "|b1", (piece >= 0 for piece in pieces))
-            self._write_array(path, rows, "<i4", (np.maximum(piece, ~piece) for piece in pieces))
+            self._write_array(files, _mask_path(path), rows, "|b1", (piece >= 0 for piece in pieces))
+            self._write_array(files, path, rows, "<i4", (np.maximum(piece, ~piece) for piece in pieces))
         else:
-            self._write_array(path, rows, "<i4", pieces)
+            self._write_array(files, path, rows, "<i4", pieces)
 
-    def _write_array(self, path: str, rows: int, dtype: str, pieces: Iterable[NDArray[Any]]) -> None:
+    def _write_array(self, files: Files, path: str, rows: int, dtype: str, pieces: Iterable[NDArray[Any]]) -> None:
         content = io.BytesIO()
         header = {"descr": dtype, "fortran_order": False, "shape": (rows, self._seq_len)}
         np.lib.format.write_array_header_1_0(content, header)
         content.writelines(piece.astype(dtype, copy=False).data for piece in pieces)
-        self._destination.write(path, content.getbuffer())
+        files.write(path, content.getbuffer())

@@ -4,11 +4,9 @@ import functools
 import itertools
 import random
 import tempfile
-import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +27,7 @@ from beam_tok.output.parquet import unpack_documents
 from beam_tok.pipeline.chain import Chain
 from beam_tok.pipeline.plan.workspace import Workspace, read_plan
 from beam_tok.pipeline.reading import unit_blocks
+from beam_tok.storage.store import Store
 from beam_tok.tokens.documents import Encoders
 from beam_tok.tools.inspect.output import InspectedOutput, sources_in_turn
 from beam_tok.tools.verify.shard import IF_IT_STAYS, Problem, kept_names, value_hashes
@@ -100,65 +99,89 @@ def _stored(output: InspectedOutput, pick: Pick) -> tuple[pa.Table, list[np.ndar
     return labels.take(pick.indices), [content[starts[n] : starts[n + 1]] for n in pick.indices.tolist()]
 
 
+class Hashed(NamedTuple):
+    """A pick's documents, as hashes."""
+
+    labels: Ints
+    fingerprints: Ints
+    cut_lengths: list[
+        tuple[int, int]
+    ]  # the label and length of a shard's last document, if `tail: drop` may have cut it
+
+
+def hashes_of(output: InspectedOutput, pick: Pick) -> Hashed:
+    table, contents = _stored(output, pick)
+    labels, kept = labels_of(table["id"], table["source"].to_pylist()), kept_hashes(output, table)
+    may_be_cut = output.manifest.pack.tail == "drop" and isinstance(pick.file, Shard)
+    has_last = may_be_cut and pick.indices[-1] == pick.documents - 1
+    fingerprints = np.array(list(map(_fingerprint, labels.tolist(), kept, contents)), np.uint64)
+    return Hashed(labels, fingerprints, [(int(labels[-1]), len(contents[-1]))] if has_last else [])
+
+
 class Checklist:
-    """The picked documents, as hashes. Ids may repeat, so any document of the source with the same id may match one.
+    """The documents that a search of the source looks for. Ids may repeat, so any with the same id may match one."""
 
-    One that is in the source once matches only once, unless a mix may have repeated it. Threads may share this.
-    """
-
-    def __init__(self, output: InspectedOutput, picks: Sequence[Pick], *, repeats: bool) -> None:
-        self._output, self._picks = output, picks
-        self.holds_ids = isinstance(picks[0].file, Shard)  # else texts
+    def __init__(self, labels: Ints, fingerprints: Ints, cut_lengths: list[tuple[int, int]]) -> None:
+        self._labels, self._fingerprints = labels, fingerprints  # both sorted
         self._cut_lengths: dict[int, set[int]] = defaultdict(set)  # by label
-        labels, self._by_pick = zip(*map(self._hashes, picks), strict=True)
-        self._labels = np.unique(np.concatenate(labels))
-        self._fingerprints, counts = np.unique(np.concatenate(self._by_pick), return_counts=True)
-        self._awaited = np.minimum(counts, 1) if repeats else counts
-        self._left = int(self._awaited.sum())
-        self._lock = threading.Lock()
+        for label, length in cut_lengths:
+            self._cut_lengths[label].add(length)
 
-    def _hashes(self, pick: Pick) -> tuple[Ints, Ints]:
-        table, contents = _stored(self._output, pick)
-        labels = labels_of(table["id"], table["source"].to_pylist())
-        may_be_cut = self._output.manifest.pack.tail == "drop" and isinstance(pick.file, Shard)
-        if may_be_cut and pick.indices[-1] == pick.documents - 1:
-            self._cut_lengths[int(labels[-1])].add(len(contents[-1]))
-        kept = kept_hashes(self._output, table)
-        return labels, np.array(list(map(_fingerprint, labels.tolist(), kept, contents)), np.uint64)
+    @classmethod
+    def of(cls, hashed: Sequence[Hashed]) -> Self:
+        labels, fingerprints, cut_lengths = zip(*hashed, strict=True)
+        distinct = (np.unique(np.concatenate(each)) for each in (labels, fingerprints))
+        return cls(next(distinct), next(distinct), list(itertools.chain(*cut_lengths)))
 
-    @property
-    def is_done(self) -> bool:
-        return not self._left
+    def write(self, store: Store, name: str) -> None:
+        cut_lengths = [(label, length) for label, lengths in self._cut_lengths.items() for length in lengths]
+        store.write(name, [self._labels.tobytes(), self._fingerprints.tobytes()], cut_lengths)
+
+    @classmethod
+    def read(cls, store: Store, name: str) -> Self:
+        cut_lengths, (labels, fingerprints) = store.require(name)
+        return cls(np.frombuffer(labels, np.uint64), np.frombuffer(fingerprints, np.uint64), cut_lengths)
 
     def awaits(self, labels: Ints) -> Mask:
-        return np.asarray(self._labels.take(np.searchsorted(self._labels, labels), mode="clip") == labels)
+        return _is_among(labels, self._labels)
 
-    def mark_found(self, label: int, kept: int, content: np.ndarray) -> None:
-        for length in {len(content), *(n for n in self._cut_lengths.get(label, ()) if n < len(content))}:
-            fingerprint = np.uint64(_fingerprint(label, kept, content[:length]))
-            at = min(int(self._fingerprints.searchsorted(fingerprint)), len(self._fingerprints) - 1)
-            with self._lock:
-                if self._fingerprints[at] == fingerprint and self._awaited[at]:
-                    self._awaited[at] -= 1
-                    self._left -= 1
+    def matches(self, documents: Iterable[tuple[int, int, np.ndarray]]) -> Ints:
+        """Return the listed fingerprints that these documents have. Each comes as its label, kept hash and content."""
+        candidates = (
+            _fingerprint(label, kept, content[:length])
+            for label, kept, content in documents
+            for length in {len(content), *(n for n in self._cut_lengths.get(label, ()) if n < len(content))}
+        )
+        found = np.fromiter(candidates, np.uint64)
+        return found[_is_among(found, self._fingerprints)]
 
-    def unmatched(self) -> Iterator[tuple[StoredFile, int, str]]:
-        """Yield each file that has documents without a match, their number, and the first one's id."""
-        for pick, fingerprints in zip(self._picks, self._by_pick, strict=True):
-            wrong = np.flatnonzero(self._awaited[np.searchsorted(self._fingerprints, fingerprints)])
-            if len(wrong):
-                yield pick.file, len(wrong), _stored(self._output, pick)[0]["id"][int(wrong[0])].as_py()
+
+def _is_among(hashes: Ints, ordered: Ints) -> Mask:
+    return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
+
+
+class Matches(NamedTuple):
+    """What the search of one unit found."""
+
+    fingerprints: Ints
+    obstacle: Problem | None = None  # if the unit could not be read
+
+
+class Compared(NamedTuple):
+    documents: int
+    problems: list[Problem]
 
 
 MOST_REGROUPED_DOCUMENTS = 50_000_000  # their hashes are all held at once
 _BATCH_BYTES = 1 << 20
+_NONE: Ints = np.zeros(0, np.uint64)
 _WITHOUT = "Verify without --against-source."
 
 
 class Comparison:
     """Compares stored documents with their source. If that is impossible, making it raises a `ConfigError`."""
 
-    def __init__(self, output: InspectedOutput, count: int) -> None:
+    def __init__(self, output: InspectedOutput, count: int, is_stopped: Callable[[], bool] = bool) -> None:
         url, plan = output.folder.url, read_plan(output.folder)
         if plan is None:
             raise ConfigError(f"{url} has no {PLAN}, which says where its source is. Copy that folder too. {_WITHOUT}")
@@ -169,7 +192,7 @@ class Comparison:
                 f"Of a mixed or shuffled output, at most {MOST_REGROUPED_DOCUMENTS:,} documents can be compared. "
                 "Give --against-source a smaller number."
             )
-        self._output, self._plan, self._config = output, plan, plan.config
+        self._output, self._plan, self._config, self._is_stopped = output, plan, plan.config, is_stopped
         self._access = Access(output.folder.storage, {})
         self._copies = tempfile.TemporaryDirectory(prefix="beam-tok-", ignore_cleanup_errors=True)
         self._chain = Chain.of_run(plan, Workspace(output.folder, plan.run), Folder.at(self._copies.name))
@@ -197,45 +220,62 @@ class Comparison:
     def close(self) -> None:
         self._copies.cleanup()
 
-    def run(self, picks: list[Pick], pool: Executor) -> tuple[int, list[Problem]]:
-        """Return how many documents were compared, and the problems. The picks are all shards, or all saved texts."""
-        if not picks:
-            return 0, []
-        all_units = Workspace(self._output.folder, self._plan.run).units(self._plan)
-        units = (unit for unit in all_units if unit.source in self._plan.written_sources)
-        if self._plan.regroups and isinstance(picks[0].file, Shard):
-            return self._search_all(picks, list(units), pool)
-        by_unit = defaultdict(list)
+    def units(self) -> Iterator[Unit]:
+        units = Workspace(self._output.folder, self._plan.run).units(self._plan)
+        return (unit for unit in units if unit.source in self._plan.written_sources)
+
+    def by_unit(self, picks: Iterable[Pick]) -> list[tuple[Unit | None, list[Pick]]]:
+        """Group the picks of files that were not regrouped by the unit that they were made from."""
+        groups = defaultdict(list)
         for pick in picks:
             source, number = pick.file.unit
-            by_unit[source, int(number)].append(pick)
-        planned = {(unit.source, unit.number): unit for unit in units if (unit.source, unit.number) in by_unit}
-        results = list(pool.map(lambda key: self._search_unit(by_unit[key], planned.get(key)), sorted(by_unit)))
-        return sum(count for count, _ in results), [problem for _, problems in results for problem in problems]
+            groups[source, int(number)].append(pick)
+        planned = {(unit.source, unit.number): unit for unit in self.units() if (unit.source, unit.number) in groups}
+        return [(planned.get(key), groups[key]) for key in sorted(groups)]
 
-    def _search_unit(self, picks: list[Pick], unit: Unit | None) -> tuple[int, list[Problem]]:
-        checklist = Checklist(self._output, picks, repeats=False)
-        return _result(picks, checklist, [self._search(unit, checklist)] if unit else [])
+    def compare_unit(self, unit: Unit | None, picks: list[Pick]) -> Compared:
+        """Compare picks with their unit. They are all of shards, or all of saved documents."""
+        hashed = [hashes_of(self._output, pick) for pick in picks]
+        as_ids, count = isinstance(picks[0].file, Shard), sum(pick.taken for pick in picks)
+        stored = [each.fingerprints for each in hashed]
 
-    def _search_all(self, picks: list[Pick], units: list[Unit], pool: Executor) -> tuple[int, list[Problem]]:
-        """Read units until every picked document is found, since a regrouped document may come from any unit."""
-        checklist = Checklist(self._output, picks, repeats=any(step.repeats for step in self._plan.deciding.values()))
-        return _result(picks, checklist, list(pool.map(lambda unit: self._search(unit, checklist), units)))
+        def is_done(found: list[Ints]) -> bool:
+            return sum(map(len, found)) >= count and not any(map(len, _unmatched(stored, found, repeats=False)))
 
-    def _search(self, unit: Unit, checklist: Checklist) -> Problem | None:
-        blocks = unit_blocks(self._plan, self._plan.reader(unit.source, self._access), unit)
+        matches = [self.search(unit, Checklist.of(hashed), as_ids=as_ids, is_done=is_done)] if unit else []
+        return self.conclude(picks, stored, matches)
+
+    def search(
+        self, unit: Unit, checklist: Checklist, *, as_ids: bool, is_done: Callable[[list[Ints]], bool] | None = None
+    ) -> Matches:
+        """Read a unit and find the listed documents in it, by their ids or else by their texts."""
+        blocks, found = unit_blocks(self._plan, self._plan.reader(unit.source, self._access), unit), [_NONE]
         try:
-            while not checklist.is_done and (block := next(blocks, None)) is not None:
-                self._match_block(block, checklist)
+            for block in blocks:
+                found.append(checklist.matches(self._awaited(block, checklist, as_ids=as_ids)))
+                if self._is_stopped() or (is_done and is_done(found)):
+                    break
         except BeamTokError as error:
-            return Problem(
-                f'source "{unit.source}"',
-                f"can't be read as it was: {error}",
-                "The source must be where and as it was for the run, and readable from here.",
-            )
-        return None
+            fix = "The source must be where and as it was for the run, and readable from here."
+            return Matches(_NONE, Problem(f'source "{unit.source}"', f"can't be read as it was: {error}", fix))
+        return Matches(np.concatenate(found))
 
-    def _match_block(self, block: Block, checklist: Checklist) -> None:
+    def conclude(self, picks: Sequence[Pick], stored: Sequence[Ints], matches: Sequence[Matches]) -> Compared:
+        """Name the files with unmatched documents. If the source can't be read, a missing match proves nothing."""
+        if unread := [each.obstacle for each in matches if each.obstacle]:
+            return Compared(0, unread)
+        repeats = isinstance(picks[0].file, Shard) and any(step.repeats for step in self._plan.deciding.values())
+        unmatched, problems = _unmatched(stored, [each.fingerprints for each in matches], repeats=repeats), []
+        for pick, rows in zip(picks, unmatched, strict=True):
+            if len(rows):
+                id = _stored(self._output, pick)[0]["id"][int(rows[0])].as_py()
+                others = f", like {len(rows) - 1:,} more" if len(rows) > 1 else ""
+                text = f'document "{id:.200}" differs from the source{others}'
+                problems.append(Problem(pick.file.path, text, IF_IT_STAYS))
+        return Compared(sum(pick.taken for pick in picks), problems)
+
+    def _awaited(self, block: Block, checklist: Checklist, *, as_ids: bool) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Yield the label, kept hash and content of each document, or window of one, that has a listed id."""
         source, steps = itertools.repeat(block.key.source), self._labels[block.key.source]
 
         def awaited(block: Block) -> Block:
@@ -245,14 +285,13 @@ class Comparison:
         if len(some := awaited(block)):
             block = awaited(self._chain.run(block if needs_all else some, steps))
             labels, kept = labels_of(block.array("id"), source).tolist(), kept_hashes(self._output, block.table)
-            for label, own, windows in zip(labels, kept, self._contents(block, checklist), strict=True):
-                for window in windows:
-                    checklist.mark_found(label, own, window)
+            for label, own, windows in zip(labels, kept, self._contents(block, as_ids=as_ids), strict=True):
+                yield from ((label, own, window) for window in windows)
 
-    def _contents(self, block: Block, checklist: Checklist) -> Iterator[list[np.ndarray]]:
+    def _contents(self, block: Block, *, as_ids: bool) -> Iterator[list[np.ndarray]]:
         """Yield what may be stored of each document: its text, or the ids of each of its windows."""
         info = self._output.manifest.tokenizer
-        if info is None or not checklist.holds_ids:
+        if info is None or not as_ids:
             return ([text_content(text)] for text in block.array("text").to_pylist())
         if not block.has_text:
             whole = _with_masks(block.tokens())
@@ -277,15 +316,15 @@ def _with_masks(tokens: Tokens) -> Iterator[Ints]:
     return (ids_content(ids, tokens.mask_of(row)) for row, ids in enumerate(tokens.split()))
 
 
-def _result(picks: list[Pick], checklist: Checklist, obstacles: list[Problem | None]) -> tuple[int, list[Problem]]:
-    """Return the number compared and the problems. If the source can't be read, a missing match proves nothing."""
-    if unread := [problem for problem in obstacles if problem]:
-        return 0, unread
-    problems = []
-    for file, count, id in checklist.unmatched():
-        others = f", like {count - 1:,} more" if count > 1 else ""
-        problems.append(Problem(file.path, f'document "{id:.200}" differs from the source{others}', IF_IT_STAYS))
-    return sum(pick.taken for pick in picks), problems
+def _unmatched(stored: Sequence[Ints], found: Sequence[Ints], *, repeats: bool) -> list[Ints]:
+    """Return, for each pick's fingerprints, the rows of those that were not found often enough.
+
+    A document that is in the source once matches only once, unless the run may have repeated it.
+    """
+    distinct, counts = np.unique(np.concatenate(stored), return_counts=True)
+    matched = np.bincount(np.searchsorted(distinct, np.concatenate([_NONE, *found])), minlength=len(distinct))
+    is_missing = matched < (1 if repeats else counts)
+    return [np.flatnonzero(is_missing[np.searchsorted(distinct, own)]) for own in stored]
 
 
 # The functions below repeat what tokenizing does, on purpose: a check that shared its code couldn't find its faults.
