@@ -301,10 +301,19 @@ class Storage:
         return sorted({entry.path for listing in listings for entry in listing}.intersection(urls))
 
     def remove_folder(self, url: str) -> None:
-        if is_local(url):
-            shutil.rmtree(url, ignore_errors=True)
-        else:
+        if not is_local(url):
             self.remove_all(entry.path for entry in self.find(url))
+        elif not os.path.islink(url):
+            # To free a large run's scratch space takes the system minutes, during which all other workers would wait.
+            files = [os.path.join(folder, name) for folder, _, names in os.walk(url) for name in names]
+            list(at_once(_try_to_remove, filter(None, (files[n::REQUESTS_AT_ONCE] for n in range(REQUESTS_AT_ONCE)))))
+            shutil.rmtree(url, ignore_errors=True)
+
+
+def _try_to_remove(paths: list[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.remove(path)
 
 
 def _glob_matcher(pattern: str) -> Callable[[str], object]:

@@ -30,6 +30,7 @@ _VISIT = 255
 KEY_BYTES = 29
 KEYS_AT_ONCE = 400_000
 _BANDS_FOR_A_RECEIVER = 3  # it gets as many keys as a block has in so many bands
+_FULL_BLOCK = 32 * 10**6  # smaller blocks have fewer keys, so a receiver can take more bands
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Rounds:
     def operations(self) -> Operations:
         """Return the operations that take the tables of `report_keys`, and yield the dropped documents."""
         bands, blocks = self.bands, self.corpus.blocks
-        by_key = blocks * (1 + (bands.number if bands else 0) // _BANDS_FOR_A_RECEIVER)
+        fullness = min(max(source.block_size for source in self.corpus.plan.sources.values()) / _FULL_BLOCK, 1)
+        by_key = blocks + int(blocks * fullness * ((bands.number if bands else 0) // _BANDS_FOR_A_RECEIVER))
         describe = Shuffle("DescribeLeaders", "leader_block", blocks, self._describe_leaders)
         return [
             Shuffle("FindLeaders", "key", by_key, _find_leaders),
