@@ -16,6 +16,9 @@ from typing import Any
 
 from beam_tok.cli import main
 from beam_tok.runners.startup import import_arrow_quickly, importing_quickly
+from beam_tok.storage import Storage
+
+TASKS = ("process", "process_groups", "flush", "help_and_flush")  # the methods of StageRunner that a local run calls
 
 
 def _log(file: int, kind: str, **facts: Any) -> None:
@@ -24,10 +27,10 @@ def _log(file: int, kind: str, **facts: Any) -> None:
 
 def _timed(file: int, task: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(task)
-    def timed(runner: Any, stage: Any, *arguments: Any) -> Any:
+    def timed(owner: Any, subject: Any, *arguments: Any) -> Any:
         start, cpu = time.monotonic(), time.process_time()
-        result = task(runner, stage, *arguments)
-        _log(file, task.__name__, stage=str(stage), start=start, cpu=time.process_time() - cpu)
+        result = task(owner, subject, *arguments)
+        _log(file, task.__name__, subject=str(subject), start=start, cpu=time.process_time() - cpu)
         return result
 
     return timed
@@ -52,7 +55,8 @@ def install(path: str) -> None:
             _log(file, "exit", cpu=time.process_time(), children=sum(os.times()[2:4]))
 
     Pool.submit = first_submit  # type: ignore[method-assign, assignment]
-    for name in ("process", "process_groups", "flush", "help_and_flush"):
+    Storage.remove_folder = _timed(file, Storage.remove_folder)  # type: ignore[method-assign]
+    for name in TASKS:
         setattr(StageRunner, name, _timed(file, getattr(StageRunner, name)))
     atexit.register(note_exit)
 

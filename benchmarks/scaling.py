@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 from beam_tok.cores import worker_memory
 from beam_tok.output.folder import Folder
 from beam_tok.pipeline.plan.workspace import read_plan
-from benchmarks import agreement
+from beam_tok.runners.local import BAGS_FOR_A_WORKER
+from beam_tok.storage.remote import REQUESTS_AT_ONCE
+from benchmarks import agreement, probe
 from benchmarks.bench import Bench, Result
+from benchmarks.scale import FILE_SIZE, simulated_launch
 from benchmarks.timing import Command, compare, measure
 from tests.support import tokenizer_folder
 
@@ -34,9 +37,13 @@ class Run(NamedTuple):
 
     blocks: int
     size: int  # of the input's files
+    tasks: int
+    groupings: int
     seconds: float
     start_up: float  # serial: before the first task
-    single_tasks: float  # serial: in the stages that have one task, such as the manifest's
+    single_tasks: float  # serial: in the stages that have one task, such as the manifest's, apart from removing files
+    removing: float  # serial: the scratch files, in many threads
+    removing_cpu: float
     between_tasks: float  # serial: the rest, while only the launcher works
     work_cpu: float  # in the stages that have several tasks
     workers_cpu: float  # in all
@@ -45,7 +52,7 @@ class Run(NamedTuple):
 
     @property
     def serial(self) -> float:
-        return self.start_up + self.single_tasks + self.between_tasks
+        return self.start_up + self.single_tasks + self.removing + self.between_tasks
 
 
 def covered(tasks: list[dict[str, Any]]) -> float:
@@ -62,17 +69,22 @@ def _probed(bench: Bench, source: Path, workers: int, *settings: str) -> Run:
     timing = measure(replace(command, words=[sys.executable, "-m", "benchmarks.probe", log, *command.words[1:]]))
     lines = list(map(json.loads, log.read_text().splitlines()))
     first, last = (next(line for line in lines if line["kind"] == kind) for kind in ("first_task", "exit"))
-    tasks = [line for line in lines if "stage" in line]
-    elements = Counter(task["stage"] for task in tasks if task["kind"].startswith("process"))
-    parallel = [task for task in tasks if elements[task["stage"]] > 1]
+    tasks = [line for line in lines if line["kind"] in probe.TASKS]
+    elements = Counter(task["subject"] for task in tasks if task["kind"].startswith("process"))
+    parallel = [task for task in tasks if elements[task["subject"]] > 1]
+    removals = [line for line in lines if line["kind"] == "remove_folder" and line["start"] > first["end"]]
     plan, running = read_plan(Folder.at(bench.out("scaling"))), last["end"] - first["end"]
     assert plan
     return Run(
         blocks=plan.blocks,
         size=sum(path.stat().st_size for path in source.iterdir()),
+        tasks=len(tasks),
+        groupings=len({task["subject"] for task in tasks if task["kind"] == "process_groups"}),
         seconds=timing.seconds,
         start_up=timing.seconds - running,
-        single_tasks=covered(tasks) - covered(parallel),
+        single_tasks=covered(tasks) - covered(parallel) - covered(removals),
+        removing=covered(removals),
+        removing_cpu=sum(line["cpu"] for line in removals),
         between_tasks=running - covered(tasks),
         work_cpu=sum(task["cpu"] for task in parallel),
         workers_cpu=last["children"],
@@ -89,8 +101,6 @@ class LargeLaunch(NamedTuple):
 
 def _large_launch(bench: Bench) -> LargeLaunch:
     """Plan a job on a simulated listing of the large input."""
-    from benchmarks.scale import FILE_SIZE, simulated_launch  # it imports Beam
-
     tokenizer, sample = str(tokenizer_folder("gpt2")), str(bench.web.jsonl() / "part-00.jsonl")
     started = time.perf_counter()
     draft, _ = simulated_launch(str(bench.out("large")), tokenizer, sample, LARGE_SIZE // FILE_SIZE, {})
@@ -110,6 +120,10 @@ def figures(few: Run, many: Run, whole: Run, large: LargeLaunch, *, shuffles: bo
     work, launcher = whole.work_cpu * LARGE_SIZE / whole.size, for_a_block("launcher_cpu_after") * growth
     serial = whole.serial + large.seconds + CORES * fork + start
     serial += for_a_block("single_tasks") * large.blocks + for_a_block("between_tasks") * growth
+    serial += whole.removing_cpu * LARGE_SIZE / whole.size / REQUESTS_AT_ONCE
+    # After a grouping, each worker gets a few tasks and a last one. Short ones wait for the launcher.
+    task = max(many.launcher_cpu_after - few.launcher_cpu_after, 0) / (many.tasks - few.tasks)
+    serial += task * whole.groupings * (BAGS_FOR_A_WORKER + 1) * CORES
     waiting = work / large.blocks / 2  # at the end of each stage, a worker waits for half a task
     seconds = serial + max((work + launcher) / CORES + waiting, launcher)
     return {
@@ -118,10 +132,12 @@ def figures(few: Run, many: Run, whole: Run, large: LargeLaunch, *, shuffles: bo
         "measured: CPU s of parallel work": round(whole.work_cpu, 1),
         "measured: serial s": round(whole.serial, 2),
         "measured: of those, start-up": round(whole.start_up, 2),
+        "measured: CPU s to remove scratch": round(whole.removing_cpu, 2),
         "measured: single tasks, ms a block": round(for_a_block("single_tasks") * 1000, 2),
         "measured: between tasks, ms a block": round(for_a_block("between_tasks") * 1000, 2),
         "measured: CPU s to start a worker": round(fork + start, 2),
         "measured: launcher CPU ms a block": round(for_a_block("launcher_cpu_after") * 1000, 2),
+        "measured: launcher CPU ms a task": round(task * 1000, 2),
         "derived: seconds": round(seconds),
         "derived: serial s": round(serial, 1),
         "derived: launcher CPU s": round(launcher, 1),

@@ -19,6 +19,7 @@ from beam_tok.corpus.shuffle import BUCKET
 from beam_tok.corpus.step import split_into_passes
 from beam_tok.output.receipts import Receipt
 from beam_tok.pipeline import curating, device_pass, finishing, reading, regrouping, tokenizing
+from beam_tok.pipeline.handing_over import Read, has_long_units, split_long_unit
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.prefetch import ReadAhead
 from beam_tok.pipeline.tool_job import ToolJob
@@ -65,11 +66,10 @@ def deciding_passes(worker: Worker) -> list[Pass]:
         own = split_into_passes(worker.plan.deciding[name].decide(worker.chain.corpus(name)))
         for number, (each_sketch, rounds) in enumerate(own, 1):
             begun = partial(worker.announcing, len(found))
-            read = ReadAhead(worker, partial(reading.sketches_or_blocks, name=name))
+            read = partial(reading.sketches_or_blocks, name=name)
             operations: list[Operation] = [
                 Start("ListUnits", begun(0, partial(reading.list_tasks, worker, name))),
-                Spread("SpreadUnits", reads_text=number == 1),  # a step's later passes read only its stored sketches
-                Map("ReadUnit", read.take, read.flush),
+                *read_units(worker, read, len(found), reads_text=number == 1),  # later passes read only the sketches
                 Map(each_sketch.name, partial(curating.use_sketch, worker, name, each_sketch.function)),
             ]
             for round, operation in enumerate(rounds, 1):
@@ -82,11 +82,10 @@ def deciding_passes(worker: Worker) -> list[Pass]:
 
 def on_device(worker: Worker, name: str, pass_number: int) -> list[Operation]:
     """Return the pass that stores a device step's outcome for each block."""
-    step, read = worker.plan.device_steps[name], ReadAhead(worker, partial(device_pass.blocks_to_judge, name=name))
+    step = worker.plan.device_steps[name]
     operations: list[Operation] = [
         Start("ListUnits", worker.announcing(pass_number, 0, partial(reading.list_tasks, worker, name))),
-        Spread("SpreadUnits", reads_text=True),
-        Map("ReadUnit", read.take, read.flush),
+        *read_units(worker, partial(device_pass.blocks_to_judge, name=name), pass_number),
         Map("PrepareInputs", partial(device_pass.prepare_inputs, worker, name)),
         Spread("SpreadInputs", reads_text=False, device=Device(step.device, step.gpu_type)),
         Map("RunModel", partial(device_pass.run_model, worker, name)),
@@ -107,7 +106,7 @@ def last_pass(worker: Worker) -> list[Operation]:
 
 def read_documents(worker: Worker) -> list[Operation]:
     """Return operations that yield each block, or its receipt if an earlier launch has written it."""
-    read, list_units = ReadAhead(worker, reading.read_unit), partial(reading.list_tasks, worker)
+    list_units = partial(reading.list_tasks, worker)
     if worker.job.undecided:
         list_units = partial(worker.announcing(LAST_PASS, 0, list_units))
     start: list[Operation] = [Start("ListUnits", list_units)]
@@ -119,7 +118,17 @@ def read_documents(worker: Worker) -> list[Operation]:
             Map("CheckBucket", lambda bucket: [regrouping.is_written(worker, bucket)]),
             Reduce("ListUnits", lambda are_written: list_units(buckets_are_done=all(are_written))),
         ]
-    return [*start, Spread("SpreadUnits", reads_text=True), Map("ReadUnit", read.take, read.flush)]
+    return [*start, *read_units(worker, reading.read_unit, LAST_PASS)]
+
+
+def read_units(worker: Worker, read: Read, pass_number: int, *, reads_text: bool = True) -> list[Operation]:
+    """Return operations that spread tasks over the workers, and yield what `read` gives of each."""
+    operations: list[Operation] = [Spread("SpreadUnits", reads_text)]
+    if reads_text and not worker.job.has_one_pool and has_long_units(worker.plan):
+        split = partial(split_long_unit, worker, read, pass_number)
+        operations += [Map("SplitLongUnit", split), Spread("SpreadBlocks", reads_text)]
+    ahead = ReadAhead(worker, read)
+    return [*operations, Map("ReadUnit", ahead.take, ahead.flush)]
 
 
 def regroup(worker: Worker) -> list[Operation]:

@@ -104,14 +104,14 @@ class Operations(beam.PTransform):
         """Apply consecutive maps. Each hint gets a copy of them, which is hinted as a whole so that it stays fused."""
         if not hints:
             return self._fused(elements, operations, numbers)
-        results = []
+        results, first = [], operations[numbers[0]].name  # a pass may have two such chains
         for machine in (None, *sorted(set(hints.values()))):
             own = beam.Filter(lambda task, wanted: hints.get(task and task.unit.source) == wanted, machine)
             name = machine.memory if machine else "default"
             chain = _Hinted(lambda tasks: self._fused(tasks, operations, numbers), spreads=machine is not None)
             chain = chain.with_resource_hints(**machine.hints) if machine else chain
-            results.append(elements | f"Tasks {name}" >> own | f"Steps {name}" >> chain)
-        return results | beam.Flatten()
+            results.append(elements | f"{first} Tasks {name}" >> own | f"{first} Steps {name}" >> chain)
+        return results | f"{first} Flatten" >> beam.Flatten()
 
     def _fused(self, elements: beam.PCollection, operations: list[Lowered], numbers: list[int]) -> beam.PCollection:
         for number in numbers:

@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _TASKS_FOR_A_WORKER = 2  # one at work and one in the queue, so that no worker waits for the launcher
-_BAGS_FOR_A_WORKER, _FEWEST_BAGS = 8, 64  # enough tasks for the workers to end a stage at about the same time
+BAGS_FOR_A_WORKER, _FEWEST_BAGS = 8, 32  # enough tasks for the workers to end a stage at about the same time
 _PARTS_IN_BAG = 256
 
 
@@ -320,7 +320,7 @@ class _SendParts(_HandToPool):
 
     def start_bundle(self) -> None:
         super().start_bundle()
-        self._bags: list[list[Part]] = [[] for _ in range(max(_BAGS_FOR_A_WORKER * self._run.pool.size, _FEWEST_BAGS))]
+        self._bags: list[list[Part]] = [[] for _ in range(max(BAGS_FOR_A_WORKER * self._run.pool.size, _FEWEST_BAGS))]
 
     def _passed_on(self, elements: list[Part]) -> Iterator[tuple[int, bytes]]:
         for part in elements:

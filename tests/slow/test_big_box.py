@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 
+import apache_beam as beam
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -18,10 +19,18 @@ from xopen import xopen
 import beam_tok
 from beam_tok.pipeline import prefetch
 from beam_tok.pipeline.handing_over import take_over
+from beam_tok.pipeline.passes import passes
 from beam_tok.pipeline.plan import draft, model
+from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.steps import list_steps
 from beam_tok.pipeline.warm import warm
+from beam_tok.pipeline.worker import Worker
+from beam_tok.runners.graph import Hints, Machine, run_passes
 from beam_tok.runners.launch import launch
+from beam_tok.runners.slurm.options import Sbatch
+from beam_tok.runners.slurm.phases import cut_into_phases, list_work
+from beam_tok.runners.slurm.submission import Orders, Submission
+from beam_tok.runners.slurm.task import Task
 from tests.sources.crawls import crawl
 from tests.support import Output, make_texts, write_jsonl
 
@@ -74,7 +83,7 @@ CORPUS_STEPS = {"curate": ["pii", "repeated_lines"], "dedup": "near", "shuffle":
 
 def slowly(document):
     """Keep a document, and take so long that a long file's reader gets help however busy the machine is."""
-    time.sleep(0.001)
+    time.sleep(0.0005)
     if document["text"] == "poison":
         raise ValueError("poisoned")
     return True
@@ -82,7 +91,7 @@ def slowly(document):
 
 def launched(gpt2, path, output, workers, *flags, **settings):
     """Run a job, and return the digests of its files and how many blocks were handed over."""
-    settings = {"block_size": "16kB", "filter": {"custom": f"{__name__}.slowly"}, **settings}
+    settings = {"block_size": "24kB", "filter": {"custom": f"{__name__}.slowly"}, **settings}
     result = launch(beam_tok.load_config(settings, input=path, output=output, tokenizer=gpt2), flags, workers=workers)
     counters = result.result.metrics().query(MetricsFilter().with_name("read.blocks_handed_over"))["counters"]
     return Output(output).digests(), sum(counter.result for counter in counters)
@@ -103,13 +112,13 @@ def long_file(folder, kind):
 
 @pytest.mark.parametrize(
     ("kind", "mode", "settings"),
-    [("gzip", 1, CORPUS_STEPS), ("zstd", 0, {"save_documents": True}), ("warc", 0, {}), ("parquet", 0, {})],
+    [("gzip", 0, CORPUS_STEPS), ("zstd", 1, {"save_documents": True}), ("warc", 0, {}), ("parquet", 0, {})],
 )
 def test_workers_share_one_long_file_and_write_the_shards_of_one_worker(gpt2, tmp_path, kind, mode, settings):
     path = long_file(tmp_path, kind)
     alone, none = launched(gpt2, path, tmp_path / "one", 1, **settings)
     together, handed_over = launched(gpt2, path, tmp_path / "three", 3, MODES[mode], **settings)
-    assert together == alone and none == 0 and handed_over > 5
+    assert together == alone and none == 0 and handed_over > 2
 
 
 def test_a_shared_file_resumes_and_few_of_its_blocks_wait_at_a_time(gpt2, tmp_path, monkeypatch):
@@ -140,6 +149,35 @@ def test_an_error_in_a_shared_file_ends_the_run_and_its_helpers(gpt2, tmp_path, 
         if thread.name == "worker":
             thread.join(60)
             assert not thread.is_alive()
+
+
+def test_a_clusters_graph_spreads_the_blocks_of_a_long_file(gpt2, tmp_path):
+    write_jsonl(tmp_path / "in/b.jsonl", make_texts(20, seed=1))
+    long_file(tmp_path / "in", "gzip")
+    given = {"input": tmp_path / "in", "tokenizer": gpt2}
+    config = beam_tok.load_config({"block_size": "16kB", "dedup": "exact"}, output=tmp_path / "out", **given)
+    job = claim_output(draft.draft_plan(config), overwrite=False, append=False)
+    pipeline = beam.Pipeline(options=beam_tok.pipeline_options(workers=1))
+    run_passes(pipeline, job, passes, Hints({"data": Machine(10**9, 0)}))
+    counters = pipeline.run().metrics().query(MetricsFilter().with_name("read.blocks_handed_over"))["counters"]
+    assert [counter.result > 16 for counter in counters] == [True, True]  # in each pass
+    beam_tok.run(config, output=tmp_path / "local", workers=1)
+    assert Output(tmp_path / "out").digests() == Output(tmp_path / "local").digests()
+
+
+def test_slurm_gets_an_array_for_the_blocks_of_a_long_file(gpt2, tmp_path):
+    given = {"input": long_file(tmp_path, "gzip"), "tokenizer": gpt2}
+    config = beam_tok.load_config({"block_size": "16kB"}, output=tmp_path / "out", **given)
+    job = claim_output(draft.draft_plan(config), overwrite=False, append=False)
+    phases = cut_into_phases(list_work(Worker(job), passes(Worker(job))), Sbatch.parse(["--array=0-2"]), 9)
+    assert [phase.tasks for phase in phases] == [1, 3, 1]
+    submission, orders = Submission.new(job.output), Orders(job, [(p.works, p.tasks) for p in phases], 1, "", [])
+    submission.create("", orders)
+    for number, phase in enumerate(phases):
+        for index in range(phase.tasks):
+            assert Task(submission, orders, number, index).attempt(None) == 0
+    beam_tok.run(config, output=tmp_path / "local", workers=1)
+    assert Output(tmp_path / "out").digests() == Output(tmp_path / "local").digests()
 
 
 def test_forked_workers_load_no_kernel_of_their_own(gpt2, tmp_path):

@@ -69,7 +69,8 @@ def _work_of(worker: AnyWorker, number: int, own: Pass) -> Iterator[Work]:
         work = Work(stage, name, () if has_model else names, "start", 1, False, None)
         match before:
             case Spread(reads_text=reads_text, device=device):
-                elements = units if reads_text else blocks
+                # The first stage that reads text takes the units. It may hand their blocks to a second one.
+                elements, units = (units, blocks) if reads_text else (blocks, units)
                 work = Work(stage, name, names if device else work.pass_names, "spread", elements, reads_text, device)
             case Group():
                 work = work._replace(takes="group", elements=blocks)
