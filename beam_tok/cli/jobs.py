@@ -248,9 +248,11 @@ def print_how_to_resume(arguments: Sequence[str]) -> None:
     print_line("Interrupted.", err=True)
     if list(arguments[:1]) != ["run"]:
         return
+    # Spark's driver is the job server, which has stopped with us unless it is someone else's.
+    has_stopped = _runs_on("spark", arguments) and not re.search("--job_endpoint|--spark_submit", " ".join(arguments))
     if _runs_on("slurm", arguments):
         print_line("Jobs that were submitted go on, until you scancel them. The same command follows them.", err=True)
-    elif not _is_local(arguments):
+    elif not (_is_local(arguments) or has_stopped):
         print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)
     words = ["beam-tok", *(word for word in hide_arguments(arguments) if word != "--overwrite")]
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -34,6 +34,11 @@ _CONNECT_TIMEOUT_SECONDS = 15
 # An executor keeps its Python worker from task to task for this long, even if the worker has died.
 _WORKER_MILLIS = 120_000
 _NEVER = 2**31 - 1
+# spark-submit opens these to the driver, and Beam only some. Without the rest, a failed task may never be reported.
+_OPENED_PACKAGES = (
+    *("java.io", "java.lang", "java.lang.reflect", "java.net", "java.util.concurrent", "java.util.concurrent.atomic"),
+    *("jdk.internal.ref", "sun.nio.cs", "sun.security.action", "sun.util.calendar"),
+)
 
 
 class _Spark(Engine):
@@ -99,7 +104,9 @@ def spark_flags(options: PipelineOptions, workers: int | None) -> list[str]:
         settings["spark.ui.enabled"] = "false"
     # Flink's load_balance_bundles is left off: here, the retry after a worker's death would wait for ever.
     defaults |= {"sdk_worker_parallelism": slots, "expansion_port": -1}
-    properties = [f"--job_server_jvm_properties=-D{name}={value}" for name, value in settings.items()]
+    for_java = [f"-D{name}={value}" for name, value in settings.items()]
+    for_java += [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES]
+    properties = [f"--job_server_jvm_properties={each}" for each in for_java]
     return [*properties, *_worker_flags(options), *as_flags(defaults, given)]
 
 

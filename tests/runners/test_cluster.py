@@ -80,6 +80,10 @@ def test_our_error_is_found_in_a_runners_text(ending):
         ("Out of memory: Killed process 7 (python)", "ran out of memory"),
         ("ModuleNotFoundError: No module named 'beam_tok'", "lacks beam-tok"),
         (f"java.lang.OutOfMemoryError: Metaspace{JAVA_STACK}", "\njava.lang.OutOfMemoryError: Metaspace"),
+        (f'java.io.IOException: Cannot run program "/opt/worker": error=2{JAVA_STACK}', "can't start /opt/worker"),
+        (f"java.lang.IllegalStateException: Process died with exit code 1{JAVA_STACK}", "status 1 as it started"),
+        (f"SparkException: Lost task 0.0: java.lang.OutOfMemoryError: Java heap space{JAVA_STACK}", "executor.memory"),
+        ("IllegalStateException: Cannot call methods on a stopped SparkContext.", "--spark_master_url"),
         ("OSError: https://me:hunter2@files.example/a", "https://files.example/a"),
     ],
 )

@@ -11,6 +11,7 @@ from apache_beam.options.pipeline_options import JobServerOptions, PortableOptio
 from apache_beam.utils.subprocess_server import JavaJarServer
 
 from beam_tok import ConfigError, load_config, pipeline_options
+from beam_tok.cli.jobs import print_how_to_resume
 from beam_tok.runners.cluster import check_reach
 from beam_tok.runners.job_server import BUILD_FILE
 from beam_tok.runners.spark import MOST_TASKS, SPARK, set_tasks
@@ -101,6 +102,12 @@ def test_a_job_without_executors_gets_a_warning():
     line = "[task-starvation-timer] WARN TaskSchedulerImpl - Initial job has not accepted any resources; check your"
     assert "no executor" in SPARK.warning_for(line)
     assert SPARK.warning_for("[main] INFO JobServerDriver - JobService started on localhost:1") is None
+
+
+@pytest.mark.parametrize("flags", [[], ["--job_endpoint=localhost:1"]])
+def test_after_ctrl_c_only_a_job_on_another_job_server_is_said_to_go_on(flags, capsys):
+    print_how_to_resume(["run", "job.yaml", "--runner=SparkRunner", *flags])
+    assert ("is still running" in capsys.readouterr().err) is bool(flags)
 
 
 class Missing(BaseHTTPRequestHandler):

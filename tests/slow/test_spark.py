@@ -21,10 +21,14 @@ TIMEOUT_SECONDS = 1800
 STEPS = """
 import os, signal
 
+def die(document):
+    if document["text"] == "Marked.":
+        os.kill(os.getpid(), signal.SIGKILL)
+
 def die_once(document, marker):
     if document["text"] == "Marked." and os.path.exists(marker):
         os.unlink(marker)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die(document)
 
 def fail(document):
     if document["text"] == "Marked.":
@@ -133,9 +137,13 @@ def test_a_bad_record_arrives_as_our_own_line(cluster, config, tmp_path):
     assert cluster.job_server_pids() == []
 
 
-def test_a_failing_step_arrives_as_our_own_line_from_spark_without_a_cluster(cluster, config, tmp_path):
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("fail", r'"own_steps.fail", on .* raised ValueError: the service is down'), ("die", "Python worker was killed")],
+)
+def test_a_failing_step_is_explained_by_spark_without_a_cluster(cluster, config, tmp_path, step, message):
     mark_last_file(tmp_path)
-    config |= {"curate": ["own_steps.fail"], "block_size": "4MB"}
+    config |= {"curate": [f"own_steps.{step}"], "block_size": "4MB"}
     options = [flag for flag in cluster.options if not flag.startswith("--spark_master_url")]
     line = the_error(cli("run", stored(config, tmp_path), "--workers=1", *options))
-    assert "own_steps.fail" in line and "ValueError: the service is down" in line and "while running" not in line
+    assert re.search(message, line) and "while running" not in line
