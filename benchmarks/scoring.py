@@ -12,7 +12,7 @@ from benchmarks.web_corpus import web_pages
 from tests.services.environments import scoring_environment
 from tests.support import ROOT, tokenizer_folder, write_jsonl
 
-ON_A_CPU, ON_A_GPU = 256, 400_000  # documents, for a few minutes of work
+ON_A_CPU, ON_A_GPU = 48, 400_000  # documents, for a few minutes of work
 LAYERS, WIDTH = 12, 768
 # Dense bfloat16 operations a second, as NVIDIA states them. The first part of a name that matches counts.
 PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "L40S": 362e12}

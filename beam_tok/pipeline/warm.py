@@ -22,7 +22,7 @@ _TEXT = (
     "This text is long enough for Gopher's rules, which ask that a page should have at least fifty words, because only "
     "documents that pass them ever reach the later steps of a preset."
 )
-_TEXTS = {"en": _TEXT, "zh": "这段文字没有空格。"}
+_TEXTS = {"en": _TEXT, "zh": "这段文字没有空格，所以要用词典才能找到它的每一个词。"}
 
 
 def _documents() -> pa.Table:

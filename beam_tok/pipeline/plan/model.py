@@ -32,7 +32,7 @@ from beam_tok.tokens.files import TokenizerFiles
 
 # Raise it when the same input and config would give other blocks or shards, or a scratch file changes its form. A run
 # of another version is never resumed, repaired or appended to, and its cache entries are not used.
-WORK_VERSION = 3
+WORK_VERSION = 4
 
 _BYTES_IN_TOKEN = 4
 _PART_BITS = 22
