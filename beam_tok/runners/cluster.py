@@ -16,7 +16,7 @@ from beam_tok.errors import BeamTokError, ConfigError, RunError, listed
 from beam_tok.pipeline.tool_job import ToolJob
 from beam_tok.runners import dataflow, job_server
 from beam_tok.runners.dataflow import has_own_image
-from beam_tok.runners.failures import error_from, tidied
+from beam_tok.runners.failures import RETRY_ADVICE, error_from, tidied
 from beam_tok.runners.flink import FLINK
 from beam_tok.runners.options import runner_kind
 from beam_tok.runners.spark import SPARK
@@ -115,7 +115,7 @@ def submit(pipeline: beam.Pipeline) -> PipelineResult:
 
 
 def wait_for(result: PipelineResult) -> None:
-    cancelled = RunError("The job was cancelled. Finished shards are kept: the same command resumes the run.")
+    cancelled = RunError(f"The job was cancelled. {RETRY_ADVICE}")
     try:
         state = result.wait_until_finish()
     except Exception as error:

@@ -7,6 +7,7 @@ from beam_tok.runners.beam_internals import STEP_NOTE
 from beam_tok.storage.secrets import redact_urls
 
 MEMORY_ADVICE = "Use fewer --workers or a smaller block_size, or free some memory; then run the same command again."
+RETRY_ADVICE = "Give the same command again: `run` keeps its finished work, and `verify` and `export` start anew."
 
 _CLASSES = {"ConfigError": ConfigError, "InputError": InputError, "FileError": InputError, "RunError": RunError}
 _OURS = re.compile(
@@ -47,7 +48,7 @@ def error_from(text: str) -> BeamTokError:
     for pattern, explanation in _EXPLANATIONS.items():
         if match := re.search(pattern, text):
             return RunError(explanation.format(*match.groups()))
-    return RunError("A worker failed. Running the same command again resumes the run.", *tidied(text).splitlines())
+    return RunError(f"A worker failed. {RETRY_ADVICE}", *tidied(text).splitlines())
 
 
 def tidied(text: str) -> str:

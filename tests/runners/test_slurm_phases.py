@@ -13,9 +13,11 @@ from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.options import parse_options
 from beam_tok.runners.slurm import task
+from beam_tok.runners.slurm.commands import Queued
+from beam_tok.runners.slurm.following import explain_failure
 from beam_tok.runners.slurm.options import Sbatch, seconds_in
 from beam_tok.runners.slurm.phases import cut_into_phases, list_work, most_tasks_within
-from beam_tok.runners.slurm.submission import Orders, Submission
+from beam_tok.runners.slurm.submission import Orders, Record, Submission, Submitted
 from beam_tok.runners.stages import Stage
 from tests.support import Output, cli, make_texts, write_jsonl
 
@@ -166,3 +168,10 @@ def test_a_task_that_is_stopped_repeats_no_finished_element(gpt2, run, tmp_path,
     assert caplog.messages.count("The disk is full.") == 1
     assert seen[:4] == [0, 0, 1, 1] and submission.is_finished
     assert Output(tmp_path / "tasks").digests() == run(path, block_size="5kB").digests()
+
+
+def test_a_killed_task_of_a_tool_is_not_said_to_resume(tmp_path):
+    job = Submitted(name="Verify.Check", tasks=1, id="7", log=str(tmp_path / "log"))
+    record = Record(launch="", undecided=(), options="", cluster="", phases=1, jobs=[job])
+    error = str(explain_failure(Submission(str(tmp_path)), record, [Queued("7", "0", "OUT_OF_MEMORY", "None")]))
+    assert "job 7 (Verify.Check) ran out of memory" in error and "`verify` and `export` start anew" in error

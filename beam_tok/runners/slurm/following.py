@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from beam_tok.errors import BeamTokError, ConfigError, InputError, RunError, counted
 from beam_tok.pipeline.job import Job
 from beam_tok.pipeline.passes import AnyJob
+from beam_tok.runners.failures import RETRY_ADVICE
 from beam_tok.runners.progress import Progress, reporting_progress
 from beam_tok.runners.slurm.commands import Queued, Slurm, SlurmError
 from beam_tok.runners.slurm.submission import Record, Submission
@@ -21,7 +22,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30  # in seconds. Many users share the cont
 _BRIEF_REASONS = ("None", "Dependency", "JobArrayTaskLimit")
 _LOG_LINES, _LOG_BYTES, _MOST_WARNINGS = 8, 4000, 20
 _CLASSES = {"ConfigError": ConfigError, "InputError": InputError, "FileError": InputError}
-_RESUMES = "Finished work is kept, and the same command resumes the run."
 _ENDS = {
     "TIMEOUT": f"reached its time limit. {MORE_TIME}",
     "OUT_OF_MEMORY": f"ran out of memory. {MORE_MEMORY}",
@@ -41,7 +41,7 @@ def check_startable(record: Record, rows: Sequence[Queued]) -> None:
         Slurm(record.cluster).cancel(reversed(record.ids))
         raise ConfigError(
             f"Slurm would never start the job of {record.jobs[record.ids.index(row.job)].name} ({row.reason}), so the "
-            "run's jobs are cancelled. Correct its options with --sbatch. Finished work is kept."
+            "jobs are cancelled. Correct its options with --sbatch. A run keeps its finished work."
         )
 
 
@@ -96,7 +96,7 @@ def _warn_of_first_failure(rows: Sequence[Queued]) -> None:
     if row := next((row for row in rows if row.is_unsuccessful and row.job in running), None):
         logger.warning(
             f"Slurm's task {row.job}_{row.task} has ended as {row.state}. The rest of its array goes on, and then the "
-            "run stops. The same command would resume it now."
+            "later jobs are cancelled. To try again sooner, press Ctrl-C and give the same command."
         )
 
 
@@ -114,7 +114,7 @@ def explain_failure(submission: Submission, record: Record, rows: Sequence[Queue
             return _CLASSES.get(note.error_kind, RunError)(*note.error, f"That happened in {who}. Its log: {log}")
         state = states.get(str(task)) or next((own for name, own in states.items() if not name.isdecimal()), "")
         return _ended_from_outside(who, state, log, has_started=bool(note.log))
-    return RunError(f"Not all of the run's jobs were submitted. {_RESUMES}")
+    return RunError(f"Not all of the jobs were submitted. {RETRY_ADVICE}")
 
 
 def _ended_from_outside(who: str, state: str, log: str, *, has_started: bool) -> RunError:
@@ -128,9 +128,9 @@ def _ended_from_outside(who: str, state: str, log: str, *, has_started: bool) ->
     else:
         what = "was cancelled before it started."
     if not os.path.exists(log):
-        return RunError(f"{who} {what}", *([f"It left no log at {log}."] if state != "CANCELLED" else []), _RESUMES)
+        return RunError(f"{who} {what}", *([f"It left no log at {log}."] if state != "CANCELLED" else []), RETRY_ADVICE)
     lines = [] if state == "CANCELLED" else _last_lines(log)
-    return RunError(f"{who} {what}", f"Its log: {log}", *(f"  {line}" for line in lines), _RESUMES)
+    return RunError(f"{who} {what}", f"Its log: {log}", *(f"  {line}" for line in lines), RETRY_ADVICE)
 
 
 def _last_lines(log: str) -> list[str]:
