@@ -68,7 +68,8 @@ def test_the_launch_takes_a_small_part_of_the_quota(hub, subset, files, api_call
 
 def test_units_that_each_have_a_process_stay_within_a_free_quota_at_100_mb_a_second(hub):
     hub.push(NAME, {"README.md": CARD, "sample/100BT/0.parquet": pages(40_000)})
-    draft, documents = draft_of(), 0
+    # A large input gets at least this size. One that gets less has too few units to use up a quota.
+    draft, documents = draft_of("block_size=32MB"), 0
     hub.requests.clear()
     hub.latency = 0
     for unit in draft.units:
