@@ -11,17 +11,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import orjson
-
 from benchmarks import agreement
 from benchmarks.bench import Bench, Result
-from benchmarks.corpus import FILES, read_records, unpacked
+from benchmarks.corpus import read_records, unpacked
 from benchmarks.timing import Command, compare, measure
 from benchmarks.web_corpus import WebCorpus
 from tests.services.environments import environment
 from tests.support import ROOT, tokenizer_folder
 
-SIZE = 400_000_000
 PEER_SLICE = 16_000_000
 # Each translation's share of the bytes, in 24ths. A third is in scripts without spaces.
 SHARES = {"zh-CN": 4, "ja-JP": 4, **dict.fromkeys("ru-RU ar-MA de-DE es-ES fr-FR it-IT pt-BR en-US".split(), 2)}
@@ -53,15 +50,8 @@ def _pages() -> Iterator[dict[str, str]]:
 
 
 class Translations(WebCorpus):
-    def jsonl(self) -> Path:
-        def make(folder: Path) -> None:
-            pages = _pages()
-            for n in range(FILES):
-                with open(folder / f"part-{n:02}.jsonl", "wb") as file:
-                    while file.tell() < SIZE / FILES:
-                        file.write(orjson.dumps(next(pages)) + b"\n")
-
-        return self._made("jsonl", make)
+    def pages(self) -> Iterator[dict[str, str]]:
+        return _pages()
 
 
 def _ours(bench: Bench, source: Path) -> Command:

@@ -154,9 +154,12 @@ def _with_copies(words: list[str]) -> Iterator[str]:
 class WebCorpus(Corpus):
     """Give it a folder of its own. A page that quotes a question has an id that starts with `planted`."""
 
+    def pages(self) -> Iterator[dict[str, str]]:
+        return web_pages()
+
     def jsonl(self) -> Path:
         def make(folder: Path) -> None:
-            pages = web_pages()
+            pages = self.pages()
             for n in range(FILES):
                 with open(folder / f"part-{n:02}.jsonl", "wb") as file:
                     while file.tell() < SIZE / FILES:
