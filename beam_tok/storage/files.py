@@ -246,7 +246,10 @@ class Storage:
             return
         guard()
         if protocol_of(url) in _ATOMIC_UPLOADS:
-            self._call(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(content)))
+            # gcsfs sends a small file as a multipart body with a bare \n after it, so a server may take a final \r for
+            # part of that line end. An upload in chunks has no such framing.
+            chunks = {"chunksize": len(content)} if protocol_of(url) == "gs" and content[-1:] == b"\r" else {}
+            self._call(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(content), **chunks))
         else:
             temporary = temporary_in(temporary_folder)
             self._call(url, lambda filesystem, path: _upload_and_move(filesystem, path, content, temporary))

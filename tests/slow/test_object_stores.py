@@ -167,3 +167,10 @@ def test_a_store_that_refuses_bulk_removal_has_its_files_removed_one_by_one(buck
     with serving(proxy.answer) as endpoint:
         Storage({bucket.url[:2]: {**bucket.options, "endpoint_url": endpoint}}).remove_all(doomed)
     assert list(bucket.versions(output)) == ["train/theirs.parquet"]
+
+
+@pytest.mark.parametrize("content", [b"", b"\r", b"checksum\r", b"line\r\n", b"\nline\n"])
+def test_a_file_keeps_its_first_and_last_byte(bucket, output, content):
+    storage = Storage({bucket.url[:2]: bucket.options})
+    storage.write(f"{output}/file", memoryview(content), temporary_folder=output)
+    assert storage.read(f"{output}/file") == content
