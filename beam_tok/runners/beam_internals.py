@@ -4,6 +4,7 @@ Each function imports its own part, so a part that is gone breaks only the featu
 """
 
 import argparse
+import functools
 import importlib
 import logging
 from collections.abc import Callable
@@ -116,3 +117,32 @@ def serve_runner(worker_id: str, provision_endpoint: str) -> None:
 def is_closed_channel(error: BaseException | None) -> bool:
     """Recognize the error that a thread of gRPC raises when Beam closes its channel to a job server that failed."""
     return "Channel closed" in str(error)
+
+
+Summary = tuple[int, int, int, int]  # the sum of some values, their number, the least and the greatest
+
+
+@functools.cache
+def summary_adder(namespace: str, name: str) -> Callable[[Summary], None]:
+    """Return a function that adds many values to a distribution at once. Beam's own takes a call for each value."""
+    from apache_beam.metrics.cells import DistributionData, MetricCell
+    from apache_beam.metrics.execution import MetricUpdater
+    from apache_beam.metrics.metricbase import MetricName
+    from apache_beam.metrics.monitoring_infos import int64_user_distribution
+
+    class SummaryCell(MetricCell):
+        def __init__(self) -> None:
+            super().__init__()
+            self.reset()
+
+        def reset(self) -> None:
+            self._data = DistributionData.identity_element()
+
+        def update(self, summary: Summary) -> None:
+            self._data = self._data.combine(DistributionData(*summary))
+
+        def to_runner_api_monitoring_info_impl(self, _: Any, transform_id: str) -> Any:
+            return int64_user_distribution(namespace, name, self._data, ptransform=transform_id)
+
+    add: Callable[[Summary], None] = MetricUpdater(SummaryCell, MetricName(namespace, name))
+    return add

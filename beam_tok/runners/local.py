@@ -32,7 +32,8 @@ from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.sizing import choose_workers, prefers_processes
 from beam_tok.pipeline.warm import warm
 from beam_tok.pipeline.worker import Worker
-from beam_tok.runners.graph import GatherAll, add_to_counters, add_to_distribution
+from beam_tok.runners.beam_internals import summary_adder
+from beam_tok.runners.graph import NAMESPACE, GatherAll, add_to_counters
 from beam_tok.runners.options import CachedViews, local_workers
 from beam_tok.runners.pool import Pool, Processes, Threads
 from beam_tok.runners.stages import Failure, Result, Stage, StageRunner, log_once, lowered_passes
@@ -299,9 +300,8 @@ class _HandToPool(beam.DoFn):
                 log_once(result.logged, self._run.warnings_given)
                 for (prefix, name), number in result.counts.items():
                     add_to_counters(prefix, {name: number})
-                for name, arrays in result.observed.items():
-                    for values in arrays:
-                        add_to_distribution(name, values.tolist())
+                for name, summary in result.observed:
+                    summary_adder(NAMESPACE, name)(summary)
                 yield from self._passed_on(result.elements)
 
     def _passed_on(self, elements: list[Any]) -> Iterable[Any]:

@@ -15,14 +15,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from beam_tok.arrays import Ints
 from beam_tok.corpus.operations import Gather, Lowered, Map, lower
 from beam_tok.errors import BeamTokError
 from beam_tok.pipeline.handing_over import hand_over
 from beam_tok.pipeline.passes import AnyJob, AnyWorker, load_worker, passes
 from beam_tok.pipeline.worker import Worker
+from beam_tok.runners.beam_internals import Summary
 from beam_tok.runners.failures import error_from
 from beam_tok.runners.pool import Helpers, Stopped, own_helpers
 from beam_tok.sources import reader
@@ -51,7 +49,7 @@ class Result(NamedTuple):
 
     elements: list[Any]
     counts: Mapping[tuple[str, str], int]  # by prefix and name
-    observed: Mapping[str, list[Ints]]  # the values of each distribution
+    observed: list[tuple[str, Summary]]  # by the name of a distribution
     logged: list[Logged]
 
 
@@ -89,7 +87,7 @@ class StageRunner:
         self._maps: dict[tuple[int, Stage], list[Map]] = {}  # by thread, since a map may hold elements back
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._observed: dict[str, list[Ints]] = defaultdict(list)
+        self._observed: list[tuple[str, Summary]] = []
         self._logged: deque[Logged] = deque()
 
     @classmethod
@@ -174,15 +172,15 @@ class StageRunner:
             self._counts.update({(prefix, name): int(number) for name, number in numbers.items()})
 
     def _observe(self, name: str, values: Iterable[int]) -> None:
-        array = np.fromiter(values, np.int64)
-        with self._lock:
-            self._observed[name].append(array)
+        if listed := list(values):
+            with self._lock:
+                self._observed.append((name, (sum(listed), len(listed), min(listed), max(listed))))
 
     def _result(self, elements: Iterable[Any]) -> Result:
         made = list(elements)
         with self._lock:
             counts, observed = self._counts, self._observed
-            self._counts, self._observed = Counter(), defaultdict(list)
+            self._counts, self._observed = Counter(), []
         return Result(made, counts, observed, self._take_logged())
 
     def _take_logged(self) -> list[Logged]:
