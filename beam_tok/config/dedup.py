@@ -15,6 +15,7 @@ _NOT_FOR_REFERENCES = ("filter", "sample", "sample_limit", "fim", "weight", "max
 
 class Highest(Section):
     highest: Text
+    """A column of numbers or dates. The duplicate with the highest value is kept."""
 
 
 def _keep(given: Any) -> Any:
@@ -38,14 +39,31 @@ References = Annotated[tuple[SourceConfig, ...], BeforeValidator(lambda given: w
 
 class DedupConfig(Section):
     method: Annotated[Literal["none", "exact", "near"], AnyCase] = "near"
+    """`exact`, `near`, or `none` to turn dedup off. With `by`, the default is `exact`."""
     threshold: Annotated[Share, Field(ge=0.3)] | None = None
+    """The Jaccard similarity at which two texts are near duplicates, from 0.3 to 1. Unset, it is 0.8."""
     within: Annotated[Literal["corpus", "source"], AnyCase] = "corpus"
+    """`corpus` compares all sources. `source` compares each source only with itself."""
     per: Text | None = None
+    """Compares only documents with the same value in this column.
+
+    Documents without a value are compared with each other.
+    """
     by: Text | None = None
+    """A column to compare instead of the text, such as `url`.
+
+    A document whose value is missing or blank is never a duplicate.
+    """
     keep: Keep = "first"
+    """Which duplicate to keep: `first`, `longest` or `{highest: COLUMN}`.
+
+    If two are equal, the first is kept. A missing value is lower than any other.
+    """
     count_into: Text | None = None
+    """A new column for the size of each kept document's group, including itself."""
     # These are planned and compared as sources are, and not as a part of the step's settings.
     against: Annotated[References, Affects.NOTHING] = ()
+    """Other sources or outputs. Their duplicates are dropped, and they are not written."""
 
     @model_validator(mode="before")
     @classmethod

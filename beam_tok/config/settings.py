@@ -1,4 +1,4 @@
-"""The whole config, and the settings for the corpus as a whole. docs/config.md says what each one does."""
+"""The whole config, and the settings for the corpus as a whole."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -32,11 +32,30 @@ _SWITCH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "
 
 class MixConfig(Section):
     tokens: Count | None = None
+    """The number of tokens in the train split. Unset, it is the largest mix that repeats nothing."""
     max_epochs: Epochs = 1.0
+    """How many times a source may be read to fill its share.
+
+    It also applies to each value of `by`. It may be a fraction, such as 2.5. If it is too low, the run stops.
+    """
     by: Text | None = None
+    """A column whose values share the tokens, such as `language`.
+
+    It may be a field of the records or a column that a step adds. If the sources have weights, `by` divides each
+    source's share. Without `weights`, there may be up to 10,000 values.
+    """
     alpha: Annotated[NotNegative, Field(le=10)] | None = None
+    """Gives each value of `by` a share in proportion to its tokens raised to this power.
+
+    1 keeps the proportions, and 0 makes all shares equal.
+    """
     weights: Annotated[dict[Text, NotNegative], Field(max_length=2500)] = Field(default_factory=dict)
+    """A weight for each value of `by`, up to 2,500. Use it instead of `alpha`.
+
+    Other values are left out, unless the key "*" gives them one weight together.
+    """
     after: Annotated[Texts, Field(max_length=100), IS_PATH] = ()
+    """Up to 100 finished outputs whose training documents this mix leaves out."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,7 +71,9 @@ class MixConfig(Section):
 
 class ValidationConfig(Section):
     fraction: Annotated[Share, Field(lt=1)] | None = None
+    """The share of the documents to hold out."""
     tokens: Count | None = None
+    """The number of tokens to hold out. Use it instead of `fraction`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -63,8 +84,15 @@ class ValidationConfig(Section):
 
 class PackConfig(Section):
     strategy: Annotated[Literal["concat", "best_fit", "tight", "none"], AnyCase] = "concat"
+    """How documents fill rows: `concat`, `best_fit`, `tight` or `none`. Conversations and pairs default to `best_fit`.
+    """
     seq_len: Annotated[Length, Field(le=2**24)] = 2048
+    """The number of tokens in a row, up to 16,777,216."""
     tail: Annotated[Literal["pad", "keep", "drop"], AnyCase] = "pad"
+    """What happens to a row that isn't full: `pad`, `keep` or `drop`.
+
+    `drop` works only with the strategy `concat`.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -79,30 +107,61 @@ class PackConfig(Section):
 
 class Config(Section):
     output: Annotated[Text | None, Affects.NOTHING, IS_PATH] = None
+    """The folder or URL to write to.
+
+    `plan` and `preview` don't need it.
+    """
     cache: Annotated[Text | None, Affects.NOTHING, IS_PATH] = None
+    """A folder or URL that keeps curated text and token ids for later runs."""
     seed: Annotated[
         Whole,
         Field(ge=0, le=2**63 - 1),
         Affects.CURATION | Affects.TOKENS | Affects.LAYOUT,
         Compared.BY_RESULT_IN_CACHE,
     ] = 0
+    """The seed for sampling, `repeat`, the validation split, the mix and the shuffle."""
     block_size: Annotated[BlockSize | None, Affects.READING | Affects.LAYOUT, Compared.BY_RESULT_IN_CACHE] = None
+    """The amount of text in a shard, up to 16 GB. Unset, it is 4 to 256 MB, depending on the input's size."""
     sources: Annotated[tuple[SourceConfig, ...], Affects.READING, Compared.BY_RESULT] = ()
+    """The inputs. Each is a path or a source's settings."""
     on_bad_record: Annotated[Literal["fail", "skip"], AnyCase, Affects.READING] = "fail"
+    """With `fail`, an unreadable record stops the run. With `skip`, it is counted and listed."""
     max_bad_share: Annotated[Share | None, Affects.NOTHING] = None
+    """The share of a source's records that may be skipped. Unset, it is 10% or five records, whichever is more.
+
+    Records that hold no document, such as a crawl's requests, don't count.
+    """
     max_record_size: Annotated[Size, Field(le=2 * 10**9), Affects.READING] = 256 * 10**6
+    """A larger record is a bad record. At most 2 GB."""
     normalize: Annotated[NormalizeConfig, Affects.CURATION, Compared.BY_RESULT] = Field(default_factory=NormalizeConfig)
+    """Changes to the characters and whitespace of each text. Nothing is changed by default."""
     filter: Annotated[FilterConfig, Affects.CURATION, Compared.BY_RESULT] = Field(default_factory=FilterConfig)
+    """Filters that drop documents by their length, language or fields."""
     curate: Annotated[Steps, Affects.CURATION, Compared.BY_RESULT] = ()
+    """The steps to run, in order, after `normalize` and `filter`.
+
+    Each is a name, or a name with settings. A dotted path, such as `my_steps.Clean`, names a step of your own.
+    """
     dedup: Annotated[Dedup, Affects.CURATION, Compared.BY_RESULT] = "none"
+    """Drops duplicates across all sources, after `curate`: `none`, `exact`, `near`, or the settings of the `dedup`
+    step.
+    """
     save_documents: Annotated[Literal[False, True, "only"], AnyCase, Affects.LAYOUT] = False
+    """`true` also writes the curated documents to `documents/` in the output. `only` does so without tokenizing."""
     save_dropped: Annotated[bool, Affects.CURATION] = False
+    """Writes the dropped documents, with their reasons, to `dropped/` in the output."""
     tokenizer: Annotated[TokenizerConfig, Affects.TOKENS | Affects.LAYOUT] = Field(default_factory=TokenizerConfig)
+    """The tokenizer: its name or path, or its settings."""
     mix: Annotated[MixConfig | None, Affects.LAYOUT] = None
+    """How many tokens to train on, and how to divide them."""
     validation: Annotated[ValidationConfig, Affects.LAYOUT] = Field(default_factory=ValidationConfig)
+    """How much of the corpus to hold out for validation."""
     shuffle: Annotated[bool, Affects.LAYOUT] = False
+    """Shuffles the documents across all shards."""
     pack: Annotated[PackConfig, Affects.LAYOUT] = Field(default_factory=PackConfig)
+    """How the tokenized documents are packed into rows."""
     storage_options: Annotated[StorageOptions, Affects.NOTHING] = Field(default_factory=dict, repr=False)
+    """Options for fsspec, by protocol, such as `{s3: {anon: true}}`."""
 
     @field_validator("sources", mode="before")
     @classmethod

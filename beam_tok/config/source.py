@@ -104,13 +104,30 @@ TEMPLATE_ROLES = ("system", "user", "assistant")
 
 class ChatConfig(Section):
     field: Text = "messages"
-    system_field: str = "system"  # empty for none
+    """The field that holds the messages.
+
+    ShareGPT calls it `conversations`. Records that have only `prompt` and `completion` don't need it.
+    """
+    system_field: str = "system"
+    """The field that holds a separate system prompt. `""` reads none."""
     system: str | None = None
+    """A template that builds this role's message from the record's fields, such as `"{input}"`."""
     user: str | None = None
+    """A template that builds this role's message from the record's fields, such as `"{input}"`."""
     assistant: str | None = None
+    """A template that builds this role's message from the record's fields, such as `"{input}"`."""
     loss: Annotated[Literal["assistant", "last", "all"], AnyCase] = "assistant"
+    """What is trained on: every `assistant` turn, only the `last`, or `all` tokens."""
     variables: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: false}`.
+
+    A record's `chat_template_kwargs` override them.
+    """
     omit: Words = ()
+    """Parts to remove from every conversation, such as `[reasoning]`.
+
+    The parts are `system`, `tools`, `tool_calls`, `text_beside_calls`, `tool_results`, `reasoning` and `variables`.
+    """
 
     @field_validator("variables")
     @classmethod
@@ -192,50 +209,130 @@ _SURELY_A_SUFFIX = re.compile(r"[*.].*|([a-z\d+]{1,5}|parquet|ndjson|feather)(\.
 
 class SourceConfig(Section):
     name: Annotated[Text, Affects.READING]
+    """The source's name in shard names and counts. Unset, it is `data`, numbered if there are several.
+
+    It has up to 80 letters, digits and `. _ + -`.
+    """
     path: Annotated[Texts, Affects.READING, Compared.BY_RESULT, IS_PATH] = ()
+    """A file, folder, glob, URL or finished output, or a list of them."""
     path_list: Annotated[Text | None, Affects.READING, Compared.BY_RESULT, IS_PATH] = None
+    """A file that lists the files to read, one on each line, relative to `path`."""
     dataset: Annotated[Text | None, Affects.READING, Compared.BY_RESULT_IN_CACHE, IS_PATH] = None
+    """A dataset on the Hugging Face Hub. Use it instead of `path`."""
     subset: Annotated[Text | None, Affects.READING] = None
+    """The dataset's subset, or one source of a finished output."""
     split: Annotated[Text | None, Affects.READING, Compared.BY_RESULT_IN_CACHE] = None
+    """The split of a dataset or of a finished output."""
     revision: Annotated[Text | None, Affects.READING, Compared.BY_RESULT_IN_CACHE] = None
+    """The dataset's branch, tag or commit.
+
+    Unset, it is `main`.
+    """
     data_files: Annotated[Texts | dict[str, Texts] | None, Affects.READING, Compared.BY_RESULT, IS_PATH] = None
+    """Globs in the dataset's repository, or a map from splits to globs."""
     extensions: Annotated[Words, Affects.READING, Compared.BY_RESULT] = ()
+    """Reads only files with these endings or names. Unset, a folder's main format is read."""
     exclude: Annotated[Texts, Affects.READING, Compared.BY_RESULT, IS_PATH] = ()
+    """Globs of files to skip, written as in `.gitignore`."""
     gitignore: Annotated[bool, Affects.READING, Compared.BY_RESULT] = False
+    """Skips the files that Git would ignore."""
     format: Annotated[FormatName | None, Affects.READING] = None
+    """`jsonl`, `json`, `parquet`, `arrow`, `csv`, `tsv`, `text`, `warc`, `wet` or `html`. Unset, the file's name
+    decides.
+    """
     compression: Annotated[Literal["auto", "none", "gzip", "zstd", "bz2", "xz"], AnyCase, Affects.READING] = "auto"
+    """`none`, `gzip`, `zstd`, `bz2` or `xz`. With `auto`, the file's name decides."""
     encoding: Annotated[Encoding, Affects.READING] = "utf-8"
+    """The text encoding, such as `utf-16`.
+
+    If it is not set, an HTML file may declare its own.
+    """
     document: Annotated[Literal["file", "line", "paragraph"], AnyCase, Affects.READING] = "file"
+    """What makes one document in plain text: a `file`, `line` or `paragraph`. Hub datasets default to `line`.
+
+    A Hub dataset's card may set another default.
+    """
     separator: Annotated[str | None, Affects.READING] = None
+    """The string between documents in plain text."""
     records: Annotated[Texts, Affects.READING] = ()
+    """The path to the records inside a JSON file, such as `data`.
+
+    It may be a list of paths.
+    """
     delimiter: Annotated[Delimiter | None, Affects.READING] = None
+    """The CSV delimiter: one character, or `tab`. Unset, the header decides."""
     quotes: Annotated[bool, Affects.READING] = True
+    """With `false`, `"` is an ordinary character in CSV."""
     escape: Annotated[Escape | None, Affects.READING] = None
+    """The character that escapes a quote in CSV, or `backslash`."""
     text_field: Annotated[Texts, Field(min_length=1), Affects.READING] = ("text",)
+    """The field that holds the text, such as `meta.body`, or a list of fields to join."""
     text_separator: Annotated[str, Affects.READING] = "\n\n"
+    """The string between joined fields or list items."""
     template: Annotated[str | None, Affects.READING] = None
+    """Builds the text from fields, such as `"Q: {question}"`.
+
+    Use it instead of `text_field`.
+    """
     chat: Annotated[ChatConfig | None, Affects.READING] = None
+    """Reads the records as conversations: `true`, or its settings."""
     prompt: Annotated[str | None, Affects.READING] = None
+    """A template for the first part of a pair, which has no loss."""
     completion: Annotated[str | None, Affects.READING] = None
+    """A template for the second part of a pair, which is trained on."""
     fim: Annotated[FimConfig | None, Affects.TOKENS] = None
+    """Rearranges documents for fill-in-the-middle training: `true`, or its settings."""
     extract: Annotated[Annotated[Literal["resiliparse", "trafilatura", "none"], AnyCase] | None, Affects.READING] = None
+    """Extracts the main text from HTML: `resiliparse`, `trafilatura` or `none`. WARC and HTML files default to
+    `resiliparse`.
+    """
     id_field: Annotated[Text | None, Affects.READING] = None
+    """The field that holds the id. Unset, it is `id` if the record has one."""
     keep_columns: Annotated[Texts, Affects.READING | Affects.LAYOUT] = ()
+    """The fields to carry into the output. Crawls keep `url` by default.
+
+    A finished output keeps all its columns by default.
+    """
     column_types: Annotated[dict[str, ColumnType], Affects.READING | Affects.LAYOUT] = Field(default_factory=dict)
+    """The types of kept columns: `string`, `int`, `float` or `bool`."""
     limit: Annotated[Count | None, Affects.READING] = None
+    """Reads only this many records from the start, before any filter.
+
+    Files are read in sorted order.
+    """
     sample: Annotated[Annotated[Share, Field(gt=0)] | None, Affects.CURATION, Compared.BY_RESULT] = None
+    """Keeps this share of the documents, drawn at random."""
     sample_limit: Annotated[Count | None, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = None
+    """Replaces `tokenizer.train.sample_limit` for this source."""
     weight: Annotated[Positive | None, Affects.LAYOUT] = None
+    """The source's relative share of the train tokens.
+
+    Weights need not add up to 1. If one train source has a weight, all must have one.
+    """
     max_epochs: Annotated[Epochs | None, Affects.LAYOUT] = None
+    """Replaces `mix.max_epochs` for this source."""
     to_split: Annotated[Annotated[Literal["train", "validation"], AnyCase] | None, Affects.LAYOUT] = None
+    """Sends the whole source to `train` or `validation`."""
     normalize: Annotated[NormalizeConfig | None, Affects.CURATION, Compared.BY_RESULT] = None
+    """Replaces the whole top-level `normalize` for this source."""
     filter: Annotated[FilterConfig | None, Affects.CURATION, Compared.BY_RESULT] = None
+    """Overrides the top-level `filter` for this source, key by key."""
     curate: Annotated[Steps | None, Affects.CURATION, Compared.BY_RESULT] = None
+    """Replaces the whole top-level `curate` for this source.
+
+    With `[]`, the source has no steps.
+    """
     block_size: Annotated[BlockSize | None, Affects.READING | Affects.LAYOUT, Compared.BY_RESULT_IN_CACHE] = None
+    """Replaces the top-level `block_size` for this source."""
     memory: Annotated[Size | None, Affects.NOTHING] = None
+    """The memory that Dataflow's workers need for this source.
+
+    It is a resource hint, and has no effect if a machine type is given.
+    """
     storage_options: Annotated[StorageOptions, Affects.READING, Compared.BY_RESULT] = Field(
         default_factory=dict, repr=False
     )
+    """Overrides the top-level options for this source, protocol by protocol."""
 
     @field_validator("name")
     @classmethod

@@ -28,19 +28,33 @@ def _unlisted(token: Any) -> Any:
 
 class TrainConfig(Section):
     vocab_size: Annotated[Count, Field(le=10**7)] = 32_000
+    """The size of the vocabulary."""
     model_type: Annotated[Literal["unigram", "bpe"], AnyCase] = "unigram"
+    """The algorithm: `unigram` or `bpe`."""
     character_coverage: Annotated[Share, Field(ge=0.98)] = 0.9995
+    """The share of the text whose characters get their own tokens."""
     sample_size: Annotated[Size, Field(le=10**9)] = 32 * 10**6
+    """The amount of text to train on, up to 1 GB.
+
+    The sources share it by their weights, or else by their sizes.
+    """
     sample_limit: Count | None = None
+    """The most documents to train on from each source."""
     strict: bool = False
+    """Fails if the text can't give `vocab_size` tokens, instead of using the nearest size."""
 
 
 class FimConfig(Section):
     rate: Share = 0.5
+    """The share of the documents to rearrange."""
     spm_rate: Share = 0.5
+    """The share of the rearranged documents whose suffix comes first."""
     prefix: Text | None = None
+    """The marker token before that part. Unset, it is found by its usual names."""
     suffix: Text | None = None
+    """The marker token before that part. Unset, it is found by its usual names."""
     middle: Text | None = None
+    """The marker token before that part. Unset, it is found by its usual names."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,18 +66,46 @@ class FimConfig(Section):
 
 class TokenizerConfig(Section):
     path: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT, IS_PATH] = None
+    """A Hub name, or the path or URL of a folder, a `tokenizer.json` or a SentencePiece `.model`."""
     revision: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT] = None
+    """The branch, tag or commit on the Hub.
+
+    `NAME@REVISION` in `path` does the same.
+    """
     train: Annotated[TrainConfig | None, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = None
+    """Trains a SentencePiece model on the corpus: `true`, or its settings.
+
+    If `path` is set, it names the `.model` file in which the model is kept. If that file exists, it is used as it is.
+    """
     bos: Annotated[Token, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = "auto"
+    """The token before each document: `auto`, `none`, a token or an id.
+
+    `auto` is whatever the tokenizer's template puts first, which may be nothing.
+    """
     eos: Annotated[Token, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = "auto"
+    """The token after each document: `auto`, `none`, a token or an id.
+
+    `auto` is the end token of the tokenizer's template, or else the one that its files name.
+    """
     pad: Annotated[Token, Affects.LAYOUT] = "auto"
+    """The padding token: `auto`, `none`, a token or an id.
+
+    `auto` is the tokenizer's own padding token, or else EOS.
+    """
     special_tokens: Annotated[Literal["text", "parse"], AnyCase, Affects.TOKENS] = "text"
+    """With `text`, a special token spelled out in a document stays text. With `parse`, it becomes that token."""
     add_tokens: Annotated[Texts, Affects.TOKENS, Compared.BY_RESULT_IN_CACHE] = ()
+    """Special tokens to add to the vocabulary."""
     chat_template: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT, IS_PATH] = None
+    """Replaces the tokenizer's chat template: a path, a URL, a template's name or Jinja text."""
     chat_date: Annotated[datetime.date, Affects.TOKENS, Compared.BY_RESULT] = datetime.date(2024, 7, 26)
+    """The date that a chat template gets as today's."""
     max_tokens: Annotated[Length | None, Affects.LAYOUT] = None
+    """The most tokens in a document, including BOS and EOS."""
     overflow: Annotated[Literal["truncate", "drop", "split"], AnyCase, Affects.LAYOUT] = "truncate"
+    """What happens to a longer document: `truncate`, `drop` or `split`."""
     engine: Annotated[Literal["auto", "reference"], AnyCase, Affects.NOTHING] = "auto"
+    """`auto` uses a faster library if one is installed and gives the same ids. `reference` never does."""
 
     @model_validator(mode="before")
     @classmethod

@@ -16,6 +16,12 @@ from beam_tok.errors import ConfigError
 
 
 class Section(BaseModel):
+    """A group of settings, which are its fields.
+
+    A docstring under each field describes it to users. `tools/schema.py` reads those docstrings from the source. Their
+    first paragraphs fill the manual's tables, and editors show all paragraphs.
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -201,7 +207,7 @@ def check_keys(keys: Collection[str], column: str) -> None:
 
 
 # What a value right after the step's name sets.
-_MAIN_SETTINGS = {"where": "conditions", "dedup": "method", "language": "keep"}
+MAIN_SETTINGS = {"where": "conditions", "dedup": "method", "language": "keep"}
 
 
 def _steps(given: Any) -> Any:
@@ -212,7 +218,7 @@ def _steps(given: Any) -> Any:
         step = {item: {}} if isinstance(item, str) else item
         if not isinstance(step, Mapping) or len(step) != 1 or not isinstance(name := next(iter(step)), str):
             raise ValueError("give each step as a name, or as {name: {setting: value}}; indent settings under the name")
-        if (setting := _MAIN_SETTINGS.get(name.strip().lower())) and isinstance(step[name], str | list | tuple):
+        if (setting := MAIN_SETTINGS.get(name.strip().lower())) and isinstance(step[name], str | list | tuple):
             step = {name: {setting: step[name]}}
         if not isinstance(step[name], Mapping | None):
             raise ValueError(f"the settings of {name} must be keys and values, as in {{{name}: {{setting: value}}}}")

@@ -40,16 +40,32 @@ class _Ends(NamedTuple):
 
 
 class Percentile(CorpusStep):
+    """Keeps the top share of the documents by a column, or stores each document's rank."""
+
     name = "percentile"
     activity = "Ranking the documents"
     needs_text = False
     sample_caveat = "ranks only the sample here. A run keeps the same share, but its cutoff may differ."
 
     column: Text
+    """The numeric column to rank by. Higher is better.
+
+    Values are compared as 64-bit floats. Ties are broken at random, by the run's seed.
+    """
     keep_top: Annotated[Share, Field(gt=0)] | None = None
+    """The share to keep, such as `10%`.
+
+    It is rounded up to whole documents, so every group keeps at least one.
+    """
     per: Text | None = None
+    """Ranks the documents within each value of this column.
+
+    Documents without a value form one group.
+    """
     into: Text | None = None
+    """A new column for the rank, from 0 to just under 1."""
     weigh_by: Annotated[Literal["documents", "bytes"], AnyCase] = "documents"
+    """Measures shares in `documents` or in `bytes` of text."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

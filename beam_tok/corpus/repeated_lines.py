@@ -16,7 +16,7 @@ from beam_tok.seeded import Ranks, string_hashes
 
 
 class RepeatedLines(CorpusStep):
-    """Removes every copy of a line that more than `max_documents` documents hold.
+    """Removes every copy of a line that many documents contain.
 
     Lines are compared without the whitespace at their ends, by a 64-bit hash. Blank lines stay.
     """
@@ -27,6 +27,7 @@ class RepeatedLines(CorpusStep):
     sample_caveat = "counts lines only in the sample here. A run counts them in all documents, and removes more."
 
     max_documents: Count = 6
+    """A line is removed if more documents than this contain it."""
 
     def sketch(self, block: Block, corpus: Corpus) -> pa.Table:
         """Count, for each distinct line, the block's documents that hold it."""

@@ -53,7 +53,7 @@ _NGRAMS = pa.schema(
 
 
 class RepeatedPassages(CorpusStep):
-    """Removes a line, or drops a document, if more than `threshold` of its n-grams occur in earlier lines."""
+    """Removes lines and drops documents that mostly repeat earlier text. The first copy stays."""
 
     name = "repeated_passages"
     activity = "Comparing passages"
@@ -64,7 +64,13 @@ class RepeatedPassages(CorpusStep):
     sample_caveat = "compares only the sample here. A run compares all documents, and removes more."
 
     words: Annotated[Whole, Field(ge=5, le=100)] = 13
+    """The length of the n-grams. A line with fewer words is never removed.
+
+    Words are the pieces between Unicode's word boundaries. Each punctuation mark is a word, and so is each Chinese
+    character, hiragana or Thai letter. Case counts.
+    """
     threshold: Annotated[Share, Field(lt=1)] = 0.8
+    """A line or document is removed if more than this share of its n-grams occurred earlier."""
 
     @property
     def meanings(self) -> dict[str, str]:

@@ -32,7 +32,9 @@ class DeviceStep(Step):
     activity: ClassVar[str]  # what the progress line says during its pass
 
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    gpu_type: Annotated[Text, Field(pattern=r"^[\w.-]+$"), Affects.NOTHING] = "nvidia-l4"  # for a cluster's hint
+    """`cpu` or `cuda`. `auto` uses GPUs if the runner has them."""
+    gpu_type: Annotated[Text, Field(pattern=r"^[\w.-]+$"), Affects.NOTHING] = "nvidia-l4"
+    """The GPU to request from Dataflow."""
 
     def settled(self, launch: Launch) -> dict[str, Any]:
         if self.device != "auto":

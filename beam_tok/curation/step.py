@@ -125,6 +125,7 @@ class Step(Section):
     trial_settings: ClassVar[Mapping[str, object]] = {}
 
     when: Conditions = ()  # documents that fail one of these conditions pass through unchanged
+    """Runs the step only on documents that meet these conditions. The others pass through unchanged."""
 
     @property
     def title(self) -> str:

@@ -44,12 +44,15 @@ class _References(Stored):
 
 
 class Dedup(CorpusStep, DedupConfig):
+    """Drops exact or near duplicates."""
+
     name = "dedup"
     activity = "Surveying for copies"
     drops_copies = True
     sample_caveat = "finds only the copies within the sample here. A run may find far more."
 
     method: Annotated[Literal["exact", "near"], AnyCase] = "near"
+    """`exact` or `near`. With `by`, the default is `exact`."""
 
     @property
     def variant(self) -> str:

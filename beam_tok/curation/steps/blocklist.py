@@ -306,13 +306,33 @@ _KINDS = {
 
 
 class Blocklist(Step):
+    """Drops documents whose domain, URL or id is listed in a file."""
+
     name = "blocklist"
     needs_text = False
 
     domains: Annotated[Text | None, IS_PATH] = None
+    """A file of domains, or a hosts file. Subdomains are blocked too.
+
+    Case doesn't matter, `#` starts a comment, and a URL stands for its host. An IP address blocks only itself. A line
+    such as `zip` blocks a whole top-level domain, so remove any header line.
+    """
     urls: Annotated[Text | None, IS_PATH] = None
+    """A file of page URLs.
+
+    The scheme, `www.`, ports 80 and 443, the fragment, a final slash, percent escapes and the host's case are ignored.
+    The path's case and the query count. A line that starts with `#` is a comment.
+    """
     values: Annotated[Text | None, IS_PATH] = None
+    """A file of exact values, such as ids.
+
+    Case counts, and there are no comments. A WARC record's id may be listed without its angle brackets.
+    """
     column: Text = Field(default_factory=lambda given: "id" if given.get("values") else "url")
+    """The field to look up. Unset, it is `id` with `values`, and otherwise `url`.
+
+    `source` means the record's field of that name, and not the source's name in the config.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:

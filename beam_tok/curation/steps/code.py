@@ -101,34 +101,71 @@ class ExtensionRules(Section):
     """The settings that differ for one extension. An unset key takes the step's value."""
 
     max_line_length: Length | None = None
+    """The longest allowed line in files with this extension, in characters."""
     max_mean_line_length: Positive | None = None
+    """The highest allowed mean line length in files with this extension."""
     min_alphanumeric: Share | None = None
+    """The minimum share of letters and digits in files with this extension."""
     drop_xml: bool | None = None
+    """Drops XML files with this extension."""
     drop_minified: bool | None = None
+    """Drops minified files with this extension."""
     drop_generated: bool | None = None
+    """Drops generated files with this extension."""
 
 
 class Code(Step):
+    """Drops generated, minified and data files from source code, by StarCoder's rules and a few more."""
+
     name = "code"
     libraries = ("numba",)
 
     max_line_length: Length = 1000
+    """The maximum length of a line."""
     max_mean_line_length: Positive = 100.0
+    """The maximum mean length of the lines."""
     min_alphanumeric: Share = 0.25
+    """The minimum share of letters and digits."""
     drop_xml: bool = True
+    """Drops files with an XML declaration, except XSLT."""
     xml_within: Length = 100
+    """How many leading characters are searched for the XML declaration."""
     drop_html: bool = True
+    """Drops HTML files with little visible text.
+
+    A file is HTML by its extension or, if it has none, by how it starts.
+    """
     html_text_share: Share = 0.2
+    """Visible text must exceed this share of an HTML file."""
     html_text_length: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = 100
+    """Visible text must exceed this many characters."""
     drop_minified: bool = True
+    """Drops files that are named like `x.min.js` or consist of minified lines."""
     minified_share: Share = 0.5
+    """The maximum share of a file in minified lines."""
     minified_line_length: Length = 200
+    """A minified line is longer than this."""
     minified_blanks: Share = 0.08
+    """A minified line has less than this share of blanks."""
     minified_syntax: Share = 0.04
+    """A minified line has more than this share of `(){}[];:=`."""
     drop_generated: bool = True
+    """Drops lock files, source maps and files with an English "generated" notice.
+
+    A generator whose template is near the top of its file may be dropped too.
+    """
     generated_within: Length = 2000
+    """How many leading characters are searched for the "generated" notice."""
     path_column: Text = "id"
+    """The field that holds the file's name.
+
+    The id of a whole text file is its path.
+    """
     by_extension: dict[Text, ExtensionRules] = Field(default_factory=dict)
+    """Overrides the first three limits, `drop_xml`, `drop_minified` or `drop_generated` for an extension.
+
+    StarCoder tuned its limits for each extension. Here all extensions start with the same ones.
+    """
 
     @field_validator("by_extension")
     @classmethod

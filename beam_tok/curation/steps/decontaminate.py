@@ -61,13 +61,25 @@ WordCount = Annotated[Whole, Field(ge=1, le=50)]  # a key of the index can hold 
 
 
 class Decontaminate(Step):
+    """Drops documents that quote a benchmark."""
+
     name: ClassVar[str] = "decontaminate"
     libraries: ClassVar[tuple[str, ...]] = ("numba",)
     trial_settings: ClassVar[Mapping[str, object]] = {"against": [{"name": "trial"}]}
 
     against: Annotated[tuple[SourceConfig, ...], OneOrMany]
+    """The benchmarks. Each is a source with a `name`, and each of its documents is a test item."""
     words: WordCount = 13
+    """How many consecutive words a document must share with an item.
+
+    Words are counted in the item. A Chinese or Japanese character is half a word, and a letter of Thai, Lao, Khmer or
+    Burmese is a quarter. A run that mostly counts or repeats, such as `1 2 3 4`, is not looked for.
+    """
     min_words: WordCount = 8
+    """A shorter item is matched whole if it has at least this many words.
+
+    Eight times as many letters are enough too.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -16,16 +16,30 @@ from beam_tok.errors import ConfigError, beside_limit, listed, suggest
 
 
 class FastText(Step):
+    """Scores documents with a fastText classifier, and drops by the score or keeps it as a column."""
+
     name = "fasttext"
     libraries = LIBRARIES
     trial_settings: ClassVar[Mapping[str, object]] = {"model": "trial.bin", "label": "en", "min": 0}
 
     model: Annotated[Text, IS_PATH]
+    """A supervised `.bin` or `.ftz` model: a path, a URL or a Hub name.
+
+    A Hub name stands for that repository's `model.bin`. A model may have n-grams of up to 64 characters or words.
+    """
     label: Annotated[Texts, Field(min_length=1)]
+    """The label to score. The scores of several labels are added.
+
+    The prefix `__label__` is optional.
+    """
     min: Share | None = None
+    """Drops documents with a lower score."""
     max: Share | None = None
+    """Drops documents with a higher score."""
     column: Text | None = None
+    """A new column for the score."""
     max_chars: Length = 1_000_000  # fastText keeps a list of all of a text's vectors, and sums them in 32-bit floats
+    """How many leading characters are scored."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

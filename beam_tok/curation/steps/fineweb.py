@@ -154,23 +154,36 @@ def _may_pass(name: str, condition: Condition) -> bool:
 
 
 class GopherRepetition(RuleStep):
-    """Gopher's rules against repeated paragraphs, lines and phrases."""
+    """Drops documents with repeated paragraphs, lines or phrases, by Gopher's rules."""
 
     name = "gopher_repetition"
 
     max_dup_paragraphs: ShareLimit = 0.3
+    """The maximum share of repeated paragraphs."""
     max_dup_paragraph_chars: ShareLimit = 0.2
+    """The maximum share of characters in repeated paragraphs."""
     max_dup_lines: ShareLimit = 0.3
+    """The maximum share of repeated lines."""
     max_dup_line_chars: ShareLimit = 0.2
+    """The maximum share of characters in repeated lines."""
     max_top_2_gram: ShareLimit = 0.2
+    """The maximum share of characters in the most common word n-gram."""
     max_top_3_gram: ShareLimit = 0.18
+    """The maximum share of characters in the most common word n-gram."""
     max_top_4_gram: ShareLimit = 0.16
+    """The maximum share of characters in the most common word n-gram."""
     max_dup_5_grams: ShareLimit = 0.15
+    """The maximum share of characters in repeated word n-grams."""
     max_dup_6_grams: ShareLimit = 0.14
+    """The maximum share of characters in repeated word n-grams."""
     max_dup_7_grams: ShareLimit = 0.13
+    """The maximum share of characters in repeated word n-grams."""
     max_dup_8_grams: ShareLimit = 0.12
+    """The maximum share of characters in repeated word n-grams."""
     max_dup_9_grams: ShareLimit = 0.11
+    """The maximum share of characters in repeated word n-grams."""
     max_dup_10_grams: ShareLimit = 0.1
+    """The maximum share of characters in repeated word n-grams."""
 
     def measure(self, texts: pa.Array) -> "Measuring":
         from beam_tok.curation.kernels.quality import measure_repeats
@@ -194,21 +207,32 @@ class GopherRepetition(RuleStep):
 
 
 class GopherQuality(RuleStep):
-    """Gopher's rules for text that reads like prose: its length, its words, and few symbols or bullets."""
+    """Drops documents that don't read like prose, by Gopher's rules."""
 
     name = "gopher_quality"
 
     min_words: CountLimit = 50
+    """The bound on the number of words, not counting punctuation."""
     max_words: CountLimit = 100_000
+    """The bound on the number of words, not counting punctuation."""
     min_mean_word_length: RatioLimit = 3.0
+    """The bound on the mean length of a word."""
     max_mean_word_length: RatioLimit = 10.0
+    """The bound on the mean length of a word."""
     max_hashes_per_word: RatioLimit = 0.1
+    """The maximum ratio of `#` to words."""
     max_ellipses_per_word: RatioLimit = 0.1
+    """The maximum ratio of ellipses to words."""
     max_bullet_lines: ShareLimit = 0.9
+    """The maximum share of lines that start with `•` or `-`."""
     max_ellipsis_lines: ShareLimit = 0.3
+    """The maximum share of lines that end in an ellipsis."""
     min_alpha_words: ShareLimit = 0.8
+    """The minimum share of words with a letter. Punctuation marks count as words."""
     min_stop_words: CountLimit = 2
+    """The minimum number of different stop words."""
     stop_words: Words = ("the", "be", "to", "of", "and", "that", "have", "with")
+    """The stop words. Case counts."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -265,20 +289,37 @@ _SIGNS = {"c4_lorem_ipsum": re.compile("lorem ipsum", re.IGNORECASE), "c4_curly_
 
 
 class C4(WordStep):
-    """C4's rules. They remove lines that are not prose, and drop documents with code, filler or too little left."""
+    """Removes lines that are not prose and drops documents with code or filler, by C4's rules.
+
+    Each line is trimmed, the rules are applied to it in the order of the settings, and the remaining lines are joined
+    with LF. Phrases match in any case, and are English only.
+    """
 
     name = "c4"
     rewrites = True
 
     max_word_length: CountLimit = 1000
+    """Removes lines with a longer word."""
     remove_citations: bool = True
+    """Deletes marks such as `[12]`, `[edit]` and `[citation needed]`."""
     terminal_mark: bool = True
+    """Removes lines that don't end a sentence. It is off in `fineweb`.
+
+    A line must end in one of `.?!"'`, but not in `...`. In a text of another script, that script's sentence marks count
+    too.
+    """
     min_line_words: CountLimit = 3
+    """Removes lines with fewer words."""
     lorem_ipsum: bool = True
+    """Drops documents that contain "lorem ipsum"."""
     javascript: bool = True
+    """Removes lines that contain "javascript"."""
     curly_bracket: bool = True
+    """Drops documents that contain `{`."""
     policy: bool = True
+    """Removes lines about cookies, privacy policies or terms of use."""
     min_sentences: CountLimit = 5
+    """Drops documents with fewer sentences left."""
 
     def load(self, files: Mapping[str, str]) -> Judge:
         from beam_tok.curation.kernels.c4 import DROPS, REMOVALS, LineRules, clean
@@ -309,15 +350,23 @@ class C4(WordStep):
 
 
 class FineWebQuality(RuleStep):
-    """FineWeb's own rules against pages that are lists, menus or repeated lines."""
+    """Drops pages that are lists, menus or repeated lines, by FineWeb's own rules."""
 
     name = "fineweb_quality"
 
     min_terminal_lines: ShareLimit = 0.12
+    """The minimum share of lines that end a sentence.
+
+    As in datatrove, a line with a space or a quote after its full stop doesn't count. In Thai or Lao, any letter does.
+    """
     max_short_lines: ShareLimit = 0.67
+    """The maximum share of short lines."""
     short_line_length: Length = 30
+    """A short line has at most this many characters."""
     max_dup_line_chars: ShareLimit = 0.01
+    """The maximum share of characters in repeated lines."""
     max_lines_per_word: RatioLimit = 0.3
+    """The maximum ratio of line ends to words."""
 
     def measure(self, texts: pa.Array) -> "Measuring":
         from beam_tok.curation.kernels.quality import measure_layout
@@ -340,12 +389,16 @@ class FineWebQuality(RuleStep):
 
 
 class FineWeb(Section):
-    """The preset `fineweb`: the four steps that made FineWeb, in its order."""
+    """Runs the four steps that cleaned FineWeb, on English web text."""
 
     gopher_repetition: GopherRepetition = Field(default_factory=GopherRepetition)
+    """The settings of the step `gopher_repetition`, which runs first."""
     gopher_quality: GopherQuality = Field(default_factory=GopherQuality)
+    """The settings of the step `gopher_quality`, which runs second."""
     c4: C4 = Field(default_factory=lambda: C4(terminal_mark=False))
+    """The settings of the step `c4`, which runs third, with `terminal_mark` off."""
     fineweb_quality: FineWebQuality = Field(default_factory=FineWebQuality)
+    """The settings of the step `fineweb_quality`, which runs last."""
 
     @field_validator("c4", mode="before")
     @classmethod

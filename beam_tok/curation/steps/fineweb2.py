@@ -104,10 +104,15 @@ class Overrides(Section):
     """The limits that a user sets in the place of the published ones."""
 
     min_glotlid_score: ShareLimit | None = None
+    """The minimum language score, if a GlotLID model labelled the documents. Unset, each language has its own."""
     gopher_repetition: RepetitionLimits = Field(default_factory=RepetitionLimits)
+    """Settings of that step, which override the published limits."""
     fineweb_quality: LayoutLimits = Field(default_factory=LayoutLimits)
+    """Settings of that step, which override the published limits."""
     gopher_quality: QualityLimits = Field(default_factory=QualityLimits)
-    c4: C4Limits = Field(default_factory=C4Limits)  # only English gets C4's rules
+    """Settings of that step, which override the published limits."""
+    c4: C4Limits = Field(default_factory=C4Limits)
+    """Settings of the step `c4`, which only English gets."""
 
 
 class Recipe(NamedTuple):
@@ -119,7 +124,10 @@ class Recipe(NamedTuple):
 
 
 class FineWeb2(Overrides, WordStep):
-    """FineWeb-2's rules, with each language's own limits. English documents get those of `fineweb`."""
+    """Applies FineWeb-2's rules, with each language's own limits.
+
+    English documents get the rules of `fineweb`.
+    """
 
     name = "fineweb2"
     version = 1
@@ -127,8 +135,15 @@ class FineWeb2(Overrides, WordStep):
     libraries = (*WordStep.libraries, "rjieba")
 
     column: Text = COLUMN
+    """The column that names each document's language."""
     languages: dict[Text, Overrides] = Field(default_factory=dict)
+    """Overrides the limits for single languages.
+
+    The narrowest name wins, limit by limit: `zh-Hant`, then `zh`, then the setting for all languages. A language that
+    FineWeb-2 lacks gets the rules that all languages share once it is named here, even as `aa: {}`.
+    """
     without_limits: Annotated[Literal["drop", "keep"], AnyCase] = "drop"
+    """What happens to documents in a language without limits: `drop` or `keep`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -20,15 +20,21 @@ from beam_tok.errors import ConfigError, listed, suggest
 
 
 class Language(Step):
-    """Adds each document's main language and its score. It drops by them if `keep` or `threshold` is set."""
+    """Labels each document with its language, and can drop by it.
+
+    It adds the columns `language` and `language_score`.
+    """
 
     name = "language"
     keep_setting: ClassVar[str] = "language.keep"
     trial_settings: ClassVar[Mapping[str, object]] = {"model": "trial.bin"}
 
     keep: Words = ()
+    """The languages to keep, as codes or names. Unset, all are kept."""
     threshold: Share = 0
+    """Drops documents with a lower `language_score`."""
     model: Annotated[Text | None, IS_PATH] = None
+    """A fastText model to use instead of CLD2, such as `cis-lmu/glotlid`."""
 
     @property
     def libraries(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -15,6 +15,8 @@ StandIn = Annotated[Text, Field(max_length=100)]
 
 
 class Pii(Step):
+    """Masks e-mail addresses and public IP addresses."""
+
     name: ClassVar[str] = "pii"
     version: ClassVar[int] = 2
     rewrites: ClassVar[bool] = True
@@ -23,11 +25,17 @@ class Pii(Step):
     libraries: ClassVar[tuple[str, ...]] = ("numba",)
 
     email: bool = True
+    """Masks this kind of address."""
     ipv4: bool = True
+    """Masks this kind of address."""
     ipv6: bool = True
+    """Masks this kind of address."""
     email_stand_in: StandIn = "email@example.com"
+    """The text that replaces such an address."""
     ipv4_stand_in: StandIn = "192.0.2.1"
+    """The text that replaces such an address."""
     ipv6_stand_in: StandIn = "2001:db8::1"
+    """The text that replaces such an address."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

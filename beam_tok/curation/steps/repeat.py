@@ -23,12 +23,20 @@ MOST_COPIES = 1_000_000  # of one document
 
 
 class Repeat(Step):
+    """Writes each document several times, depending on its value in a column."""
+
     name = "repeat"
     needs_text = False
 
     column: Text
+    """The column whose value decides."""
     times: Annotated[dict[Text, Annotated[NotNegative, Field(le=MOST_COPIES)]], Field(min_length=1)]
+    """The number of copies for each value, up to 1,000,000. A numeric key applies up to the next key.
+
+    A key that is text applies to that value alone. The key "*" covers all other documents.
+    """
     seed: Annotated[Whole, Field(ge=0, le=2**63 - 1)] | None = None  # `list_steps` sets it from the run's
+    """The seed for fractional counts. Unset, it follows the run's."""
 
     @field_validator("times")
     @classmethod

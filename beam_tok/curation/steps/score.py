@@ -38,20 +38,53 @@ _NO_LIMIT = 10**9  # a tokenizer that states no length has 10**30
 
 
 class Score(DeviceStep):
+    """Scores documents with a Hugging Face classifier or regressor, on a CPU or on GPUs.
+
+    A model with one output, or with `problem_type: regression`, gives that output as it is. Otherwise the score is the
+    label's probability: by a sigmoid for `multi_label_classification`, and else by softmax.
+    """
+
     name = "score"
     activity = "Scoring"
     libraries = ("torch", "transformers", "tokenizers")
     extra = "score"
 
     model: Annotated[Text, IS_PATH]
+    """A Hub name, or a folder that `save_pretrained` wrote.
+
+    The folder must hold the tokenizer too, and may be in an object store.
+    """
     revision: Annotated[Text | None, Affects.NOTHING] = None  # runs are compared by the files that it leads to
+    """The branch, tag or commit on the Hub.
+
+    For a folder, it is the digest that a manifest gives for it.
+    """
     column: Text = "score"
+    """The new column for the score."""
     label: Text | None = None
+    """The output to score, by name or number, if the model has several."""
     label_into: Text | None = None
+    """A new column for the name of the highest output.
+
+    Without `label`, that output is also the score.
+    """
     max_tokens: Length | None = None
+    """How many leading tokens the model reads. Unset, it is the model's limit.
+
+    Special tokens count. No more than 10 million characters of a text are tokenized.
+    """
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    """`float32`, `bfloat16` or `float16`. `auto` is `float32` on a CPU and `bfloat16` on a GPU."""
     batch_tokens: Length | None = None
+    """The most tokens in a batch. Unset, it is 1,024 on a CPU and 32,768 on a GPU.
+
+    Lower it if a GPU runs out of memory.
+    """
     trust_remote_code: bool = False
+    """Allows the model's own code, pickled weights and quantized models.
+
+    `transformers` then also fetches any code that the model names in another repository, at its latest revision.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:

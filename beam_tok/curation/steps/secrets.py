@@ -211,12 +211,15 @@ def _masked(texts: pa.Array, kind: Kind) -> tuple[pa.Array, int]:
 
 
 class Secrets(Step):
+    """Masks private keys, API tokens and passwords in URLs."""
+
     name = "secrets"
     rewrites = True
     fits_parts = True
     masks = True
 
-    spare: Words = ()  # the kinds to leave as they are
+    spare: Words = ()
+    """The kinds of secret to leave unmasked, such as `[jwt]`."""
 
     @field_validator("spare")
     @classmethod

@@ -33,12 +33,16 @@ _MEMBERSHIP = {"==": "in", "!=": "not in", "in": "in", "not in": "not in"}
 
 
 class Where(Step):
-    """Drops the documents that fail a condition. Each is counted under the column of the first condition it fails."""
+    """Drops documents that fail a condition on a column.
+
+    Each is counted under the column of the first condition that it fails.
+    """
 
     name = "where"
     needs_text = False
 
     conditions: Annotated[Conditions, Field(min_length=1)]
+    """The conditions that a document must meet, such as `score >= 3`."""
 
     @property
     def tested(self) -> list[Condition]:
