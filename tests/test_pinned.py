@@ -387,6 +387,8 @@ def digest(value, folder):
 def describe_file(path, folder):
     if path.suffix == ".parquet":
         table = pq.read_table(path)
+        if path.parent.name == "documents":  # tests/slow/test_saved_usage.py compares these with the shards
+            table = table.drop_columns(["split", "tokens", "times_written"])
         types, rows = [str(type) for type in table.schema.types], table.to_pylist()
     else:
         # A bad record's message may be reworded. Its file, place and reason are pinned.

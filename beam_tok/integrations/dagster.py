@@ -3,10 +3,9 @@
 import contextlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from beam_tok.block import COLUMN_TYPES
 from beam_tok.config import Config, ConfigSource, SourceConfig, load_config
 from beam_tok.config.declarations import Affects, keys_affecting
 from beam_tok.config.values import Section
@@ -14,7 +13,7 @@ from beam_tok.errors import BeamTokError, ConfigError, OutputMismatchError, RunE
 from beam_tok.output.folder import DOCUMENTS, MANIFEST, Folder
 from beam_tok.output.manifest import Manifest, StoredFile, read_manifest
 from beam_tok.output.reader import Output, digest_of_files
-from beam_tok.pipeline.plan.columns import saved_types, settings_to_read
+from beam_tok.pipeline.plan.columns import saved_columns, settings_to_read
 from beam_tok.pipeline.steps import has_repeat
 
 logger = logging.getLogger(__name__)
@@ -41,7 +40,7 @@ def tokens_config(config: Config, documents: Folder, output: str) -> Config:
         files[stored.path.removeprefix(f"{DOCUMENTS}/").rsplit("-", 2)[0]].append(stored)
     if not files:
         raise RunError(f"{documents.url} holds no document. Loosen the filters, and make the documents again.")
-    columns = _kept_columns(documents, next(iter(files.values()))[0], saved_types(config))
+    columns = saved_columns(Output(documents))
     sources = []
     for source in config.sources:
         if own := files.pop(source.name, None):
@@ -61,13 +60,6 @@ def tokens_config(config: Config, documents: Folder, output: str) -> Config:
 
 def document_files(manifest: Manifest) -> list[StoredFile]:
     return [stored for stored in manifest.files if stored.path.startswith(f"{DOCUMENTS}/")]
-
-
-def _kept_columns(folder: Folder, stored: StoredFile, parts: Iterable[str]) -> dict[str, str]:
-    """Return the types of the columns that the sources kept or the steps added."""
-    names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
-    fields = [field for field in Output(folder).schema_of(stored) if field.name not in ("id", "text", "source", *parts)]
-    return {field.name: names.get(field.type, "string") for field in fields}
 
 
 def _reading(source: SourceConfig, paths: list[str], columns: dict[str, str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The Parquet form of shards and saved documents: writing it, unpacking it, and fetching columns in few requests."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,9 @@ MASK_COLUMNS = (LOSS_MASK, LABELS)  # what a masked output has beside ROW_COLUMN
 IGNORED_LABEL = -100  # torch's cross entropy and transformers ignore this label
 ROW_GROUP_TOKENS = 1 << 19  # what a reader decodes to reach one row
 ROW_GROUP_TEXT = 8 << 20
+# The columns that say how the shards use each saved document. Earlier releases wrote none of them.
+USAGE_TYPES = {"split": pa.string(), "tokens": pa.int64(), "times_written": pa.int64()}
+_USAGE_MARK = {b"beam_tok": b"usage"}  # a field's metadata, which tells these from a user's columns of the same names
 
 
 def has_mask(schema: pa.Schema) -> bool:
@@ -45,13 +48,31 @@ def own_columns(schema: pa.Schema) -> tuple[str, ...]:
     return (*ROW_COLUMNS, *(field.name for field in schema if field.name in MASK_COLUMNS and not field.nullable))
 
 
+def usage_name(name: str, taken: Collection[str]) -> str:
+    """Return the name of a usage column beside these others. A user's column keeps its name, as it does in shards."""
+    return usage_name(f"output_{name}", taken) if name in map(str.lower, taken) else name
+
+
+def with_usage(documents: pa.Table, usage: dict[str, pa.Array]) -> pa.Table:
+    for name, type in USAGE_TYPES.items():
+        field = pa.field(usage_name(name, documents.column_names), type, metadata=_USAGE_MARK)
+        documents = documents.append_column(field, usage[name].cast(type))
+    return documents
+
+
+def usage_columns(schema: pa.Schema) -> list[str]:
+    """Return the names of the usage columns in a table of saved documents."""
+    return [field.name for field in schema if field.metadata == _USAGE_MARK]
+
+
 def _for_storage(field: pa.Field) -> pa.Field:
     """Return a field with 32-bit offsets, which every reader takes. Ours aren't nullable, which is faster to write."""
     nullable = field.nullable and field.name not in ROW_COLUMNS
     if pa.types.is_large_list(field.type):
         item = pa.string() if pa.types.is_large_string(field.type.value_type) else field.type.value_type
         return pa.field(field.name, pa.list_(pa.field("element", item, nullable)), nullable)
-    return pa.field(field.name, pa.string() if pa.types.is_large_string(field.type) else field.type)
+    type = pa.string() if pa.types.is_large_string(field.type) else field.type
+    return pa.field(field.name, type, metadata=_USAGE_MARK if field.metadata == _USAGE_MARK else None)
 
 
 def _to_parquet(table: pa.Table, row_groups: list[slice]) -> memoryview:

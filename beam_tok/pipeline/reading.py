@@ -59,7 +59,7 @@ def _read_blocks(worker: Worker, unit: Unit, during: str) -> Iterator[Block]:
             if block.last and worker.config.save_documents and not block.has_text:
                 steps = [label for label, step in worker.plan.steps(unit.source).items() if step.curates]
                 curate = functools.partial(worker.chain.run, labels=steps)
-                block = with_carried_documents(block, saved_documents(unit, reader), curate)
+                block = with_carried_documents(block, saved_documents(unit, reader), curate, worker.config)
             readings = log.take()
             store_readings(worker.workspace, made_from, readings)
             read_digest = digest_after(read_digest, readings)

@@ -73,12 +73,13 @@ def _tokenized(worker: Worker, block: Block) -> Block:
     is_mixed, traits = sound.values(COPIES) > 0, Traits.of(sound.table)
     earlier = {TRAINED_EARLIER: traits.was_trained_on, HELD_OUT_EARLIER: (traits.earlier > 0) & ~is_mixed}
     block = sound.drop_each(earlier | {NOT_IN_MIX: ~is_mixed})
+    lengths = whole.lengths
     if not is_mixed.all():
         whole = whole.take(np.flatnonzero(is_mixed))
     if block.has_text:
         block = block.counted(characters_skipped=worker.encoders.count_skipped(block))
     block = _with_planned_mask(worker, with_ids(block, whole, worker.tokenizer, worker.config.tokenizer))
-    return keeping_texts(block, sound, worker.config)
+    return keeping_texts(block, sound, lengths, worker.config)
 
 
 def _without_failures(worker: Worker, block: Block) -> tuple[Block, Tokens]:

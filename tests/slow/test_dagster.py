@@ -98,6 +98,9 @@ def test_two_assets_give_the_rows_of_one_run(config, materialize, tmp_path):
         "source": "web",
         "original_source": "crawl",
         "stars": 3,
+        "split": "train",
+        "tokens": None,
+        "times_written": 1,
     }
 
     of_documents, of_tokens = metadata(result, "corpus_documents"), metadata(result, "corpus_tokens")

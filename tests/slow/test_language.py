@@ -41,7 +41,7 @@ def test_labels_from_a_model_on_the_hub_reach_later_steps_and_the_output(run, tm
     assert verified.status == 0, verified
     assert output.totals["dropped"] == {"language": 3, "where_language": 3}
     assert all(row["id"].split()[0] == row["language"] for row in saved(output) + saved(output, "dropped"))
-    assert set(saved(output)[0]) == {"id", "text", "source", "language", "language_score", "rank"}
+    assert list(saved(output)[0])[:-3] == ["id", "text", "source", "language", "language_score", "rank"]
 
 
 def test_the_filter_adds_no_column_and_labels_only_records_that_have_no_language(run, tmp_path):
@@ -50,7 +50,7 @@ def test_the_filter_adds_no_column_and_labels_only_records_that_have_no_language
     for part in (records, records[1:]):
         output = run(write_jsonl(tmp_path / "a.jsonl", part), **settings, save_documents=True)
         assert [row["text"] for row in saved(output)] == [record["text"] for record in part[:-1]]
-        assert set(saved(output)[0]) == {"id", "text", "source"}
+        assert list(saved(output)[0]) == ["id", "text", "source", "split", "tokens", "times_written"]
 
 
 def test_records_keep_their_own_spelling(run, tmp_path):

@@ -31,7 +31,9 @@ def contents(output, split="train"):
 def test_saved_documents_have_the_common_schema(first):
     rows = pq.read_table(first.path / "documents").to_pylist()
     assert len(rows) == 300
-    assert rows[0] == {"id": "0", "text": make_texts(1)[0], "source": "web", "url": "u0", "original_source": "crawl"}
+    assert list(rows[0])[-3:] == ["split", "tokens", "times_written"]
+    own = {"id": "0", "text": make_texts(1)[0], "source": "web", "url": "u0", "original_source": "crawl"}
+    assert dict(list(rows[0].items())[:-3]) == own
     assert (rows[-1]["source"], rows[-1]["url"]) == ("wiki", None)
 
 

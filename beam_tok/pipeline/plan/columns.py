@@ -16,7 +16,7 @@ from beam_tok.curation.step import Step, field_column
 from beam_tok.curation.steps.language import Language
 from beam_tok.errors import ConfigError, listed
 from beam_tok.output.folder import DOCUMENTS
-from beam_tok.output.parquet import MASK_COLUMNS, OUR_COLUMNS
+from beam_tok.output.parquet import MASK_COLUMNS, OUR_COLUMNS, USAGE_TYPES, usage_columns, usage_name
 from beam_tok.output.reader import Output
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.steps import curation_steps, deciding_steps, list_steps
@@ -199,6 +199,9 @@ def plan_columns(config: Config, seen: Mapping[str, Mapping[str, set[str]]]) -> 
     if drops_copies and config.save_dropped and KEEPER in names:
         raise ConfigError(f'keep_columns has "{KEEPER}", a name that dedup needs for dropped copies. Leave it out.')
     written = _with_added_columns(config, {name: common_type(found) for name, found in types.items()})
+    for name in USAGE_TYPES if config.save_documents else ():
+        if (renamed := usage_name(name, written)) != name:
+            logger.warning(f'A column of yours is named "{name}", so {DOCUMENTS}/ has beam-tok\'s own as "{renamed}".')
     columns = {}
     for source in config.all_sources:
         own = {kept_name(field): field for field in source.keep_columns}
@@ -305,8 +308,9 @@ def saved_columns(output: Output) -> dict[str, str]:
     own.update((_MESSAGES, TOOLS, VARIABLES) if any(each.get("chat") for each in origins) else ())
     own.update((_FIELDS,) if any(each.get("prompt") is not None for each in origins) else ())
     names = {arrow_type: name for name, arrow_type in COLUMN_TYPES.items()}
-    fields = (field for stored in output.files_in(DOCUMENTS)[:1] for field in output.schema_of(stored))
-    return {field.name: names.get(field.type, "string") for field in fields if field.name not in own}
+    schema = output.schema_of(files[0]) if (files := output.files_in(DOCUMENTS)) else pa.schema([])
+    own.update(usage_columns(schema))
+    return {field.name: names.get(field.type, "string") for field in schema if field.name not in own}
 
 
 def _saved_values(parts: Conversation | Pair) -> dict[str, Any]:

@@ -188,10 +188,13 @@ def _with_sources(config: Config, record_groups: int | None) -> Config:
                 f"{whole[0]} needs to read the corpus ahead, which records from a pipeline don't allow. "
                 "Write them with save_documents: only, and run again on that output."
             )
-    if not config.tokenizes and (
-        config.mix or config.shuffle or config.validation.fraction or config.validation.tokens
-    ):
-        logger.warning("save_documents: only stops before mix, validation and shuffle, so they have no effect.")
+    if not config.tokenizes and (config.mix or config.shuffle or config.validation.tokens):
+        logger.warning("save_documents: only makes no tokens, so mix, shuffle and validation.tokens have no effect.")
+    if not config.tokenizes and config.validation.fraction:
+        logger.warning(
+            "With save_documents: only, validation.fraction only fills the column split. "
+            "Set it again in the run that tokenizes these documents."
+        )
     if not config.tokenizes and has_repeat(config):
         logger.warning("save_documents: only saves each document once, so repeat makes no copies. Its drops apply.")
     return config

@@ -13,7 +13,7 @@ from beam_tok.arrays import Ids, Mask, starts_of
 from beam_tok.errors import ConfigError
 from beam_tok.output.folder import DOCUMENTS, DROPPED_DOCUMENTS
 from beam_tok.output.manifest import Shard, StoredFile
-from beam_tok.output.parquet import LABELS, LOSS_MASK, own_columns, unpack_documents
+from beam_tok.output.parquet import LABELS, LOSS_MASK, own_columns, unpack_documents, usage_columns
 from beam_tok.tools.inspect.output import InspectedOutput
 
 
@@ -178,6 +178,7 @@ def _in_shard(output: InspectedOutput, shard: Shard, wanted: pa.Array) -> Iterat
 
 def _in_saved(output: InspectedOutput, stored: StoredFile, wanted: pa.Array) -> Iterator[Document]:
     table = output.read(stored)
+    table = table.drop_columns(usage_columns(table.schema))
     for saved in table.filter(pc.is_in(table["id"], wanted)).to_pylist():
         reason = saved.pop("reason") if stored.path.startswith(f"{DROPPED_DOCUMENTS}/") else None
         yield Document(saved.pop("id"), saved.pop("source"), saved.pop("text"), stored.path, saved, dropped=reason)
