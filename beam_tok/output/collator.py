@@ -3,6 +3,8 @@
 transformers keeps packed documents apart only for some models, and only in a layout that depends on the attention
 implementation. In every other case it attends across them without an error. So the collator looks at the model, and
 gives each piece a row of its own unless packing is known to work. torch and transformers are imported only on use.
+
+To add a model type, list it in `PACKED_MODELS`, and run tests/slow/test_trainers.py.
 """
 
 from collections.abc import Mapping, Sequence

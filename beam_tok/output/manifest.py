@@ -113,17 +113,17 @@ class SplitTotals(Stored):
     documents_written: int = 0
     tokens: int = 0
     padding: int = 0
-    sequences: int = 0
+    sequences: int = 0  # rows
     tokens_with_loss: int | None = None
 
 
 class SourceTotals(Stored):
     files: int = 0
-    bytes_read: int = 0
-    documents_read: int = 0
+    bytes_read: int = 0  # of text
+    documents_read: int = 0  # read + repeated = written + the sum of `dropped`
     documents_repeated: int = 0
     documents_written: int = 0
-    dropped: dict[str, int] = Field(default_factory=dict)
+    dropped: dict[str, int] = Field(default_factory=dict)  # documents, by reason
     omitted: dict[str, int] = Field(default_factory=dict)  # by chat.omit, from the records read
     reasoning_trimmed: int = 0  # earlier answers that the chat template printed without their reasoning
     documents_changed: int = 0  # by any step
@@ -132,9 +132,9 @@ class SourceTotals(Stored):
     documents_cut: int = 0  # into more than one piece, by packing
     masked_documents_cut: int = 0  # by packing or its tail, of those with an id that has no loss
     bytes_written: int = 0  # of text
-    tokens: int = 0
+    tokens: int = 0  # written, with BOS and EOS, without padding
     tokens_with_loss: int | None = None
-    tokens_dropped: int = 0
+    tokens_dropped: int = 0  # by max_tokens, by `tail: drop`, and with documents that had no loss
     tokens_unknown: int = 0
     characters_skipped: int = 0  # by a tokenizer with no unknown token
     lengths: dict[int, int] = Field(default_factory=dict)  # n: documents of n to 2n - 1 tokens, for powers of two
@@ -147,7 +147,7 @@ class SourceTotals(Stored):
 
 
 class StepReport(Stored):
-    name: str
+    name: str  # a step's second use in a source is "NAME 2"
     documents_in: int
     documents_out: int
     dropped: dict[str, int]
@@ -266,15 +266,15 @@ class Manifest(Stored):
 
     format_version: int
     beam_tok_version: str
-    config: dict[str, Any]
+    config: dict[str, Any]  # every setting, without storage options or secrets
     tokenizer: TokenizerInfo | None  # None with `save_documents: only`
     totals: Totals
     sources: dict[str, SourceReport]
     splits: dict[str, SplitTotals]
     languages: dict[str, LanguageTotals] = Field(default_factory=dict)  # of the documents that have one
-    copies: Copies | None = None
+    copies: Copies | None = None  # None without dedup
     against: dict[str, Reference] = Field(default_factory=dict)
-    mix: MixByColumn | None = None
+    mix: MixByColumn | None = None  # None without `mix.by`
     inherits_cut_documents: bool = False  # it was made from an output whose tails were dropped
     has_labels: bool = False  # beside the loss mask; earlier releases stored only the mask
     shards: list[Shard]

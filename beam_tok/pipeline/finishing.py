@@ -1,4 +1,7 @@
-"""The end of a run: checking that nothing is missing, cleaning up, and writing the card and the manifest."""
+"""The end of a run: checking that nothing is missing, cleaning up, and writing the card and the manifest.
+
+This runs as the pipeline's last step and not in the launcher, because a Dataflow template's launcher exits at once.
+"""
 
 import zlib
 from collections import Counter

@@ -1,4 +1,7 @@
-"""`Job`, the small handle to a stored plan that the launcher sends to every worker."""
+"""`Job`, the small handle to a stored plan that the launcher sends to every worker.
+
+The plan itself stays out of Beam's graph, because a Dataflow graph may have only 10 MB.
+"""
 
 import contextlib
 import logging

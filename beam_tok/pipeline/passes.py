@@ -6,6 +6,18 @@ block through the rest of the list, and tokenizes, packs and writes it. A pass s
 
 A pass is only a list of operations (`corpus/operations.py`). Every runner builds its graph from these lists, and every
 worker makes them again from the plan, so no function has to travel.
+
+No single task reads anything for each document of the corpus. The following work is serial, and handles lists of files
+or blocks. 100 TB of text are about 500,000 blocks.
+
+- The launcher lists the input and the output. To resume, it also reads one small record for each unit of local input,
+  up to 256 MB of each step's decisions, and up to 2,000 receipts.
+- The task that writes the manifest holds about 4 kB for each block. Past 1,000 blocks, other tasks add up the receipts'
+  counts first.
+- A cutoff of the split or the mix sorts one pair of numbers for each 16,384 documents.
+- `percentile` and dedup's `keep` sort 16 samples from each block, and the plan of the buckets holds a few numbers for
+  each block.
+- Near dedup joins what its rounds have left in one table of 17 MB.
 """
 
 from collections.abc import Callable, Iterable

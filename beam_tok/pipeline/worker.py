@@ -1,4 +1,9 @@
-"""What a worker process loads for a job."""
+"""What a worker process loads for a job.
+
+A worker also adds to the runner's counters. The manifest's counts rise when a block is written. Counters with a prefix
+rise as the work is done. A step's are named PASS.STEP.NAME, where PASS is the first pass that needed the block:
+`training`, `sketch`, `survey`, or `curate` for the pass that writes.
+"""
 
 import contextlib
 import threading

@@ -1,6 +1,9 @@
 """Running on Spark: defaults and launch checks.
 
 Beam's job server is Spark's driver, so Spark's settings are given to it as Java properties.
+
+Executors start their own Python workers, in Beam's PROCESS environment. The worker pool that serves Flink can't be
+shared by executors: they give their workers the same ids, and stop each other's.
 """
 
 import re

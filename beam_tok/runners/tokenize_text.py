@@ -1,4 +1,9 @@
-"""The one transform that needs no `Job`: strings in, ids out."""
+"""The one transform that needs no `Job`: strings in, ids out.
+
+Tokenizers travel compressed in the graph. Past `GRAPH_BYTES`, they go to a `beam_tok-*` folder below --temp_location if
+that is a URL, and the folder is left there. The counters are `documents`, `bytes`, `tokens`, `tokens_unknown`,
+`characters_skipped`, `documents_truncated` and `tokens_dropped`.
+"""
 
 import weakref
 from collections.abc import Iterator

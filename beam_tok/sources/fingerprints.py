@@ -3,6 +3,9 @@
 A file's size and modification time don't show that, since archives and build tools set the time. An unchanged inode and
 change time show cheaply that the file is untouched. Otherwise the same ranges are read again and their digest is
 compared.
+
+A replacement goes unnoticed only on a mount that reports neither a new inode nor a new change time. A remote file is
+known by its size and its ETag or generation instead, or by its time in a store that has neither.
 """
 
 import io

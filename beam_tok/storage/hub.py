@@ -4,6 +4,10 @@ The Hub limits API calls strictly. `HfFileSystem` makes them in every thread, an
 this module makes its own requests, over the library's HTTP session, which has the user's proxies and certificates.
 Reading a file takes no API call, and about one call to the resolver (the endpoint that redirects to the file's
 content).
+
+The Hub counts calls in windows of five minutes. It allows 500 API calls and 3,000 resolver calls without a token, 1,000
+and 5,000 with a free account, and 2,500 and 12,000 with a PRO account. The launcher makes one API call for the commit,
+and one for each 1,000 entries that it lists. At worst, each unit then costs one resolver call.
 """
 
 import contextlib

@@ -2,6 +2,8 @@
 
 Every entry has a checksum. One that fails its check counts as missing, so the work that made it is done again. An
 entry's file holds one line of JSON (its facts, and the sizes of its pieces), then the pieces, then the checksum.
+
+Files are not flushed to the disk one by one. After a power cut, the checksums show which ones have to be made again.
 """
 
 import json

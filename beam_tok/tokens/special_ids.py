@@ -2,6 +2,9 @@
 
 The choices follow `transformers`. The "settings" are the files beside the tokenizer, such as tokenizer_config.json. The
 "template" is the tokenizer's post-processor, which adds ids around a text. A "role" is bos, eos, pad or the like.
+
+The rules for BOS were checked against `transformers` 4.57 and 5.27. Version 4 lets `add_bos_token` replace the template
+for some classes, and version 5 mostly follows the template. Where the two disagree, the launcher warns.
 """
 
 import functools

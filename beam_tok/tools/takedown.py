@@ -1,4 +1,9 @@
-"""Takedowns: the run that copies a finished output without some documents, and the entries that name none of them."""
+"""Takedowns: the run that copies a finished output without some documents, and the entries that name none of them.
+
+It is an ordinary run, with the old output as its source and a `blocklist` step for each list. `dropped/`, `removed/`
+and `bad_records/` are not copied, since they may hold the same text. The new manifest names the lists' files, but none
+of their entries. With `tail: drop`, each new shard loses its last partial row again.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,5 @@
-# A Flink cluster on one machine, with two slots. docs/flink.md goes from here to a finished job.
+# A Flink cluster on one machine, with two slots. docs/flink.md shows how to start it and submit a job.
+# If your Python or Beam differs from the Dockerfile's, set the build arguments PYTHON_VERSION and BEAM_VERSION.
 name: beam-tok-flink
 
 x-flink: &flink

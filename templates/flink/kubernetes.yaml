@@ -1,6 +1,17 @@
 # A session cluster for the Flink Kubernetes operator: two TaskManagers with two slots each.
 # It needs the operator 1.11 or later, which gives Java 17 the --add-opens flags that Flink needs.
-# Set the worker image and the storage class. docs/flink.md goes from here to a finished job.
+# The operator's Helm chart also makes the service account `flink`.
+#
+# 1. Build the worker image from the repository's root, and push it:
+#      docker build -f templates/flink/Dockerfile -t registry.example/beam-tok-worker:1 .
+#      docker push registry.example/beam-tok-worker:1
+# 2. Below, set that image, a storage class that offers ReadWriteMany, and the number of replicas. For gated Hub files,
+#    store a token under the key hf-token in a secret named beam-tok.
+# 3. Start the cluster, and forward its REST port:
+#      kubectl apply -f templates/flink/kubernetes.yaml
+#      kubectl port-forward service/beam-tok-rest 8081
+# 4. Submit with the command in docs/flink.md. The config's paths must be URLs of an object store, or lie below /data
+#    with the same volume mounted there on your machine.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,4 +1,15 @@
-# A standalone Spark cluster on one machine, with two workers. docs/spark.md goes from here to a finished job.
+# A standalone Spark cluster on one machine, with two workers. docs/spark.md explains the settings.
+#
+# Keep the config, its input and its output in the folder BEAM_TOK_DATA. Start the cluster from the repository's root:
+#
+#   export BEAM_TOK_DATA=/srv/corpora BEAM_TOK_USER=$(id -u) COMPOSE_FILE=templates/spark/compose.yaml
+#   docker compose build
+#   docker compose up --detach
+#
+# When http://localhost:8080 shows two workers, submit a job:
+#
+#   docker compose run --rm beam-tok run job.yaml --runner=SparkRunner --spark_master_url=spark://master:7077 \
+#       --spark_job_server_jar=/opt/job-server.jar
 name: beam-tok-spark
 
 x-spark: &spark

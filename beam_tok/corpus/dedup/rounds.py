@@ -7,6 +7,16 @@ one's heir (see `settling`). Only order and minima decide, so neither blocks nor
 documents never change an earlier one's verdict.
 
 A block reports each key once, so a million copies of a page make no more work for one receiver than there are blocks.
+
+These are the rounds. Exact dedup needs only the first three.
+
+1. FindLeaders groups by key, and finds each key's leader.
+2. DescribeLeaders groups by the leader's block, and adds the leader's signature and id if either is needed.
+3. Link groups by block, and links documents to the leaders that are close to them.
+4. CheckLeaders and SettleMost drop each document whose first leader has no links, and so is kept.
+5. The rounds in `components` divide the remaining documents into independent groups. Up to 16 blocks need none of them,
+   and their number grows with the logarithm of the corpus.
+6. SettleOpen goes through each group in order.
 """
 
 from collections.abc import Callable, Iterable, Iterator

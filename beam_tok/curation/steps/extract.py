@@ -1,6 +1,9 @@
 """Extracting the main text from HTML, with limits on pages that would take too much time or memory.
 
 The markup is checked before it is parsed, by counts that err on the high side. The tree's depth is checked after.
+
+All limits are counts and none is a timer, so that every machine drops the same pages. For the same reason trafilatura
+doesn't deduplicate: that would make a page's text depend on the pages before it.
 """
 
 import functools

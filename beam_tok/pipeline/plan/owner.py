@@ -2,6 +2,10 @@
 
 A launch claims the output by writing its name to a file, and every writer checks that file before each change. So the
 latest launch wins, and a killed one leaves no lock to clean up.
+
+A writer makes a temporary file, checks the owner, and renames the file. A new owner first removes all temporary files,
+so on a disk no late rename can succeed. An object store can't cancel an upload, so there `writing.py` takes a late file
+back. If the old launch dies just then, only the file's size or `verify` shows the fault.
 """
 
 import contextlib

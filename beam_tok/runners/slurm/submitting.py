@@ -1,4 +1,8 @@
-"""Submitting a run: all of its phases at once, each of which Slurm starts when the one before it has succeeded."""
+"""Submitting a run: all of its phases at once, each of which Slurm starts when the one before it has succeeded.
+
+So no process of ours has to stay alive. This module calls `sbatch` itself, because submitit would still leave the chain
+of dependencies, the cluster's limits and the checkpoints to us.
+"""
 
 import contextlib
 import json

@@ -2,6 +2,9 @@
 
 `tarfile` is used only to parse single headers: on its own it would keep every header in memory, and take a truncated or
 damaged one for the end.
+
+A plain tar has no checksum of its members' content. Nor can it be told from a whole one if it is zeroed from exactly
+one member's header to its end, and its size fits a blocking factor.
 """
 
 import io

@@ -1,4 +1,16 @@
-"""Parsing JSON of any size one record at a time, including records that are nested at the paths in `records`."""
+"""Parsing JSON of any size one record at a time, including records that are nested at the paths in `records`.
+
+A path leads through each item of a list, and `*` stands for every list and object at its level. These layouts are read:
+
+    The file holds                                        `records` is
+    {"data": [{...}]}, or pandas' `split` and `table`     data
+    {"data": [{"paragraphs": [{...}]}]}                   data.paragraphs
+    {"train": [...], "test": [...]}                       [train, test], or "*"
+    {"a1": {...}, "a2": {...}}, or ["one", "two"]         "."
+    {"a1": "one", "a2": "two"}                            ".", with `text_field: "*"`
+    {"text": ["one"]}, or pandas' `columns` and `index`   "."
+    pandas' `values`                                      ".", with a position as `text_field`
+"""
 
 import contextlib
 import itertools

@@ -1,6 +1,12 @@
 """Reading web pages from HTML files, and crawls from WARC and WET files.
 
 A page's text is still markup here; the step `extract` turns it into plain text.
+
+A page's charset is the first of these, even if it is wrong: a byte-order mark; the HTTP header, or the source's
+`encoding` for an HTML file; `<meta>` or the XML declaration; UTF-8, if over three quarters of the non-ASCII characters
+are valid in it; and w3lib's guess. Only the bytes that don't fit the charset become U+FFFD.
+
+A page that the crawler cut short, or whose body breaks off, is kept and has `truncated` set.
 """
 
 import base64
