@@ -1,3 +1,5 @@
+# yaml-language-server: $schema=schema.json
+
 # A mid-training mix for SmolLM2: conversations, worked problems, web text and code, with a loss mask.
 # Remove each `limit` for a full run.
 output: out/chat_mix

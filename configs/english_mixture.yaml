@@ -1,4 +1,6 @@
-# An English pretraining mixture, with a 32,000-piece unigram tokenizer trained on the way.
+# yaml-language-server: $schema=schema.json
+
+# An English pretraining mixture, with a unigram tokenizer of 32,000 tokens that the run trains first.
 # Weights are shares of tokens; `mix: {}` takes the largest mixture that repeats no document.
 # Remove each `limit` for a full run.
 output: out/english_mixture

@@ -1,7 +1,13 @@
+# yaml-language-server: $schema=schema.json
+
 # FineWeb's cleaning, for text that you have extracted from English web pages: JSONL or Parquet with a `text` field.
-# It needs the `curate` and `language` extras. Unlike FineWeb, it tells the language with CLD2, has no list of blocked
-# domains (add a `blocklist` step), removes near copies across all that it reads and not crawl by crawl, and drops pages
-# that quote GSM8K's test questions.
+# It needs the `curate` and `language` extras.
+#
+# It differs from the published recipe in these ways:
+# - It detects the language with CLD2.
+# - It blocks no domains, unless you add a `blocklist` step.
+# - It drops near duplicates across all input. FineWeb does so within each crawl.
+# - It drops pages that quote GSM8K's test questions.
 output: out/fineweb
 sources:
   - {name: crawl, path: data/crawl}

@@ -1,8 +1,13 @@
-# FineWeb-Edu: the pages of FineWeb that its classifier rates 3 or more on a scale from 0 to 5, once that is rounded.
+# yaml-language-server: $schema=schema.json
+
+# FineWeb-Edu: the pages of FineWeb whose educational score, on a scale from 0 to 5, rounds to 3 or more.
 # It needs the `score` extra, and at this size a GPU. For a trial on a CPU, add --set sources.0.limit=200.
-# docs/quality.md says how to start from a crawl of your own, and where this differs from the published corpus.
+# The tests run it with a small model in the classifier's place. It has not been run with the real one.
+#
+# The published corpus covers all of FineWeb; change `subset` to read more than this sample. It was scored in bfloat16,
+# and a CPU scores in float32, so a page that is very close to the cutoff may fall on the other side.
 output: out/fineweb_edu
-cache: out/cache  # keeps the scores, so that a run with another threshold computes none again
+cache: out/cache  # Keeps the scores, so that you can try another cutoff without scoring again.
 sources:
   - name: fineweb
     dataset: HuggingFaceFW/fineweb

@@ -1,7 +1,12 @@
-# From a crawl's WARC files to shards, in FineWeb's way. It needs the `html`, `curate` and `language` extras.
-# Unlike FineWeb, it extracts with resiliparse (`extract: trafilatura` is FineWeb's own choice: slower, and more exact),
-# tells the language with CLD2, and has no list of blocked domains (add a `blocklist` step on `url`). FineWeb removes
-# near copies crawl by crawl, so give each crawl a source of its own.
+# yaml-language-server: $schema=schema.json
+
+# FineWeb's recipe, from a crawl's WARC files to shards. It needs the `html`, `curate` and `language` extras.
+# FineWeb drops near duplicates within each crawl. To do the same, give each crawl its own source.
+#
+# It differs from the published recipe in these ways:
+# - It extracts text with resiliparse. FineWeb uses `extract: trafilatura`, which is slower and more exact.
+# - It detects the language with CLD2.
+# - It blocks no domains, unless you add a `blocklist` step.
 output: out/fineweb_warc
 sources:
   - name: crawl

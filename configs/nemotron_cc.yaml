@@ -1,3 +1,5 @@
+# yaml-language-server: $schema=schema.json
+
 # Nemotron-CC v1, one source for each quality split, so that each has its own shards and counts.
 # Download it from Common Crawl (contrib/Nemotron/Nemotron-CC/data-jsonl) to data/nemotron_cc, keeping its folders.
 # Its files end in .jsonl.zstd, and in .jsonl.zst in some copies. Remove each `limit` for a full run.

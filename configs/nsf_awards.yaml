@@ -1,5 +1,7 @@
-# Abstracts of US National Science Foundation awards, each after its title, under its award number.
-# It expects NSF's award records, with NSF's field names, as Parquet files in data/nsf_awards (say, one a year).
+# yaml-language-server: $schema=schema.json
+
+# US National Science Foundation awards. Each document is a title and an abstract, and its id is the award number.
+# It expects NSF's award records, with NSF's field names, as Parquet files in data/nsf_awards.
 # A provenance.json beside them is skipped. Remove `limit` for a full run.
 output: out/nsf_awards
 sources:

@@ -1,5 +1,7 @@
-# What `make sample` runs: a raw crawl and source code become curated, packed shards, with a tokenizer trained on them.
-# sample_corpus.py and sample_formats.py in pipelines/ make the input from Python's standard library.
+# yaml-language-server: $schema=schema.json
+
+# The config that `make sample` runs. It curates a small crawl and some source code, trains a tokenizer on them, and
+# writes packed shards. pipelines/sample_corpus.py and sample_formats.py make the input from Python's standard library.
 output: out/sample
 sources:
   - {name: crawl, path: out/formats/crawl.warc.gz, curate: [gopher_quality: {min_alpha_words: 0.6}, pii]}

@@ -1,5 +1,7 @@
+# yaml-language-server: $schema=schema.json
+
 # Six subsets of StarCoder2's extra data: compiler IR, library documentation and Kaggle notebooks.
-# Each is a folder of the repository, of which only the Parquet files are read. Remove each `limit` for a full run.
+# Each is a folder of the repository, and only its Parquet files are read. Remove each `limit` for a full run.
 output: out/starcoder2_extras
 sources:
   - name: ir_cpp
@@ -26,7 +28,7 @@ sources:
     dataset: bigcode/starcoder2data-extras
     data_files: ["documentation/*.parquet"]
     text_field: content
-    block_size: 8MB  # A record here can be 64 MB, so little else should share its block.
+    block_size: 8MB  # A record here can be 64 MB, so small blocks keep the memory down.
     limit: 200
   - name: kaggle
     dataset: bigcode/starcoder2data-extras
