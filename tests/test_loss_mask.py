@@ -119,7 +119,7 @@ def test_one_source_and_whole_documents_keep_the_mask(mixed):
     [
         (lambda mask: mask[:-1], "is not as long as its ids"),
         (lambda mask: [True] * len(mask), "has loss on its padding"),
-        (lambda mask: [False] * len(mask), "has no id to learn"),
+        (lambda mask: [False] * len(mask), "has no token with loss"),
         (lambda mask: [True, *mask[1:]], "tokens_with_loss"),
     ],
 )

@@ -22,6 +22,8 @@ INTERRUPTED = 130
 def commands() -> None:
     """Turn raw text into training-ready token shards.
 
+    Run `beam-tok COMMAND --help` for a command's options. For example, to tokenize a folder:
+
     \b
       beam-tok run --input data/ --output out/ --tokenizer openai-community/gpt2
     """

@@ -33,14 +33,27 @@ class _Frame(NamedTuple):
 
 @click.command()
 @click.argument("directory", metavar="DIR")
-@click.option("--row", type=int, metavar="N", help="Decode this row. The first is 0, and the last -1.")
+@click.option("--row", type=int, metavar="N", help="Show this row as text. The first row is 0, and the last is -1.")
 @click.option("--document", metavar="ID", help="Show every document that has this id.")
 @click.option(
-    "--grep", metavar="TEXT", help=f"Find the documents and rows that hold this text. None: status {NO_MATCH}."
+    "--grep",
+    metavar="TEXT",
+    help=f"Find the documents and rows that contain this text. Exits with status {NO_MATCH} if there is no match.",
 )
-@click.option("--limit", type=int, metavar="N", help=f"--grep: matches to show; all are counted. Default: {_LIMIT}.")
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="--grep: processes. Default: one for each core.")
-@click.option("--split", metavar="NAME", help="train or validation. Default: train for --row, otherwise both.")
+@click.option(
+    "--limit",
+    type=int,
+    metavar="N",
+    help=f"With --grep, the number of matches to show. All matches are counted. Default: {_LIMIT}.",
+)
+@click.option(
+    "--workers", type=click.IntRange(1), metavar="N", help="With --grep, the number of workers. Default: one per core."
+)
+@click.option(
+    "--split",
+    metavar="NAME",
+    help="The split to look in: train or validation. Default: train for --row, otherwise both.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def inspect(
     directory: str,
@@ -52,7 +65,10 @@ def inspect(
     split: str | None,
     as_json: bool,
 ) -> int:
-    """Show an output's summary, a row with its boundaries, a document, or where a text is."""
+    """Show an output's summary, rows or documents, or search its text.
+
+    Without options, this command prints the summary of the run that wrote DIR.
+    """
     asked = [flag for flag, value in (("--row", row), ("--document", document), ("--grep", grep)) if value is not None]
     if len(asked) > 1:
         raise ConfigError(f"Give {asked[0]} or {asked[1]}, not both.")
@@ -125,7 +141,7 @@ def _piece_as_json(piece: "Piece", decoder: "Decoder") -> dict[str, Any]:
 
 
 def _print_row(row: "Row", decoder: "Decoder") -> None:
-    held = f"{len(row.input_ids):,} ids from {counted(len({piece.index for piece in row.pieces}), 'document')}"
+    held = f"{len(row.input_ids):,} tokens from {counted(len({piece.index for piece in row.pieces}), 'document')}"
     print_heading(f"Row {row.number} of {row.split}: {held}, in {row.shard}")
     _print_frames([_piece_frame(piece, decoder) for piece in row.pieces])
     if row.padding:
@@ -159,7 +175,7 @@ def _show_documents(output: "InspectedOutput", id: str, split: str | None, as_js
         may_be_dropped = output.manifest.totals.dropped and not output.settings.save_dropped
         raise ConfigError(
             f"{output.folder.url} has no document {_quoted(id)}{f' in {split}' if split else ''}. "
-            f"--row 0 shows what its ids look like.{' The run may have dropped it.' if may_be_dropped else ''}"
+            f"To see some of its ids, use --row 0.{' The run may have dropped it.' if may_be_dropped else ''}"
         )
     if as_json:
         _print_json([dataclasses.asdict(document) for document in documents])
@@ -213,7 +229,7 @@ def _show_matches(output: "InspectedOutput", text: str, as_json: bool, **options
 def _print_matches(found: "Search", matches: int, documents: int) -> None:
     total = f"{matches:,} match{'es' * (matches != 1)} in {counted(documents, 'document')}"
     by_folder = ", ".join(f"{own['matches']:,} in {folder}/" for folder, own in found.counts.items())
-    print_heading(f"{total}: {by_folder or 'the output holds none'}")
+    print_heading(f"{total}: {by_folder or 'the output does not contain this text'}")
     if not found.decoded:
         print_line("The tokenizer drops all of this text, so the shards can't show whether the source had it.")
     elif found.decoded != found.text:
@@ -221,7 +237,7 @@ def _print_matches(found: "Search", matches: int, documents: int) -> None:
     _print_frames(list(map(_match_frame, found.shown)))
     if 0 < len(found.shown) < matches:
         print_line()
-        print_line(f"Shown: the first {len(found.shown):,} of {matches:,}. --limit N shows more.")
+        print_line(f"Showing the first {len(found.shown):,} of {matches:,} matches. To see more, raise --limit.")
 
 
 def _match_frame(match: "Match") -> _Frame:

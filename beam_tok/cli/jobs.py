@@ -27,17 +27,20 @@ OWNS_PROCESS = "owns_process"  # a key in Click's context, which says that this 
 _SMALL_INPUT = 2_000_000  # bytes, for which threads are the quicker workers on any machine
 
 _INPUT = click.option(
-    "--input", "input", multiple=True, metavar="PATH", help="A file, folder, glob or URL. Repeatable."
+    "--input", "input", multiple=True, metavar="PATH", help="A file, folder, glob or URL to read. Can be repeated."
 )
 _SET = click.option(
     "--set",
     "overrides",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Any setting, such as pack.strategy=tight. Repeatable.",
+    help="Override a config key, such as pack.strategy=tight. Can be repeated.",
 )
 _WORKERS = click.option(
-    "--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core, as memory allows."
+    "--workers",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="The number of local workers. Default: one per core, or fewer if memory is short.",
 )
 
 
@@ -46,22 +49,33 @@ def job_command(function: Callable[..., None]) -> click.Command:
     options = [
         click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[CONFIG] [BEAM OPTIONS]"),
         _INPUT,
-        click.option("--output", metavar="DIR", help="A folder or URL for the shards."),
-        click.option("--tokenizer", metavar="NAME", help="A Hub name, folder, tokenizer.json or SentencePiece .model."),
-        click.option("--seq-len", metavar="N", help="Ids in a row. Default: 2048."),
+        click.option("--output", metavar="DIR", help="The folder or URL to write the shards to."),
+        click.option(
+            "--tokenizer",
+            metavar="NAME",
+            help="A Hugging Face model name, a folder, a tokenizer.json or a SentencePiece .model file.",
+        ),
+        click.option("--seq-len", metavar="N", help="The number of tokens per row. Default: 2048."),
         _SET,
         _WORKERS,
-        click.option("--overwrite", is_flag=True, help="Discard what an earlier run wrote to the output."),
-        click.option("--append", is_flag=True, help="Add new input files to an output, which stays readable."),
+        click.option(
+            "--overwrite", is_flag=True, help="Delete what an earlier run wrote to the output, and start over."
+        ),
+        click.option(
+            "--append", is_flag=True, help="Add new input files to an existing output, which stays readable meanwhile."
+        ),
         click.option(
             "--sbatch",
             multiple=True,
             metavar='"[PASS:] OPTIONS"',
-            help="Slurm: options for sbatch, for all passes or one. Repeatable.",
+            help="On Slurm, give these options to sbatch. With PASS, they apply only to the jobs of that pass; "
+            "--dry-run lists the passes. Can be repeated.",
         ),
-        click.option("--dry-run", is_flag=True, help="Slurm: check and print the jobs, and submit none."),
+        click.option("--dry-run", is_flag=True, help="On Slurm, check and print the jobs without submitting them."),
         click.option(
-            "--wait/--no-wait", default=True, help="Slurm, Dataflow: follow the job (default), or only submit it."
+            "--wait/--no-wait",
+            default=True,
+            help="On Slurm and Dataflow, wait for the job to finish (the default), or exit once it is submitted.",
         ),
     ]
     for option in reversed(options):
@@ -117,10 +131,13 @@ def _import_beam(beam_args: Sequence[str]) -> None:
 
 @job_command
 def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
-    """Tokenize a corpus into shards. The same command again does only what is missing.
+    """Clean and tokenize a corpus, and write it as shards.
 
-    CONFIG is a YAML file; flags override it. Other options go to Beam, such as --runner=FlinkRunner.
-    For Slurm, give --runner=SlurmRunner.
+    CONFIG is an optional YAML file, and the options below override it. To resume a run that has stopped, run the same
+    command again.
+
+    Any other option is passed to Apache Beam. To run on a cluster, set --runner to SlurmRunner, SparkRunner,
+    FlinkRunner or DataflowRunner.
     """
     started = time.monotonic()
     config, beam_args = _config_and_beam_args(arguments, flags, overwrite=overwrite, append=append)
@@ -193,7 +210,10 @@ def _is_small(config: "Config") -> bool:
 
 @job_command
 def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
-    """Say what `run` would do with the same arguments, with estimates. Writes nothing."""
+    """Check a config, and estimate the size of its run.
+
+    This command takes the same arguments as `run`, reads a sample of the input, and writes nothing.
+    """
     config, beam_args = checked_job(arguments, flags, overwrite=overwrite, append=append)
     from beam_tok.cli.summary import print_estimate
     from beam_tok.tools.estimate import plan_run
@@ -211,11 +231,13 @@ def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append:
 @click.command("train-tokenizer")
 @click.argument("config", required=False)
 @_INPUT
-@click.option("--vocab-size", metavar="N", help="Default: 32000.")
-@click.option("--to", metavar="FILE.model", help="Default: the config's tokenizer.path, or tokenizer.model.")
+@click.option("--vocab-size", metavar="N", help="The number of tokens in the vocabulary. Default: 32000.")
+@click.option(
+    "--to", metavar="FILE.model", help="The file to write. Default: the config's tokenizer.path, or tokenizer.model."
+)
 @_SET
 @_WORKERS
-@click.option("--overwrite", is_flag=True, help="Train again although the file exists.")
+@click.option("--overwrite", is_flag=True, help="Train again even if the file exists.")
 def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequence[str], **arguments: Any) -> None:
     """Train a SentencePiece tokenizer on a corpus."""
     from beam_tok.config import load_config
@@ -232,7 +254,7 @@ def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequenc
 
 
 def print_page(address: str) -> None:
-    print_line(f"The job's page: {address}", err=True)
+    print_line(f"Monitor the job at {address}", err=True)
 
 
 def _is_local(arguments: Sequence[str]) -> bool:
@@ -251,9 +273,14 @@ def print_how_to_resume(arguments: Sequence[str]) -> None:
     # Spark's driver is the job server, which has stopped with us unless it is someone else's.
     has_stopped = _runs_on("spark", arguments) and not re.search("--job_endpoint|--spark_submit", " ".join(arguments))
     if _runs_on("slurm", arguments):
-        print_line("Jobs that were submitted go on, until you scancel them. The same command follows them.", err=True)
+        print_line(
+            "The submitted jobs keep running. Stop them with scancel, or run the same command to wait for them.",
+            err=True,
+        )
     elif not (_is_local(arguments) or has_stopped):
-        print_line("A job that was submitted is still running. To stop it, cancel it on the runner's page.", err=True)
+        print_line(
+            "A job that was submitted is still running. To stop it, cancel it in the runner's web interface.", err=True
+        )
     words = ["beam-tok", *(word for word in hide_arguments(arguments) if word != "--overwrite")]
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
     print_line("Finished shards are kept. To resume, run:", err=True)
@@ -261,9 +288,21 @@ def print_how_to_resume(arguments: Sequence[str]) -> None:
 
 
 @job_command
-@click.option("--to", metavar="FILE.html", help="Write the examples to a page instead. A file or URL.")
-@click.option("--documents", type=int, metavar="N", help="The most from each source. Default: 2000; 100 with score.")
-@click.option("--examples", default=2, metavar="N", help="For each reason and each rewrite. Default: 2.")
+@click.option(
+    "--to", metavar="FILE.html", help="Write an HTML page to this file or URL, instead of printing the examples."
+)
+@click.option(
+    "--documents",
+    type=int,
+    metavar="N",
+    help="The number of documents to sample per source. Default: 2000, or 100 with the step score.",
+)
+@click.option(
+    "--examples",
+    default=2,
+    metavar="N",
+    help="The number of examples per drop reason, and per step that changes text. Default: 2.",
+)
 def preview(
     arguments: Sequence[str],
     to: str | None,
@@ -274,10 +313,10 @@ def preview(
     append: bool,
     **flags: Any,
 ) -> None:
-    """Show what each step drops or changes in a sample. Writes no output.
+    """Show what each step drops or changes in a sample of the input.
 
-    It takes the arguments of `run`, but needs no output or tokenizer. --workers, --overwrite, --append and Beam's
-    options have no effect here.
+    This command takes the same arguments as `run`, but needs no output or tokenizer, and writes no shards. --workers,
+    --overwrite, --append and Beam's options have no effect here.
     """
     config, _ = checked_job(arguments, flags, overwrite=overwrite, append=append)
     from beam_tok.cli.summary import print_preview

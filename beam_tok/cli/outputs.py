@@ -30,7 +30,12 @@ def _on_any_runner(function: Callable[..., None]) -> click.Command:
     command = click.command(context_settings={"ignore_unknown_options": True})(checked)
     command.params += [
         click.Argument(["beam_args"], nargs=-1, type=click.UNPROCESSED, metavar="[BEAM OPTIONS]"),
-        click.Option(["--sbatch"], multiple=True, metavar='"OPTIONS"', help="Slurm: options for sbatch. Repeatable."),
+        click.Option(
+            ["--sbatch"],
+            multiple=True,
+            metavar='"OPTIONS"',
+            help="On Slurm, give these options to sbatch. Can be repeated.",
+        ),
     ]
     return command
 
@@ -44,15 +49,29 @@ def _checked_folder(context: click.Context, parameter: click.Parameter, value: s
 
 @_on_any_runner
 @click.argument("directory", metavar="DIR", callback=_checked_folder)
-@click.option("--against-source", metavar="N|all", help="Also encode N documents again, with the reference library.")
-@click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core.")
 @click.option(
-    "--scratch", metavar="DIR", help="On a cluster: a folder for the job's files, if the output is read-only."
+    "--against-source",
+    metavar="N|all",
+    help="Also read N documents from the input again, tokenize them with the tokenizer's own library, and compare.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="The number of local workers. Default: one per core.",
+)
+@click.option(
+    "--scratch",
+    metavar="DIR",
+    help="On a cluster, a folder for temporary files. It is needed if the output is read-only.",
 )
 def verify(directory: str, against_source: str | None, **arguments: Any) -> None:
-    """Check every shard and count of an output. Status 1 names each file that fails.
+    """Check that an output is complete and undamaged.
 
-    Other options go to Beam, as for `run`: --runner=FlinkRunner checks the output on that cluster.
+    This command reads every file in DIR, and compares its checksum, rows and counts with the manifest. If a check
+    fails, it names the file and exits with status 1.
+
+    Any other option is passed to Apache Beam, as for `run`. For example, --runner=FlinkRunner runs on a Flink cluster.
     """
     count = None if against_source is None else _how_many(against_source)
     from beam_tok.tools.verify.output import verify_output
@@ -71,7 +90,7 @@ def verify(directory: str, against_source: str | None, **arguments: Any) -> None
     }
     print_line(f"OK: {', '.join(counted(number, noun) for noun, number in sizes.items() if number)}.")
     if count:
-        print_line(f"The same as the source: {counted(result.documents_compared, 'document')}.")
+        print_line(f"Compared with the source: {counted(result.documents_compared, 'document')}, with no differences.")
 
 
 def _how_many(given: str) -> int | Literal["all"]:
@@ -84,10 +103,21 @@ def _how_many(given: str) -> int | Literal["all"]:
 
 @click.command()
 @click.argument("directory", metavar="DIR")
-@click.option("--to", default="report.html", metavar="FILE.html", help="A file or URL. Default: report.html.")
-@click.option("--rows", default=4, metavar="N", help="Sample rows. Default: 4. With 0, no document's text is shown.")
+@click.option(
+    "--to", default="report.html", metavar="FILE.html", help="The file or URL to write. Default: report.html."
+)
+@click.option(
+    "--rows",
+    default=4,
+    metavar="N",
+    help="The number of sample rows. Default: 4. With 0, the page shows no document's text or id.",
+)
 def report(directory: str, to: str, rows: int) -> None:
-    """Write one HTML page about an output, to pass around. It needs no network."""
+    """Write an HTML report on an output.
+
+    The report shows tokens by source, dropped documents, document lengths, score distributions, top domains and sample
+    rows. It is a single file that works offline.
+    """
     from beam_tok.tools.report.page import write_report
 
     write_report(directory, to, rows=rows)
@@ -96,17 +126,33 @@ def report(directory: str, to: str, rows: int) -> None:
 
 @_on_any_runner
 @click.argument("output", metavar="DIR", callback=_checked_folder)
-@click.option("--format", required=True, type=click.Choice(["megatron", "npy", "levanter"], case_sensitive=False))
-@click.option("--to", required=True, metavar="DIR", help="A folder or URL for the export.")
-@click.option("--part-size", metavar="SIZE", help="megatron: about the most in a .bin file. Default: 10GB.")
-@click.option("--sequences-per-shard", type=int, metavar="N", help="npy: rows in a file. Default: 1024.")
-@click.option("--write-batch-size", type=int, metavar="N", help="levanter: documents in a write. Default: 4096.")
-@click.option("--workers", type=int, metavar="N", help="Default: one for each core.")
-@click.option("--overwrite", is_flag=True, help="Replace a different export that is there.")
+@click.option(
+    "--format",
+    required=True,
+    type=click.Choice(["megatron", "npy", "levanter"], case_sensitive=False),
+    help="The format to write.",
+)
+@click.option("--to", required=True, metavar="DIR", help="The folder or URL to write the export to.")
+@click.option(
+    "--part-size", metavar="SIZE", help="For megatron, the approximate size limit of a .bin file. Default: 10GB."
+)
+@click.option(
+    "--sequences-per-shard", type=int, metavar="N", help="For npy, the number of rows per file. Default: 1024."
+)
+@click.option(
+    "--write-batch-size",
+    type=int,
+    metavar="N",
+    help="For levanter, the number of documents written at a time. Default: 4096.",
+)
+@click.option("--workers", type=int, metavar="N", help="The number of local workers. Default: one per core.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export in the destination.")
 def export(output: str, **arguments: Any) -> None:
-    """Write a finished output in another trainer's format, as <split>/<source> folders.
+    """Convert an output to another trainer's format.
 
-    Other options go to Beam, as for `run`: --runner=FlinkRunner writes the export on that cluster.
+    The export has one folder for each split and source, named <split>/<source>.
+
+    Any other option is passed to Apache Beam, as for `run`. For example, --runner=FlinkRunner runs on a Flink cluster.
     """
     started = time.monotonic()
     from beam_tok.storage import absolute
@@ -120,26 +166,42 @@ def export(output: str, **arguments: Any) -> None:
     )
     seconds = time.monotonic() - started
     print_line(
-        f"Wrote {len(done.files):,} file(s) of {done.settings['dtype']} in {seconds:.1f} s: {absolute(arguments['to'])}"
+        f"Wrote {counted(len(done.files), 'file')} with {done.settings['dtype']} token ids in {seconds:.1f} s: "
+        f"{absolute(arguments['to'])}"
     )
     if done.format == "npy" and done.settings.get("loss_mask"):
-        print_line("Each file's loss mask has the same path below loss_mask/. Your loader must read both.")
+        print_line("Each token file has a loss mask at the same path under loss_mask/. Your loader must read both.")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("directory", metavar="DIR")
 @click.argument("beam_args", nargs=-1, type=click.UNPROCESSED, metavar="[BEAM OPTIONS]")
-@click.option("--to", required=True, metavar="DIR", help="A folder or URL for the new output.")
-@click.option("--ids", multiple=True, metavar="FILE", help="A list of documents' ids, one on each line. Repeatable.")
-@click.option("--urls", multiple=True, metavar="FILE", help="A list of pages. Repeatable.")
-@click.option("--domains", multiple=True, metavar="FILE", help="A list of domains; subdomains go too. Repeatable.")
+@click.option("--to", required=True, metavar="DIR", help="The folder or URL to write the new output to.")
+@click.option(
+    "--ids", multiple=True, metavar="FILE", help="A file of document ids to remove, one per line. Can be repeated."
+)
+@click.option("--urls", multiple=True, metavar="FILE", help="A file of URLs to remove, one per line. Can be repeated.")
+@click.option(
+    "--domains",
+    multiple=True,
+    metavar="FILE",
+    help="A file of domains to remove with their subdomains, one per line. Can be repeated.",
+)
 @click.option("--url-column", default="url", metavar="NAME", help="The column that holds the URLs. Default: url.")
-@click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="Default: one for each core.")
-@click.option("--overwrite", is_flag=True, help="Discard what an earlier run wrote to the new output.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="The number of local workers. Default: one per core.",
+)
+@click.option("--overwrite", is_flag=True, help="Delete what an earlier run wrote to the new output, and start over.")
 def takedown(
     directory: str, beam_args: Sequence[str], to: str, workers: int | None, overwrite: bool, **lists: Any
 ) -> None:
-    """Make a new output without the listed documents, and name the entries that match none. DIR stays as it is."""
+    """Copy an output without the listed documents.
+
+    DIR is not changed. The command prints each entry of the lists that matches no document.
+    """
     started = time.monotonic()
     from beam_tok.cli.progress import showing_progress
     from beam_tok.cli.summary import print_summary

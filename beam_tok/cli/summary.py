@@ -22,10 +22,10 @@ _MOST_LANGUAGES = 30
 _MOST_VALUES = 30
 _ACTIONS = {
     "start": "start from the beginning in",
-    "resume": "do only what is missing in",
+    "resume": "resume, and write only what is missing in",
     "append": "add the new files to",
     "keep": "change nothing in",
-    "refuse": "refuse, as warned above, to write to",
+    "refuse": "stop with the error above, and not write to",
 }
 
 
@@ -34,7 +34,7 @@ def print_summary(manifest: Manifest) -> None:
     lines: dict[str, SourceTotals] = {**manifest.sources, **({"(all)": totals} if len(manifest.sources) > 1 else {})}
     masked = manifest.has_loss_mask
     print_table(
-        ["Source", "Read", "Repeated", "Dropped", "Written", "Tokens", *["With loss"] * masked],
+        ["Source", "Documents read", "Repeated", "Dropped", "Written", "Tokens", *["With loss"] * masked],
         [
             [name, s.documents_read, s.documents_repeated, sum(s.dropped.values()), s.documents_written, s.tokens]
             + [s.tokens_with_loss or 0] * masked
@@ -48,7 +48,9 @@ def print_summary(manifest: Manifest) -> None:
             f"Omitted by chat.omit: {', '.join(f'{number:,} {kind}' for kind, number in totals.omitted.items())}"
         )
     if totals.reasoning_trimmed:
-        print_line(f"Earlier reasoning that the chat template trimmed: {counted(totals.reasoning_trimmed, 'answer')}")
+        print_line(
+            f"The chat template removed the reasoning from {counted(totals.reasoning_trimmed, 'earlier answer')}."
+        )
     if manifest.config.get("curate") or any(source.get("curate") for source in manifest.config.get("sources", ())):
         steps = steps_of_run(manifest)
         for name in manifest.sources:
@@ -65,16 +67,18 @@ def print_summary(manifest: Manifest) -> None:
         causes = "max_tokens, tail or no_loss" if NO_LOSS in totals.dropped else "max_tokens or tail"
         print_line(f"Tokens dropped by {causes}: {totals.tokens_dropped:,}")
     if totals.documents_split:
-        print_line(f"Split into windows: {counted(totals.documents_split, 'document')}; further windows are repeats")
+        print_line(
+            f"Split into windows: {counted(totals.documents_split, 'document')}. Each extra window counts as repeated."
+        )
     for name, source in manifest.sources.items():
         if source.losses:
             print_line(
-                f"Lost to the tokenizer in {name}: {source.losses} (unknown rate {source.unknown_rate or 0:.2%})"
+                f"Text that the tokenizer lost in {name}: {source.losses} (unknown rate {source.unknown_rate or 0:.2%})"
             )
     if mixed := [(name, s) for name, s in manifest.sources.items() if s.epochs is not None]:
         print_line()
         rows = [[name, s.tokens_wanted, s.tokens_reached, f"{s.epochs:.3f}"] for name, s in mixed]
-        print_table(["Mix", "Wanted", "Reached", "Epochs"], rows)
+        print_table(["Mix", "Target tokens", "Actual tokens", "Epochs"], rows)
     if manifest.mix:
         _print_values(manifest.mix, "")
     if manifest.splits:
@@ -107,8 +111,8 @@ def _print_languages(languages: Mapping[str, LanguageTotals], kept: str) -> None
         + [own.faults[0] if own.faults else ""]
         for label, own in list(languages.items())[:_MOST_LANGUAGES]
     ]
-    tokens = ["Tokens", "Bytes a token"] * has_tokens
-    print_table(["Language", "Read", "Dropped", "Share", kept, *tokens, "Main reason"], rows)
+    tokens = ["Tokens", "Bytes per token"] * has_tokens
+    print_table(["Language", "Read", "Dropped", "Drop rate", kept, *tokens, "Main drop reason"], rows)
     if more := len(languages) - len(rows):
         print_line(f"The HTML page of `preview --to` or `report` lists {counted(more, 'more language')}.")
 
@@ -121,7 +125,8 @@ def _print_values(mix: MixByColumn, mark: str) -> None:
         for name, own in values[:_MOST_VALUES]
     ]
     print_line()
-    print_table([f"Mix by {mix.by}", *(mark + name for name in ("Available", "Taken", "Share", "Epochs"))], rows)
+    headings = ("Available tokens", "Actual tokens", "Share", "Epochs")
+    print_table([f"Mix by {mix.by}", *(mark + name for name in headings)], rows)
     if more := values[_MOST_VALUES:]:
         print_line(f"{counted(len(more), 'more value')}: {share(sum(own.tokens_reached for _, own in more), total)}")
 
@@ -129,9 +134,11 @@ def _print_values(mix: MixByColumn, mark: str) -> None:
 def _print_copies(copies: Copies) -> None:
     print_line()
     rows = [[name, kept_in, number] for name, own in copies.by_source.items() for kept_in, number in own.items()]
-    print_table(["Copies in", "Kept in", "Dropped"], rows)
-    sizes = ", ".join(f"{number:,} of {size:,} to {2 * size - 1:,}" for size, number in copies.groups.items())
-    print_line(f"Groups of copies, by their documents: {sizes}; the largest has {copies.largest_group:,}")
+    print_table(["Duplicates in", "Original kept in", "Dropped"], rows)
+    sizes = ", ".join(
+        f"{number:,} with {size:,} to {2 * size - 1:,} documents" for size, number in copies.groups.items()
+    )
+    print_line(f"Clusters of duplicates: {sizes}. The largest has {copies.largest_group:,}.")
 
 
 def _print_stages(title: str, stages: Sequence[Stage]) -> None:
@@ -141,7 +148,7 @@ def _print_stages(title: str, stages: Sequence[Stage]) -> None:
         rows.append([stage.name, stage.came, gone, share(gone, stage.came), stage.changed])
         for reason, number in stage.dropped.most_common():
             rows.append([f"  {stage.explained(reason)}", "", number, share(number, stage.came), ""])
-    print_table([title, "In", "Dropped", "Share", "Changed"], rows)
+    print_table([title, "Documents", "Dropped", "Drop rate", "Changed"], rows)
     for stage in stages:
         if stage.own_counts:
             print_line(f"{stage.name}: {stage.own_counts}")
@@ -149,10 +156,10 @@ def _print_stages(title: str, stages: Sequence[Stage]) -> None:
 
 def print_tokenizer(info: TokenizerInfo) -> None:
     engine = f"{info.engine} {info.versions[info.engine]}"
-    print_line(f"Tokenizer: {info.name} ({info.vocab_size:,} ids; {info.roles}; {engine})")
+    print_line(f"Tokenizer: {info.name} (vocabulary size {info.vocab_size:,}; {info.roles}; {engine})")
     if info.training:
         print_table(
-            ["Source", "Trained on", "Held out", "Bytes a token", "Unknown", "Byte fallback"],
+            ["Source", "Trained on", "Held out", "Bytes per token", "Unknown tokens", "Byte fallback"],
             [
                 [name, format_size(fit.trained_bytes), format_size(fit.held_out_bytes)]
                 + (
@@ -176,7 +183,7 @@ def print_skipped(source: str, skipped: list[tuple[str, str]], most: int) -> Non
 def print_estimate(estimate: "Estimate", *, is_local: bool) -> None:
     config = estimate.config
     print_table(
-        ["Source", "Files", "Size", "Units", "~Documents", "~Tokens", "~Epochs"],
+        ["Source", "Files", "Size", "Work units", "~Documents", "~Tokens", "~Epochs"],
         [
             [s.name, len(s.files), format_size(s.stored_size), s.units, s.documents, s.tokens, f"{s.times:.2f}"]
             for s in estimate.sources
@@ -190,23 +197,24 @@ def print_estimate(estimate: "Estimate", *, is_local: bool) -> None:
         print_skipped(source.name, source.skipped, 20)
     for source in estimate.against:
         size = f"{format_size(source.stored_size)}, about {counted(source.documents, 'document')}"
-        print_line(f"{source.name}: only compared with, and not written: {listed(source.files, 5)} ({size})")
+        print_line(f"{source.name}: used only to find duplicates: {listed(source.files, 5)} ({size})")
         print_skipped(source.name, source.skipped, 20)
     print_line()
     if estimate.tokenizer:
         print_tokenizer(estimate.tokenizer)
     elif config.tokenizes and (train := config.tokenizer.train):
-        print_line(f"Tokenizer: to be trained ({train.model_type}, {train.vocab_size:,} ids; 4 bytes a token assumed)")
+        kind = f"{train.model_type}, vocabulary size {train.vocab_size:,}"
+        print_line(f"Tokenizer: to be trained ({kind}). The estimates assume 4 bytes per token.")
     if config.tokenizes:
         print_line(f"Packing: {Packing(**config.pack.model_dump())}")
-    before = f", before {listed(estimate.skipped_steps)}" if estimate.skipped_steps else ""
+    before = f", without running {listed(estimate.skipped_steps)}" if estimate.skipped_steps else ""
     print_line(
         f"Estimated from a sample{before}: {estimate.tokens:,} tokens, {counted(estimate.shards, 'shard')}, "
         f"{format_size(estimate.scratch_size)} of scratch space."
     )
     if estimate.sampled_steps:
         print_line(
-            f"{listed(estimate.sampled_steps)}: applied to the sample alone here, and to all documents in a run."
+            f"This estimate ran {listed(estimate.sampled_steps)} on the sample only. A run's results may differ."
         )
     if is_local:
         print_line(f"Workers: {estimate.workers.number:,}, because {estimate.workers.reason}.")
@@ -224,12 +232,12 @@ def print_preview(preview: "Preview", *, with_examples: bool) -> None:
     for source in preview.sources:
         print_heading(f"{source.name}: {source.coverage}")
         _print_stages("Step", source.stages[1:])
-        print_line(f"Left: {source.kept:,} of {source.documents:,} ({share(source.kept, source.documents)})")
+        print_line(f"Kept: {source.kept:,} of {source.documents:,} ({share(source.kept, source.documents)})")
         for note in source.notes:
             print_line(note)
         print_line()
     if preview.languages:
-        _print_languages(preview.languages, "Left")
+        _print_languages(preview.languages, "Kept")
         print_line()
     for limit in preview.limits:
         print_line(limit)

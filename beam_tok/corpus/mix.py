@@ -63,8 +63,8 @@ class Mix(SurveyStep):
     """
 
     name = "mix"
-    activity = "Surveying for the mix"
-    sample_caveat = "is not applied, since it needs each source's token count. beam-tok plan estimates its epochs."
+    activity = "Counting tokens for the mix"
+    sample_caveat = "is not applied here, since it needs each source's token count. For estimates, run beam-tok plan."
 
     by: str | None = None
 

@@ -43,7 +43,7 @@ class Percentile(CorpusStep):
     """Keeps the top share of the documents by a column, or stores each document's rank."""
 
     name = "percentile"
-    activity = "Ranking the documents"
+    activity = "Computing percentiles"
     needs_text = False
     sample_caveat = "ranks only the sample here. A run keeps the same share, but its cutoff may differ."
 

@@ -22,7 +22,7 @@ class RepeatedLines(CorpusStep):
     """
 
     name = "repeated_lines"
-    activity = "Counting lines"
+    activity = "Finding repeated lines"
     rewrites = True
     sample_caveat = "counts lines only in the sample here. A run counts them in all documents, and removes more."
 

@@ -56,7 +56,7 @@ class RepeatedPassages(CorpusStep):
     """Removes lines and drops documents that mostly repeat earlier text. The first copy stays."""
 
     name = "repeated_passages"
-    activity = "Comparing passages"
+    activity = "Finding repeated passages"
     rewrites = True
     libraries = ("numba",)
     stores_sketches = False  # the hashes are larger than the text, and as quick to make again as to read

@@ -69,8 +69,8 @@ class Regroup(SurveyStep):
     """Plans the buckets. The last pass then moves the tokens, with `scatter` and `gather`."""
 
     name = "shuffle"
-    activity = "Surveying for the shards' sizes"
-    sample_caveat = "makes no copies here. It counts them, as copies_wanted."
+    activity = "Planning the shards"
+    sample_caveat = "makes no copies here. The count copies_wanted says how many a run would write."
 
     for_repeat: bool = False  # whether it makes the copies that the step `repeat` asks for
 

@@ -40,7 +40,7 @@ class Split(SurveyStep):
     """Every list has this step, since it also gives each document the columns that packing needs."""
 
     name = "validation"
-    activity = "Surveying for the validation split"
+    activity = "Choosing the validation split"
 
     tokens: int | None = None
 

@@ -15,12 +15,12 @@ _ROWS = """\
 | Column | Holds |
 |---|---|
 | `input_ids` | token ids, padding last |
-| `seq_lengths` | the length of each document piece; what they leave over is padding |
+| `seq_lengths` | the length of each document piece in the row; the rest of the row is padding |
 | `doc_ids`, `sources` | each piece's document and source |
 | `doc_indices` | each piece's document, numbered within the shard |
 | `doc_offsets` | where in its document each piece starts, in tokens |"""
 _MASK_ROWS = """\
-| `loss_mask` | for each id, whether it is to be learned; false on padding |
+| `loss_mask` | for each id, whether it counts in the loss; false on padding |
 | `labels` | the ids, with -100 wherever there is no loss; not shifted |"""
 _NEW_MODEL = """\
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
@@ -52,6 +52,20 @@ arguments = SFTConfig(
     dataset_kwargs={"skip_prepare_dataset": True},
 )
 trainer = SFTTrainer(model, arguments, **beam_tok.trainer_inputs(output, model))"""
+# Each phrase that released versions worded differently, with their wording.
+_EARLIER_WORDS = {
+    "counts and checksums.": "counts and digests.",
+    "one document per row": "one document a row",
+    "tokens per row, short rows padded": "ids a row, tail pad",
+    "tokens per row, short rows not padded": "ids a row, tail keep",
+    "tokens per row, short rows dropped": "ids a row, tail drop",
+    "piece in the row; the rest of the row is padding": "piece; what they leave over is padding",
+    "whether it counts in the loss": "whether it is to be learned",
+    "The dropped documents include": "Of the dropped documents, the mix had no room for",
+    " that passed every step, but that the mix did not need.": ", which broke no rule.",
+    "these duplicates. The largest cluster": "these copies. The largest group",
+    "| Duplicates in | Original kept in |": "| Copies in | Kept in |",
+}
 _PATTERN = re.compile(rb"^(    path: )(\w+)/\*\.parquet(?=\r?$)", re.MULTILINE)
 _UNTIL = b"/*.parquet once the append is finished"
 _LISTED = re.compile(rb"^(    path: )\[.*\]  # (\w+)" + re.escape(_UNTIL), re.MULTILINE)
@@ -113,7 +127,7 @@ def dataset_card(manifest: Manifest) -> str:
     parts = [
         _header(manifest),
         "# Tokenized corpus" if manifest.tokenizer else "# Normalized documents",
-        f"Made by beam-tok {manifest.beam_tok_version}. `manifest.json` holds the settings, counts and digests.",
+        f"Made by beam-tok {manifest.beam_tok_version}. `manifest.json` holds the settings, counts and checksums.",
         _table(["Source", "Documents read", "Dropped", "Written", *tokens], sources),
     ]
     if tokenizer := manifest.tokenizer:
@@ -151,18 +165,27 @@ def curation_notes(manifest: Manifest) -> str:
     """Return the end of the card, which says what the mix and dedup left out."""
     parts = []
     if left_out := manifest.totals.dropped.get(NOT_IN_MIX):
-        parts.append(f"Of the dropped documents, the mix had no room for {left_out:,}, which broke no rule.")
+        parts.append(
+            f"The dropped documents include {left_out:,} that passed every step, but that the mix did not need."
+        )
     if (copies := manifest.copies) and copies.by_source:
         rows: list[list[object]] = [[name, *pair] for name, own in copies.by_source.items() for pair in own.items()]
         parts += [
-            f"Dedup dropped these copies. The largest group had {copies.largest_group:,} documents.",
-            _table(["Copies in", "Kept in", "Dropped"], rows),
+            f"Dedup dropped these duplicates. The largest cluster had {copies.largest_group:,} documents.",
+            _table(["Duplicates in", "Original kept in", "Dropped"], rows),
         ]
     if manifest.against:
         compared: list[list[object]] = [[name, own.documents_compared] for name, own in manifest.against.items()]
         parts.append("Dedup also compared with sources that are not in this output.")
         parts.append(_table(["Source", "Documents"], compared))
     return "".join(f"\n{part}\n" for part in parts)
+
+
+def in_earlier_words(card: str) -> str:
+    """Return a card as released versions worded it. Where no checksum was recorded, that shows it to be unedited."""
+    for phrase, earlier in _EARLIER_WORDS.items():
+        card = card.replace(phrase, earlier)
+    return card
 
 
 def with_files_listed(card: bytes, paths: Collection[str]) -> bytes:

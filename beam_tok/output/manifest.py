@@ -257,8 +257,10 @@ class Packing(Stored):
     tail: str
 
     def __str__(self) -> str:
-        rows = "one document a row" if self.strategy == "none" else f"{self.seq_len:,} ids a row, tail {self.tail}"
-        return f"{self.strategy}, {rows}"
+        if self.strategy == "none":
+            return "none, one document per row"
+        short_rows = {"pad": "padded", "keep": "not padded", "drop": "dropped"}.get(self.tail, self.tail)
+        return f"{self.strategy}, {self.seq_len:,} tokens per row, short rows {short_rows}"
 
 
 class Manifest(Stored):

@@ -24,7 +24,7 @@ import xxhash
 from pydantic import Field, ValidationError
 
 from beam_tok.errors import RunError
-from beam_tok.output.card import curation_notes, dataset_card, training_notes, with_patterns
+from beam_tok.output.card import curation_notes, dataset_card, in_earlier_words, training_notes, with_patterns
 from beam_tok.output.folder import (
     BAD_RECORDS,
     CARD,
@@ -254,7 +254,7 @@ def _is_card_of(manifest: Manifest, card: bytes) -> bool:
     ours = dataset_card(manifest)
     forms = [ours, ours.replace(training_notes(manifest), "")]
     forms += [form.removesuffix(curation_notes(manifest)) for form in forms]
-    return with_patterns(card) in [form.encode() for form in forms]
+    return with_patterns(card) in [form.encode() for form in (*forms, *map(in_earlier_words, forms))]
 
 
 def _may_have_copied_a_tokenizer(folder: Folder, manifest: Manifest | None) -> bool:

@@ -134,7 +134,7 @@ class Output:
         with self.reading(stored):
             content = self.folder.storage.read(self.folder.url_of(stored.path))
             if digest_of(content) != stored.digest:
-                raise self.damaged(stored, "its content differs from the manifest's digest")
+                raise self.damaged(stored, "it doesn't match its checksum in the manifest")
             yield open_parquet(pa.BufferReader(content))
 
     @contextlib.contextmanager

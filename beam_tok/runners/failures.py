@@ -7,7 +7,7 @@ from beam_tok.runners.beam_internals import STEP_NOTE
 from beam_tok.storage.secrets import redact_urls
 
 MEMORY_ADVICE = "Use fewer --workers or a smaller block_size, or free some memory; then run the same command again."
-RETRY_ADVICE = "Give the same command again: `run` keeps its finished work, and `verify` and `export` start anew."
+RETRY_ADVICE = "Run the same command again: `run` keeps its finished work, while `verify` and `export` start over."
 
 _CLASSES = {"ConfigError": ConfigError, "InputError": InputError, "FileError": InputError, "RunError": RunError}
 _OURS = re.compile(

@@ -140,7 +140,7 @@ def _fetch_jar(engine: Engine, options: PipelineOptions) -> None:
     try:
         beam_internals.fetch_jar(engine.name, options)
     except (RuntimeError, OSError, http.client.HTTPException) as error:
-        # Beam's own message goes on with its mirror and its cache. The first failure says what was asked for.
+        # Beam's own message also describes its mirror and its cache. The first failure says what was asked for.
         cause = tidied(str(error)).partition(". Also ")[0].partition(". If no ")[0]
         raise ConfigError(
             f"Beam's {engine.name} job server could not be downloaded. {cause}.",

@@ -57,7 +57,7 @@ class Launched:
     @property
     def last_words(self) -> Sequence[str]:
         """The lines that end a command which did not wait for the job."""
-        return self.notes or [f"Nothing is waited for. {self.when_finished}"]
+        return self.notes or [f"The command does not wait for the job. {self.when_finished}"]
 
     @property
     def when_finished(self) -> str:

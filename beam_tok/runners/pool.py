@@ -24,7 +24,7 @@ from typing import Any, TypeVar, cast
 import psutil
 
 from beam_tok.errors import RunError
-from beam_tok.runners.failures import MEMORY_ADVICE
+from beam_tok.runners.failures import MEMORY_ADVICE, RETRY_ADVICE
 from beam_tok.runners.startup import flush_output, import_arrow_quickly, run_exit_handlers
 
 R = TypeVar("R")
@@ -140,7 +140,7 @@ def _call(context: _Context, function: Callable[..., R], *arguments: Any) -> R:
 def _take_turn(context: _Context, turn: int, turns: int, task: Callable[..., R], *arguments: Any) -> R:
     """Run one of several copies of a task, and keep this worker from taking a second copy.
 
-    Tasks leave the queue in order. So once the last copy is taken, each worker has one, and all of them may go on.
+    Tasks leave the queue in order. So once the last copy is taken, each worker has one, and all of them may continue.
     """
     for _ in range(turns - 1 if turn == turns else 0):
         context.gate.release()
@@ -262,7 +262,7 @@ class Processes(Pool):
             return RunError(f"A worker process was killed, most likely for lack of memory. {MEMORY_ADVICE}")
         cause = f"status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
         return RunError(
-            f"A worker process ended with {cause}. Run the same command again to resume. "
+            f"A worker process ended with {cause}. {RETRY_ADVICE} "
             "If it happens again, try --direct_running_mode=multi_threading."
         )
 

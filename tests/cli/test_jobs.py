@@ -48,7 +48,7 @@ def test_plan_says_what_would_be_done_and_writes_nothing(flags, tmp_path):
     assert "README.md" in result.out and "start from the beginning" in result.out
     cli("run", *flags)
     again = cli("plan", *flags).out
-    assert "do only what is missing" in again
+    assert "write only what is missing" in again
     assert f"{Output(tmp_path / 'out').totals['tokens']:,} tokens, 1 shard" in again
 
 

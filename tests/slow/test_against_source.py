@@ -118,7 +118,7 @@ def test_a_few_documents_need_only_a_few_units(plain, monkeypatch):
     read, blocks = [], Reader.blocks
     monkeypatch.setattr(Reader, "blocks", lambda self, unit: read.append(unit.source) or blocks(self, unit))
     result = cli("verify", plain.path, "--against-source", 2)
-    assert "The same as the source: 2 documents." in result.out
+    assert "Compared with the source: 2 documents, with no differences." in result.out
     assert sorted(read) == ["a", "b-1"]
     assert len(plain.shards()) > 10
 

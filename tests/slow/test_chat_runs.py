@@ -146,7 +146,7 @@ def test_masked_variables_and_trimmed_reasoning_last_through_the_cache_and_saved
     for id, start in {"0": ids_of(f"None.{system}"), "1": ids_of(f"Ask email@example.com{system}")}.items():
         assert found[id][0][: len(start)] == start
     assert first.totals["reasoning_trimmed"] == cached.totals["reasoning_trimmed"] == 3
-    assert "Earlier reasoning that the chat template trimmed: 3 answers" in cli("inspect", first.path).out
+    assert "removed the reasoning from 3 earlier answers" in cli("inspect", first.path).out
     verify(first)
     again = run_job(
         {"path": first.path / "documents", "keep_columns": ["system"]}, tmp_path / "again", tokenizer=tokenizer

@@ -1,4 +1,4 @@
-"""A run goes on only while all that its filters read is what it was."""
+"""A run resumes only if everything that its filters read is unchanged."""
 
 import os
 import shutil

@@ -298,7 +298,8 @@ def test_worker_processes_write_the_same_bytes_quietly(job, tmp_path):
     output = Output(tmp_path / "out")
     assert output.digests() == clean
     assert sum(document.ids.count(GPT2_EOS) for document in output.documents()) == 400
-    assert all(line.startswith(("Surveying", "Tokenizing", "Writing")) for line in result.stderr.splitlines())
+    stages = ("Finding", "Choosing", "Counting", "Planning", "Tokenizing", "Writing")
+    assert all(line.startswith(stages) for line in result.stderr.splitlines())
 
 
 def test_a_bad_record_in_a_worker_process_is_one_message(job, tmp_path):

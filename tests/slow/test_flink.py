@@ -20,9 +20,11 @@ from tests.support import COMMAND, Output, make_texts, run_job, write_jsonl
 TIMEOUT_SECONDS = 900
 STAGES = (
     "Training the tokenizer",
-    "Surveying",
-    "Counting lines",
-    "Ranking the documents",
+    "Finding",
+    "Choosing",
+    "Counting tokens",
+    "Planning",
+    "Computing percentiles",
     "Tokenizing",
     "Writing shards",
 )

@@ -200,7 +200,7 @@ def test_an_edited_card_is_kept_by_every_command(data, tmp_path, caplog, release
     assert card.read_text() == edited
     card.unlink()
     go(data, out, pack={"seq_len": 8})
-    assert "8 ids a row" in card.read_text()
+    assert "8 tokens per row" in card.read_text()
 
 
 def test_edited_tokenizer_settings_stay_and_a_damaged_model_is_set_aside(data, tmp_path, caplog):

@@ -86,7 +86,7 @@ def test_no_document_is_curated_or_tokenized_twice_even_across_a_stop(work, monk
     assert {row["duplicate_of"] for row in dropped if row["reason"] == "shout_seven"} == {None}
     assert beam_tok.verify_output(output.path, against_source="all").ok
     assert not list(output.path.glob(".beam_tok/*/scratch"))
-    assert "Groups of copies, by their documents: 7 of 2 to 3" in cli("inspect", output.path).out
+    assert "Clusters of duplicates: 7 with 2 to 3 documents" in cli("inspect", output.path).out
 
 
 def test_a_cache_spares_the_work_and_changes_no_byte(work, caplog):

@@ -158,7 +158,7 @@ def test_a_workers_error_reaches_the_user_and_leaves_no_record(outputs, dataflow
     output = copy_of(outputs["plain"], tmp_path)
     (shard := output.path / output.manifest["shards"][0]["path"]).unlink()
     result = cli("export", output.path, "--format", "npy", "--to", tmp_path / "to", *dataflow.options)
-    assert (result.status, f"{shard} is missing" in result.err, "The job's page" in result.err) == (1, True, True)
+    assert (result.status, f"{shard} is missing" in result.err, "Monitor the job" in result.err) == (1, True, True)
     assert not [path for path in files_in(tmp_path / "to") if path == "export.json" or "summary" in path]
 
 

@@ -144,7 +144,7 @@ def test_the_command_trains_the_model_that_a_run_would(run, corpus, tmp_path):
     path = tmp_path / "alone.model"
     result = cli("train-tokenizer", "--input", corpus, "--vocab-size", 350, "--to", path)
     assert result.status == 0
-    assert re.search(r"Bytes a token +Unknown", result.out)
+    assert re.search(r"Bytes per token +Unknown", result.out)
     assert (
         path.read_bytes() == (run(corpus, tokenizer={"train": TRAIN}).path / "tokenizer/tokenizer.model").read_bytes()
     )

@@ -47,9 +47,9 @@ class Dedup(CorpusStep, DedupConfig):
     """Drops exact or near duplicates."""
 
     name = "dedup"
-    activity = "Surveying for copies"
+    activity = "Finding duplicates"
     drops_copies = True
-    sample_caveat = "finds only the copies within the sample here. A run may find far more."
+    sample_caveat = "finds duplicates only within the sample here. A run may find far more."
 
     method: Annotated[Literal["exact", "near"], AnyCase] = "near"
     """`exact` or `near`. With `by`, the default is `exact`."""
@@ -82,7 +82,10 @@ class Dedup(CorpusStep, DedupConfig):
     def meanings(self) -> dict[str, str]:
         if not self.by:
             return {}
-        return {DUPLICATE: f"has the {self.by} of another", NEAR_DUPLICATE: f"has nearly the {self.by} of another"}
+        return {
+            DUPLICATE: f"same {self.by} as another document",
+            NEAR_DUPLICATE: f"nearly the same {self.by} as another document",
+        }
 
     @property
     def bands(self) -> Bands | None:

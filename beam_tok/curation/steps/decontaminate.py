@@ -92,7 +92,7 @@ class Decontaminate(Step):
 
     @property
     def meanings(self) -> dict[str, str]:
-        return {CONTAMINATED + benchmark.name: "quotes that benchmark" for benchmark in self.against}
+        return {CONTAMINATED + benchmark.name: "overlaps with that benchmark" for benchmark in self.against}
 
     def pack_files(self, launch: Launch) -> dict[str, bytes]:
         from beam_tok.curation.kernels.ngram_index import IndexBuilder
@@ -144,7 +144,8 @@ class Decontaminate(Step):
                     own_benchmarks, own_items = index.search(pa.array(texts, pa.large_string()))
                     return as_mask(pc.equal(own_items, items[row])) & (own_benchmarks == benchmarks[row])
 
-                return Finding(f"quotes item {items[row]}", quoted_spans(texts_of(documents)[row].as_py(), quote))
+                spans = quoted_spans(texts_of(documents)[row].as_py(), quote)
+                return Finding(f"overlaps with benchmark item {items[row]}", spans)
 
             drops = {reason: benchmarks == n for n, reason in enumerate(reasons)}
             return Outcome(drops, details=items, explain=explain)

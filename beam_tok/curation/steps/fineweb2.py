@@ -172,7 +172,7 @@ class FineWeb2(Overrides, WordStep):
 
     @property
     def meanings(self) -> dict[str, str]:
-        return {NO_LIMITS: "its language is unknown, or has no limits", LOW_SCORE: "its language is too uncertain"}
+        return {NO_LIMITS: "its language is unknown, or has no thresholds", LOW_SCORE: "its language score is too low"}
 
     def check_after(self, earlier: Sequence[Step]) -> None:
         is_set = any(own.min_glotlid_score not in (None, "off") for own in (self, *self.languages.values()))

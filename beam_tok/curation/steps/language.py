@@ -56,6 +56,10 @@ class Language(Step):
     def adds(self) -> dict[str, str]:
         return {languages.COLUMN: "string", languages.SCORE: "float"}
 
+    @property
+    def intended_drops(self) -> tuple[str, ...]:
+        return (LANGUAGE,) if self.keep else ()
+
     def pack_files(self, launch: Launch) -> Packed:
         if not self.model:
             self._check_keep(Cld2(f"The step {self.title}").labels)

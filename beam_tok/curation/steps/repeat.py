@@ -64,7 +64,7 @@ class Repeat(Step):
 
     @property
     def meanings(self) -> dict[str, str]:
-        return {self._reason: "gets no copy"}
+        return {self._reason: "repeated zero times"}
 
     @property
     def intended_drops(self) -> tuple[str, ...]:

@@ -59,7 +59,7 @@ def follow(submission: Submission, record: Record, job: AnyJob, report: Callable
         while True:
             try:
                 rows, is_answering = queue_of(submission, record), True
-            except SlurmError as error:  # the jobs go on while the controller restarts
+            except SlurmError as error:  # the jobs keep running while the controller restarts
                 if is_answering:
                     logger.warning(f"squeue failed, and will be tried again: {error}")
                 is_answering = False
@@ -95,8 +95,8 @@ def _warn_of_first_failure(rows: Sequence[Queued]) -> None:
     running = {row.job for row in rows if row.state == "RUNNING"}
     if row := next((row for row in rows if row.is_unsuccessful and row.job in running), None):
         logger.warning(
-            f"Slurm's task {row.job}_{row.task} has ended as {row.state}. The rest of its array goes on, and then the "
-            "later jobs are cancelled. To try again sooner, press Ctrl-C and give the same command."
+            f"Slurm's task {row.job}_{row.task} has ended as {row.state}. The rest of its array keeps running, and "
+            "then the later jobs are cancelled. To retry sooner, press Ctrl-C and run the same command."
         )
 
 

@@ -220,7 +220,7 @@ class Destination:
     def finish(self, export: Export, files: Files) -> Export:
         """Remove the earlier export's files that weren't written again, and write export.json."""
         self._remove(files.found.keys() - files.written.keys())
-        if not self._origin.threads:  # a cluster goes on when a worker is killed in the middle of a file
+        if not self._origin.threads:  # a cluster's job continues when a worker is killed in the middle of a file
             self.folder.remove_temporaries(self._files_beside(set(files.written)))
         written = dict(sorted(files.written.items()))
         export = export.model_copy(update={"files": list(written), "checksums": written})

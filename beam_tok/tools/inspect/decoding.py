@@ -112,7 +112,11 @@ class Decoder:
             first = end
 
 
-KEYS = ("⟦ ⟧ is a control token", "⟪ ⟫ has loss", "❰ ❱ is the match")  # each starts with its opening mark
+KEYS = (
+    "⟦ ⟧ marks a special token",
+    "⟪ ⟫ marks tokens with loss",
+    "❰ ❱ marks the match",
+)  # each starts with its opening mark
 _SPELLED_OUT = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧⟪⟫❰❱"}  # so that no text looks like a mark
 
 

@@ -39,24 +39,24 @@ from beam_tok.tools.pages.examples import Example
 
 # These reasons are shared, or given outside the steps. A step explains its own ones in `Step.meanings`.
 _MEANINGS = {
-    DUPLICATE: "a copy of another",
+    DUPLICATE: "same text as another document",
     EMPTY_TEXT: "no text is left",
     HELD_OUT_EARLIER: "in the validation split of an output in mix.after",
     LANGUAGE: "in another language",
-    NEAR_DUPLICATE: "nearly a copy of another",
-    NO_LOSS: "had no id to learn",
-    NO_TOKENS: "gave no id beside BOS and EOS",
-    NOT_IN_MIX: "fine, but beyond its share of the mix",
-    NOT_SAMPLED: "outside the sample",
-    TAIL: "in a dropped last row",
+    NEAR_DUPLICATE: "nearly the same text as another document",
+    NO_LOSS: "has no token with loss",
+    NO_TOKENS: "has no tokens besides BOS and EOS",
+    NOT_IN_MIX: "not needed for the mix",
+    NOT_SAMPLED: "left out by random sampling",
+    TAIL: "in the last row of a shard, with tail: drop",
     TOO_LONG: "over max_chars",
     TOO_MANY_TOKENS: "over max_tokens",
     TOO_SHORT: "under min_chars",
     TRAINED_EARLIER: "in the train split of an output in mix.after",
-    USER_STEP: "by your own step",
+    USER_STEP: "dropped by a step of your own",
 }
 
-_NO_DOCUMENT = "no document"  # the stage that sets aside records such as a crawler's requests
+_NO_DOCUMENT = "non-document records"  # the stage that sets aside a crawler's requests and the like
 # The stages that follow the counted steps, with their drop reasons. Any other uncounted reason is the reader's.
 _AFTER_STEPS = {"your pipeline": (USER_STEP,), "copies": (), "mix": BY_MIX, "tokenize": BY_TOKENIZING, "pack": (TAIL,)}
 

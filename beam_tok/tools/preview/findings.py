@@ -67,7 +67,7 @@ def _finding(step: Step, outcome: Outcome, reason: str, row: int) -> Finding:
     if outcome.explain:
         return outcome.explain(reason, row)
     detail = "" if outcome.details is None else outcome.details[row].as_py() or ""
-    return Finding(f"a copy of {detail}" if isinstance(step, CorpusStep) and step.drops_copies else detail)
+    return Finding(f"a duplicate of {detail}" if isinstance(step, CorpusStep) and step.drops_copies else detail)
 
 
 def _dropped(block: Block, finding: Finding, row: int) -> Example:
@@ -114,10 +114,10 @@ class Preview:
 def coverage(sample: SourceSample) -> str:
     drawn, records = len(sample.block), counted(sample.records, "record")
     if sample.has_read_all:
-        origin = "which is all of it" if sample.is_whole_source else f"drawn from all its {records}"
+        origin = "which is the whole source" if sample.is_whole_source else f"sampled from all its {records}"
         return f"{counted(drawn, 'document')}, {origin}"
-    where = "its start only" if sample.places == 1 else f"{sample.places} places across it"
-    return f"{counted(drawn, 'document')}, drawn from {records} read at {where}"
+    where = "the start of the source" if sample.places == 1 else f"{sample.places} places across the source"
+    return f"{counted(drawn, 'document')}, sampled from {records} read at {where}"
 
 
 def source_notes(steps: Iterable[Step], sample: SourceSample) -> Iterator[str]:
@@ -125,7 +125,7 @@ def source_notes(steps: Iterable[Step], sample: SourceSample) -> Iterator[str]:
         reasons = listed(f"{number:,} {reason}" for reason, number in sample.skipped.most_common())
         yield f"Reading skipped {sample.skipped.total():,} of {counted(sample.records, 'record')}: {reasons}."
     for kept in filter(None, (step.random_share for step in steps)):
-        yield f"A run first keeps {kept * 100:g}% of this source at random, which is not done here."
+        yield f"A run first keeps {kept * 100:g}% of this source at random. The preview skips that step."
     if not sample.block.has_text:
         yield "This source holds tokens, so the steps that need text skip it."
 
@@ -141,10 +141,11 @@ def warnings_for(source: SourcePreview, sample: SourceSample, steps: Mapping[str
     for stage in source.stages[1:]:
         if stage.came and stage.counts[SKIPPED] == stage.came:
             yield (
-                f'{stage.name} skips every sampled document of source "{source.name}", since none passes its when. '
-                "Check the spelling and letter case of the values."
+                f'{stage.name} skips every sampled document of source "{source.name}", since none meets the condition '
+                "in its when. Check the spelling and letter case of the values."
             )
-        drops = Counter({r: n for r, n in stage.dropped.items() if r not in steps[stage.name].intended_drops})
+        intended = steps[stage.name].intended_drops if stage.left.total() else ()
+        drops = Counter({reason: number for reason, number in stage.dropped.items() if reason not in intended})
         gone = drops.total()
         share_kept *= 1 - Fraction(gone, stage.came or 1)
         # A step that drops most of the little that earlier steps have left doesn't drop most of the source.
@@ -176,11 +177,11 @@ def limits_of(plan: Plan, samples: Mapping[str, SourceSample]) -> Iterator[str]:
         ):
             yield f"{step.title} {plan.deciding[name].sample_caveat}"
     if plan.config.tokenizes:
-        yield "max_tokens, the validation split and packing are not applied."
+        yield "The preview does not apply max_tokens, the validation split or packing."
     if not all(sample.is_whole_source for sample in samples.values()):
-        yield "What is rare, such as a benchmark's question, may be missing from a sample. --documents draws more."
+        yield "A sample may miss rare cases, such as a benchmark question. For a larger sample, raise --documents."
     if any(sample.has_packed_files and not sample.has_read_all for sample in samples.values()):
-        yield "A compressed file or a row group is read from its start, so the later part of a large one is not seen."
+        yield "The sample comes only from the start of each large compressed file or Parquet row group."
 
 
 MOST_DOCUMENTS = 100_000

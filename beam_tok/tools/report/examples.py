@@ -154,9 +154,9 @@ def _saved_by_reason(output: InspectedOutput) -> dict[str, list[Saved]]:
 def _example(saved: Saved, finding: Finding | None) -> Example:
     if finding:
         return Example.of(saved["id"], saved["source"], finding.note, excerpt(saved["text"], finding.spans))
-    note = f"a copy of {saved[KEEPER]}" if saved.get(KEEPER) else saved.get(DETAIL) or ""
+    note = f"a duplicate of {saved[KEEPER]}" if saved.get(KEEPER) else saved.get(DETAIL) or ""
     if note and saved["reason"].startswith(CONTAMINATED):
-        note = f"quotes item {note}"
+        note = f"overlaps with benchmark item {note}"
     return Example.of(saved["id"], saved["source"], note, excerpt(saved["text"] or ""))
 
 

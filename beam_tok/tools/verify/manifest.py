@@ -74,7 +74,7 @@ def _read(output: InspectedOutput, path: str, digest: str) -> bytes | str:
         return f"can't be read: {error.strerror or error}"
     if content is None:
         return "is missing"
-    return content if digest_of(content) == digest else "differs from the manifest's digest"
+    return content if digest_of(content) == digest else "doesn't match its checksum in the manifest"
 
 
 def _check_side_file(stored: StoredFile, content: bytes, output: InspectedOutput) -> Contents:

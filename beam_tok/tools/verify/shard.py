@@ -21,12 +21,14 @@ from beam_tok.output.parquet import IGNORED_LABEL, ITEM_TYPES, LABELS, LOSS_MASK
 from beam_tok.output.receipts import LENGTH, WITH_LOSS
 from beam_tok.tools.inspect.output import InspectedOutput
 
-RUN_AGAIN = "Run the job again with the same command: it writes anew only what is damaged or missing."
-RUN_AGAIN_FOR_TOKENIZER = f"{RUN_AGAIN} An edit to the tokenizer's settings stays; to undo it, remove that file first."
-START_ANEW = "Copy the output again from where it was made, or make it anew with --overwrite."
-IF_IT_STAYS = "Run the job again. If a difference stays, run it with --overwrite and tokenizer.engine: reference."
+RUN_AGAIN = "Run the job again with the same command: it rewrites only what is damaged or missing."
+RUN_AGAIN_FOR_TOKENIZER = (
+    f"{RUN_AGAIN} It keeps your edits to the tokenizer's settings file; to undo them, remove that file first."
+)
+START_ANEW = "Copy the output again from where it was made, or run the job again with --overwrite."
+IF_IT_STAYS = "Run the job again. If a difference remains, run it with --overwrite and tokenizer.engine: reference."
 MAY_READ_DIFFERENTLY = (
-    "An older release made this output, and may have read the source differently. Make it anew with --overwrite."
+    "An older release made this output, and may have read the source differently. Run the job again with --overwrite."
 )
 MOVE_IT = "Move the files that beam-tok didn't write out of the output: a run never removes them."
 
@@ -206,7 +208,9 @@ class _Rows:
             self._labels = np.asarray(self._flat.pop(LABELS))
         self._counts = lists["seq_lengths"].value_lengths().to_numpy()
         for name, column in lists.items():
-            self._fail_where(column.value_lengths().to_numpy() != self._counts, f"has not one of {name} for each piece")
+            self._fail_where(
+                column.value_lengths().to_numpy() != self._counts, f"doesn't have one value of {name} for each piece"
+            )
         self._lengths = self._flat["seq_lengths"].to_numpy()
         self._row_of_piece = np.repeat(np.arange(len(table)), self._counts)
         self._packed_starts = starts_of(self._lengths)
@@ -223,7 +227,7 @@ class _Rows:
         ids, starts, loss = self._tokens
         if ids.view(np.uint32).max() >= info.vocab_size:  # seen as unsigned, a negative id is a large one
             at = int((ids.view(np.uint32) >= info.vocab_size).argmax())
-            text = f"has the id {ids[at]}, and the tokenizer's go from 0 to {info.vocab_size - 1}"
+            text = f"has the id {ids[at]}, but the tokenizer's ids go from 0 to {info.vocab_size - 1}"
             self._fail_where(starts[1:] > at, text)
         wrongly_padded = np.zeros(len(self.used), bool)
         for row in np.flatnonzero(self.used < self._tokens.lengths).tolist():
@@ -299,8 +303,8 @@ def _document_faults(documents: _Documents, info: TokenizerInfo, output: Inspect
     is_plain = ~pc.is_in(documents.sources, pa.array(masking, pa.string())).to_numpy()
     is_masked = documents.with_loss < documents.lengths
     rules: dict[str, Mask] = {
-        "has ids without loss, though its source masks none": is_masked & is_plain,
-        "has no id to learn": is_masked & (documents.with_loss <= documents.starts_with_loss),
+        "has ids without loss, though its source has no loss mask": is_masked & is_plain,
+        "has no token with loss": is_masked & (documents.with_loss <= documents.starts_with_loss),
     }
     # A conversation has the ends that its template gives it.
     if info.bos_id is not None:

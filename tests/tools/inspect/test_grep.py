@@ -43,7 +43,7 @@ def grep(path, text, *arguments):
 def test_a_match_is_shown_in_context_with_its_rows(output):
     assert cli("inspect", output.path, "--grep", "he sea a").out.splitlines() == [
         "1 match in 1 document: 1 in train/, 0 in validation/, 0 in dropped/",
-        "❰ ❱ is the match",
+        "❰ ❱ marks the match",
         "",
         '┌ "web-0" from web, at character 47',
         "│ The River rises in the hills, and it reaches t❰he sea a❱t last.",
@@ -79,7 +79,7 @@ def test_all_are_counted_past_the_limit_and_processes_find_the_same(output, monk
     found = grep(output.path, "Note", "--limit", 25)
     assert (found["matches"], found["documents"]) == (30, 30)
     assert [match["id"] for match in found["shown"]] == [f"web-{n}" for n in range(4, 29)]
-    assert "Shown: the first 20 of 30." in cli("inspect", output.path, "--grep", "Note").out
+    assert "Showing the first 20 of 30 matches." in cli("inspect", output.path, "--grep", "Note").out
     assert cli("inspect", output.path, "--grep", "🦜", "--limit", 0).out.startswith("6 matches in 1 document:")
     monkeypatch.setattr("beam_tok.tools.inspect.search._BYTES_FOR_A_PROCESS", 1)
     assert grep(output.path, "Note", "--limit", 25, "--workers", 2) == found

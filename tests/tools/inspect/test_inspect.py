@@ -47,14 +47,14 @@ def test_the_summary(output):
     shown = cli("inspect", output.path).out
     assert f"{output.totals['tokens']:,}" in shown
     assert "1 too_short" in shown
-    assert "Packing: concat, 96 ids a row, tail pad" in shown
+    assert "Packing: concat, 96 tokens per row, short rows padded" in shown
     assert as_json(output.path) == output.manifest
 
 
 def test_a_row_shows_its_boundaries(output):
     lines = cli("inspect", output.path, "--row", 0).out.splitlines()
     assert lines[:5] == [
-        "Row 0 of train: 96 ids from 3 documents, in train/web-00000-000.parquet",
+        "Row 0 of train: 96 tokens from 3 documents, in train/web-00000-000.parquet",
         "",
         '┌ "first" from web, 4 tokens',
         "│ Hello there.",

@@ -6,6 +6,7 @@ import pytest
 
 import beam_tok
 from beam_tok.tools.preview import sampling
+from tests.curation.language_texts import TEXTS
 from tests.support import cli, make_texts, run_job, write_jsonl
 from tests.tools.report.pages import HOSTILE_RECORDS, HOSTILE_TEXTS, Page
 
@@ -34,7 +35,10 @@ def test_a_small_source_gives_the_counts_of_a_run(data, output):
     assert [(s.name, s.came, s.dropped, s.changed) for s in source.stages[1:]] == [
         (s["name"], s["documents_in"], s["dropped"], s["documents_changed"]) for s in steps
     ]
-    assert (source.kept, source.coverage) == (output.totals["documents_written"], "62 documents, which is all of it")
+    assert (source.kept, source.coverage) == (
+        output.totals["documents_written"],
+        "62 documents, which is the whole source",
+    )
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "files", "gz"])
@@ -60,7 +64,7 @@ def test_the_sample_comes_from_across_a_source(form, tmp_path, monkeypatch):
         (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))
     found = beam_tok.preview_run({"filter": {"max_chars": 400}}, input=path, documents=200)
     assert found.sources[0].stages[-1].dropped["too_long"] == pytest.approx(50, abs=20)
-    assert ("places across it" in found.sources[0].coverage) == (form != "gz")
+    assert ("places across the source" in found.sources[0].coverage) == (form != "gz")
     assert found == beam_tok.preview_run({"filter": {"max_chars": 400}}, input=path, documents=200)
 
 
@@ -93,7 +97,7 @@ def test_just_the_overlap_with_a_benchmark_is_marked(quote, tmp_path):
     stage = last_stage(tmp_path, [text], curate=[{"decontaminate": {"against": [against]}}])
     (example,) = stage.examples["contaminated_sums"]
     assert [part.text for part in example.parts if part.kind == "marked"] == [quote]
-    assert example.note == f"quotes item sum-{int(quote == CHINESE)}"
+    assert example.note == f"overlaps with benchmark item sum-{int(quote == CHINESE)}"
 
 
 def test_the_terminal_shows_a_difference_and_warns_and_says_what_it_cannot_show(tmp_path):
@@ -102,8 +106,16 @@ def test_the_terminal_shows_a_difference_and_warns_and_says_what_it_cannot_show(
     result = cli("preview", "--input", data, "--output", tmp_path / "out", *(f"--set={each}" for each in settings))
     assert (result.status, list(tmp_path.iterdir())) == (0, [data])
     assert 'Warning: filter.min_chars drops most of source "data": 3 of 5' in result.err
-    for words in ("[-·-]two", "dedup drops 1 as duplicate (a copy", "a copy of a-3", "mix is not applied"):
+    for words in ("[-·-]two", "dedup drops 1 as duplicate (same text", "a duplicate of a-3", "mix is not applied"):
         assert words in result.out
+
+
+def test_dropping_other_languages_is_warned_of_only_if_nothing_is_left(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [TEXTS["de"], *[TEXTS["en"]] * 4])
+    assert not beam_tok.preview_run({"curate": [{"language": {"keep": ["de"]}}]}, input=data).warnings
+    assert not beam_tok.preview_run({"filter": {"languages": ["de"]}}, input=data).warnings
+    (warning,) = beam_tok.preview_run({"curate": [{"language": {"keep": ["fr"]}}]}, input=data).warnings
+    assert warning.startswith('language drops most of source "data": 5 of 5')
 
 
 def test_no_warning_for_half_but_one_for_steps_that_add_up_and_for_bad_records(tmp_path):

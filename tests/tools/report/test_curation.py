@@ -45,7 +45,7 @@ def test_the_funnel_follows_the_steps_and_the_mix_is_no_fault(output, tmp_path):
         ("mix", output.totals["documents_written"]),
     ]
     left_out = output.totals["dropped"]["not_in_mix"]
-    assert f"13.9% dropped 5 documents; {left_out} more not needed" in page_of(output, tmp_path).words("header")
+    assert f"13.9% dropped 5 documents; {left_out} more left out" in page_of(output, tmp_path).words("header")
 
 
 def test_records_without_a_document_are_not_shown_as_dropped(tmp_path):
@@ -56,7 +56,10 @@ def test_records_without_a_document_are_not_shown_as_dropped(tmp_path):
     assert "3 documents 4 read, from 9 records 25.0% dropped 1 document" in words
     manifest = read_manifest(Folder.at(output.path))
     stages = [(stage.name, stage.dropped.total(), stage.finds_no_fault) for stage in funnel(manifest, {})]
-    assert [stage for stage in stages if stage[1]] == [("no document", 5, True), ("filter.min_chars", 1, False)]
+    assert [stage for stage in stages if stage[1]] == [
+        ("non-document records", 5, True),
+        ("filter.min_chars", 1, False),
+    ]
 
 
 def test_a_steps_own_reason_may_look_like_a_readers():
@@ -81,7 +84,9 @@ def test_examples_survivors_and_benchmarks(output, tmp_path):
     page = page_of(output, tmp_path)
     page.assert_is_inert()
     examples = page.words("examples")
-    assert all(text in examples for text in (*HOSTILE_TEXTS[:2], "a copy of web-0", "quotes item sums-0"))
+    assert all(
+        text in examples for text in (*HOSTILE_TEXTS[:2], "a duplicate of web-0", "overlaps with benchmark item sums-0")
+    )
     assert "Reposted web-2 web · kept" in examples
     assert "not_in_mix" not in examples
     assert "sums web 33 1 3.0% unseen web 33 0 0%" in page.words("contamination")
@@ -99,7 +104,7 @@ def test_examples_do_without_the_plan_and_the_index(output, tmp_path, lost):
     shutil.rmtree(next(copy.glob(lost)))
     beam_tok.write_report(copy, tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert "quotes item sums-0" in page and f'"marked">{QUESTION}' not in page
+    assert "overlaps with benchmark item sums-0" in page and f'"marked">{QUESTION}' not in page
 
 
 def test_the_card_tells_of_lost_text(output):

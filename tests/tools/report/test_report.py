@@ -39,7 +39,7 @@ def test_the_figures_are_those_of_the_shards(output):
         assert f"{name} {tokens / total:.1%} {tokens:,} " in page.words("sources")
     assert re.search(r"Read 109 .* too_short [a-z_ ()]+ 2 .* duplicate [a-z ()]+ 7 ", page.words("drops"))
     assert f"Written {len(documents)} " in page.words("drops")
-    assert f"{sum(len(text.encode()) for text in output.texts()) / total:.2f} bytes a token" in page.words("header")
+    assert f"{sum(len(text.encode()) for text in output.texts()) / total:.2f} bytes per token" in page.words("header")
     assert f"{1 - total / (512 * len(output.rows())):.1%} padding" in page.words("header")
     assert f"cut {output.totals['documents_cut']} documents" in page.words("packing")
     assert "web 9,000 " in page.words("mix")
@@ -80,7 +80,7 @@ def test_the_page_stays_small_whatever_the_rows_hold(run, tmp_path):
     html = report_of(run(write_jsonl(tmp_path / "in.jsonl", texts), pack={"seq_len": 100_000}))
     assert len(html) < 50_000
     assert "49,782 more tokens" in html
-    assert "And 2,977 more pieces" in html
+    assert "And 2,977 more document pieces" in html
 
 
 def test_a_trained_tokenizers_fit_is_shown(run, tmp_path):

@@ -97,7 +97,7 @@ def empty_a_row(rows):
         (put(0, "seq_lengths", 0, 65), "add up to more than its ids"),
         (put(0, "seq_lengths", 0, 0), "a piece without ids"),
         (empty_a_row, "has no piece"),
-        (lambda rows: rows[2]["doc_ids"].append("x"), "not one of doc_ids for each piece"),
+        (lambda rows: rows[2]["doc_ids"].append("x"), "one value of doc_ids for each piece"),
         (put(0, "doc_offsets", 0, 1), "leave a gap or overlap"),
         (lambda rows: rows.append(rows[0]), "leave a gap or overlap"),
         (lambda rows: continued(rows)["doc_ids"].__setitem__(0, "other"), "differ in id or source"),
@@ -215,7 +215,9 @@ def test_a_lost_bad_record_is_caught(output):
 
 def test_a_replaced_tokenizer_is_caught_though_its_digest_fits(output):
     (output.path / "tokenizer/tokenizer.json").write_bytes(b"{}")
-    assert problems(output, against_source=3) == ["tokenizer/tokenizer.json: differs from the manifest's digest"]
+    assert problems(output, against_source=3) == [
+        "tokenizer/tokenizer.json: doesn't match its checksum in the manifest"
+    ]
     edit_manifest(output, lambda manifest: manifest["tokenizer"].update(sha256=hashlib.sha256(b"{}").hexdigest()))
     assert "can't be loaded" in problems(output)[0]
 

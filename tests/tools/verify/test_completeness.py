@@ -95,7 +95,7 @@ def test_copies_among_stored_tokens_have_no_text_to_save(run, tmp_path):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([], "its row 0 has not one of meta.url for each piece"),
+        ([], "its row 0 doesn't have one value of meta.url for each piece"),
         (None, "has nulls in meta.url"),
         (["other"], 'document "d0" has pieces that differ in a kept column'),
     ],
@@ -156,7 +156,7 @@ def test_the_tokenizers_settings_are_checked_and_mended_as_advised(output, sourc
     path = "tokenizer/tokenizer_config.json"
     content = (output.path / path).read_bytes()
     (output.path / path).write_text("{}")
-    assert problems(output) == [f"{path}: differs from the manifest's digest"]
+    assert problems(output) == [f"{path}: doesn't match its checksum in the manifest"]
     (output.path / path).unlink()
     assert problems(output) == [f"{path}: is missing"]
     run_job(sources, output.path, **SETTINGS)
