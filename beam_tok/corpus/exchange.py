@@ -9,9 +9,7 @@ writes one file, and a part only says where its rows lie. Such a file never outl
 
 import contextlib
 import math
-import os
 import struct
-import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -28,7 +26,7 @@ from beam_tok.output.folder import Folder
 MOST_DIRECT_SENDERS = 32
 _PART_BYTES, _LEAST_RELAY_BYTES, _MOST_RELAY_BYTES = 256 << 10, 12 << 20, 48 << 20
 _RECEIVER = "_receiver"
-_POINTER = struct.Struct("<16sqqqq")  # a file's name, size and time; the first row and the number of rows
+_POINTER = struct.Struct("<16sqqQ")  # a file's name; and a part's offset in it, its size and its checksum
 
 Part = tuple[int, bytes]  # the key that the runner groups by, and rows or a pointer to them
 
@@ -95,7 +93,7 @@ class Exchange:
 
     def receive(self, parts: Iterable[bytes]) -> Iterator[pa.Table]:
         """Return a receiver's tables, in no particular order."""
-        return (self._pointed_at(part) if self.scratch else from_ipc(part) for part in parts if part)
+        return (from_ipc(self._pointed_at(part) if self.scratch else part) for part in parts if part)
 
     def _parts(self, table: pa.Table, keys: Ints) -> Iterator[Part]:
         if not len(keys):
@@ -104,35 +102,27 @@ class Exchange:
         order = np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable")
         keys, table = keys[order], take_rows(table, order)
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-        ranges = zip(keys[starts].tolist(), starts.tolist(), np.diff(starts, append=len(keys)).tolist(), strict=True)
-        if self.scratch is None:
-            yield from ((key, to_ipc(table.slice(start, rows))) for key, start, rows in ranges)
-            return
-        name = uuid.uuid4()
-        self.scratch.write(name.hex, memoryview(ipc_buffer(table)))
-        # On a shared file system, other machines may see a rounded time. This one is the same for all of them.
-        with contextlib.suppress(OSError):
-            os.utime(self.scratch.url_of(name.hex), (int(time.time()) - 1,) * 2)
-        stamp = _stamp(self.scratch, name.hex)
-        yield from ((key, _POINTER.pack(name.bytes, *stamp, start, rows)) for key, start, rows in ranges)
+        ranges = zip(starts.tolist(), np.diff(starts, append=len(keys)).tolist(), strict=True)
+        parts = (table.slice(start, rows) for start, rows in ranges)
+        yield from zip(keys[starts].tolist(), self._stored(parts) if self.scratch else map(to_ipc, parts), strict=True)
 
-    def _pointed_at(self, part: bytes) -> pa.Table:
+    def _stored(self, parts: Iterable[pa.Table]) -> list[bytes]:
+        """Write the parts to one file, and return a pointer to each. A receiver then reads only its own bytes."""
         assert self.scratch is not None
-        name, *stamp, start, rows = _POINTER.unpack(part)
-        if _stamp(self.scratch, name.hex()) != tuple(stamp):
-            self.scratch.guard()
-            raise RunError(
-                f"{self.scratch.url_of(name.hex())} was changed or removed during the run. Run the same command again."
-            )
-        with pa.memory_map(self.scratch.url_of(name.hex())) as file:
-            own = pa.ipc.open_stream(file).read_all().slice(start, rows)
-        # A copy lets the file be unmapped. Otherwise each part would keep megabytes around its rows in memory.
-        return pa.table([pa.concat_arrays(column.chunks) for column in own.columns], schema=own.schema)
+        name, file, pointers = uuid.uuid4(), pa.BufferOutputStream(), []
+        for part in map(ipc_buffer, parts):
+            pointers.append(_POINTER.pack(name.bytes, file.tell(), len(part), xxhash.xxh3_64_intdigest(part)))
+            file.write(part)
+        self.scratch.write(name.hex, memoryview(file.getvalue()))
+        return pointers
 
-
-def _stamp(scratch: Folder, name: str) -> tuple[int, int]:
-    try:
-        status = os.stat(scratch.url_of(name))
-    except FileNotFoundError:
-        return -1, -1
-    return status.st_size, status.st_mtime_ns
+    def _pointed_at(self, pointer: bytes) -> pa.Buffer:
+        assert self.scratch is not None
+        name, start, size, checksum = _POINTER.unpack(pointer)
+        path = self.scratch.url_of(name.hex())
+        with contextlib.suppress(FileNotFoundError), pa.OSFile(path) as file:
+            file.seek(start)
+            if xxhash.xxh3_64_intdigest(part := file.read_buffer(size)) == checksum:
+                return part
+        self.scratch.guard()
+        raise RunError(f"{path} was changed or removed during the run. Run the same command again.")

@@ -58,10 +58,13 @@ def test_parts_and_files_are_not_senders_times_receivers(tmp_path):
     assert len(list(tmp_path.glob("[!.]*"))) <= 2 * 144
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize(
+    "damage",
+    [Path.unlink, lambda path: path.write_bytes(b""), lambda path: path.write_bytes(path.read_bytes()[::-1])],
+)
 def test_a_file_that_changes_during_the_run_is_an_error(tmp_path, damage):
-    exchange = Exchange(1, 1, Folder.at(tmp_path))
-    ((_, part),) = sent(exchange, tables_from(1, 1))
+    exchange = Exchange(1, 2, Folder.at(tmp_path))
+    _, (_, part) = sent(exchange, tables_from(1, 2))
     damage(next(tmp_path.glob("[!.]*")))
     with pytest.raises(RunError, match="was changed or removed during the run"):
         list(exchange.receive([part]))
