@@ -60,9 +60,6 @@ def choose_workers(plan: Plan, asked: int | None = None) -> Workers:
 
 def prefers_processes(plan: Plan, workers: int, *, forks: bool = False) -> bool:
     """Say whether threads would lose more time waiting for the GIL than processes take to start."""
-    # Compiled corpus steps release the GIL, and each process would have to load numba for them.
-    if workers <= 2 and any(step.libraries for step in plan.deciding.values()):
-        return False
     chat_bytes = sum(plan.sources[source.name].size for source in plan.config.sources if source.has_parts)
     if chat_bytes > _CHAT_BYTES_FOR_PROCESSES:
         return workers > 1

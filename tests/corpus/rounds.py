@@ -50,6 +50,7 @@ def decided(step, blocks, **config):
     """Have a step decide on these blocks, and return its view of the run, for `step.apply`."""
     plan = SimpleNamespace(config=Config(**config), number_of=lambda key: key.unit, key_of=lambda n: blocks[n].key)
     plan.sources = {block.key.source: SimpleNamespace(block_size=32 * 10**6) for block in blocks}
+    plan.full_block_size, plan.has_short_records = lambda name: 32 * 10**6, True
     store = Store(InMemory())
     corpus = Corpus(plan, len(blocks), *map(store.below, ("sketches", "scratch", "results")), of=None)
     decide_in_memory(step, corpus, blocks)

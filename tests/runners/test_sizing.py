@@ -40,6 +40,12 @@ def test_the_lowest_limit_decides_the_workers(plan_of, monkeypatch, units, free,
     assert (workers.number, workers.limit, bool(workers.warnings)) == expected
 
 
+def test_halved_blocks_give_a_shuffle_no_more_receivers_than_full_ones(plan_of):
+    plan = plan_of(units=64, size=4 * 10**8, block_size=8 * 10**6)
+    chosen = plan.model_copy(update={"settings": plan.settings | {"block_size": "8MB"}})
+    assert (plan.blocks, plan.full_blocks, chosen.full_blocks) == (64, 16, 64)
+
+
 def test_threads_serve_a_small_job_and_processes_a_large_one(plan_of):
     def choice(size, cores, forks):
         return sizing.prefers_processes(plan_of(size=size), cores, forks=forks)

@@ -37,7 +37,9 @@ def links_of(block: int, sketch: pa.Table, earlier: pa.Table, bands: Bands | Non
     )
     found = []
     for kind, (members, leaders) in enumerate(_candidates(sketch, earlier)):
-        is_close = close_pairs(signatures, members, leaders, bands) if kind and bands else np.ones(len(members), bool)
+        is_close = np.ones(len(members), bool)
+        if kind and bands and len(members):
+            is_close = close_pairs(signatures, members, leaders, bands)
         found.append((members[is_close], leaders[is_close], np.full(int(is_close.sum()), kind == 0)))
     members, leaders, is_exact = map(np.concatenate, zip(*found, strict=True))
     order = np.lexsort((~is_exact, leader_rows[leaders], leader_blocks[leaders], members))

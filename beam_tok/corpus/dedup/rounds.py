@@ -39,7 +39,8 @@ from beam_tok.corpus.step import Corpus, Operations, joined
 _VISIT = 255
 KEY_BYTES = 29
 KEYS_AT_ONCE = 400_000
-_BANDS_FOR_A_RECEIVER = 3  # it gets as many keys as a block has in so many bands
+# A receiver gets as many keys as a block has in so many bands. A block of short records has more keys in each.
+_BANDS_FOR_A_RECEIVER, _BANDS_OF_SHORT_RECORDS = 12, 3
 _FULL_BLOCK = 32 * 10**6  # smaller blocks have fewer keys, so a receiver can take more bands
 
 
@@ -51,9 +52,10 @@ class Rounds:
 
     def operations(self) -> Operations:
         """Return the operations that take the tables of `report_keys`, and yield the dropped documents."""
-        bands, blocks = self.bands, self.corpus.blocks
-        fullness = min(max(source.block_size for source in self.corpus.plan.sources.values()) / _FULL_BLOCK, 1)
-        by_key = blocks + int(blocks * fullness * ((bands.number if bands else 0) // _BANDS_FOR_A_RECEIVER))
+        bands, blocks, plan = self.bands, self.corpus.blocks, self.corpus.plan
+        fullness = min(max(map(plan.full_block_size, plan.sources)) / _FULL_BLOCK, 1)
+        bands_each = _BANDS_OF_SHORT_RECORDS if plan.has_short_records else _BANDS_FOR_A_RECEIVER
+        by_key = blocks + int(blocks * fullness * ((bands.number if bands else 0) // bands_each))
         describe = Shuffle("DescribeLeaders", "leader_block", blocks, self._describe_leaders)
         return [
             Shuffle("FindLeaders", "key", by_key, _find_leaders),
@@ -84,20 +86,21 @@ class Rounds:
 
 
 def report_keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
-    return in_batches(_distinct_keys(block, sketch), KEYS_AT_ONCE * KEY_BYTES)
-
-
-def _distinct_keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
-    """Yield each distinct key of a block, with the first row that has it."""
-
-    def table(kind: int, key: Ints, rest: Ints, row: Ints) -> pa.Table:
-        same = {"kind": np.full(len(key), kind, np.uint8), "block": np.full(len(key), block, np.int64)}
-        return pa.table({"key": key, "rest": rest, "row": row, **same})
-
-    yield table(_VISIT, np.array([block], np.uint64), np.zeros(1, np.uint64), np.zeros(1, np.uint32))
+    """Yield each distinct key of a block, with the first row that has it, in tables of about `KEYS_AT_ONCE` rows."""
+    rows = column(sketch, "row")
+    batch = [(np.array([block], np.uint64), np.zeros(1, np.uint64), np.zeros(1, np.uint32), np.array([_VISIT], "u1"))]
     for kind, (key, rest) in enumerate(keys_of(sketch)):
-        first = first_of_each(key, rest) == np.arange(len(key))
-        yield table(kind, key[first], rest[first], column(sketch, "row")[first])
+        if sum(len(each[0]) for each in batch) >= KEYS_AT_ONCE:
+            yield _table_of_keys(block, batch)
+            batch = []
+        first = np.flatnonzero(first_of_each(key, rest) == np.arange(len(key)))
+        batch.append((key[first], rest[first], rows[first], np.full(len(first), kind, np.uint8)))
+    yield _table_of_keys(block, batch)
+
+
+def _table_of_keys(block: int, batch: Iterable[tuple[Ints, ...]]) -> pa.Table:
+    key, rest, row, kind = map(np.concatenate, zip(*batch, strict=True))
+    return pa.table({"key": key, "rest": rest, "row": row, "kind": kind, "block": np.full(len(key), block, np.int64)})
 
 
 def _find_leaders(_: int, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

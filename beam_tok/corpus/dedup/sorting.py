@@ -22,8 +22,11 @@ def starts_of_runs(*sorted_columns: Ints) -> Mask:
 
 def first_of_each(key: Ints, rest: Ints) -> Ints:
     """Return, for each row, the first row with the same two values."""
-    firsts, order = np.arange(len(key)), np.argsort(key)
-    is_alone = starts_of_runs(key[order])
+    firsts, in_order = np.arange(len(key)), np.sort(key)
+    if (in_order[1:] != in_order[:-1]).all():
+        return firsts
+    order = np.argsort(key)
+    is_alone = starts_of_runs(in_order)
     is_alone[:-1] &= is_alone[1:]
     shared = order[~is_alone]  # most keys stand alone, and one quick sort is all that those need
     shared = shared[np.lexsort((shared, rest[shared], key[shared]))]

@@ -223,6 +223,19 @@ class Plan(Stored):
         """The estimated number of blocks. A unit that can't be split may give many."""
         return sum(max(source.units, source.size // source.block_size) for source in self.sources.values())
 
+    def full_block_size(self, name: str) -> int:
+        """Return a source's block size as it would be if it had not been halved for a small input."""
+        size = self.sources[name].block_size
+        return size if self.config.source(name).block_size or self.config.block_size else max(size, DEFAULT_BLOCK_SIZE)
+
+    @property
+    def full_blocks(self) -> int:
+        """The estimated number of blocks of the full size. A corpus step's shuffles have so many receivers."""
+        return sum(
+            math.ceil(max(source.units * source.block_size, source.size) / self.full_block_size(name))
+            for name, source in self.sources.items()
+        )
+
     @cached_property
     def _unit_groups(self) -> list[tuple[int, str, int]]:
         """The groups of units that each launch added for each source, in order.
@@ -280,7 +293,7 @@ class Draft:
 DEFAULT_BLOCK_SIZE = 32 * 10**6
 LARGEST_DEFAULT_BLOCK_SIZE = 256 * 10**6
 _GROWS_PAST = 100 * 10**9
-_SHRINKS_BELOW = 2 * 10**9
+SMALL_INPUT = 2 * 10**9
 _MOST_HALVINGS, _ENOUGH_BLOCKS = 3, 32
 _FEWEST_ROWS = 120  # in a block, since the last row of each shard is padded or dropped
 _FILES_IN_UNIT = 5_000  # opening them takes about as long as tokenizing a block
@@ -303,7 +316,7 @@ def fitted_block_size(usual: int, source_size: int, input_size: int, config: Con
     """
     smallest = max(usual >> _MOST_HALVINGS, _FEWEST_ROWS * (_piece_size(config) or 0))
     size = usual
-    while input_size < _SHRINKS_BELOW and source_size < _ENOUGH_BLOCKS * size and size // 2 >= smallest:
+    while input_size < SMALL_INPUT and source_size < _ENOUGH_BLOCKS * size and size // 2 >= smallest:
         size //= 2
     return size
 
