@@ -100,6 +100,23 @@ def without_drops(judge: Judge) -> Judge:
     return judge_all
 
 
+def split_judge(both: Judge, first_name: str) -> tuple[Judge, Judge]:
+    """Turn the judge of two steps (see `Step.judge_with`) into one for each, to be called in turn on one block."""
+    left: list[Outcome] = []
+
+    def first(documents: pa.Table) -> Outcome:
+        outcome = both(documents)
+        own = replace(
+            outcome, drops={name: mask for name, mask in outcome.drops.items() if name.startswith(first_name)}
+        )
+        stays = ~own.dropped(len(documents))
+        others = {name: mask[stays] for name, mask in outcome.drops.items() if name not in own.drops}
+        left.append(Outcome(others, counts=outcome.counts))
+        return own
+
+    return first, lambda documents: left.pop()
+
+
 def run_step(block: Block, link: Link, meter: Meter = unmetered) -> Block:
     return step_with_outcome(block, link, meter)[0]
 

@@ -207,3 +207,10 @@ class Step(Section):
     def load(self, files: Mapping[str, str]) -> Judge:
         """Return the step's judge. Each worker process calls this once, with a local path for each packed file."""
         raise NotImplementedError
+
+    def judge_with(self, following: "Step") -> Judge | None:
+        """Return one judge for this step and the next one, if the two can share work and do nothing but drop.
+
+        Each of its reasons must start with the name of the step that it belongs to.
+        """
+        return None

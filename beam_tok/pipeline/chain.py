@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from beam_tok.config.values import Condition
 from beam_tok.corpus.step import Corpus, CorpusStep, Tokenizing, decide_in_memory
 from beam_tok.curation.columns import texts_of
 from beam_tok.curation.device_step import DeviceStep, count_gpus
-from beam_tok.curation.run_step import Link, Meter, run_step, unmetered, with_dropped_masked, without_drops
+from beam_tok.curation.run_step import Link, Meter, run_step, split_judge, unmetered, with_dropped_masked, without_drops
 from beam_tok.curation.step import Judge, Outcome, Step
 from beam_tok.curation.steps.where import only_when
 from beam_tok.output.folder import Folder
@@ -90,7 +91,7 @@ class Chain:
                 workspace.scratch.below(name),
                 self._lasting(workspace.decisions(plan).below(name)),
             )
-            self._corpora[name] = Corpus(plan, plan.blocks, *stores, self.corpus, self._tokenizing)
+            self._corpora[name] = Corpus(plan, plan.full_blocks, *stores, self.corpus, self._tokenizing)
         return self._corpora[name]
 
     def outcomes(self, name: str) -> Outcomes:
@@ -130,8 +131,20 @@ class Chain:
             apply, corpus = step.apply, self.corpus(name)
             return Link(label, lambda documents: apply(block.with_table(documents), corpus), step.only_rewrites)
         judge = self._device_judge(step, name, block) if isinstance(step, DeviceStep) else self._loaded(step, name)
+        return Link(label, self._restricted(judge, step, block), step.only_rewrites, step.masks)
+
+    def _restricted(self, judge: Judge, step: Step, block: Block) -> Judge:
+        """Have a judge follow the step's `when`, and drop no document of a reference."""
         judge = without_drops(judge) if self._plan.config.is_reference(block.key.source) else judge
-        return Link(label, only_when(list(map(Condition.parse, step.when)), judge), step.only_rewrites, step.masks)
+        return only_when(list(map(Condition.parse, step.when)), judge)
+
+    def _shared_links(self, block: Block, label: str, following: str) -> dict[str, Link]:
+        """Return the links of two consecutive steps if they can share their work, and otherwise none."""
+        step, other = (self._plan.steps(block.key.source)[each] for each in (label, following))
+        if step.when != other.when or (both := step.judge_with(other)) is None:
+            return {}
+        first, second = split_judge(self._restricted(both, step, block), step.name)
+        return {label: Link(label, first), following: Link(following, second)}
 
     def _loaded(self, step: Step, name: str) -> Judge:
         with self._lock:
@@ -151,9 +164,11 @@ class Chain:
         return judge
 
     def run(self, block: Block, labels: Iterable[str], meter: Meter = unmetered) -> Block:
-        steps = self._plan.steps(block.key.source)
-        for label in labels:
-            link = self.link(block, label)
+        steps, shared = self._plan.steps(block.key.source), dict[str, Link]()
+        for label, following in itertools.pairwise([*labels, ""]):
+            if following and label not in shared:
+                shared = self._shared_links(block, label, following)
+            link = shared.get(label) or self.link(block, label)
             if not steps[label].curates:  # such a step only adds our own columns, and has nothing to count
                 for name, values in link.judge(block.table).columns.items():
                     block = block.with_column(name, values)

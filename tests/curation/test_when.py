@@ -1,5 +1,6 @@
 """`when` limits a document step to the documents that pass its conditions, whatever the step does to them."""
 
+import functools
 import json
 
 import pyarrow as pa
@@ -9,6 +10,10 @@ import pytest
 
 import beam_tok
 from beam_tok import ConfigError
+from beam_tok.block import DROPPED
+from beam_tok.pipeline.chain import Chain
+from beam_tok.pipeline.plan.draft import draft_plan
+from tests.curation.rule_texts import prose
 from tests.support import tokenizer_folder, write_jsonl
 
 MAIL, MASKED = "Ask ann@firm.com", "Ask email@example.com"
@@ -187,3 +192,19 @@ def test_an_error_names_the_setting_that_wants_a_missing_field(run, data, curate
 
 def test_dedup_takes_its_method_right_after_its_name(run, data):
     assert run(data, curate=[{"dedup": "exact"}]).texts() == [MAIL]
+
+
+@pytest.mark.parametrize(("first", "second"), [({}, {}), (WHEN, WHEN), (WHEN, {}), ({}, WHEN)])
+def test_rules_that_split_words_together_drop_and_count_as_they_do_apart(tmp_path, first, second):
+    texts = [prose(), "Too short.", prose(1) * 20, "echo " * 9, prose().replace(".", "")]
+    data = write_jsonl(tmp_path / "a.jsonl", [each for text in texts for each in records(text=text)])
+    curate = [{"gopher_repetition": first}, {"gopher_quality": second}, {"fineweb_quality": second}]
+    config = beam_tok.load_config({"curate": curate}, input=data)
+    draft = draft_plan(config, needs_tokenizer=False)
+    (block,) = draft.plan.reader("data", draft.access).blocks(draft.units[0])
+    labels = list(draft.plan.steps("data"))
+    with Chain.of_draft(draft) as chain:
+        together, apart = chain.run(block, labels), functools.reduce(lambda b, n: chain.run(b, [n]), labels, block)
+    counts = [{key: n for key, n in each.counts.items() if "milliseconds" not in key[1]} for each in (together, apart)]
+    assert together.table.equals(apart.table) and counts[0] == counts[1]
+    assert len([name for _, name in counts[0] if name.startswith(DROPPED)]) >= 3

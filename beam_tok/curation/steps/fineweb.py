@@ -95,6 +95,12 @@ class RuleStep(WordStep):
     def load(self, files: Mapping[str, str]) -> Judge:
         return functools.partial(by_rules, [self], ENGLISH)
 
+    def judge_with(self, following: Step) -> Judge | None:
+        """Split each text into words once for both steps. That is most of their work."""
+        if isinstance(following, RuleStep) and following.name != self.name:
+            return functools.partial(by_rules, [self, following], ENGLISH)
+        return None
+
 
 def by_rules(steps: Sequence[RuleStep], splitter: str, documents: pa.Table) -> Outcome:
     """Drop the documents that break a rule of one of the steps. The reason is the step's name joined to the rule's."""
