@@ -75,7 +75,8 @@ def store_block(worker: Worker, block: Block) -> None:
         "read_digest": block.read_digest,
         "keeps_dropped": block.dropped is not None,
     }
-    tables = [memoryview(ipc_buffer(table, "lz4")) for table in (block.table, *(block.dropped or ()))]
+    compression = "lz4" if cache_keys.compresses_text(worker.plan) else None
+    tables = [memoryview(ipc_buffer(table, compression)) for table in (block.table, *(block.dropped or ()))]
     name = _entry_name(worker, block.key, block.cache_name, block.position)
     worker.cache.write(name, [*tables, *block.side_files.values()], facts)
 

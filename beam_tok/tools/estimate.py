@@ -24,7 +24,7 @@ from beam_tok.errors import BeamTokError
 from beam_tok.output.folder import Folder
 from beam_tok.output.manifest import MixByColumn, TokenizerInfo
 from beam_tok.pipeline.chain import Chain
-from beam_tok.pipeline.plan.cache_keys import checkpoints, report_reuse, stores_ids
+from beam_tok.pipeline.plan.cache_keys import checkpoints, compresses_text, report_reuse, stores_ids
 from beam_tok.pipeline.plan.cleanup import plan_cleanup
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.plan.model import Draft, Plan, text_size
@@ -256,8 +256,9 @@ def _scratch_size(plan: Plan, sources: list[SourceEstimate]) -> int:
     """Estimate the most that a run holds beside its output, or puts into the cache."""
     id_size = np.dtype(smallest_id_type(plan.tokenizer.vocab_size if plan.tokenizer else 0)).itemsize
     ids = sum(source.whole_tokens * id_size for source in sources if stores_ids(plan, source.name))
+    share = _COMPRESSED_SHARE if compresses_text(plan) else 1
     text = sum(
-        _text_stored(plan, source, position) * _COMPRESSED_SHARE + source.volumes[position].documents * _LABEL_BYTES
+        _text_stored(plan, source, position) * share + source.volumes[position].documents * _LABEL_BYTES
         for source in sources
         for position in checkpoints(plan, source.name)
     )

@@ -17,8 +17,8 @@ from beam_tok.curation.steps.normalize import Normalize
 from beam_tok.errors import counted
 from beam_tok.output.folder import CACHE, Folder
 from beam_tok.output.manifest import TokenizerInfo
-from beam_tok.pipeline.plan.model import WORK_VERSION, Plan, fingerprint
-from beam_tok.storage import Storage, join, protocol_of
+from beam_tok.pipeline.plan.model import SMALL_INPUT, WORK_VERSION, Plan, fingerprint
+from beam_tok.storage import Storage, is_local, join, protocol_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,11 @@ def checkpoints(plan: Plan, source: str, *, has_last_pass: bool = True) -> list[
     if plan.config.cache:
         return [*found, *([due] if due else [])]
     return found if has_last_pass and source in plan.written_sources else []
+
+
+def compresses_text(plan: Plan) -> bool:
+    """Whether stored blocks are compressed. That takes time, and saves little on a small input's scratch space."""
+    return bool(plan.config.cache) or plan.size >= SMALL_INPUT or not is_local(plan.config.output or "")
 
 
 def stores_ids(plan: Plan, source: str) -> bool:
