@@ -241,9 +241,9 @@ def curation(bench: Bench) -> Result:
         "plain": bench.ours("plain", source),
         "curated": _curating(bench, "curated", source),
         "curated, near dedup": _curating(bench, "near", source, "dedup=near"),
-        "language filter alone": bench.ours("language", source, "filter.languages=[en]"),
     }
-    result: Result = compare(commands, bench.rounds)
+    result: Result = compare(commands, max(bench.rounds, 5))
+    result |= compare({"language filter alone": bench.ours("language", source, "filter.languages=[en]")}, bench.rounds)
     result["near copies"] = bench.manifest("near")["totals"]["dropped"].get("near_duplicate", 0)
     totals = bench.manifest("curated")["totals"]
     assert totals["dropped"]["contaminated_questions"]
