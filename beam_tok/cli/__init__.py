@@ -34,6 +34,7 @@ for _command in (
     jobs.plan,
     jobs.preview,
     jobs.train_tokenizer,
+    jobs.schema,
     outputs.verify,
     inspect.inspect,
     outputs.report,

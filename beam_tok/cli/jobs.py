@@ -253,6 +253,25 @@ def train_tokenizer(config: str | None, input: Sequence[str], overrides: Sequenc
     print_tokenizer(info)
 
 
+@click.command()
+def schema() -> None:
+    """Print the config's JSON Schema.
+
+    With it, an editor completes keys and marks mistakes. Save it beside your config:
+
+    \b
+      beam-tok schema > schema.json
+
+    Then start the config with this line:
+
+    \b
+      # yaml-language-server: $schema=schema.json
+    """
+    from beam_tok.tools.schema import schema_text
+
+    click.echo(schema_text(), nl=False)
+
+
 def print_page(address: str) -> None:
     print_line(f"Monitor the job at {address}", err=True)
 

@@ -15,7 +15,11 @@ _NOT_FOR_REFERENCES = ("filter", "sample", "sample_limit", "fim", "weight", "max
 
 class Highest(Section):
     highest: Text
-    """A column of numbers or dates. The duplicate with the highest value is kept."""
+    """A column of numbers or dates. The duplicate with the highest value is kept.
+
+    Numbers are compared exactly up to 31 digits. Dates may be typed, or text such as `2024-05-31T12:00:00+02:00` or
+    `Fri, 31 May 2024 12:00:00 GMT`. Other text stops the run, or counts as missing with `on_bad_record: skip`.
+    """
 
 
 def _keep(given: Any) -> Any:
@@ -41,7 +45,11 @@ class DedupConfig(Section):
     method: Annotated[Literal["none", "exact", "near"], AnyCase] = "near"
     """`exact`, `near`, or `none` to turn dedup off. With `by`, the default is `exact`."""
     threshold: Annotated[Share, Field(ge=0.3)] | None = None
-    """The Jaccard similarity at which two texts are near duplicates, from 0.3 to 1. Unset, it is 0.8."""
+    """The Jaccard similarity at which two texts are near duplicates, from 0.3 to 1. Unset, it is 0.8.
+
+    It is measured on word 5-grams. One changed word alters five of them, so short texts must be almost the same. A text
+    of under five words matches only those with the same words in the same order.
+    """
     within: Annotated[Literal["corpus", "source"], AnyCase] = "corpus"
     """`corpus` compares all sources. `source` compares each source only with itself."""
     per: Text | None = None
@@ -63,7 +71,12 @@ class DedupConfig(Section):
     """A new column for the size of each kept document's group, including itself."""
     # These are planned and compared as sources are, and not as a part of the step's settings.
     against: Annotated[References, Affects.NOTHING] = ()
-    """Other sources or outputs. Their duplicates are dropped, and they are not written."""
+    """Other sources or outputs to compare with. They are read, and never written.
+
+    A duplicate of one of their documents is dropped, whatever `keep` says. An output's shards can be compared only if
+    they decode to the original texts, which rules out conversations, pairs, FIM and truncated documents. With `by`, any
+    shards will do.
+    """
 
     @model_validator(mode="before")
     @classmethod

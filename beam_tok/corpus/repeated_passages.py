@@ -53,7 +53,11 @@ _NGRAMS = pa.schema(
 
 
 class RepeatedPassages(CorpusStep):
-    """Removes lines and drops documents that mostly repeat earlier text. The first copy stays."""
+    """Removes lines and drops documents that mostly repeat earlier text, keeping the first copy.
+
+    This is BFF's mode `old-both`. Unlike in BFF, the n-grams of a removed line still count as seen. That lets the step
+    run in parallel, and removes a few more lines.
+    """
 
     name = "repeated_passages"
     activity = "Finding repeated passages"

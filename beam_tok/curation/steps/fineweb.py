@@ -1,4 +1,15 @@
-"""The `fineweb` preset and its four steps: `gopher_repetition`, `gopher_quality`, `c4` and `fineweb_quality`."""
+"""The `fineweb` preset and its four steps: `gopher_repetition`, `gopher_quality`, `c4` and `fineweb_quality`.
+
+A document that is exactly at a limit is kept. The rules are datatrove's, with these differences:
+
+- A text with CRLF is judged like the same text with LF. datatrove's FineWeb filter drops it.
+- Words and sentence ends are found in all scripts. datatrove's English settings find none in some.
+- A limit of 0 is a limit. datatrove's Gopher filters take it for "off".
+- N-grams repeat only if their words do. datatrove also takes `a bc` for a repeat of `ab c`.
+- Extra whitespace never begins a sentence, and any four numbers joined by dots count as a URL's host.
+- To bound memory, more than 256 KiB without whitespace is one word, n-grams are counted in stretches of 2**20 words,
+  and only a document's first 2**20 different lines and paragraphs are checked for repeats.
+"""
 
 import functools
 import itertools
@@ -218,13 +229,13 @@ class GopherQuality(RuleStep):
     name = "gopher_quality"
 
     min_words: CountLimit = 50
-    """The bound on the number of words, not counting punctuation."""
+    """The allowed number of words, not counting punctuation."""
     max_words: CountLimit = 100_000
-    """The bound on the number of words, not counting punctuation."""
+    """The allowed number of words, not counting punctuation."""
     min_mean_word_length: RatioLimit = 3.0
-    """The bound on the mean length of a word."""
+    """The allowed mean length of a word."""
     max_mean_word_length: RatioLimit = 10.0
-    """The bound on the mean length of a word."""
+    """The allowed mean length of a word."""
     max_hashes_per_word: RatioLimit = 0.1
     """The maximum ratio of `#` to words."""
     max_ellipses_per_word: RatioLimit = 0.1

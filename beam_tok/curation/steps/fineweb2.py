@@ -126,7 +126,11 @@ class Recipe(NamedTuple):
 class FineWeb2(Overrides, WordStep):
     """Applies FineWeb-2's rules, with each language's own limits.
 
-    English documents get the rules of `fineweb`.
+    English documents get the rules of `fineweb`. The others get `gopher_repetition`, `fineweb_quality` and
+    `gopher_quality`, in that order, and their text is never changed.
+
+    Words are split by jieba in Chinese, by ICU in other scripts without spaces, into syllables in Vietnamese and
+    Tibetan, and by rules elsewhere. datatrove, with which the limits were measured, uses a dozen libraries instead.
     """
 
     name = "fineweb2"

@@ -20,9 +20,10 @@ from beam_tok.errors import ConfigError, listed, suggest
 
 
 class Language(Step):
-    """Labels each document with its language, and can drop by it.
+    """Labels each document with its language, and can keep only some languages.
 
-    It adds the columns `language` and `language_score`.
+    It adds the columns `language` and `language_score`. CLD2's score is the share of the text that is in the main
+    language. A fastText model's score is its probability for that language. Either sees at most 10,000 bytes.
     """
 
     name = "language"

@@ -15,7 +15,17 @@ StandIn = Annotated[Text, Field(max_length=100)]
 
 
 class Pii(Step):
-    """Masks e-mail addresses and public IP addresses."""
+    """Masks e-mail addresses and public IP addresses.
+
+    It leaves private, loopback, link-local, multicast and documentation addresses. It also leaves what looks like a
+    version or like code, such as `pkg==4.8.0.76`, `icon@2x.png` and `git@github.com:org/repo`. Four numbers that are
+    all under 32 count as a version, unless they have a port, follow a word such as `server`, or are as well known as
+    `8.8.8.8`. One public address in 4,000 has that form.
+
+    It misses encoded addresses, e-mail addresses in scripts other than Latin, Greek and Cyrillic or under an unknown
+    top-level domain, and IPv4 addresses with leading zeros. It wrongly masks a bare version with a large number, such
+    as `6.30.223.248`.
+    """
 
     name: ClassVar[str] = "pii"
     version: ClassVar[int] = 2

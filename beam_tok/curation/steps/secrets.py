@@ -2,6 +2,10 @@
 
 A secret is known by its form and never by its randomness alone, so hashes and other long strings stay. One pass of RE2
 finds the few texts that may hold a secret, and only those are searched for each kind. So each sign must suit RE2.
+
+To look for false alarms, the step was run on 41,356 files of source code (592 MB of Python, Go, JavaScript and C). It
+masked 192 places. Two were repositories in URLs like `github://org:repo@sha`, and the others were test keys and
+examples. No hash or identifier was masked. These findings are model-labelled.
 """
 
 import re
@@ -211,7 +215,11 @@ def _masked(texts: pa.Array, kind: Kind) -> tuple[pa.Array, int]:
 
 
 class Secrets(Step):
-    """Masks private keys, API tokens and passwords in URLs."""
+    """Masks private keys, API tokens and passwords in URLs.
+
+    Hashes, certificates, public keys and placeholders such as `${PASSWORD}` stay. The step can't tell an example from a
+    live secret, and masks both. It misses keys that are written as JWK, XML or hex.
+    """
 
     name = "secrets"
     rewrites = True
