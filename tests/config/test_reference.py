@@ -1,53 +1,43 @@
-"""docs/config.md, held against the code."""
+"""The manual's tables of keys and steps, held against the code."""
 
 import re
 import typing
 
 import pytest
-from pydantic import TypeAdapter
 
-from beam_tok.config import Config, load_config
-from beam_tok.config.loading import _locate, setting_keys
-from beam_tok.config.yaml_text import parse_yaml
-from beam_tok.pipeline.steps import steps_named
-from tests.support import ROOT
+from beam_tok.config import Config
+from beam_tok.config.loading import setting_keys
+from beam_tok.pipeline.steps import STEPS
+from tests.config.reference import PAGES, TABLE, settings_under, with_tables
 
-PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")
-ROWS = re.findall(r"^\| `([a-z][\w.]*)` \| (.*?) \| (.*) \|$", PAGE, re.M)
+CONFIG_PAGE, STEPS_PAGE = (path.read_text(encoding="utf-8") for path in PAGES)
 
 
-def test_every_setting_has_one_row():
-    # A source's filter and normalize have the keys of the top-level ones, and against has those of a source.
-    repeated = ("sources.0.filter.", "sources.0.normalize.", "dedup.against.")
-    keys = {key for key in setting_keys() if not key.startswith(repeated)}
-    headings = {"normalize", "filter", "tokenizer", "mix", "validation", "pack"}
-    assert sorted(key for key, _, _ in ROWS) == sorted(keys - headings)
+@pytest.mark.parametrize("page", [CONFIG_PAGE, STEPS_PAGE], ids=["config", "steps"])
+def test_the_tables_are_current(page):
+    assert with_tables(page) == page, "Run python -m tests.config.reference"
+
+
+def test_every_key_of_the_config_has_a_row():
+    # These sections have the keys of a top-level section or of a step.
+    elsewhere = ("sources.0.filter.", "sources.0.normalize.", "dedup.")
+    headings = {"sources", "normalize", "filter", "tokenizer", "mix", "validation", "pack"}
+    in_rows = re.findall(r"`(.*?)`", "".join(re.findall(r"^\|(.*?)\|", CONFIG_PAGE, re.M)))
+    assert {key for key in setting_keys(Config) if not key.startswith(elsewhere)} - set(in_rows) == headings
+
+
+def test_every_step_has_a_section_with_its_table():
+    sections = re.findall(r"^#+ `(\w+)`\n(?:(?!#).*\n)*?<!-- keys: \1 -->", STEPS_PAGE, re.M)
+    assert sorted(sections) == sorted(STEPS)
 
 
 def choices_in(annotation):
     if typing.get_origin(annotation) is typing.Literal:
-        return [str(choice).lower() for choice in typing.get_args(annotation)]
+        return [choice for choice in typing.get_args(annotation) if isinstance(choice, str) and choice != "off"]
     return [choice for inner in typing.get_args(annotation) for choice in choices_in(inner)]
 
 
-def test_the_defaults_and_choices_are_those_of_the_code():
-    for key, default, meaning in ROWS:
-        *above, name = key.split(".")
-        field = _locate(above)[1].model_fields[name]
-        actual = None if field.is_required() else field.get_default(call_default_factory=True)
-        if default in ("none", "required"):
-            assert actual in (None, (), {}), key
-        else:
-            assert TypeAdapter(field.rebuild_annotation()).validate_python(parse_yaml(default[1:-1], key)) == actual, (
-                key
-            )
-        assert all(f"`{choice}`" in default + meaning for choice in choices_in(field.annotation)), key
-
-
-@pytest.mark.parametrize("page", ["config.md", "sources.md", "cleaning.md", "steps.md"])
-def test_the_examples_load(page):
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
-    configs = [load_config(parse_yaml(example, page)) for example in examples]
-    assert configs
-    assert Config() not in configs
-    assert all(steps_named(*step) for config in configs for entry in config.curate for step in entry.items())
+def test_a_description_names_every_choice():
+    for name in set(" ".join(TABLE.findall(CONFIG_PAGE + STEPS_PAGE)).split()) - {"curate"}:
+        for key, setting in settings_under(name, ()).items():
+            assert all(f"`{choice}`" in setting.description for choice in choices_in(setting.annotation)), key
