@@ -132,7 +132,7 @@ class Config(Section):
     Records that hold no document, such as a crawl's requests, don't count.
     """
     max_record_size: Annotated[Size, Field(le=2 * 10**9), Affects.READING] = 256 * 10**6
-    """A larger record is a bad record. At most 2 GB."""
+    """The largest record to read, up to 2 GB. A larger one counts as a bad record."""
     normalize: Annotated[NormalizeConfig, Affects.CURATION, Compared.BY_RESULT] = Field(default_factory=NormalizeConfig)
     """Changes to the characters and whitespace of each text. Nothing is changed by default."""
     filter: Annotated[FilterConfig, Affects.CURATION, Compared.BY_RESULT] = Field(default_factory=FilterConfig)

@@ -124,9 +124,8 @@ class ChatConfig(Section):
     A record's `chat_template_kwargs` override them.
     """
     omit: Words = ()
-    """Parts to remove from every conversation, such as `[reasoning]`.
-
-    The parts are `system`, `tools`, `tool_calls`, `text_beside_calls`, `tool_results`, `reasoning` and `variables`.
+    """Parts to remove from every conversation: `system`, `tools`, `tool_calls`, `text_beside_calls`, `tool_results`,
+    `reasoning` or `variables`.
     """
 
     @field_validator("variables")

@@ -50,11 +50,11 @@ class FimConfig(Section):
     spm_rate: Share = 0.5
     """The share of the rearranged documents whose suffix comes first."""
     prefix: Text | None = None
-    """The marker token before that part. Unset, it is found by its usual names."""
+    """The token that marks this part of a document. Unset, the tokenizer's usual marker is used."""
     suffix: Text | None = None
-    """The marker token before that part. Unset, it is found by its usual names."""
+    """The token that marks this part of a document. Unset, the tokenizer's usual marker is used."""
     middle: Text | None = None
-    """The marker token before that part. Unset, it is found by its usual names."""
+    """The token that marks this part of a document. Unset, the tokenizer's usual marker is used."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
