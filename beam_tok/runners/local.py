@@ -163,9 +163,9 @@ def _processes_for(plan: Plan, workers: int, mode: str, forked: Processes | None
     is_wanted = is_wanted and not _is_tied_to_launcher(plan)
     if forked and not (is_wanted and fitting):
         forked.close()
+    warm(plan.all_steps)  # otherwise each process would compile the same kernels, and threads one after another
     if not is_wanted:
         return None
-    warm(plan.all_steps)  # otherwise each process would compile the same kernels, out of the user's sight
     try:
         return fitting or Processes(workers)
     except OSError as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from beam_tok.corpus.dedup.minhash import HASHES, SIGNATURE_BYTES
 from beam_tok.curation.columns import Bytes, Offsets
-from beam_tok.curation.kernels.compiled import kernel
+from beam_tok.curation.kernels.compiled import helper, kernel
 from beam_tok.curation.kernels.ngrams import IS_LETTER, Hashes, Numbers
 
 # A folded character is a code point above 8 bits that give its kind. Kinds from IS_LETTER up keep their code point.
@@ -29,17 +29,23 @@ _COUNT = np.uint64(2**24 - 1)  # the bits of a slot that hold a count; the other
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _NOTHING = np.uint64(0)
-_variable = cast("type[int]", np.int64)  # numba would compile a function once more for a constant argument
+_signed = cast("type[int]", np.int64)
 
 
-@kernel
+@helper
+def _fill(values: Hashes | Numbers, value: np.uint64 | np.uint32) -> None:
+    for n in range(len(values)):
+        values[n] = value
+
+
+@helper
 def _mixed(value: np.uint64) -> np.uint64:
     value = (value ^ value >> _HALF) * _ODD
     value = (value ^ value >> _HALF) * _ODD
     return value ^ value >> _HALF
 
 
-@kernel
+@helper
 def _is_operator(mark: int, before: int, after: int) -> bool:
     """Tell a mark that changes a number or a formula from the punctuation of prose, by the kinds beside it."""
     if mark == HYPHEN:  # -9 and a - b, but not well-known
@@ -51,24 +57,24 @@ def _is_operator(mark: int, before: int, after: int) -> bool:
     return after in (LETTER, DIGIT, SYMBOL)  # 1.250 and a!=b
 
 
-@kernel
+@helper
 def _hash_words(
     data: Bytes, at: int, end: int, starts: Numbers, folded: Numbers, words: Hashes, count: int
 ) -> tuple[int, int]:
     """Add the hashes of a text's words to `words`, until the text ends or they are full. Return `at` and `count`."""
-    word, mark, before = _NOTHING, _variable(0), _variable(SPACE)
+    word, mark, before = _NOTHING, 0, SPACE
     while at <= end and (count < _WORDS_AT_ONCE or word or mark):
         # Plain ASCII takes this loop, which has no branch: a word is stored after each letter, and counted at its end.
         for place in range(at, at if mark else min(end, at + _WORDS_AT_ONCE - count)):
-            code = _variable(data[np.uint64(place)])
-            character = _variable(folded[np.uint64(code & 0x7F)])
+            code = _signed(data[np.uint64(place)])
+            character = _signed(folded[np.uint64(code & 0x7F)])
             if (code >= 0x80) | (character & 0xFF > DIGIT):
                 break
             is_letter = np.uint64(character & IS_LETTER) // np.uint64(IS_LETTER)
             at, before, words[np.uint64(count)] = place + 1, character & 0xFF, word
-            count += _variable(np.uint64(word != 0) & ~is_letter)
+            count += _signed(np.uint64(word != 0) & ~is_letter)
             word = (word + np.uint64(character)) * (_ODD * is_letter)
-        code = _variable(data[np.uint64(at)] if at < end else 32)  # a space after the text ends its last word
+        code = _signed(data[np.uint64(at)] if at < end else 32)  # a space after the text ends its last word
         at += 1
         size = 0 if code < 0x80 else 1 if code < 0xE0 else 2 if code < 0xF0 else 3
         code &= 0x3F >> size if size else 0x7F
@@ -76,7 +82,7 @@ def _hash_words(
             code = code << 6 | data[following] & 0x3F
         at, code = min(at + size, end) if size else at, min(code, 0x10FFFF)
         for place in range(starts[code], starts[code + 1]):
-            character = _variable(folded[place])
+            character = _signed(folded[place])
             kind = character & 0xFF
             if kind == IGNORED:
                 continue
@@ -98,12 +104,12 @@ def _hash_words(
     return at, count
 
 
-@kernel
+@helper
 def _with_word(run: np.uint64, word: np.uint64) -> np.uint64:
     return ((run ^ run >> _HALF) + word) * _ODD
 
 
-@kernel
+@helper
 def _hash_shingles(words: Hashes, count: int, width: int, slots: Hashes, shingles: Hashes) -> int:
     """Store a shingle for each run of `width` words, and return their number.
 
@@ -113,7 +119,9 @@ def _hash_shingles(words: Hashes, count: int, width: int, slots: Hashes, shingle
     runs, size = count - width + 1, 16
     while size < 4 * runs:
         size *= 2
-    slots[:size], shingles[:runs], last = 0, 0, np.uint64(size - 1)
+    last = np.uint64(size - 1)
+    _fill(slots[:size], _NOTHING)
+    _fill(shingles[:runs], _NOTHING)
     for n in range(width):
         for first in range(runs):
             shingles[np.uint64(first)] = _with_word(shingles[np.uint64(first)], words[np.uint64(first + n)])
@@ -134,7 +142,7 @@ def _hash_shingles(words: Hashes, count: int, width: int, slots: Hashes, shingle
     return runs
 
 
-@kernel
+@helper
 def _lower(minima: Numbers, bins: Numbers, shingles: Hashes, factors: Numbers, terms: Numbers) -> None:
     """Lower the least value in each bin, and each MinHash value, by these shingles."""
     for shingle in shingles:
@@ -151,7 +159,7 @@ def _lower(minima: Numbers, bins: Numbers, shingles: Hashes, factors: Numbers, t
             minima[n] = min(minima[n], one, other)
 
 
-@kernel
+@helper
 def _four_bits(least: np.uint32) -> np.uint32:
     """Reduce a bin's least value to a number from 1 to 15, or to 0 if the bin is empty."""
     return np.uint32(0 if least == _EMPTY else 1 + (np.uint32(least * np.uint32(0x9E3779B1)) >> 16) * 15 // 2**16)
@@ -179,15 +187,18 @@ def sign(
     words = np.empty(_WORDS_AT_ONCE + _MOST_FROM_A_CHARACTER, np.uint64)
     shingles, slots = np.empty(len(words), np.uint64), np.empty(8 * _WORDS_AT_ONCE, np.uint64)
     for row in range(len(offsets) - 1):
-        minima[:], bins[:], total = _EMPTY, _EMPTY, _NOTHING
-        at, count = _hash_words(data, offsets[row], offsets[row + 1], starts, folded, words, _variable(0))
+        _fill(minima, _EMPTY)
+        _fill(bins, _EMPTY)
+        total = _NOTHING
+        at, count = _hash_words(data, offsets[row], offsets[row + 1], starts, folded, words, 0)
         if not count:
             words[0], count = own_hashes[row], 1
         run = min(count, _WORDS)  # a text of fewer words is one shingle
         while True:
             found = shingles[: _hash_shingles(words, count, run, slots, shingles)]
             _lower(minima, bins, found, factors, terms)
-            total += found.sum()
+            for shingle in found:
+                total += shingle
             if at > offsets[row + 1]:
                 break
             for n in range(run - 1):
@@ -202,7 +213,7 @@ def sign(
             keys[band, row] = key
 
 
-@kernel
+@helper
 def _similarity(one: Bytes, other: Bytes) -> float:
     """Estimate the Jaccard similarity: among the bins that either text fills, the share with the same shingle."""
     either = both = equal = 0
@@ -216,12 +227,17 @@ def _similarity(one: Bytes, other: Bytes) -> float:
     return (15 * equal - both) / (14 * max(either, 1))
 
 
-@kernel
-def are_close(one: Bytes, other: Bytes, threshold: float) -> bool:
+@helper
+def _are_close(one: Bytes, other: Bytes, threshold: float) -> bool:
     """Compare two documents' signatures. A document may have two in a row, and then both must reach the threshold."""
     if _similarity(one[:SIGNATURE_BYTES], other[:SIGNATURE_BYTES]) < threshold:
         return False
     return _similarity(one[-SIGNATURE_BYTES:], other[-SIGNATURE_BYTES:]) >= threshold
+
+
+@kernel
+def are_close(one: Bytes, other: Bytes, threshold: float) -> bool:
+    return _are_close(one, other, threshold)
 
 
 @kernel
@@ -230,7 +246,7 @@ def close_pairs(data: Bytes, offsets: Offsets, ones: Offsets, others: Offsets, t
     close = np.empty(len(ones), np.uint8)
     for pair in range(len(ones)):
         one, other = ones[pair], others[pair]
-        close[pair] = are_close(
+        close[pair] = _are_close(
             data[offsets[one] : offsets[one + 1]], data[offsets[other] : offsets[other + 1]], threshold
         )
     return close

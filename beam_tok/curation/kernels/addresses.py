@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from beam_tok.arrays import Mask
 from beam_tok.curation.columns import Bytes, Offsets, as_mask, from_utf8, utf8_of
-from beam_tok.curation.kernels.compiled import kernel
+from beam_tok.curation.kernels.compiled import helper, kernel
 
 Table = NDArray[np.uint32]  # a trie of top-level domains for e-mail, or the non-public ranges for IP addresses
 Spans = NDArray[np.int64]  # each row holds a text's index, a start and an end
@@ -29,7 +29,8 @@ OPEN, CLOSE = 0xF7, 0xFF  # these mark an address in its context; they never occ
 BEFORE, AFTER = 60, 24
 
 _DIGIT, _HEX, _LOWER, _UPPER, _WORD, _LABEL, _MAILBOX = (1 << bit for bit in range(7))
-_BACKSLASH = ord("\\")
+_BACKSLASH, _APOSTROPHE, _HYPHEN, _ZERO, _OPEN_BRACE, _CLOSE_BRACE = b"\\'-0{}"
+_ESCAPED, _NAME_PREFIXES, _SEPARATORS, _BLANKS = map(tuple, (b"nrt", b"od", b",;|", b" \r\n"))
 _LONGEST_EMAIL = 254
 _STRIDE = 32
 
@@ -44,12 +45,12 @@ def _classes() -> Bytes:
 _CLASSES = _classes()
 
 
-@kernel
+@helper
 def _byte(text: Bytes, at: int) -> int:
     return int(np.int64(text[at])) if 0 <= at < len(text) else 0
 
 
-@kernel
+@helper
 def _class(text: Bytes, at: int) -> int:
     """Return the class bits of the character at `at`.
 
@@ -61,18 +62,18 @@ def _class(text: Bytes, at: int) -> int:
     return _WORD | _LABEL | _MAILBOX if 0xC3 <= lead <= 0xD3 else int(np.int64(_CLASSES[byte]))
 
 
-@kernel
+@helper
 def _follows_escape(text: Bytes, at: int) -> bool:
     """Return whether an escape such as \\n ends here. In source code, its letter is not part of the next word."""
-    return _byte(text, at - 2) == _BACKSLASH and _byte(text, at - 1) in (ord("n"), ord("r"), ord("t"))
+    return _byte(text, at - 2) == _BACKSLASH and _byte(text, at - 1) in _ESCAPED
 
 
-@kernel
+@helper
 def _starts_word(text: Bytes, at: int) -> bool:
     return not _class(text, at - 1) & _WORD or _follows_escape(text, at)
 
 
-@kernel
+@helper
 def _is_public(first_bits: int, reserved: Table) -> bool:
     is_public = True
     for row in range(len(reserved)):
@@ -80,12 +81,12 @@ def _is_public(first_bits: int, reserved: Table) -> bool:
     return is_public
 
 
-@kernel
+@helper
 def _mailbox_start(text: Bytes, at: int, floor: int) -> int:
     start = at
     while start > floor and not _follows_escape(text, start):
         byte = _byte(text, start - 1)
-        in_name = byte == ord("'") and _byte(text, start - 2) | 0x20 in (ord("o"), ord("d"))  # allows O'Brien
+        in_name = byte == _APOSTROPHE and _byte(text, start - 2) | 0x20 in _NAME_PREFIXES  # allows O'Brien
         if not (_class(text, start - 1) & _MAILBOX or (in_name and _starts_word(text, start - 2))):
             break
         if byte == DOT and _byte(text, start - 2) == DOT:
@@ -96,7 +97,7 @@ def _mailbox_start(text: Bytes, at: int, floor: int) -> int:
     return start
 
 
-@kernel
+@helper
 def _list_start(text: Bytes, at: int, floor: int) -> int:
     """Return the start of a list of names such as {ann, bo}@firm.edu, or `at` if there is none.
 
@@ -107,18 +108,18 @@ def _list_start(text: Bytes, at: int, floor: int) -> int:
     while start > floor:
         start -= 1
         byte = _byte(text, start)
-        if byte == ord("{") and names > 1:
+        if byte == _OPEN_BRACE and names > 1:
             return start - (start > floor and _byte(text, start - 1) == _BACKSLASH)
         if _class(text, start) & _MAILBOX:
             names, is_separated = names + is_separated, False
-        elif byte in (ord(","), ord(";"), ord("|")):
+        elif byte in _SEPARATORS:
             is_separated = True
-        elif byte not in (ord(" "), ord("\r"), ord("\n")):
+        elif byte not in _BLANKS:
             break
     return at
 
 
-@kernel
+@helper
 def _top_level_end(text: Bytes, at: int, trie: Table) -> int:
     """Return the end of the top-level domain that starts here, or 0. Scraped text may run on, as in .comPhone."""
     node = 1
@@ -131,13 +132,13 @@ def _top_level_end(text: Bytes, at: int, trie: Table) -> int:
     return 0
 
 
-@kernel
+@helper
 def _domain_end(text: Bytes, at: int, trie: Table) -> int:
     """Return the end of the longest domain that starts here, or 0."""
     end = 0
     while _class(text, at) & _WORD:
         while _class(text, at) & _LABEL:
-            if end == at and not (_byte(text, at) == ord("-") and _class(text, at + 1) & _WORD):
+            if end == at and not (_byte(text, at) == _HYPHEN and _class(text, at + 1) & _WORD):
                 return end
             at += 1
         starts_sentence = end == at and _class(text, at + 1) & _UPPER and _class(text, at + 2) & _LOWER
@@ -148,31 +149,31 @@ def _domain_end(text: Bytes, at: int, trie: Table) -> int:
     return end
 
 
-@kernel
+@helper
 def _email(text: Bytes, at: int, floor: int, trie: Table) -> tuple[int, int]:
     end = _domain_end(text, at + 1, trie)
     if not end:
         return 0, 0
-    start = _list_start(text, at, floor) if _byte(text, at - 1) == ord("}") else _mailbox_start(text, at, floor)
+    start = _list_start(text, at, floor) if _byte(text, at - 1) == _CLOSE_BRACE else _mailbox_start(text, at, floor)
     return (start, end) if start < at and end - start <= _LONGEST_EMAIL else (0, 0)
 
 
-@kernel
+@helper
 def _dotted_quad(text: Bytes, at: int) -> tuple[int, int]:
     """Parse four dotted numbers up to 255 without leading zeros. Return the end and the value, or (0, 0)."""
     address = 0
     for part in range(4):
         start, number = at, 0
         while _class(text, at) & _DIGIT and number <= 255:
-            number, at = number * 10 + _byte(text, at) - ord("0"), at + 1
-        is_padded = at > start + 1 and _byte(text, start) == ord("0")
+            number, at = number * 10 + _byte(text, at) - _ZERO, at + 1
+        is_padded = at > start + 1 and _byte(text, start) == _ZERO
         if at == start or number > 255 or is_padded or (part < 3 and _byte(text, at) != DOT):
             return 0, 0
         address, at = address << 8 | number, at + 1
     return at - 1, address
 
 
-@kernel
+@helper
 def _ipv4(text: Bytes, dot: int, reserved: Table) -> tuple[int, int]:
     start = dot
     while _class(text, start - 1) & _DIGIT:
@@ -185,7 +186,7 @@ def _ipv4(text: Bytes, dot: int, reserved: Table) -> tuple[int, int]:
     return (start, end) if end and not follows_number and not continues and _is_public(address, reserved) else (0, 0)
 
 
-@kernel
+@helper
 def _group(text: Bytes, start: int) -> tuple[int, int]:
     """Parse a word of one to four hex digits. Return its end and its value, or (0, 0)."""
     at, value = start, 0
@@ -194,7 +195,7 @@ def _group(text: Bytes, start: int) -> tuple[int, int]:
     return (at, value) if at > start and not _class(text, at) & _WORD else (0, 0)
 
 
-@kernel
+@helper
 def _ipv6_end(text: Bytes, end: int) -> int:
     """Return the end of the IPv6 address whose first group ends at `end`, or 0."""
     groups, is_shortened = 1, False
@@ -213,7 +214,7 @@ def _ipv6_end(text: Bytes, end: int) -> int:
     return end if (groups < 8 if is_shortened else groups == 8) and not _class(text, end) & _WORD else 0
 
 
-@kernel
+@helper
 def _ipv6(text: Bytes, colon: int, floor: int, reserved: Table) -> tuple[int, int]:
     """Return the span of the public IPv6 address with its first colon here, or (0, 0).
 
@@ -227,7 +228,7 @@ def _ipv6(text: Bytes, colon: int, floor: int, reserved: Table) -> tuple[int, in
     return (start, end) if end and _is_public(first << 16 | _group(text, colon + 1)[1], reserved) else (0, 0)
 
 
-@kernel
+@helper
 def _next(text: Bytes, at: int, byte: int) -> int:
     """Return the offset of the next `byte`, or the end. Unsigned indexes let the compiler vectorize the inner loop."""
     while at + _STRIDE <= len(text):
@@ -263,7 +264,7 @@ def find(data: Bytes, offsets: Offsets, number: int, resume: int, kind: int, tab
     return found
 
 
-@kernel
+@helper
 def _copy(source: Bytes, target: Bytes, at: int) -> int:
     """Copy `source` into `target` at `at`, and return the end. A slice assignment would take seconds to compile."""
     part = target[at : at + len(source)]

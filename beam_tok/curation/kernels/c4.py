@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from beam_tok.arrays import Mask
 from beam_tok.curation.columns import Bytes, Offsets, from_utf8
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.lexicon import (
     DECIMAL,
     NOT_LATIN,
@@ -28,7 +29,6 @@ from beam_tok.curation.kernels.scanning import (
     count_characters,
     entry_point,
     find,
-    helper,
     holds,
     last_character,
     next_character,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from beam_tok.arrays import Mask
 from beam_tok.curation.columns import Bytes, Offsets, as_mask, utf8_of
-from beam_tok.curation.kernels.compiled import kernel
+from beam_tok.curation.kernels.compiled import helper, kernel
 
 _LF, _CR = 10, 13
 _IS_BLANK = np.isin(np.arange(256), list(b" \t"))
@@ -73,11 +73,12 @@ def _measure(
             longest = max(longest, width)
             if width > longer and blanks < most_blanks * width and syntax > least_syntax * width:
                 in_minified += width
-        measures[:, n] = length, alphanumerics, lines, longest, in_lines, in_minified
+        for row, value in enumerate((length, alphanumerics, lines, longest, in_lines, in_minified)):
+            measures[row, n] = value
     return measures
 
 
-@kernel
+@helper
 def _decode(data: Bytes, place: int) -> tuple[int, int]:
     """Return the code point at this offset in valid UTF-8, and the offset of the next one."""
     point = int(np.int64(data[place]))

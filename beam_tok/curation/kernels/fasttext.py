@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets
-from beam_tok.curation.kernels.compiled import kernel
+from beam_tok.curation.kernels.compiled import helper, kernel
 
 Floats = NDArray[np.float32]
 Numbers = NDArray[np.int32]
@@ -56,13 +56,13 @@ class Output(NamedTuple):
     children: Numbers  # of each inner node of hierarchical softmax
 
 
-@kernel
+@helper
 def _hash_more(value: int, byte: int) -> int:
     """Take FNV-1a one byte further. fastText extends the byte's sign, and its models depend on that."""
     return ((value ^ int(np.int64(np.int8(byte)))) * _HASH_PRIME) & 0xFFFFFFFF
 
 
-@kernel
+@helper
 def _hash(data: Bytes, start: int, end: int) -> int:
     value = _HASH_START
     for at in range(start, end):
@@ -70,7 +70,7 @@ def _hash(data: Bytes, start: int, end: int) -> int:
     return value
 
 
-@kernel
+@helper
 def _begins_with(data: Bytes, start: int, other: Bytes, other_start: int, length: int) -> bool:
     at = 0
     while at < length and data[start + at] == other[other_start + at]:
@@ -78,7 +78,7 @@ def _begins_with(data: Bytes, start: int, other: Bytes, other_start: int, length
     return at == length
 
 
-@kernel
+@helper
 def _slot(entries: Bytes, starts: Offsets, slots: Numbers, data: Bytes, start: int, end: int, value: int) -> int:
     """Return the slot that holds a word whose hash is `value`, or the empty one where it would be."""
     slot = value % len(slots)
@@ -175,12 +175,12 @@ def _average(rows: list[int], dictionary: Dictionary, matrix: Input, mean: Float
     return count
 
 
-@kernel
+@helper
 def _log(probability: np.float32) -> np.float32:
     return np.float32(math.log(np.float64(probability) + 1e-5))
 
 
-@kernel
+@helper
 def _sigmoid(value: np.float32) -> np.float32:
     """fastText's sigmoid, which has 512 steps from -8 to 8."""
     if abs(value) > 8:
@@ -189,7 +189,7 @@ def _sigmoid(value: np.float32) -> np.float32:
     return np.float32(1 / (1 + np.float64(math.exp(-step))))
 
 
-@kernel
+@helper
 def _log_probabilities(values: Floats, output: Output, logs: Floats) -> None:
     """Turn the output matrix's sums into each label's logarithm. `logs` has room for the tree's inner nodes too."""
     labels = len(values)

@@ -19,13 +19,13 @@ from numpy import uint64
 
 from beam_tok.curation.columns import Bytes
 from beam_tok.curation.kernels import tables
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.scanning import (
     LAST_CODE,
     Record,
     code_at,
     hash_of,
     hashes_of,
-    helper,
     last_character,
     signed,
 )

@@ -4,6 +4,7 @@ import numpy as np
 from numpy import uint64
 
 from beam_tok.curation.columns import Bytes
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.lexicon import LINE_BREAK, SPACE, first_kind, last_kind
 from beam_tok.curation.kernels.scanning import (
     CR,
@@ -15,7 +16,6 @@ from beam_tok.curation.kernels.scanning import (
     find,
     first_flag,
     flag_range,
-    helper,
     last_character,
     next_character,
     signed,

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets
-from beam_tok.curation.kernels.compiled import kernel
+from beam_tok.curation.kernels.compiled import helper, kernel
 
 Hashes = NDArray[np.uint64]
 Numbers = NDArray[np.uint32]
@@ -31,6 +31,7 @@ HALF_WORD = 32
 QUARTER_WORD = 64
 
 NO_ITEM = 2**32 - 1
+_ZERO, _NINE = b"09"
 _AMPLE_WORD = 8  # letters that count as one word, so that an item with few spaces can be long enough too
 _LONG_WORD = 20
 _LONGEST_ANCHOR = 32
@@ -59,7 +60,7 @@ def anchor_lengths(keys: Hashes) -> Offsets:
     return by_length[keys >> _HALF & np.uint64(_LONGEST_NGRAM)]
 
 
-@kernel
+@helper
 def _anchor_length(length: int) -> int:
     anchor = _LONGEST_ANCHOR
     while anchor > length:
@@ -67,7 +68,7 @@ def _anchor_length(length: int) -> int:
     return anchor
 
 
-@kernel
+@helper
 def _decode(data: Bytes, at: int) -> tuple[int, int]:
     """Return the non-ASCII code point that starts at `at`, and the offset of the next character."""
     size = 2 if data[at] < 0xE0 else 3 if data[at] < 0xF0 else 4
@@ -77,7 +78,7 @@ def _decode(data: Bytes, at: int) -> tuple[int, int]:
     return min(int(code), 0x10FFFF), at + size
 
 
-@kernel
+@helper
 def _append(letters: Numbers, count: int, gap: int, symbol: int) -> tuple[int, int]:
     """Append a symbol if it is a letter, and return the new count and the flags that the next letter gets.
 
@@ -88,7 +89,7 @@ def _append(letters: Numbers, count: int, gap: int, symbol: int) -> tuple[int, i
     return count + is_letter, symbol & SPACE if is_letter else gap | symbol
 
 
-@kernel
+@helper
 def _fold(
     data: Bytes, at: int, end: int, starts: Numbers, symbols: Numbers, letters: Numbers, count: int
 ) -> tuple[int, int]:
@@ -110,7 +111,7 @@ def _fold(
     return at, count
 
 
-@kernel
+@helper
 def _accumulate(letters: Numbers, count: int, sums: Hashes) -> None:
     """Set `sums[n]` to the rolling hash of the first n letters, from which `_hash` gets the hash of any range."""
     total = sums[0] = np.uint64(0)
@@ -119,19 +120,19 @@ def _accumulate(letters: Numbers, count: int, sums: Hashes) -> None:
         sums[n + 1] = total
 
 
-@kernel
+@helper
 def _hash(sums: Hashes, powers: Hashes, start: int, length: int) -> np.uint64:
     value = sums[np.uint64(start + length)] - sums[np.uint64(start)] * powers[np.uint64(length)]
     value = (value ^ value >> _HALF) * _BASE
     return (value ^ value >> _HALF) * _BASE
 
 
-@kernel
+@helper
 def _key(anchor: np.uint64, length: int, whole: np.uint64) -> np.uint64:
     return anchor >> _ANCHOR_SHIFT << _ANCHOR_SHIFT | np.uint64(length) << _HALF | whole >> _HALF
 
 
-@kernel
+@helper
 def _sieve_bits(anchor: np.uint64, size: int) -> tuple[np.uint64, np.uint64]:
     """Return the index of an anchor's word in a Bloom filter, and its four bits in that word."""
     bits = np.uint64(0)
@@ -150,48 +151,49 @@ def add_to_sieve(sieve: Hashes, anchors: Hashes) -> None:
 # Making the n-grams of a benchmark item
 
 
-@kernel
+@helper
 def _is_digit(letter: int) -> bool:
-    return ord("0") <= letter >> 8 <= ord("9")
+    return _ZERO <= letter >> 8 <= _NINE
 
 
-@kernel
-def _word_starts(letters: Numbers, count: int) -> Offsets:
-    """Return the start of each word, followed by the end of the last. 1,000 and 10:30 are one word each."""
-    starts, words = np.empty(count + 1, np.int64), 0
+@helper
+def _word_starts(letters: Numbers, count: int, starts: Offsets) -> int:
+    """Store each word's start, and then the end of the last. Return their number. 1,000 and 10:30 are one word each."""
+    words = 0
     for n in range(count):
         is_punctuated = letters[n] & PUNCTUATION and not (n and _is_digit(letters[n - 1]) and _is_digit(letters[n]))
         if letters[n] & SPACE or is_punctuated or n - starts[words - 1] == _LONG_WORD:
             starts[words] = n
             words += 1
     starts[words] = count
-    return starts[: words + 1]
+    return words
 
 
-@kernel
+@helper
 def _quarters(letter: int) -> int:
     """Return how many quarters of a word a word counts for, by its first letter."""
     return 1 if letter & QUARTER_WORD else 2 if letter & HALF_WORD else 4
 
 
-@kernel
+@helper
 def _series_value(letters: Numbers, start: int, end: int) -> float:
     """Return a word's position in a series such as 1, 2, 3 or a, b, c. It is NaN for any other word."""
     value = 0.0
     for n in range(start, end):
         if not _is_digit(letters[n]):
             return float(letters[n] >> 8) if end - start == 1 and _quarters(letters[n]) == 4 else np.nan
-        value = value * 10 + ((letters[n] >> 8) - ord("0"))
+        value = value * 10 + ((letters[n] >> 8) - _ZERO)
     return value
 
 
-@kernel
-def _predictors(letters: Numbers, starts: Offsets, sums: Hashes, powers: Hashes, reach: int) -> Offsets:
-    """Return, for each word, the index of the latest word that makes it predictable, or -1.
+@helper
+def _find_predictors(
+    letters: Numbers, starts: Offsets, sums: Hashes, powers: Hashes, reach: int, hashes: Hashes, predictors: Offsets
+) -> None:
+    """Store, for each word, the index of the latest word that makes it predictable, or -1.
 
     That is an earlier copy of the word within `reach`, or the word itself if it continues a series.
     """
-    predictors, hashes = np.empty(len(starts) - 1, np.int64), np.empty(len(starts) - 1, np.uint64)
     before = last = np.nan
     for word in range(len(predictors)):
         hashes[word] = _hash(sums, powers, starts[word], starts[word + 1] - starts[word])
@@ -203,10 +205,9 @@ def _predictors(letters: Numbers, starts: Offsets, sums: Hashes, powers: Hashes,
         if before < last < rank or before > last > rank:
             predictors[word] = word
         before, last = last, rank
-    return predictors
 
 
-@kernel
+@helper
 def _ngram_from(
     letters: Numbers, starts: Offsets, predictors: Offsets, first: int, words: int
 ) -> tuple[int, int, bool]:
@@ -228,13 +229,13 @@ def ngrams_of(
 ) -> tuple[Hashes, Hashes]:
     """Return the anchors and keys of an item's n-grams. An item of fewer than `words` words is one n-gram."""
     letters = np.empty((len(text) // 3 + 2) * _LONGEST_FOLDING, np.uint32)
-    letters[0], zero = SPACE, int(np.int64(0))  # with a literal 0, numba would compile `_fold` a second time
-    _, count = _fold(text, zero, len(text), folding_starts, symbols, letters, zero)
-    sums = np.empty(count + 1, np.uint64)
+    letters[0] = SPACE
+    _, count = _fold(text, 0, len(text), folding_starts, symbols, letters, 0)
+    sums, starts = np.empty(count + 1, np.uint64), np.empty(count + 1, np.int64)
     _accumulate(letters, count, sums)
-    starts = _word_starts(letters, count)
-    predictors = _predictors(letters, starts, sums, powers, 2 * words)
+    predictors = np.empty(_word_starts(letters, count, starts), np.int64)
     anchors, keys, found = np.empty(len(predictors), np.uint64), np.empty(len(predictors), np.uint64), 0
+    _find_predictors(letters, starts, sums, powers, 2 * words, keys, predictors)  # `keys` is not in use yet
     for first in range(len(predictors)):
         length, quarters, is_distinctive = _ngram_from(letters, starts, predictors, first, words)
         is_whole_item = first == 0 and (quarters >= 4 * min_words or length >= _AMPLE_WORD * min_words)
@@ -248,17 +249,18 @@ def ngrams_of(
 # Searching documents
 
 
-@kernel
-def _find_edges(letters: Numbers, edges: Offsets) -> Offsets:
+@helper
+def _find_edges(letters: Numbers, edges: Offsets) -> int:
+    """Store the edges, the last of which is the end of the letters, and return their number."""
     found = 0
     for n in range(len(letters)):
         edges[np.uint64(found)] = n
         found += letters[n] & EDGE != 0
     edges[found] = len(letters)
-    return edges[: found + 1]
+    return found + 1
 
 
-@kernel
+@helper
 def _mark_long_words(letters: Numbers, edges: Offsets) -> bool:
     """Make every letter of an overlong word an edge, and return whether there was such a word.
 
@@ -273,7 +275,7 @@ def _mark_long_words(letters: Numbers, edges: Offsets) -> bool:
     return has_marked
 
 
-@kernel
+@helper
 def _bisect(keys: Hashes, key: np.uint64, low: int) -> int:
     """Return the first index from `low` on whose key is at least `key`. The search is fast if that index is near."""
     step = 1
@@ -286,7 +288,7 @@ def _bisect(keys: Hashes, key: np.uint64, low: int) -> int:
     return low
 
 
-@kernel
+@helper
 def _first_at_least(keys: Hashes, key: np.uint64) -> int:
     """Return the first index whose key is at least `key`. Keys are spread evenly, which gives a good first guess."""
     low, step = int(np.int64((key >> _HALF) * np.uint64(len(keys)) >> _HALF)), 64
@@ -295,7 +297,7 @@ def _first_at_least(keys: Hashes, key: np.uint64) -> int:
     return _bisect(keys, key, low)
 
 
-@kernel
+@helper
 def _item_at(letters: Numbers, sums: Hashes, powers: Hashes, start: int, anchor: np.uint64, ngrams: Ngrams) -> int:
     """Return the lowest item with an n-gram that starts here, or NO_ITEM.
 
@@ -316,9 +318,9 @@ def _item_at(letters: Numbers, sums: Hashes, powers: Hashes, start: int, anchor:
     return item
 
 
-@kernel
-def _sift(edges: Offsets, length: int, sums: Hashes, powers: Hashes, sieve: Hashes, passed: Offsets) -> Offsets:
-    """Return the edges at which the Bloom filter allows an anchor of this length.
+@helper
+def _sift(edges: Offsets, length: int, sums: Hashes, powers: Hashes, sieve: Hashes, passed: Offsets) -> int:
+    """Store the edges at which the Bloom filter allows an anchor of this length, and return their number.
 
     The loop doesn't branch on the filter's value, so the CPU can overlap its reads of a large filter.
     """
@@ -328,7 +330,7 @@ def _sift(edges: Offsets, length: int, sums: Hashes, powers: Hashes, sieve: Hash
             place, bits = _sieve_bits(_hash(sums, powers, start, length), len(sieve))
             passed[np.uint64(found)] = start
             found += sieve[place] & bits == bits
-    return passed[:found]
+    return found
 
 
 @kernel
@@ -340,17 +342,17 @@ def search(
     letters, sums = np.empty(_WINDOW, np.uint32), np.empty(_WINDOW, np.uint64)
     all_edges, passed = np.empty(_WINDOW + 1, np.int64), np.empty(_WINDOW, np.int64)
     for text in range(len(found)):
-        at, end, count = offsets[text], offsets[text + 1], int(np.int64(0))
+        at, end, count = offsets[text], offsets[text + 1], 0
         found[text], letters[0] = NO_ITEM, SPACE
         while at < end:
             at, count = _fold(data, at, end, folding_starts, symbols, letters, count)
             _accumulate(letters, count, sums)
-            edges = _find_edges(letters[:count], all_edges)
+            edges = all_edges[: _find_edges(letters[:count], all_edges)]
             if _mark_long_words(letters, edges):
-                edges = _find_edges(letters[:count], all_edges)
+                edges = all_edges[: _find_edges(letters[:count], all_edges)]
             for row in range(len(ngrams.anchors)):
                 length, sieve = ngrams.anchors[row, 0], ngrams.sieves[ngrams.anchors[row, 1] : ngrams.anchors[row, 2]]
-                for start in _sift(edges, length, sums[: count + 1], powers, sieve, passed):
+                for start in passed[: _sift(edges, length, sums[: count + 1], powers, sieve, passed)]:
                     anchor = _hash(sums, powers, start, length)
                     found[text] = min(found[text], _item_at(letters[: count + 1], sums, powers, start, anchor, ngrams))
             if at < end:

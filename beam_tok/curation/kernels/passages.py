@@ -16,6 +16,7 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.scanning import (
     LF,
     Record,
@@ -24,7 +25,6 @@ from beam_tok.curation.kernels.scanning import (
     entry_point,
     find,
     hash_of,
-    helper,
     mix,
     new_record,
     next_character,

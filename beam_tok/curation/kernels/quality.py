@@ -9,6 +9,7 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.lexicon import (
     DIVIDER,
     LETTER,
@@ -36,7 +37,6 @@ from beam_tok.curation.kernels.scanning import (
     find,
     hash_of,
     hashes_of,
-    helper,
     holds,
     mix,
     new_record,

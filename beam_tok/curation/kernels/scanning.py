@@ -1,4 +1,4 @@
-"""Decorators and UTF-8 readers that the kernels of the FineWeb steps share.
+"""The decorator and the UTF-8 readers that the kernels of the FineWeb steps share.
 
 The readers work on eight bytes at a time where that is faster. In this folder, a "block" is eight bytes in one integer,
 a span is `data[start:end]`, and `at` is a byte offset in `data`.
@@ -9,7 +9,7 @@ import mmap
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from beam_tok.curation.columns import Bytes, Offsets, utf8_of
-from beam_tok.curation.kernels.compiled import F, kernel, numba
+from beam_tok.curation.kernels.compiled import F, helper, kernel
 
 trailing_zeros = importlib.import_module("numba.cpython.unsafe.numbers").trailing_zeros
 
@@ -32,11 +32,6 @@ def entry_point(function: F) -> F:
     """
     function.__qualname__ += f"_{_SOURCES:08x}"
     return kernel(function)
-
-
-def helper(function: F) -> F:
-    """Mark a function that only kernels call. It can't allocate, which saves numba's reference counting on arrays."""
-    return cast(F, numba.extending.register_jitable(_nrt=False, no_cfunc_wrapper=True, error_model="numpy")(function))
 
 
 # A NumPy record, whose fields may be arrays. Kernels pass it as one pointer.

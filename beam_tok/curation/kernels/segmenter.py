@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from beam_tok.arrays import Mask
 from beam_tok.curation.columns import Bytes, Offsets, from_utf8
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.lexicon import DECIMAL, DIVIDER, ENGLISH, LETTER, UNSPACED, first_kind, load_lexicon
 from beam_tok.curation.kernels.lines import copy
 from beam_tok.curation.kernels.scanning import (
@@ -23,7 +24,6 @@ from beam_tok.curation.kernels.scanning import (
     entry_point,
     find,
     first_flag,
-    helper,
     next_character,
     padded_utf8,
 )

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import uint64
 
 from beam_tok.curation.columns import Bytes
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.lexicon import (
     ALPHA,
     DECIMAL,
@@ -47,7 +48,6 @@ from beam_tok.curation.kernels.scanning import (
     code_at,
     first_flag,
     flag_range,
-    helper,
     holds,
     last_character,
     next_character,

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy import uint64
 
 from beam_tok.curation.columns import Bytes, Offsets
+from beam_tok.curation.kernels.compiled import helper
 from beam_tok.curation.kernels.lexicon import (
     ENGLISH,
     INFIX,
@@ -38,7 +39,6 @@ from beam_tok.curation.kernels.scanning import (
     byte_at,
     entry_point,
     hash_of,
-    helper,
     new_record,
     next_character,
     padded_utf8,
