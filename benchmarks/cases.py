@@ -228,9 +228,13 @@ def shuffle_scaling(bench: Bench) -> Result:
 
 def _curating(bench: Bench, name: str, source: Path, *settings: str) -> Command:
     measure(WARM)
+    return bench.ours(name, source, _curate_setting(bench), *settings)
+
+
+def _curate_setting(bench: Bench) -> str:
     against = {"name": "questions", "path": str(bench.web.questions()), "text_field": "question"}
     steps = ["fineweb", {"decontaminate": {"against": [against]}}, "pii"]
-    return bench.ours(name, source, f"curate={json.dumps(steps)}", *settings)
+    return f"curate={json.dumps(steps)}"
 
 
 @case
@@ -249,6 +253,20 @@ def curation(bench: Bench) -> Result:
     assert totals["dropped"]["contaminated_questions"]
     assert not [id for id in agreement.our_ids(bench.out("curated")) if id.startswith("planted")]
     return {**result, "kept %": round(100 * totals["documents_written"] / totals["documents_read"], 1)}
+
+
+@case
+def first_run(bench: Bench) -> Result:
+    """fineweb, decontaminate, pii and near dedup on 8 MB, with no compiled kernel yet, and then a second time."""
+    source, cache = bench.web.slice(8_000_000), bench.out("first") / "kernels"  # removed before each first run
+    commands = {}
+    for name in ("first", "second"):
+        command = bench.ours(f"{name}/shards", source, _curate_setting(bench), "dedup=near")
+        commands[name] = Command(command.words, bench.out(name), {"NUMBA_CACHE_DIR": str(cache)})
+    timings = compare(commands, max(bench.rounds, 5))
+    first, second = (agreement.our_documents(bench.out(f"{name}/shards")) for name in commands)
+    assert all(np.array_equal(*pair) for pair in zip(first, second, strict=True))
+    return {**timings, "seconds longer": round(timings["first"].seconds - timings["second"].seconds, 1)}
 
 
 @case
