@@ -1,9 +1,12 @@
+import contextlib
 import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from beam_tok.cores import usable_cores
 from tests.curation.generated_prose import prose_in
 from tests.curation.rule_texts import prose
 from tests.support import COMMAND, write_jsonl
@@ -29,6 +32,36 @@ def test_compiling_is_announced_once_and_no_run_compiles_after_warming(tmp_path,
     against = f"[{{name: b, path: {write_jsonl(tmp_path / 'b.jsonl', [prose(2, seed=1)])}}}]"
     every_step = f"[language, fineweb2, pii, fineweb, c4, code, {{decontaminate: {{against: {against}}}}}]"
     assert "Compiling" not in run_with(every_step, tmp_path, gpt2)
+
+
+SIDE_BY_SIDE = """
+import gc
+from beam_tok.curation.kernels import code, quality
+from beam_tok.curation.steps.code import Code
+from beam_tok.curation.steps.fineweb import FineWebQuality
+from beam_tok.pipeline.warm import warm
+warm([FineWebQuality(), Code()])
+assert code._measure.stats.cache_misses
+assert quality._measure.stats.cache_hits and not quality._measure.stats.cache_misses
+assert gc.isenabled()
+"""
+KILLED = """
+import os, psutil, sys
+from beam_tok.config import load_config
+from beam_tok.pipeline.warm import load_kernels
+load_kernels(load_config({"sources": [{"name": "a", "path": "a.jsonl"}], "tokenizer": "gpt2", "curate": ["fineweb"]}))
+print(*[child.pid for child in psutil.Process().children()], file=sys.stderr, flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="needs a second core")
+def test_a_second_process_compiles_the_steps_that_split_words_and_ends_with_the_launcher(tmp_path):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(int(printed([sys.executable, "-c", KILLED], tmp_path))).wait(120)
+    assert not list(tmp_path.rglob("words._fill*"))
+    assert printed([sys.executable, "-c", SIDE_BY_SIDE], tmp_path).count("Compiling") == 1
+    assert list(tmp_path.rglob("words._fill*"))
 
 
 @pytest.mark.parametrize("is_taken", [False, True])
