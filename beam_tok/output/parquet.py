@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from beam_tok.arrays import Ints, runs_of, starts_of
 from beam_tok.block import Tokens
 from beam_tok.output.folder import digest_of
+from beam_tok.output.id_pages import ZSTD_LEVEL, with_ids
 from beam_tok.output.manifest import Shard
 from beam_tok.storage.remote import Range, ranges_of
 
@@ -75,20 +76,25 @@ def _for_storage(field: pa.Field) -> pa.Field:
     return pa.field(field.name, type, metadata=_USAGE_MARK if field.metadata == _USAGE_MARK else None)
 
 
-def _to_parquet(table: pa.Table, row_groups: list[slice]) -> memoryview:
+def _to_parquet(table: pa.Table, row_groups: list[slice]) -> pa.Buffer:
     schema = pa.schema([_for_storage(field) for field in table.schema])
     sink = pa.BufferOutputStream()
-    # Dictionaries and statistics make token columns larger, and slower to write.
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with pq.ParquetWriter(sink, schema, compression="zstd", compression_level=1, **options) as writer:
+    with pq.ParquetWriter(sink, schema, compression="zstd", compression_level=ZSTD_LEVEL, **options) as writer:
         for rows in row_groups:
             group = table[rows].combine_chunks()
             writer.write_table(group.cast(schema), row_group_size=len(group))
-    return memoryview(sink.getvalue())
+    return sink.getvalue()
 
 
 def shard_bytes(rows: pa.Table) -> memoryview:
-    return _to_parquet(rows, runs_of(pc.list_value_length(rows["input_ids"]).to_numpy(), ROW_GROUP_TOKENS))
+    groups = runs_of(pc.list_value_length(rows["input_ids"]).to_numpy(), ROW_GROUP_TOKENS)
+    names = [name for name in ("input_ids", LABELS) if name in own_columns(rows.schema)]
+    empty = Tokens(np.empty(0, np.int32), np.zeros(len(rows) + 1, np.int64)).to_arrow()
+    others = pa.table([empty if name in names else rows[name] for name in rows.column_names], rows.schema)
+    tables = (rows.select(names)[group].combine_chunks() for group in groups)
+    ids = ({name: Tokens.from_arrow(table[name].chunk(0)) for name in names} for table in tables)
+    return memoryview(with_ids(_to_parquet(others, groups), ids))
 
 
 def documents_bytes(documents: pa.Table) -> bytes:
