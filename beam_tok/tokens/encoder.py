@@ -28,7 +28,7 @@ from beam_tok.tokens.engines import (
 from beam_tok.tokens.files import parse_spec
 from beam_tok.tokens.lost_text import SkipCounter
 
-_BATCH_BYTES = 1 << 20  # small enough that a batch's ids are still in the CPU's cache when they are copied
+_BATCH_BYTES = 1 << 18  # small enough that each batch reuses the memory of the last, without page faults
 _CHECKED_DOCUMENTS = 8  # how many documents of each block are compared with the reference
 _CHECKED_BYTES = 1 << 15  # of a longer document, only the start is compared
 
