@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from beam_tok.cores import worker_memory
 from beam_tok.output.folder import Folder
 from beam_tok.pipeline.plan.workspace import read_plan
-from beam_tok.runners.local import BAGS_FOR_A_WORKER
+from beam_tok.runners.local_graph import BAGS_FOR_A_WORKER
 from beam_tok.storage.remote import REQUESTS_AT_ONCE
 from benchmarks import agreement, probe
 from benchmarks.bench import Bench, Result

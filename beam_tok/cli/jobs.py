@@ -146,7 +146,8 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
     config.check_output()
     with _load_and_fork(config, beam_args, workers) as forked:
         _check_beam_args(beam_args)
-        _import_beam(beam_args)
+        if not forked:  # otherwise the run imports it once the pool has work
+            _import_beam(beam_args)
         from beam_tok.cli.progress import showing_progress
         from beam_tok.cli.summary import print_skipped, print_summary
         from beam_tok.runners.launch import launch

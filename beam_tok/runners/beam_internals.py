@@ -14,11 +14,14 @@ from typing import Any
 OPTIONAL_IMPORTS = (
     "pandas",
     "pymongo",
+    "bson",
     "google.cloud.storage",
     "google.cloud.bigquery",
     "apitools",
     "google.auth",
     "boto3",
+    "apache_beam.io.gcp.bigquery",
+    "apache_beam.io.gcp.gcsfilesystem",
 )
 # What Beam appends to the message of a step's error.
 STEP_NOTE = " [while running "

@@ -1,6 +1,6 @@
-"""Building Beam's graph from passes, for a cluster or a user's own pipeline. `local.py` builds that of a local run.
+"""Building Beam's graph from passes, for a cluster or a user's own pipeline.
 
-The graph knows the four kinds of lowered operation, and no step.
+The graph knows the four kinds of lowered operation, and no step. `local_graph.py` builds that of a local run.
 """
 
 import contextlib

@@ -133,6 +133,10 @@ def local_workers(options: PipelineOptions, workers: int | None) -> int | None:
     return workers or (beams if beams > 1 else None)  # Beam's default is 1
 
 
+def running_mode(options: PipelineOptions) -> str:
+    return str(options.view_as(DirectOptions).direct_running_mode)
+
+
 def pipeline_options(arguments: Sequence[str] = (), *, workers: int | None = None) -> PipelineOptions:
     """Return Beam options for a pipeline of your own, with the defaults of `beam-tok run`.
 

@@ -7,12 +7,14 @@ the files of a shuffle.
 
 import contextlib
 import functools
+import itertools
 import logging
 import pickle
 import threading
 import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, cast
 
 from beam_tok.corpus.operations import Gather, Lowered, Map, lower
@@ -22,7 +24,7 @@ from beam_tok.pipeline.passes import AnyJob, AnyWorker, load_worker, passes
 from beam_tok.pipeline.worker import Worker
 from beam_tok.runners.beam_internals import Summary
 from beam_tok.runners.failures import error_from
-from beam_tok.runners.pool import Helpers, Stopped, own_helpers
+from beam_tok.runners.pool import Helpers, Pool, Stopped, own_helpers
 from beam_tok.sources import reader
 from beam_tok.storage.secrets import redact_urls
 
@@ -76,6 +78,23 @@ class Failure(Exception):
 def lowered_passes(worker: AnyWorker) -> list[tuple[str, list[Lowered]]]:
     """Return the name and the lowered operations of each pass."""
     return [(each.name, lower(each.operations, worker.exchange)) for each in passes(worker)]
+
+
+class HeadStart(NamedTuple):
+    """The tasks of a run's first pass, of which the pool has been given the first few."""
+
+    stage: Stage  # that takes them
+    begun: set[Future[Result]]
+    rest: Iterator[Any]
+
+
+def head_start(pool: Pool, operations: list[Lowered], tasks: int) -> HeadStart:
+    """List the first pass's tasks in the launcher, and submit this many. A pass begins with a listing and a spread."""
+    listing, _, *after = operations
+    maps = list(itertools.takewhile(lambda operation: isinstance(operation, Map), after))
+    stage, listed = Stage(0, 2, 2 + len(maps)), filter(lambda task: task is not None, cast(Map, listing).function(None))
+    begun = {pool.submit(StageRunner.process, stage, task) for task in itertools.islice(listed, tasks)}
+    return HeadStart(stage, begun, itertools.chain(listed, [None]))
 
 
 class StageRunner:

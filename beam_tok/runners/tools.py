@@ -45,7 +45,7 @@ class ToolRunner:
         if self.threads:
             job.run_here()
         else:
-            from beam_tok.runners.launch import launch_tool
+            from beam_tok.runners.cluster_launch import launch_tool
 
             launch_tool(job, self.beam_args, self.workers, self.announce)
         return job.result

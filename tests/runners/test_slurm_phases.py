@@ -159,7 +159,7 @@ def test_a_task_that_is_stopped_repeats_no_finished_element(gpt2, run, tmp_path,
             raise RunError("The disk is full.")
         add(results, number, made)
 
-    monkeypatch.setattr("beam_tok.runners.local._TASKS_FOR_A_WORKER", 1)
+    monkeypatch.setattr("beam_tok.runners.local_graph._TASKS_FOR_A_WORKER", 1)
     monkeypatch.setattr(task, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(task, "_SIGNAL_SECONDS", 0)
     monkeypatch.setattr(task._Results, "add", stopping_once)

@@ -11,7 +11,7 @@ import beam_tok
 from beam_tok import ConfigError, RunError
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.prepare import claim_output
-from beam_tok.runners import launch, local
+from beam_tok.runners import launch, local_graph
 from beam_tok.storage import Storage, files
 from tests.support import ROOT, Output, make_texts, write_jsonl
 
@@ -108,7 +108,7 @@ def test_an_interrupted_survey_is_kept_from_a_different_run(config, monkeypatch)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(local, "_run", interrupt)
+        patch.setattr(local_graph, "_run", interrupt)
         launch.run(config | {"dedup": "exact"})
     with pytest.raises(ConfigError, match="may still be going"):
         beam_tok.run(config)

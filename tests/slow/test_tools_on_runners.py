@@ -11,7 +11,7 @@ import pytest
 import beam_tok
 from beam_tok.corpus.operations import Map, Reduce, run_in_memory
 from beam_tok.pipeline import tool_job
-from beam_tok.runners import launch
+from beam_tok.runners import cluster_launch
 from tests.masks import run_masked
 from tests.services.dataflow import IMAGE, fake_dataflow
 from tests.slow.on_a_runner import assert_tools_agree
@@ -68,7 +68,7 @@ def retrying(monkeypatch):
                 finish = Reduce("Finish", lambda results, name=name: twice(name, 3, list(results)[::-1]))
                 run_in_memory([start, each, finish], [])
 
-    monkeypatch.setattr(launch, "launch_tool", launch_tool)
+    monkeypatch.setattr(cluster_launch, "launch_tool", launch_tool)
     return tasks
 
 

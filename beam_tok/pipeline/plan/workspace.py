@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import filelock
 import xxhash
 
 from beam_tok.block import UNMEASURED, BlockKey, File, Unit
@@ -204,6 +203,8 @@ class Workspace:
 
         Processes that map a file share its memory only if they have opened the very same file.
         """
+        import filelock
+
         with self.folder.explaining("look for", path):
             entry = self.folder.storage.stat(self.folder.url_of(path))
         if entry is None:

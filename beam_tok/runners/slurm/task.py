@@ -116,7 +116,8 @@ class Task:
 
     def run(self, forked: Processes | None = None) -> None:
         import_beam_quickly()
-        from beam_tok.runners.local import run_share, share_pool
+        from beam_tok.runners.local import share_pool
+        from beam_tok.runners.local_graph import run_share
 
         (job, workers), device = self._prepared(), self._works[0].device
         passes = lowered_passes(load_worker(job))

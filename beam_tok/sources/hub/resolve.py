@@ -14,7 +14,6 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import yaml
-from fsspec.utils import glob_translate
 
 from beam_tok.errors import ConfigError, RunError, listed
 from beam_tok.sources.hub import datasets_rules
@@ -296,6 +295,8 @@ def _find_files(repo: Commit, patterns: list[str]) -> dict[str, int]:
 
 def _matching(pattern: str, paths: Iterable[str]) -> list[str]:
     """Return the paths that match a pattern. As in `datasets`, hidden files match only if the pattern names them."""
+    from fsspec.utils import glob_translate
+
     ignored, hidden = datasets_rules.ignored_names() - {posixpath.basename(pattern)}, _count_hidden_names(pattern)
     matches = filter(re.compile(glob_translate(pattern)).match, paths)
     return [path for path in matches if posixpath.basename(path) not in ignored and _count_hidden_names(path) == hidden]
