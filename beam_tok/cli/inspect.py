@@ -65,7 +65,7 @@ def inspect(
     split: str | None,
     as_json: bool,
 ) -> int:
-    """Show an output's summary, rows or documents, or search its text.
+    """Show an output's rows or documents, or search its text.
 
     Without options, this command prints the summary of the run that wrote DIR.
     """

@@ -174,7 +174,7 @@ class Step(Section):
 
     @property
     def intended_drops(self) -> tuple[str, ...]:
-        """The reasons under which it drops a share that the user has set. The preview doesn't warn of those."""
+        """The reasons for drops that the user chose outright. The preview warns of those only if nothing is left."""
         return ()
 
     @property

@@ -115,13 +115,16 @@ class Output:
             return unpack_documents(file.read(columns, use_threads=False))
 
     def read_column(self, stored: StoredFile, name: str) -> pa.ChunkedArray:
-        """Return one column without fetching the others. Only its pages' checksums are checked."""
+        return self.read_columns(stored, [name])[name]
+
+    def read_columns(self, stored: StoredFile, names: list[str]) -> pa.Table:
+        """Return some columns without fetching the others. Only their pages' checksums are checked."""
         url = self.folder.url_of(stored.path)
         with self.reading(stored):
             if protocol_of(url) == "https" and not self.folder.storage.serves_ranges(url):
-                return self.read(stored, [name])[name]
+                return self.read(stored, names)
         with self.open_ranges(stored, _COLUMN_READ_AHEAD) as (file, _):
-            return file.read([name], use_threads=False)[name]
+            return file.read(names, use_threads=False)
 
     def schema_of(self, stored: StoredFile) -> pa.Schema:
         """Return a file's schema, from its footer alone."""

@@ -110,7 +110,7 @@ def plan_run(
     skipped, sampled = ([title for title, is_skipped in curating.items() if is_skipped == b] for b in (True, False))
     skipped += [After().title] if checked.mixes_after else []
     roughly = [
-        f"{label} was run on only {TRIAL_DOCUMENTS} documents of each source, so the figures after it are rough."
+        f"{label} was run on only {TRIAL_DOCUMENTS} documents of each source, so the estimates are rough."
         for source in sources
         for (label, step), volume in zip(plan.steps(source.name).items(), source.volumes, strict=False)
         if isinstance(step, DeviceStep) and volume.documents > TRIAL_DOCUMENTS
@@ -146,7 +146,7 @@ def _action(given: Config, draft: Draft, *, overwrite: bool, append: bool) -> tu
         action = choose_action(draft, folder, overwrite=overwrite, append=append)
         plan_cleanup(draft, action, folder)
     except BeamTokError as error:
-        return "refuse", f"A run would be refused. {error}".split("\n")
+        return "refuse", f"A run would stop with this error: {error}".split("\n")
     return action.kind, []
 
 

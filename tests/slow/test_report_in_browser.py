@@ -23,6 +23,7 @@ OFF_THE_NETWORK = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+HOSTILE_COLUMN = "</h3><img src=/fetched>"
 MEASURE = """<script>
 const sizes = (selector, side) => [...document.querySelectorAll(selector)].map(e => e.getBoundingClientRect()[side]);
 const colours = new Set([...document.querySelectorAll(".tokens span")].map(e => getComputedStyle(e).backgroundColor));
@@ -36,8 +37,10 @@ document.title = [first / second, Math.max(...sizes(".stack i", "height")), colo
 @pytest.fixture(scope="module")
 def output(tmp_path_factory):
     folder = tmp_path_factory.mktemp("browser")
+    columns = [{"url": f"http://{'long-name.' * 20}example/{n}", HOSTILE_COLUMN: n**9 / 7} for n in range(12)]
+    notes = [own | {"text": text} for own, text in zip(columns, make_texts(12, words=(5, 40)), strict=True)]
     sources = [
-        {"name": "notes", "path": write_jsonl(folder / "notes.jsonl", make_texts(12, words=(5, 40)))},
+        {"name": "notes", "path": write_jsonl(folder / "notes.jsonl", notes), "keep_columns": list(columns[0])},
         {"name": "hostile", "path": write_jsonl(folder / "hostile.jsonl", HOSTILE_RECORDS)},
     ]
     return run_job(sources, folder / "out")
@@ -89,6 +92,7 @@ def test_escaping_alone_keeps_text_and_ids_inert(browse, report):
     page, requests = browse(without_policy(report))
     page.assert_is_inert()
     assert (page.words("title"), requests) == ("out: corpus report", ["/page.html"])
+    assert HOSTILE_COLUMN in page.text["scores"]
     assert page.pieces[-3:] == HOSTILE_TEXTS
     assert page.ids[-3:] == [record["id"] for record in HOSTILE_RECORDS]
 

@@ -96,7 +96,7 @@ def test_a_cache_spares_the_work_and_changes_no_byte(work, caplog):
     with caplog.at_level(logging.INFO, "beam_tok"):
         cached = work.run("second", cache="cache", **other)
     assert work.since_last_asked() == ({}, {})
-    assert 'Source "web" has the curated text of 3 and the ids of 3 of its 3 unit(s)' in caplog.text
+    assert 'has curated text for 3 and token ids for 3 of the 3 work units of source "web"' in caplog.text
     assert same(cached, work.run("uncached", **other))
 
     work.since_last_asked()

@@ -178,7 +178,7 @@ def _page_keys(lines: pa.Array) -> Keys:
 
 def _domain_keys(lines: pa.Array) -> Keys:
     """Return the hosts that the lines name. One that is not valid is returned too."""
-    is_plain = _is_host(lines)  # the fast path, for nearly all lines of most lists
+    is_plain = is_valid_host(lines)  # the fast path, for nearly all lines of most lists
     entries, places = _domain_entries(lines.filter(~is_plain))
     hosts = pa.concat_arrays([lines.filter(is_plain), pc.ascii_ltrim(hosts_of(entries), "*.")])
     return hosts, np.concatenate([np.flatnonzero(is_plain), np.flatnonzero(~is_plain)[places]])
@@ -209,7 +209,7 @@ def compile_domains(content: bytes, path: str) -> bytes:
     hashes, stray, with_path = [], _LineCount(), _LineCount()
     for first, lines in _pieces(content, path):
         hosts, places = _domain_keys(lines)
-        is_host = _is_host(hosts)
+        is_host = is_valid_host(hosts)
         hashes.append(string_hashes(hosts.filter(is_host)))
         stray.add(first + places[~is_host])
         has_path = as_mask(pc.match_substring_regex(lines, r"^[^#]*[^:/#]/[^/*#\s\"'>]"))
@@ -226,7 +226,7 @@ def compile_domains(content: bytes, path: str) -> bytes:
     return _packed(hashes, path, "domains")
 
 
-def _is_host(strings: pa.Array) -> Mask:
+def is_valid_host(strings: pa.Array) -> Mask:
     fits = pc.less_equal(pc.binary_length(strings), LONGEST_HOST)
     return as_mask(pc.and_(fits, pc.match_substring_regex(strings, _HOST)))
 

@@ -152,16 +152,16 @@ def report_reuse(plan: Plan, units: Iterable[Unit], storage: Storage) -> None:
         positions = checkpoints(plan, name)
         folders = {"curated text": text_folder(plan, name, positions[0])} if positions else {}
         if plan.tokenizer and stores_ids(plan, name):
-            folders["ids"] = ids_folder(plan, name, plan.tokenizer)
+            folders["token ids"] = ids_folder(plan, name, plan.tokenizer)
         found = {
             what: len(fingerprints & {path.rpartition("/")[2].partition("-")[0] for path in cache.sizes(folder)})
             for what, folder in folders.items()
         }
-        held = " and ".join(f"the {what} of {count:,}" for what, count in found.items() if count)
+        held = " and ".join(f"{what} for {count:,}" for what, count in found.items() if count)
         if held:
             logger.info(
-                f'Source "{name}" has {held} of its {len(fingerprints):,} unit(s) in the cache {plan.config.cache}. '
-                "It reuses those whose input is unchanged."
+                f"The cache {plan.config.cache} has {held} of the {counted(len(fingerprints), 'work unit')} of source "
+                f'"{name}". They are reused where the input is unchanged.'
             )
         elif folders and name not in judged:
             logger.info(f'Source "{name}" has nothing yet in the cache {plan.config.cache}.')

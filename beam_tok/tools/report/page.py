@@ -13,6 +13,7 @@ from beam_tok.tools.inspect.output import InspectedOutput, input_places
 from beam_tok.tools.pages.examples import Example
 from beam_tok.tools.pages.funnel import example_groups, funnel, step_stages, steps_of_run
 from beam_tok.tools.pages.rendering import Target, render_page
+from beam_tok.tools.report.columns import summarize_columns
 from beam_tok.tools.report.examples import Sample, dropped_examples, removed_examples, sample_rows
 
 MOST_ROWS = 100
@@ -79,6 +80,7 @@ def render(output: InspectedOutput, samples: list[Sample], examples: dict[str, l
         saves_dropped=output.settings.save_dropped,
         benchmarks=contamination(manifest),
         length_bins=_length_bins(manifest),
+        columns=summarize_columns(output),
         samples=samples,
     )
 

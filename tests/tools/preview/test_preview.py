@@ -142,7 +142,7 @@ def test_it_works_whatever_the_output_holds(command, data, output, gpt2, tmp_pat
         before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
         result = cli(command, "--input", data, "--output", folder, "--tokenizer", gpt2)
         is_refused = command == "plan" and folder.name != "damaged"
-        assert (result.status, "A run would be refused" in result.err) == (0, is_refused)
+        assert (result.status, "A run would stop with this error" in result.err) == (0, is_refused)
         assert before == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
