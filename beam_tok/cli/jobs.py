@@ -333,7 +333,7 @@ def preview(
     append: bool,
     **flags: Any,
 ) -> None:
-    """Show what each step drops or changes in a sample of the input.
+    """Show what each step drops or changes in a sample.
 
     This command takes the same arguments as `run`, but needs no output or tokenizer, and writes no shards. --workers,
     --overwrite, --append and Beam's options have no effect here.

@@ -49,8 +49,7 @@ def choose_workers(plan: Plan, asked: int | None = None) -> Workers:
     number, reason = cores, f"--workers is {asked}" if asked else f"this process may use {counted(cores, 'core')}"
     if plan.blocks < number and not plan.regroups:  # a mix or a shuffle also has buckets to hand out
         limit, number = "units", max(plan.blocks, 1)
-        cut = f"{counted(plan.units, 'unit')} with about {counted(plan.blocks, 'block')}"
-        reason = f"the input is read as {cut}, and a worker takes a whole block"
+        reason = f"the input makes only about {counted(plan.blocks, 'block')}, and each worker takes a whole block"
     if fitting < number and not asked:
         limit, number, reason = "memory", fitting, f"{memory}. For more, lower block_size or set --workers"
     warnings = [f"{number:,} workers may run out of memory: {memory}. That is enough for {fitting:,}."]

@@ -115,6 +115,6 @@ def test_a_slurm_job_uses_only_its_share_of_a_node(tmp_path, monkeypatch, variab
 def test_plan_says_how_many_workers_and_why(gpt2, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", make_texts(200))
     plan = "plan", "--input", path, "--tokenizer", gpt2
-    assert "Workers: 1, because the input is read as 1 unit" in cli(*plan, "--workers=3").out
+    assert "Workers: 1, because the input makes only about 1 block" in cli(*plan, "--workers=3").out
     assert "Workers: 3, because --workers is 3." in cli(*plan, "--workers=3", "--set=block_size=4kB").out
     assert "Workers:" not in cli(*plan, "--runner=FlinkRunner").out

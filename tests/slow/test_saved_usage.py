@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 
+import apache_beam as beam
 import duckdb
 import pytest
 
@@ -93,6 +94,17 @@ def test_a_kept_column_of_the_same_name_keeps_its_name_and_values(run, pages, ca
         assert names_in(output)[3:] == ["Split", "tokens", "output_split", "output_tokens", "times_written"]
         assert query(output, "Split, tokens") == [("old", n) for n in range(60)]
         assert_describes_the_shards(output, "output_split", "output_tokens")
+
+
+def test_tokens_are_unknown_where_a_transform_has_made_two_documents_of_one(pages, tmp_path, gpt2):
+    config = {"sources": [pages], "save_documents": True}
+    job = beam_tok.prepare(config, output=tmp_path / "out", tokenizer=gpt2)
+    with beam.Pipeline(options=beam_tok.pipeline_options(workers=1)) as pipeline:
+        blocks = pipeline | beam_tok.ReadDocuments(job) | beam_tok.Normalize(job)
+        blocks |= beam.Map(lambda block: block.with_table(block.table.take([0, 0, 1])))
+        blocks | beam_tok.Tokenize(job) | beam_tok.Pack(job) | beam_tok.WriteShards(job)
+    expected = [("p0", None), ("p0", None), ("p1", len(reference_ids(TEXTS[1])) + 1)]
+    assert query(Output(tmp_path / "out"), "id, tokens") == expected
 
 
 def test_appended_documents_have_the_columns(run, tmp_path):
