@@ -2,7 +2,34 @@
 
     python pipelines/mixture.py configs/data/mixture.yaml --tokenizer-path spm.model --log-file stats.json
 
-docs/exports.md lists the keys, and where the result differs from that project's own scripts.
+This does the work of that project's train_tokenizer.py and process_mixture.py. Each entry's output_dir gets int32
+files named shard_00000.npy and so on. Documents are joined with one EOS after each and no BOS, and only the last
+partial sequence is dropped. The log's `tokens` include the dropped ones. A stopped command resumes, and a finished one
+starts again. Unknown options go to Beam, but only the local runner has been tried.
+
+The keys of an entry in `datasets` are below, and the class `Entry` has their defaults.
+
+    name                 for the log
+    dataset              a Hub dataset; or text (one document a line), json, csv, parquet or arrow, with data_files
+    subset               the Hub dataset's config
+    split                if the dataset lacks it: train, validation, test, and then the first
+    data_files           a path, glob or URL, a list of them, or a mapping by split
+    text_column          the field with the text
+    seq_len              the columns of a file
+    sequences_per_shard  the rows of a file
+    output_dir           a folder or URL; data/shards/NAME by default
+    eos_id               -1 is the tokenizer's own
+    max_records          read only the first N records; null or 0 reads all
+    sample_limit         a new tokenizer is trained on a sample of the first N records; 0 or less means all
+
+The result differs from that of the project's own scripts in these ways:
+
+- A blank document is skipped, where they write a lone EOS. It counts towards max_records, unless it is a blank line
+  of a text file.
+- A record that has no text in the text column stops the run.
+- Files are read in sorted order, whatever the order of data_files.
+- A newly trained tokenizer is not the one that their script would give. To keep your ids, pass your existing model.
+- Shards that their scripts left in an output_dir are not replaced, so move them first.
 """
 
 import contextlib
@@ -87,7 +114,7 @@ def read_mixture(url: str) -> Mixture:
     except ValidationError as error:
         first = error.errors()[0]
         key, problem = ".".join(map(str, first["loc"][:3])), first["msg"].removeprefix("Value error, ")
-        raise ConfigError(f"{path}: {key}: {problem}. See the keys in docs/exports.md.") from None
+        raise ConfigError(f"{path}: {key}: {problem}. The keys are listed at the top of mixture.py.") from None
     folders: dict[str, str] = {}
     for entry in mixture.datasets:
         if (folder := os.path.normpath(locate(entry.shards_folder)[1])) in folders:

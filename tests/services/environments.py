@@ -40,7 +40,8 @@ def requirements_with(extra):
 
 
 def scoring_environment():
-    return environment(*requirements_with("score"), "pytest", "hypothesis")
+    """The `score` extra, with what its checks need, and what the guides' calls of `Trainer` need."""
+    return environment(*requirements_with("score"), "pytest", "hypothesis", "accelerate")
 
 
 def interpreter(python):

@@ -17,9 +17,10 @@ import yaml
 import beam_tok
 from beam_tok.output.ownership import checksum_of
 from beam_tok.tokens.engines import load_reference
+from tests.manual import code_spans_in, examples_in
 from tests.services.environments import environment
 from tests.services.stores import s3_server
-from tests.support import ROOT, make_texts, run_job, tokenizer_folder, write_jsonl
+from tests.support import make_texts, run_job, tokenizer_folder, write_jsonl
 from tests.tokens.chat.support import assistant, user
 from tests.tools.export.readers import documents_by_folder, files_in
 
@@ -148,14 +149,22 @@ def samples(files, count):
 print(json.dumps([samples(sys.argv[2], None), samples(sys.argv[3], None), samples(sys.argv[4], 50)]))
 """
 
-MANUAL = (ROOT / "docs/exports.md").read_text()
+PAGE = "docs/exports.md"
 
 
-def snippets(heading, **paths):
-    """The blocks of code under a heading of the manual, with these paths in the place of OUT, TO and so on."""
-    section = MANUAL.partition(f"### {heading}\n")[2].partition("\n##")[0]
-    section = re.sub(rf"\b({'|'.join(paths)})\b", lambda name: str(paths[name[0]]), section)
-    return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
+def moved(text, folder):
+    """Change the manual's paths to those in a test's folder: `out` for the output, and `to` for the export."""
+    paths = {"corpus": "out", "megatron": "to", "levanter": "to", "index": "index"}
+    return re.sub(r"\bout/(\w+)", lambda match: str(folder / paths[match[1]]), text)
+
+
+def snippets(heading, folder):
+    return [moved(example.code, folder) for example in examples_in(PAGE) if example.heading == heading]
+
+
+def span_with(text, folder):
+    (span,) = [span for span in code_spans_in(PAGE) if text in span]
+    return moved(span, folder)
 
 
 def packages_of(*requirements):
@@ -215,16 +224,16 @@ def test_the_manuals_flags_give_megatron_samples_with_a_small_source(tmp_path):
         output = run_job(sources, tmp_path / f"out-{name}", **settings)
         beam_tok.export(output.path, format="megatron", to=tmp_path / name)
     assert (tmp_path / "with/validation/small").exists()
-    both, train, full = re.findall(r"^\|.*`(--\S*data-args-path TO/[^`]*)`", MANUAL, re.M)
+    both, train, full = [span for span in code_spans_in(PAGE) if "data-args-path" in span]
     cases = [
         ("with", both, [32, 32, None]),
         ("with", train, [32, None, None]),
         ("with", full, [32, 32, None]),
         ("without", f"{both} --eval-iters 0", [32, None, None]),
         ("without", train, [32, None, None]),
-        ("without", "--data-args-path TO/blend.txt", "split must be provided when blend is not None"),
+        ("without", "--data-args-path out/megatron/blend.txt", "split must be provided when blend is not None"),
     ]
-    commands = [flags.replace("TO/", f"{tmp_path / name}/") for name, flags, _ in cases]
+    commands = [flags.replace("out/megatron/", f"{tmp_path / name}/") for name, flags, _ in cases]
     assert consume("megatron-core", MEGATRON_START, *commands) == [outcome for *_, outcome in cases]
 
 
@@ -249,11 +258,11 @@ def test_levanters_training_takes_the_manuals_configs_and_learns_just_the_ids_wi
     # SmolLM2's template has no generation marks.
     output = run_job(source, tmp_path / "out", tokenizer=tokenizer_folder("smollm2"), validation={"fraction": 0.3})
     beam_tok.export(output.path, format="levanter", to=tmp_path / "to")
-    config, chat = snippets("Levanter", OUT=output.path, TO=tmp_path / "to")
+    config, chat = snippets("Levanter", tmp_path)
     assert chat.strip() in caplog.text
     data, chat = yaml.safe_load(config)["data"], yaml.safe_load(chat)
     both = data["components"]["corpus"]
-    flat = yaml.safe_load(re.search("`({cache_dir: TO/train,.*?)`", MANUAL)[1].replace("TO", str(tmp_path / "to")))
+    flat = yaml.safe_load(span_with("flat_cache", tmp_path))
     components = [both | chat, flat | chat, both, both | {"format": {"type": "chat"}}]
     given = [json.dumps(data | {"components": {"corpus": each}}) for each in components]
     (train, validation), (train_alone,), (as_text, _), refusal = consume("marin-levanter", LEVANTER_START, *given)
@@ -282,7 +291,7 @@ def ids_of(output, split):
 def test_the_manuals_commands_make_nanogpts_files(mixed, tmp_path):
     output = mixed("gpt2")
     beam_tok.export(output.path, format="megatron", to=tmp_path / "to")
-    (commands,) = snippets("nanoGPT", OUT=output.path, TO=tmp_path / "to")
+    (commands,) = snippets("nanoGPT", tmp_path)
     subprocess.run(["bash", "-ec", commands.replace("python ", f"{sys.executable} ")], cwd=tmp_path, check=True)
     for split, name in (("train", "train.bin"), ("validation", "val.bin")):
         found = np.memmap(tmp_path / "data/corpus" / name, np.uint16, "r")
@@ -294,7 +303,7 @@ def test_the_manuals_commands_make_nanogpts_files(mixed, tmp_path):
 def test_nanotrons_reader_gets_the_ids_and_the_documents_ends(mixed, tmp_path, tokenizer, width):
     output = mixed(tokenizer)
     beam_tok.export(output.path, format="megatron", to=tmp_path / "to", part_size="1GB")
-    subprocess.run(["bash", "-ec", snippets("nanotron", TO="to")[0]], cwd=tmp_path, check=True)
+    subprocess.run(["bash", "-ec", snippets("nanotron", tmp_path)[0]], cwd=tmp_path, check=True)
     eos = output.manifest["tokenizer"]["eos_id"]
     # Megatron's environment has the torch that this reader needs.
     found = consume("megatron-core", NANOTRON, tmp_path / "nanoset", width, eos, beside=packages_of("datatrove"))
@@ -304,10 +313,10 @@ def test_nanotrons_reader_gets_the_ids_and_the_documents_ends(mixed, tmp_path, t
 
 
 def test_maxtext_reads_each_token_once(mixed, tmp_path):
-    output, paths = mixed("gpt2"), {"TO": tmp_path / "to", "INDEX": tmp_path / "index"}
+    output = mixed("gpt2")
     beam_tok.export(output.path, format="megatron", to=tmp_path / "to")
-    config = yaml.safe_load(snippets("MaxText", **paths)[0])
-    weighted = re.sub("TO|INDEX", lambda name: str(paths[name[0]]), re.search("`(INDEX.*;.*?)`", MANUAL)[1])
+    config = yaml.safe_load(snippets("MaxText", tmp_path)[0])
+    weighted = span_with(",0.7;", tmp_path)
     given = [config["mmap_eod_id"], config["grain_train_files"], config["grain_eval_files"], weighted]
     *splits, blended = consume("grain", MAXTEXT, *given, beside=packages_of("--no-deps", "maxtext"))
     for split, samples in zip(("train", "validation"), splits, strict=True):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from tests.manual import run_page
 from tests.services.environments import UV, interpreter, python_in
-from tests.slow.manual import run_page
 from tests.sources.crawls import crawl
 from tests.support import ROOT, Output, make_texts, run_job, tokenizer_folder, write_jsonl
 
@@ -85,13 +85,12 @@ def check_that_features_name_their_extras(python, source, folder):
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_the_guide_runs_after_an_install(packages, tmp_path, form):
+def test_the_readme_runs_after_an_install(packages, tmp_path, form):
     env = tmp_path / "env"
     subprocess.run([*UV, "venv", "--python", sys.executable, env], check=True)
     wanted = f"beam-tok[curate,html] @ {packages[form]}"
     subprocess.run([*UV, "pip", "install", "--python", python_in(env), wanted], check=True, cwd=tmp_path)
-    run_page("docs/getting-started.md", python_in(env), tmp_path)
-    assert "near_duplicate" in Output(tmp_path / "out/crawl").totals["dropped"]
-    assert 0 < Output(tmp_path / "out/chat").totals["tokens_with_loss"] < Output(tmp_path / "out/chat").totals["tokens"]
-    assert Output(tmp_path / "out/more_prose").rows()
+    run_page("README.md", tmp_path, python=python_in(env))
+    crawl = Output(tmp_path / "out/corpus").manifest["sources"]["crawl"]
+    assert crawl["documents_written"] and crawl["dropped"]["http_failed"] and crawl["dropped"]["near_duplicate"]
     shutil.rmtree(env)

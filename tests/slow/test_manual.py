@@ -1,16 +1,57 @@
-"""The README runs as it is printed. `test_install.py` runs the guide."""
+"""Each page of the manual runs as it is printed. The guides also give what they say that they do."""
 
-import subprocess
-import sys
-from pathlib import Path
+import pytest
 
-from tests.slow.manual import run_page
-from tests.support import ROOT, Output
+from tests.manual import PAGES, SHELLS, examples_to_run, run_page
+from tests.support import Output
 
 
-def test_the_readme_runs_on_what_the_sample_leaves(tmp_path):
-    for script, *folders in (["sample_corpus.py", "out/stdlib"], ["sample_formats.py", "out/stdlib", "out/formats"]):
-        subprocess.run([sys.executable, ROOT / "pipelines" / script, *folders], cwd=tmp_path, check=True)
-    run_page("README.md", Path(sys.executable), tmp_path)
-    crawl = Output(tmp_path / "out/corpus").manifest["sources"]["crawl"]
-    assert crawl["documents_written"] and crawl["dropped"]["http_failed"] and crawl["dropped"]["near_duplicate"]
+def check_crawl(out):
+    dropped = Output(out / "crawl").totals["dropped"]
+    assert dropped["http_failed"] and dropped["near_duplicate"] and dropped["gopher_quality_short_doc"]
+
+
+def check_languages(out):
+    written = {document.id for document in Output(out / "languages").documents()}
+    assert {id.partition("/")[0] for id in written} == {"de", "en", "fr", "zh"} and len(written) == 9
+    assert Output(out / "balanced").totals["documents_repeated"]
+
+
+def check_quality(out):
+    quarter, half = ({document.id for document in Output(out / name).documents()} for name in ("quality", "half"))
+    assert quarter < half and len(half) == pytest.approx(2 * len(quarter), abs=2)
+
+
+def check_code(out):
+    assert Output(out / "code").totals["dropped"]["code_generated"]
+    assert any(49152 in document.ids for document in Output(out / "code").documents())  # <fim_prefix>
+
+
+def check_fine_tuning(out):
+    assert 0 < Output(out / "chat").totals["tokens_with_loss"] < Output(out / "chat").totals["tokens"]
+    assert (out / "chat-model/model.safetensors").exists()
+
+
+def check_training(out):
+    assert Output(out / "mix").rows("validation") and (out / "megatron/blend.json").exists()
+
+
+CHECKS = {
+    "docs/guides/crawl.md": check_crawl,
+    "docs/guides/languages.md": check_languages,
+    "docs/guides/quality.md": check_quality,
+    "docs/guides/code.md": check_code,
+    "docs/guides/fine-tuning.md": check_fine_tuning,
+    "docs/guides/training.md": check_training,
+}
+
+
+def has_code(page):
+    return any(example.language in (*SHELLS, "python", "sql") for example in examples_to_run(page))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if has_code(page)])
+def test_a_page_runs(page, tmp_path):
+    run_page(page, tmp_path)
+    if page in CHECKS:
+        CHECKS[page](tmp_path / "out")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import beam_tok
+from tests.manual import run_page
 from tests.services.slurm import LARGEST_ARRAY, NODES, cancel_all, slurm_cluster, wait_until
 from tests.slow.every_step import assert_every_step_had_work, job_with_every_step
 from tests.slow.on_a_runner import assert_tools_agree
@@ -111,6 +112,11 @@ def test_every_kind_of_corpus_step_gives_the_bytes_of_a_local_run(cluster):
     assert_every_step_had_work(Output(Path("out")))
     assert [path.name for path in Path("out/.beam_tok/slurm").glob("*/work")] == []
     assert not list(Path("out/.beam_tok").glob("*/scratch"))
+
+
+def test_the_guide_runs(cluster):
+    run_page("docs/guides/cluster.md", Path.cwd(), also="tests/slow/test_slurm.py")
+    assert Output(Path("out/cluster")).rows() and list(Path("out/cluster/.beam_tok/slurm").glob("*/logs/*.log"))
 
 
 def test_verify_and_export_give_what_they_give_locally(cluster):

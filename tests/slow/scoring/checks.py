@@ -407,7 +407,7 @@ def test_the_recipe_runs_and_keeps_to_one_revision(scored, tmp_path, monkeypatch
 
 
 def test_dolma_3_as_the_manual_gives_it(tmp_path, monkeypatch, gpt2):
-    page = (ROOT / "docs/quality.md").read_text(encoding="utf-8").partition("## Dolma 3")[2]
+    page = (ROOT / "docs/guides/quality.md").read_text(encoding="utf-8").partition("## Repeat the best documents")[2]
     config = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))
     monkeypatch.chdir(tmp_path)
     tiny(Path("models/quality"))

@@ -59,8 +59,7 @@ def check_program(code, output):
 
 
 def check_page(page, outputs):
-    programs = programs_in(page)
-    training = [code for code in programs if MODEL in code]
+    training = [code for code in programs_in(page) if MODEL in code]
     assert len(training) == 3
     Path("out").mkdir()
     for output in outputs:
@@ -71,8 +70,6 @@ def check_page(page, outputs):
     with noting_losses() as noted:
         exec(training[-1], {})  # it resumes from the checkpoint of its last step
     assert not noted["train"]
-    for code in set(programs) - set(training):
-        exec(code, {})
 
 
 def check_cards(outputs):
