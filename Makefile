@@ -3,7 +3,7 @@ BIN := .venv/bin
 # uv takes seconds. pip searches for many minutes among the versions of the test dependencies.
 INSTALL := $(BIN)/python -m uv --quiet --system-certs pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: sample test test-slow test-flink test-spark test-slurm bench
+.PHONY: sample test test-slow test-flink test-spark test-slurm docs bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,7 +33,7 @@ test: .venv/dev-installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/slow
 	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokens/test_engines.py tests/tokens/test_fast.py
 
-test-slow: .venv/dev-installed
+test-slow: docs
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/slow --ignore-glob '*/test_flink*' --ignore tests/slow/test_spark.py --ignore tests/slow/test_slurm.py
 
 test-flink: .venv/dev-installed
@@ -47,6 +47,9 @@ test-spark: .venv/dev-installed
 test-slurm: .venv/dev-installed
 	$(BIN)/python -m tests.support
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/slow/test_slurm.py
+
+docs: .venv/dev-installed
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks
