@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
@@ -20,7 +19,7 @@ from beam_tok.corpus.step import CorpusStep
 from beam_tok.curation.fasttext_model import SMALLEST_MODEL
 from beam_tok.curation.step import Launch, Step, field_column
 from beam_tok.errors import BeamTokError
-from beam_tok.pipeline.steps import STEPS, list_steps, step_class
+from beam_tok.pipeline.steps import STEPS, list_steps
 
 # A kernel is compiled when it is first called, so these texts have something for each to find.
 _TEXT = (
@@ -63,7 +62,8 @@ def _try_out(step: Step) -> None:
 _loaded: set[type[Step]] = set()
 
 
-def _load(steps: Iterable[Step]) -> None:
+def load_in_turn(steps: Iterable[Step]) -> None:
+    """Load or compile the steps' kernels in this process."""
     for step in steps:
         if type(step) not in _loaded:
             _try_out(step)
@@ -75,13 +75,9 @@ def _load_from_cache(steps: Iterable[Step]) -> bool:
     from beam_tok.curation.kernels.compiled import only_from_cache
 
     with only_from_cache():
-        _load(steps)
+        load_in_turn(steps)
         return True
     return False
-
-
-# Arrow would import pandas, and the garbage collector would only slow down a process that ends so soon.
-_COMPILER = f"import gc, sys; gc.disable(); sys.modules['pandas'] = None; import {__name__} as m; m._compile_and_exit()"
 
 
 @functools.cache
@@ -89,23 +85,12 @@ def _compiler_for(names: frozenset[str]) -> subprocess.Popen[bytes] | None:
     """Start a process that compiles these steps, if a second core and a process can be had."""
     if usable_cores() > 1 and sys.executable:
         with contextlib.suppress(OSError):
-            command, path = [sys.executable, "-P", "-c", _COMPILER, *names], os.pathsep.join(map(str, sys.path))
+            command = [sys.executable, "-P", "-c", "import beam_tok.warm as w; w.compile_for_launcher()", *names]
+            path = os.pathsep.join(map(str, sys.path))
             # If it fails, the launcher compiles the same steps, and reports the error.
             quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             return subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}, **quiet)
     return None
-
-
-def _compile_and_exit() -> None:
-    """Compile the steps that the command line names. Stop early if the launcher ends, which closes standard input."""
-
-    def exit_with_launcher() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_launcher, daemon=True).start()
-    _load(step_class(name).model_construct() for name in sys.argv[1:])  # type: ignore[misc]
-    os._exit(0)
 
 
 def _begin(steps: Iterable[Step]) -> tuple[list[Step], list[Step], subprocess.Popen[bytes] | None]:
@@ -124,14 +109,14 @@ def _begin(steps: Iterable[Step]) -> tuple[list[Step], list[Step], subprocess.Po
 def warm(steps: Iterable[Step]) -> None:
     """Load the kernels that these steps use, and first compile those that the cache lacks."""
     words, others, compiler = _begin(steps)
-    _load(others)
+    load_in_turn(others)
     if compiler:
         from beam_tok.curation.kernels.compiled import announce_compiling
 
         announce_compiling()
         compiler.wait()
         cast(IO[bytes], compiler.stdin).close()
-    _load(words)
+    load_in_turn(words)
 
 
 def load_kernels(config: Config) -> None:
