@@ -1,5 +1,6 @@
 """The `beam-tok` command. Heavy libraries are imported only after the command and its config have been checked."""
 
+import contextlib
 import io
 import logging
 import os
@@ -9,12 +10,11 @@ import click
 
 import beam_tok
 from beam_tok.cli import inspect, jobs, outputs
+from beam_tok.cli.json_result import INTERRUPTED, JSON, RESULT, Result, has_json_option, printing_result
 from beam_tok.cli.terminal import WarningHandler, print_error
 from beam_tok.errors import BeamTokError, one_line
 from beam_tok.runners.startup import exit_at_once, silence_beam
 from beam_tok.storage.secrets import without_secrets_of
-
-INTERRUPTED = 130
 
 
 @click.group("beam-tok", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -36,6 +36,7 @@ for _command in (
     jobs.train_tokenizer,
     jobs.schema,
     outputs.verify,
+    outputs.diff,
     inspect.inspect,
     outputs.report,
     outputs.export,
@@ -46,25 +47,36 @@ for _command in (
 
 def execute(arguments: list[str], command: click.Command = commands, *, owns_process: bool = False) -> int:
     """Carry out a command, and return its exit status."""
+    result, others = Result(arguments), [word for word in arguments if word != JSON]
+    name = others[0] if others else ""
+    # `inspect --json` prints only what was asked for, and a user's own command may have its own use for the flag.
+    wants_json = command is commands and name != "inspect" and any(word.split("=")[0] == JSON for word in arguments)
+    takes_json = wants_json and name in commands.commands and has_json_option(commands.commands[name])
+    with printing_result(result, owns_process=owns_process) if wants_json else contextlib.nullcontext():
+        _carry_out(command, others if takes_json else arguments, result, owns_process)
+    return result.status
+
+
+def _carry_out(command: click.Command, arguments: list[str], result: Result, owns_process: bool) -> None:
+    """Run a command, and record its exit status in `result`. An error that the user can correct is printed."""
     logger, handler = logging.getLogger("beam_tok"), WarningHandler()
     logger.addHandler(handler)
     level = logger.level
     logger.setLevel(logging.INFO)
+    context = {jobs.OWNS_PROCESS: owns_process, RESULT: result}
     try:
-        return int(
-            command.main(arguments, command.name, standalone_mode=False, obj={jobs.OWNS_PROCESS: owns_process}) or 0
-        )
+        result.status = int(command.main(arguments, command.name, standalone_mode=False, obj=context) or 0)
     except click.ClickException as error:
+        result.fail(error.exit_code, "UsageError", error.format_message())
         if isinstance(error, click.UsageError) and not isinstance(error, click.exceptions.NoArgsIsHelpError):
             error = click.UsageError(one_line(without_secrets_of(arguments, error.format_message())), error.ctx)
         error.show()
-        return error.exit_code
     except BeamTokError as error:
+        result.fail(error.exit_status, type(error).__name__, str(error))
         print_error(without_secrets_of(arguments, str(error)))
-        return error.exit_status
     except (click.Abort, KeyboardInterrupt):
-        jobs.print_how_to_resume(arguments)
-        return INTERRUPTED
+        result.fail(INTERRUPTED, "Interrupted", "The command was interrupted.")
+        jobs.print_how_to_resume(result.arguments)
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from beam_tok.cli.json_result import add_to_result, json_option
 from beam_tok.cli.terminal import print_line
 from beam_tok.errors import ConfigError
 from beam_tok.runners.startup import import_arrow_quickly, import_beam_quickly, importing_quickly
@@ -22,6 +23,7 @@ from beam_tok.storage.secrets import hide_arguments, hide_secret, redact_urls
 if TYPE_CHECKING:
     from beam_tok.config import Config
     from beam_tok.runners.pool import Processes
+    from beam_tok.tools.estimate import SourceEstimate
 
 OWNS_PROCESS = "owns_process"  # a key in Click's context, which says that this process runs nothing but the command
 _SMALL_INPUT = 2_000_000  # bytes, for which threads are the quicker workers on any machine
@@ -129,6 +131,7 @@ def _import_beam(beam_args: Sequence[str]) -> None:
         import_beam_quickly()
 
 
+@json_option
 @job_command
 def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
     """Clean and tokenize a corpus, and write it as shards.
@@ -155,6 +158,15 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
         with showing_progress() as report:
             choices: dict[str, Any] = {"workers": workers, "overwrite": overwrite, "append": append, "forked": forked}
             launched = launch(config, beam_args, report=report, announce=print_page, wait=flags["wait"], **choices)
+    add_to_result(
+        state="finished" if launched.manifest else "submitted" if launched.job_ids else "not_submitted",
+        output=launched.job.output,
+        seconds=round(time.monotonic() - started, 3),
+        job_ids=launched.job_ids,
+        notes=[] if launched.manifest else list(map(redact_urls, launched.last_words)),
+        skipped={source: _with_reasons(skipped) for source, skipped in launched.skipped.items()},
+        manifest=launched.manifest,
+    )
     for source, skipped in launched.skipped.items():
         print_skipped(source, skipped, 3)
     if launched.manifest is None:
@@ -163,6 +175,10 @@ def run(arguments: Sequence[str], workers: int | None, overwrite: bool, append: 
         return
     print_summary(launched.manifest)
     print_line(f"Finished in {time.monotonic() - started:.1f} s: {launched.job.output}")
+
+
+def _with_reasons(skipped: Sequence[tuple[str, str]]) -> list[dict[str, str]]:
+    return [{"name": redact_urls(name), "reason": reason} for name, reason in skipped]
 
 
 def _load_and_fork(
@@ -209,6 +225,7 @@ def _is_small(config: "Config") -> bool:
     return True
 
 
+@json_option
 @job_command
 def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append: bool, **flags: Any) -> None:
     """Check a config, and estimate the size of its run.
@@ -227,6 +244,26 @@ def plan(arguments: Sequence[str], workers: int | None, overwrite: bool, append:
     for warning in (*estimate.warnings, *(estimate.workers.warnings if is_local else ())):
         logging.getLogger(__name__).warning(warning)
     print_estimate(estimate, is_local=is_local)
+    add_to_result(
+        **{key: getattr(estimate, key) for key in ("action", "tokens", "shards", "skipped_steps", "sampled_steps")},
+        output=estimate.config.output,
+        documents=sum(source.documents for source in estimate.sources),
+        scratch_bytes=estimate.scratch_size,
+        workers=estimate.workers.number if is_local else None,
+        sources=list(map(_source_as_json, estimate.sources)),
+        against=list(map(_source_as_json, estimate.against)),
+        mix=estimate.mix,
+        tokenizer=estimate.tokenizer,
+    )
+
+
+def _source_as_json(source: "SourceEstimate") -> dict[str, Any]:
+    return {
+        **{key: getattr(source, key) for key in ("name", "files", "units", "documents", "tokens")},
+        "bytes": source.stored_size,
+        "epochs": source.times,
+        "skipped": _with_reasons(source.skipped),
+    }
 
 
 @click.command("train-tokenizer")

@@ -1,5 +1,6 @@
-"""The commands that work on a whole finished output: verify, report, export and takedown."""
+"""The commands that work on a whole finished output: verify, diff, report, export and takedown."""
 
+import dataclasses
 import functools
 import logging
 import re
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import click
 
 from beam_tok.cli.jobs import print_page
+from beam_tok.cli.json_result import add_to_result, json_option
 from beam_tok.cli.terminal import print_line, print_table, progress_bar
 from beam_tok.errors import ConfigError, RunError, counted
 from beam_tok.storage.secrets import hide_secret, redact_urls
@@ -47,6 +49,7 @@ def _checked_folder(context: click.Context, parameter: click.Parameter, value: s
     return value
 
 
+@json_option
 @_on_any_runner
 @click.argument("directory", metavar="DIR", callback=_checked_folder)
 @click.option(
@@ -77,8 +80,10 @@ def verify(directory: str, against_source: str | None, **arguments: Any) -> None
     from beam_tok.tools.verify.output import verify_output
 
     result = verify_output(directory, against_source=count, **arguments)
-    for problem in result.problems:
-        print_line(f"{problem.path}: {redact_urls(problem.text)}", err=True)
+    problems = [dataclasses.replace(problem, text=redact_urls(problem.text)) for problem in result.problems]
+    add_to_result(output=redact_urls(directory), **vars(result) | {"problems": problems})
+    for problem in problems:
+        print_line(f"{problem.path}: {problem.text}", err=True)
     if not result.ok:
         fixes = " ".join(dict.fromkeys(problem.fix for problem in result.problems))
         raise RunError(f"{directory} failed its check, with {counted(len(result.problems), 'problem')}. {fixes}")
@@ -99,6 +104,35 @@ def _how_many(given: str) -> int | Literal["all"]:
     if not re.fullmatch(r"[1-9][0-9]{0,17}", given):
         raise ConfigError(f'--against-source is "{given}". Give a number of documents, such as 1000, or all.')
     return int(given)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option(
+    "--examples", default=3, metavar="N", help="The number of examples of each kind of difference. Default: 3."
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="The number of local workers. Default: one per core.",
+)
+@json_option
+def diff(a: str, b: str, examples: int, workers: int | None) -> None:
+    """Show what changed from one output to another.
+
+    This command compares the outputs A and B, whatever their packing or shuffle. It shows the settings that differ, the
+    documents that were added, removed and changed, the drops by reason, and examples. Its exit status is 0 whether or
+    not the outputs differ.
+    """
+    from beam_tok.cli.summary import print_diff
+    from beam_tok.tools.diff.findings import diff_outputs
+
+    with progress_bar("Comparing") as on_progress:
+        found = diff_outputs(a, b, examples=examples, workers=workers, on_progress=on_progress)
+    print_diff(found)
+    add_to_result(a=redact_urls(a), b=redact_urls(b), **found.as_json())
 
 
 @click.command()

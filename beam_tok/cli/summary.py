@@ -1,5 +1,6 @@
-"""What the commands print about an output, a tokenizer, a plan or a preview."""
+"""What the commands print about an output, a tokenizer, a plan, a preview or a diff."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -15,11 +16,13 @@ from beam_tok.tools.pages.examples import Example
 from beam_tok.tools.pages.funnel import Stage, step_stages, steps_of_run
 
 if TYPE_CHECKING:
+    from beam_tok.tools.diff.findings import Counts, Diff
     from beam_tok.tools.estimate import Estimate
     from beam_tok.tools.preview.findings import Preview
 
 _MOST_LANGUAGES = 30
 _MOST_VALUES = 30
+_LONGEST_SETTING = 200  # characters
 _ACTIONS = {
     "start": "start from the beginning in",
     "resume": "resume, and write only what is missing in",
@@ -241,6 +244,55 @@ def print_preview(preview: "Preview", *, with_examples: bool) -> None:
         print_line()
     for limit in preview.limits:
         print_line(limit)
+
+
+def print_diff(diff: "Diff") -> None:
+    print_heading("Settings that differ:" if diff.settings else "The settings are the same.")
+    for setting in diff.settings:
+        print_line(f"  {setting.key}: {_setting_as_text(setting.a)} → {_setting_as_text(setting.b)}")
+    for kind, examples in diff.examples.items():
+        for source in dict.fromkeys(example.source for example in examples):
+            print_line()
+            print_heading(f"{source}: examples of {kind} documents")
+            for example in (example for example in examples if example.source == source):
+                _print_example(example)
+    _print_diff_tables(diff.sources, diff.totals)
+    totals = diff.totals
+    unknown = f", {totals.unknown:,} unknown" * bool(totals.unknown)
+    print_heading(
+        f"From A to B: {totals.added:,} added, {totals.removed:,} removed, {totals.changed:,} changed, "
+        f"{totals.unchanged:,} unchanged{unknown}."
+    )
+    if totals.moved:
+        print_line(f"Moved between train and validation: {counted(totals.moved, 'document')}.")
+    if totals.repeated_differently:
+        print_line(f"Repeated a different number of times: {counted(totals.repeated_differently, 'document')}.")
+    for note in diff.notes:
+        print_line(f"Note: {note}")
+
+
+def _setting_as_text(value: object) -> str:
+    text = "not set" if value is None else "its defaults" if value == {} else json.dumps(value, ensure_ascii=False)
+    return text[:_LONGEST_SETTING] + "…" * (len(text) > _LONGEST_SETTING)
+
+
+def _print_diff_tables(sources: Mapping[str, "Counts"], totals: "Counts") -> None:
+    drops = [
+        [f"{name}: {reason}", both.a, both.b, f"{both.b - both.a:+,}" if both.a != both.b else ""]
+        for name, own in sources.items()
+        for reason, both in own.dropped.items()
+    ]
+    if drops:
+        print_line()
+        print_table(["Dropped", "In A", "In B", "Change"], drops)
+    kinds = ["added", "removed", "changed", "unchanged", *["unknown"] * bool(totals.unknown)]
+    lines = {**sources, **({"(all)": totals} if len(sources) > 1 else {})}
+    print_line()
+    print_table(
+        ["Source", *map(str.capitalize, kinds), "Tokens in A", "Tokens in B"],
+        [[name, *(getattr(own, kind) for kind in kinds), own.tokens.a, own.tokens.b] for name, own in lines.items()],
+    )
+    print_line()
 
 
 # The format and colour of each kind of part. The brackets tell the parts apart where there is no colour.

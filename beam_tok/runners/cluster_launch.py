@@ -46,8 +46,8 @@ def submit(
             return older
         request = _slurm_request(beam_args, options, workers)
         draft = draft_plan(config, has_gpus=request.sbatch.has_gpus)  # a login node's own GPUs say nothing
-        job, notes = run_on_slurm(draft, request, overwrite=overwrite, append=append, wait=wait, report=report)
-        return replace(conclude(draft, job, None, is_finished=not notes), notes=notes)
+        job, notes, ids = run_on_slurm(draft, request, overwrite=overwrite, append=append, wait=wait, report=report)
+        return replace(conclude(draft, job, None, is_finished=not notes), notes=notes, job_ids=ids)
 
     if dataflow.is_dry_run(options) and (overwrite or append):
         raise ConfigError("--dry_run stores the plan, so it would change the output. Use `beam-tok plan` instead.")
@@ -114,7 +114,8 @@ def _on_dataflow(
     if is_running and wait:
         with reporting_progress(job, report):
             cluster.wait_for(result)
-    return conclude(draft, job, result, is_finished=is_running and wait)
+    launched = conclude(draft, job, result, is_finished=is_running and wait)
+    return replace(launched, job_ids=[result.job_id()] if is_running else [])
 
 
 def _through_job_server(graph: beam.Pipeline, draft: Draft, job: Job, report: Report | None) -> Launched:

@@ -34,6 +34,7 @@ class Launched:
     manifest: Manifest | None  # None if the job was only submitted
     skipped: dict[str, list[tuple[str, str]]]  # each source's files that were skipped, and why
     notes: Sequence[str] = ()  # what the runner has to say about a job that was not waited for
+    job_ids: Sequence[str] = ()  # on Slurm and Dataflow
 
     @property
     def last_words(self) -> Sequence[str]:

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_tok.errors import ConfigError
@@ -38,6 +38,9 @@ _SECRET_NAME = re.compile(
     r"|(?:key|token|auth)(?![a-z])",
     re.I,
 )
+
+_SHORTEST_SECRET = 6  # characters; a shorter value would match parts of ordinary words
+_revealed: set[str] = set()  # the values of the references that this process has followed
 
 
 def redact_urls(text: str) -> str:
@@ -80,6 +83,23 @@ def without_secrets_of(words: Sequence[str], message: str) -> str:
     return message
 
 
+def without_known_secrets(message: str) -> str:
+    """Hide each secret that the config holds or refers to. A user's step or a library may quote one in its error."""
+    stashed = [json.loads(value) for name, value in os.environ.items() if name.startswith(STASH_PREFIX)]
+    for secret in sorted(_texts_in([*stashed, *_revealed]), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            message = message.replace(secret, HIDDEN)
+    return message
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    else:
+        yield str(value)
+
+
 def stash(value: Any, label: str) -> str:
     """Move a secret into this process's environment, and return a reference to it."""
     name = STASH_PREFIX + hashlib.sha256(label.encode()).hexdigest()[:16].upper()
@@ -119,7 +139,8 @@ def reveal(value: Any) -> Any:
         return value
     kind, _, name = value.partition(":")
     if kind == "secret":
-        return _from_secret_manager(name)
+        _revealed.add(secret := _from_secret_manager(name))
+        return secret
     if name.startswith(STASH_PREFIX):
         if name not in os.environ:
             raise ConfigError(
@@ -129,6 +150,7 @@ def reveal(value: Any) -> Any:
         return json.loads(os.environ[name])
     if name not in os.environ:
         raise ConfigError(f"The config refers to env:{name}, which is not set. Set it on the launcher and the workers.")
+    _revealed.add(os.environ[name])
     return os.environ[name]
 
 

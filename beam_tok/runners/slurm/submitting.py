@@ -97,8 +97,11 @@ def run_on_slurm(
     append: bool,
     wait: bool,
     report: Callable[[Progress], None] | None,
-) -> tuple[Job, list[str]]:
-    """Submit a run, unless it is queued already. Return its job and, if nothing was waited for, lines for the user."""
+) -> tuple[Job, list[str], list[str]]:
+    """Submit a run, unless it is queued already.
+
+    Return its job, lines for the user if nothing was waited for, and the ids of Slurm's jobs, which a dry run lacks.
+    """
     output = str(draft.plan.config.output)
     _check_run(draft, request)
     earlier = _earlier_submissions(output)
@@ -107,11 +110,10 @@ def run_on_slurm(
         most_tasks, starts = _check_options(draft, request)
     if request.is_dry_run:
         if queued:
-            return queued[0], [
-                f"This run is in Slurm's queue, and would be followed. {_how_to_watch(queued[1].record)}"
-            ]
+            note = f"This run is in Slurm's queue, and would be followed. {_how_to_watch(queued[1].record)}"
+            return queued[0], [note], []
         _warn_of_failure(earlier)
-        return _dry_run(draft, request, most_tasks, starts, overwrite=overwrite, append=append)
+        return *_dry_run(draft, request, most_tasks, starts, overwrite=overwrite, append=append), []
 
     if queued:
         job, (submission, record, _) = queued
@@ -130,13 +132,14 @@ def run_on_slurm(
     logger.info(f"Logs: {os.path.dirname(record.jobs[0].log_of(0))}")
     logger.info(_how_to_watch(record))
     if not wait:
-        return job, [
+        notes = [
             f"The last job is {record.ids[-1]}, so --dependency=afterok:{record.ids[-1]} waits for the whole run.",
             "To follow the run, or to learn why it stopped and resume it, give the same command again.",
         ]
+        return job, notes, record.ids
     with job.noting_failure(runs_here=False):
         follow(submission, record, job, report)
-    return job, []
+    return job, [], record.ids
 
 
 def run_tool_on_slurm(job: ToolJob, request: Request) -> None:

@@ -1,14 +1,20 @@
-"""A finished output as the tools see it, and the places where they must not write."""
+"""A finished output as the tools see it, reading its files in parallel, and the places where tools must not write."""
 
 import contextlib
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+import multiprocessing
+import signal
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from beam_tok.errors import BeamTokError, ConfigError
+from beam_tok.cores import usable_cores
+from beam_tok.errors import BeamTokError, ConfigError, RunError
 from beam_tok.output.folder import DATA_FOLDERS, TOKENIZER, WORK, Folder
+from beam_tok.output.manifest import StoredFile
 from beam_tok.output.reader import Output
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.pipeline.plan.workspace import Workspace, read_plan
@@ -20,6 +26,8 @@ from beam_tok.tools.inspect.decoding import Decoder, control_ids
 from beam_tok.tools.pages.funnel import steps_of_run
 
 T = TypeVar("T")
+
+_BYTES_FOR_A_PROCESS = 4 * 10**6  # decoding less takes less time than starting a process
 
 
 class InspectedOutput(Output):
@@ -40,6 +48,30 @@ class InspectedOutput(Output):
         with contextlib.suppress(ConfigError):
             return read_plan(self.folder)
         return None
+
+
+def processes_for(files: Sequence[StoredFile], workers: int | None, speed: int = 1) -> int:
+    """Return how many processes are worth starting, for work that is `speed` times as fast as decoding the files."""
+    worthwhile = sum(stored.bytes for stored in files) // (_BYTES_FOR_A_PROCESS * speed)
+    return min(workers or usable_cores(), len(files), worthwhile)
+
+
+def in_processes(function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], processes: int) -> Iterator[T]:
+    """Yield the function's result for each task, in order. Decoding holds the GIL, so threads can't use every core."""
+    # Ctrl-C is for this process alone, which then lets the others finish their file.
+    context, ignore = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
+    pool = ProcessPoolExecutor(processes, context, signal.signal, ignore)
+    pending: deque[Future[T]] = deque()
+    try:
+        for task in tasks:
+            pending.append(pool.submit(function, *task))
+            if len(pending) == 4 * processes:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+    except BrokenProcessPool:
+        raise RunError("A worker process was killed, perhaps for lack of memory. Give fewer --workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def sources_in_turn(items: Iterable[T], source_of: Callable[[T], str]) -> Iterator[T]:

@@ -3,23 +3,17 @@
 import bisect
 import contextlib
 import functools
-import multiprocessing
 import re
-import signal
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from beam_tok.arrays import Ids
-from beam_tok.cores import usable_cores
-from beam_tok.errors import ConfigError, RunError
+from beam_tok.errors import ConfigError
 from beam_tok.output.folder import DROPPED_DOCUMENTS
 from beam_tok.output.manifest import Shard, StoredFile
 from beam_tok.tools.inspect.decoding import Decoder
-from beam_tok.tools.inspect.output import InspectedOutput
+from beam_tok.tools.inspect.output import InspectedOutput, in_processes, processes_for
 from beam_tok.tools.inspect.rows import OpenShard, files_to_search
 
 CONTEXT = 80  # characters on either side
@@ -139,7 +133,6 @@ def _excerpt(match: re.Match[str]) -> Excerpt:
 
 
 MOST_SHOWN = 100_000
-_BYTES_FOR_A_PROCESS = 4 * 10**6  # for less, starting a process takes longer than its work
 
 
 @dataclass
@@ -194,29 +187,11 @@ def _check(text: str, limit: int) -> None:
 def _search_files(
     output: InspectedOutput, files: list[StoredFile], result: Search, limit: int, workers: int | None
 ) -> Iterator[Found]:
-    """Yield each file's matches, in order. Decoding holds the GIL, so only processes can use every core."""
-    worthwhile = sum(stored.bytes for stored in files) // _BYTES_FOR_A_PROCESS
-    processes = min(workers or usable_cores(), len(files), worthwhile)
+    """Yield each file's matches, in order."""
     tasks = ((stored, result.forms_for(stored), limit - len(result.shown)) for stored in files)
-    if processes < 2:
-        yield from (search_file(output, *task) for task in tasks)
-        return
-    # Ctrl-C is for this process alone, which then lets the others finish their file.
-    context, ignore = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
-    pool = ProcessPoolExecutor(processes, context, signal.signal, ignore)
-    pending: deque[Future[Found]] = deque()
-    try:
-        for task in tasks:
-            pending.append(pool.submit(_search_in_process, output.folder.url, *task))
-            if len(pending) == 4 * processes:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)
-    except BrokenProcessPool:
-        raise RunError(
-            "A process of the search was killed, perhaps for lack of memory. Give fewer --workers."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+    if (processes := processes_for(files, workers)) < 2:
+        return (search_file(output, *task) for task in tasks)
+    return in_processes(functools.partial(_search_in_process, output.folder.url), tasks, processes)
 
 
 _opened = functools.cache(InspectedOutput.at)

@@ -81,7 +81,7 @@ def test_all_are_counted_past_the_limit_and_processes_find_the_same(output, monk
     assert [match["id"] for match in found["shown"]] == [f"web-{n}" for n in range(4, 29)]
     assert "Showing the first 20 of 30 matches." in cli("inspect", output.path, "--grep", "Note").out
     assert cli("inspect", output.path, "--grep", "🦜", "--limit", 0).out.startswith("6 matches in 1 document:")
-    monkeypatch.setattr("beam_tok.tools.inspect.search._BYTES_FOR_A_PROCESS", 1)
+    monkeypatch.setattr("beam_tok.tools.inspect.output._BYTES_FOR_A_PROCESS", 1)
     assert grep(output.path, "Note", "--limit", 25, "--workers", 2) == found
 
 

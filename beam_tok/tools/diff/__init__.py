@@ -1,0 +1,1 @@
+"""`beam-tok diff`: how two finished outputs differ, in their settings and in their documents."""
