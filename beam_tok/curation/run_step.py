@@ -165,6 +165,8 @@ def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
         return block.drop_each(outcome.drops, outcome.details), 0
     stays = ~outcome.dropped(len(block))
     is_new = stays & changed_rows(block, outcome)
+    if is_new.any() and block.dropped is None:  # no old text is needed any more, so it need not be copied
+        block = block.with_column("text", pa.nulls(len(block)))
     block = block.drop_each(outcome.drops, outcome.details)
     if outcome.parts is not None:
         block = block.with_column(PARTS, outcome.parts.filter(stays))

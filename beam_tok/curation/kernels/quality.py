@@ -88,55 +88,49 @@ _GRAMS = np.dtype(
 def measure_repeats(texts: pa.Array) -> Measuring:
     """Measure the repeated paragraphs, lines and n-grams of each text, for `gopher_repetition`."""
     measures = np.zeros(len(texts), _REPEAT_MEASURES)
-    _measure_lines_and_paragraphs(*padded_utf8(texts), load_lexicon(), new_record(SEEN), measures)
+    _measure_lines_and_paragraphs(*padded_utf8(texts), load_lexicon(), new_record(SEEN), new_record(SEEN), measures)
     grams = new_record(_GRAMS)
     return Measuring(measures, lambda batch: _measure_grams(batch.words, batch.bounds, grams, measures[batch.texts]))
 
 
 @entry_point
 def _measure_lines_and_paragraphs(
-    data: Bytes, offsets: Offsets, lexicon: Record, seen: Record, measures: np.ndarray
+    data: Bytes, offsets: Offsets, lexicon: Record, lines: Record, paragraphs: Record, measures: np.ndarray
 ) -> None:
+    """Count lines and paragraphs, and the repeated ones. `lines` and `paragraphs` are the sets of those seen so far.
+
+    A run of line ends is one separator, so only the first and the last line can be empty. Paragraphs are those of the
+    text without the whitespace at its ends.
+    """
     for n in range(len(measures)):
-        at, end = offsets[n], offsets[n + 1]
-        lines = count_lfs(data, at, end) + 1
-        forget(seen, lines)
-        _measure_lines(data, at, end, seen, measures[n])
-        forget(seen, lines)
+        at, end, found = offsets[n], offsets[n + 1], measures[n]
+        most = count_lfs(data, at, end) + 1
+        forget(lines, most)
+        forget(paragraphs, most)
         first, last = trim(data, at, end, lexicon)
-        _measure_paragraphs(data, first, last, seen, measures[n])
-
-
-@helper
-def _measure_lines(data: Bytes, start: int, end: int, seen: Record, measures: Record) -> None:
-    """Count lines and repeated lines. A run of line ends is one separator, so only the first and last can be empty."""
-    at = start
-    while at <= end:
-        stop, following = lf_line(data, at, end)
-        length = count_characters(data, at, stop)
-        measures.characters += length + (following <= end)
-        if length or at == start or following > end:
-            measures.lines += 1
-            if is_repeat(seen, hash_of(data, at, stop)):
-                measures.dup_lines += 1
-                measures.dup_line_chars += length
-        at = following
-
-
-@helper
-def _measure_paragraphs(data: Bytes, at: int, end: int, seen: Record, measures: Record) -> None:
-    key, length = uint64(0), 0
-    while at < end:
-        stop, following = lf_line(data, at, end)
-        if at < stop:
-            key, length = mix(key, hash_of(data, at, stop)), length + count_characters(data, at, stop) + 1
-        if length and (at == stop or following > end):
-            measures.paragraphs += 1
-            if is_repeat(seen, key):
-                measures.dup_paragraphs += 1
-                measures.dup_paragraph_chars += length - 1
-            key, length = uint64(0), 0
-        at = following
+        paragraph, size = uint64(0), 0
+        while at <= end:
+            stop, following = lf_line(data, at, end)
+            key, length = hash_of(data, at, stop), count_characters(data, at, stop)
+            found.characters += length + (following <= end)
+            if length or at == offsets[n] or following > end:
+                found.lines += 1
+                if is_repeat(lines, key):
+                    found.dup_lines += 1
+                    found.dup_line_chars += length
+            if at < first or stop > last:
+                at, stop = max(at, first), min(stop, last)
+                if at < stop:
+                    key, length = hash_of(data, at, stop), count_characters(data, at, stop)
+            if at < stop:
+                paragraph, size = mix(paragraph, key), size + length + 1
+            if size and (at >= stop or stop == last):
+                found.paragraphs += 1
+                if is_repeat(paragraphs, paragraph):
+                    found.dup_paragraphs += 1
+                    found.dup_paragraph_chars += size - 1
+                paragraph, size = uint64(0), 0
+            at = following
 
 
 @entry_point
@@ -286,8 +280,11 @@ def _measure_words(
 @helper
 def _occurrences(data: Bytes, at: int, end: int, text: uint64, size: int) -> int:
     """Count the non-overlapping occurrences of a `packed` text."""
-    count = 0
-    while at < end:
+    first, last = np.uint8(text), np.uint8(text >> uint64(8 * size - 8))
+    may_occur, count = False, 0
+    for start in range(at, end - size + 1):  # most texts have none, and the compiler vectorizes this loop
+        may_occur |= (data[uint64(start)] == first) & (data[uint64(start + size - 1)] == last)
+    while may_occur and at < end:
         at = find(data, at, end, signed(text) & 0xFF)
         is_here = holds(data, at, end, text, size)
         count, at = count + is_here, at + (size if is_here else 1)
