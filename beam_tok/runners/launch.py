@@ -12,6 +12,7 @@ from beam_tok.output.manifest import Manifest, TokenizerInfo
 from beam_tok.pipeline.plan.draft import draft_plan
 from beam_tok.pipeline.prepare import claim_output
 from beam_tok.pipeline.sizing import check_workers
+from beam_tok.pipeline.warm import load_kernels
 from beam_tok.runners.launched import Announce, Launched, Report, conclude, log_warnings, older_output
 from beam_tok.runners.local import run_locally
 from beam_tok.runners.pool import Processes
@@ -71,6 +72,7 @@ def launch(
         return submit(config, beam_args, workers, report, announce, overwrite=overwrite, append=append, wait=wait)
     if not overwrite and (older := older_output(config)):
         return older
+    load_kernels(config)  # if they have to be compiled, that begins beside the planning
     draft = draft_plan(config)
     job = claim_output(draft, overwrite=overwrite, append=append)
     with job.noting_failure(runs_here=True), reporting_progress(job, report):
