@@ -123,7 +123,7 @@ class _AtMarks(NamedTuple):
     marks: str = ""  # if given, only these are marks
     in_numbers: str = ".,"
     repeatable: str = ".-"  # a row of one of these is one word
-    marks_begin_words: bool = False  # a word that begins with a mark goes on to the next space
+    marks_begin_words: bool = False  # a word that begins with a mark extends to the next space
     endings: str = ""
 
 

@@ -249,5 +249,7 @@ def _find_firsts(hashes: Hashes, table: Numbers, firsts: Numbers) -> None:
 def first_places(hashes: Hashes) -> Numbers:
     """Return, for each hash, the index at which it first occurs."""
     table, firsts = np.zeros(2 << (len(hashes) - 1).bit_length(), np.uint32), np.empty(len(hashes), np.uint32)
+    hashes = hashes.view()
+    hashes.flags.writeable = False  # like Arrow's arrays, so that one compiled version serves both
     _find_firsts(hashes, table, firsts)
     return firsts
