@@ -1,4 +1,4 @@
-"""Writing the Parquet pages of columns of ids, in as little as half of Arrow's time.
+"""Writing the Parquet pages of columns of ids and of loss masks, in as little as half of Arrow's time.
 
 Arrow spends its time on levels for each id, and on compressing four bytes for each. Here a row group gets a
 dictionary of its ids, and the pages hold indices of two whole bytes, which zstd compresses faster and better. That is
@@ -71,30 +71,40 @@ def _write_chunk(sink: pa.NativeFile, tokens: Tokens) -> Struct:
         size += len(encoded) + len(content)
         sink.write(encoded)
         sink.write(stored)
+    has_dictionary = tokens.ids.dtype != bool
     return {
-        _ENCODINGS: (LIST, (I32, [_PLAIN, _RLE, _RLE_DICTIONARY])),
+        _ENCODINGS: (LIST, (I32, [_PLAIN, _RLE, *[_RLE_DICTIONARY] * has_dictionary])),
         _VALUES: (I64, len(tokens.ids)),
         _SIZE: (I64, size),
         _STORED_SIZE: (I64, sink.tell() - starts[0]),
-        _DATA_OFFSET: (I64, starts[1]),
-        _DICTIONARY_OFFSET: (I64, starts[0]),
+        _DATA_OFFSET: (I64, starts[has_dictionary]),
+        **({_DICTIONARY_OFFSET: (I64, starts[0])} if has_dictionary else {}),
     }
 
 
 def _pages(tokens: Tokens) -> Iterator[tuple[Struct, bytes]]:
-    """Yield the dictionary's page and then the data pages, each with the part of its header that gives its kind."""
-    dictionary, indices = _dictionary_encode(tokens.ids)
-    yield {1: (I32, _DICTIONARY_PAGE), 7: _integers(len(dictionary), _PLAIN)}, dictionary.astype("<i4").tobytes()
-    continues_row = np.ones(len(indices), bool)
+    """Yield the dictionary's page and then the data pages, each with the part of its header that gives its kind.
+
+    A mask has no dictionary. Its pages hold a bit for each value.
+    """
+    values: Ints = tokens.ids
+    encoding = _PLAIN
+    if values.dtype != bool:
+        (dictionary, values), encoding = _dictionary_encode(values), _RLE_DICTIONARY
+        yield {1: (I32, _DICTIONARY_PAGE), 7: _integers(len(dictionary), _PLAIN)}, dictionary.astype("<i4").tobytes()
+    continues_row = np.ones(len(values), bool)
     continues_row[tokens.offsets[:-1]] = False
-    for start in range(0, len(indices), _PAGE_IDS):
-        own = indices[start : start + _PAGE_IDS]
+    for start in range(0, len(values), _PAGE_IDS):
+        own = values[start : start + _PAGE_IDS]
         octets = varint((len(own) + 7) // 8 << 1 | 1)  # the header of a bit-packed run, which has groups of 8 values
         repetition = octets + np.packbits(continues_row[start : start + _PAGE_IDS], bitorder="little").tobytes()
         definition = varint(len(own) << 1) + b"\1"  # one run, since every id is there
         levels = [len(each).to_bytes(4, "little") + each for each in (repetition, definition)]
-        content = b"".join([*levels, bytes([8 * own.itemsize]), octets, own.data, bytes(-len(own) % 8 * own.itemsize)])
-        yield {1: (I32, _DATA_PAGE), 5: _integers(len(own), _RLE_DICTIONARY, _RLE, _RLE)}, content
+        if encoding == _PLAIN:
+            stored: list[bytes | memoryview] = [np.packbits(own, bitorder="little").data]
+        else:
+            stored = [bytes([8 * own.itemsize]), octets, own.data, bytes(-len(own) % 8 * own.itemsize)]
+        yield {1: (I32, _DATA_PAGE), 5: _integers(len(own), encoding, _RLE, _RLE)}, b"".join([*levels, *stored])
 
 
 def _integers(*values: int) -> tuple[int, Struct]:

@@ -89,9 +89,10 @@ def _to_parquet(table: pa.Table, row_groups: list[slice]) -> pa.Buffer:
 
 def shard_bytes(rows: pa.Table) -> memoryview:
     groups = runs_of(pc.list_value_length(rows["input_ids"]).to_numpy(), ROW_GROUP_TOKENS)
-    names = [name for name in ("input_ids", LABELS) if name in own_columns(rows.schema)]
+    names = [name for name in ("input_ids", *MASK_COLUMNS) if name in own_columns(rows.schema)]
     empty = Tokens(np.empty(0, np.int32), np.zeros(len(rows) + 1, np.int64)).to_arrow()
-    others = pa.table([empty if name in names else rows[name] for name in rows.column_names], rows.schema)
+    columns = [empty.cast(field.type) if field.name in names else rows[field.name] for field in rows.schema]
+    others = pa.table(columns, rows.schema)
     tables = (rows.select(names)[group].combine_chunks() for group in groups)
     ids = ({name: Tokens.from_arrow(table[name].chunk(0)) for name in names} for table in tables)
     return memoryview(with_ids(_to_parquet(others, groups), ids))

@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beam_tok.block import Tokens
-from beam_tok.output.parquet import IGNORED_LABEL, LABELS_FIELD, ROW_GROUP_TOKENS, open_parquet, shard_bytes
+from beam_tok.output.parquet import IGNORED_LABEL, LABELS_FIELD, MASK_FIELD, ROW_GROUP_TOKENS, open_parquet, shard_bytes
 
 
 def rows_of(ids, lengths):
     tokens = Tokens.from_lengths(np.asarray(ids, np.int32), lengths)
     labels = tokens._replace(ids=np.where(tokens.ids % 3, tokens.ids, np.int32(IGNORED_LABEL)))
     urls = pa.array([[None, f"é{row}"] for row in range(len(lengths))], pa.large_list(pa.large_string()))
-    return pa.table({"input_ids": tokens.to_arrow(), "url": urls}).add_column(1, LABELS_FIELD, labels.to_arrow())
+    rows = pa.table({"input_ids": tokens.to_arrow(), "url": urls}).add_column(1, LABELS_FIELD, labels.to_arrow())
+    return rows.add_column(1, MASK_FIELD, tokens._replace(loss=tokens.ids % 3 > 0).masks_to_arrow())
 
 
 def assert_same(read, rows):
@@ -55,7 +56,7 @@ def test_the_footer_gives_the_place_and_size_of_every_column(monkeypatch):
     metadata, end = pq.read_metadata(pa.BufferReader(content)), len(b"PAR1")
     assert metadata.num_row_groups == 20
     for group in map(metadata.row_group, range(20)):
-        chunks = list(map(group.column, range(3)))
+        chunks = list(map(group.column, range(4)))
         assert group.total_byte_size == sum(chunk.total_uncompressed_size for chunk in chunks)
         for chunk in chunks:
             assert (chunk.dictionary_page_offset or chunk.data_page_offset) == end
