@@ -13,6 +13,7 @@ from tests.support import ROOT, make_texts, tokenizer_folder, write_jsonl
 from tests.tokens.chat.support import REFERENCE_PACKAGES
 
 CONVERSATIONS = 100_000
+ROUNDS = 5
 
 
 def write_conversations(path: Path, count: int) -> None:
@@ -27,14 +28,14 @@ def write_conversations(path: Path, count: int) -> None:
 
 
 def chat(bench: Bench, count: int = CONVERSATIONS) -> Result:
-    """100,000 conversations, beside datasets.map with apply_chat_template on all cores. Only ours makes a mask."""
+    """100,000 conversations, beside datasets.map with apply_chat_template on all cores, five times. Eight minutes."""
     source, tokenizer = bench.folder / f"chat-{count}.jsonl", tokenizer_folder("smollm2")
     out = bench.out("datasets")
     if not source.exists():
         write_conversations(source, count)
     ours = bench.ours("ours", source, "sources.0.chat=true", "pack.strategy=none", tokenizer=tokenizer)
     peer = [environment(*REFERENCE_PACKAGES), ROOT / "benchmarks/chat_peer.py", source, tokenizer, out]
-    result: Result = compare({"ours": ours}, bench.rounds) | compare({"datasets": Command(peer, out)}, 1)
+    result: Result = compare({"ours": ours, "datasets": Command(peer, out)}, ROUNDS)
     documents = list(agreement.our_documents(bench.out("ours")))
     assert np.array_equal(list(map(len, documents)), np.load(out / "lengths.npy")), "The lengths differ."
     assert np.array_equal(np.concatenate(documents), np.load(out / "ids.npy")), "The ids differ."

@@ -70,31 +70,47 @@ def _filled_message(role: str, template: Template, source: SourceConfig, record:
     return ""
 
 
+def _conversation_maker(source: SourceConfig, chat: ChatConfig) -> TextMaker:
+    """Return a function that gives a record's conversation as JSON, or raises BadRecord."""
+    templates, field, others = chat.templates, chat.field, set(_other_fields(chat))
+
+    def as_json(record: Mapping[str, Any]) -> bytes:
+        try:
+            if not templates and others.isdisjoint(record) and (messages := record.get(field)) is not None:
+                return parse_conversation(messages, from_structs=type(record) is _Row).to_json()
+            return _conversation(source, chat, templates, record).to_json()
+        except BadConversation as bad:
+            raise BadRecord(bad.reason, f"holds no sound conversation: {bad.args[0]}. Repair it.") from None
+
+    return as_json
+
+
 def _conversation(
     source: SourceConfig, chat: ChatConfig, templates: Mapping[str, Template], record: Mapping[str, Any]
-) -> str:
-    """Return the record's conversation as JSON, or raise BadRecord."""
+) -> Conversation:
     other_field = functools.partial(_other_field, record)
     texts = {role: _filled_message(role, template, source, record) for role, template in templates.items()}
     system = texts.pop("system", None) or next(filter(None, map(other_field, _system_fields(chat))), None)
     if not all(texts.values()):
-        return Conversation([]).to_json().decode()  # it is dropped as empty, like a pair with a blank completion
+        return Conversation([])  # it is dropped as empty, like a pair with a blank completion
     filled = [{"role": role, "content": text} for role, text in texts.items()]
     messages, prompt = (filled, None) if filled else _stored_messages(chat, record)
-    try:
-        parsed = parse_conversation(
-            messages,
-            other_field(TOOLS),
-            system,
-            prompt=prompt,
-            functions=other_field(_FUNCTIONS),
-            variables=other_field(VARIABLES),
-            documents=documents if _are_passages(documents := other_field(_DOCUMENTS)) else None,
-            from_structs=type(record) is _Row,
-        )
-        return parsed.to_json().decode()
-    except BadConversation as bad:
-        raise BadRecord(bad.reason, f"holds no sound conversation: {bad.args[0]}. Repair it.") from None
+    return parse_conversation(
+        messages,
+        other_field(TOOLS),
+        system,
+        prompt=prompt,
+        functions=other_field(_FUNCTIONS),
+        variables=other_field(VARIABLES),
+        documents=documents if _are_passages(documents := other_field(_DOCUMENTS)) else None,
+        from_structs=type(record) is _Row,
+    )
+
+
+def _other_fields(chat: ChatConfig) -> list[str]:
+    """Return the fields beside the messages that a conversation may be made from."""
+    pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else (COMPLETION,)
+    return list(filter(None, (TOOLS, _FUNCTIONS, VARIABLES, _DOCUMENTS, *_system_fields(chat), *pair)))
 
 
 def _system_fields(chat: ChatConfig) -> tuple[str, ...]:
@@ -128,7 +144,7 @@ def _with_omissions(block: Block, kinds: Collection[str]) -> Block:
     return block.with_column("text", kept).counted(**{OMITTED + kind: number for kind, number in counts.items()})
 
 
-def _prompt_and_completion(source: SourceConfig, record: Mapping[str, Any]) -> str:
+def _prompt_and_completion(source: SourceConfig, record: Mapping[str, Any]) -> bytes:
     """Return the values for the record's prompt and completion as JSON, or raise BadRecord."""
     try:
         prompt = field_values(parse_template(source.prompt or ""), "prompt", source, record)
@@ -139,7 +155,7 @@ def _prompt_and_completion(source: SourceConfig, record: Mapping[str, Any]) -> s
             raise BadLayout("wrong_type", problem) from None
         raise
     try:
-        return Pair(prompt | completion, list(completion)).to_json().decode()
+        return Pair(prompt | completion, list(completion)).to_json()
     except TypeError:
         raise BadRecord("invalid_utf8", "holds a lone surrogate, which is no character. Remove it.") from None
 
@@ -157,16 +173,14 @@ class SegmentReader(Reader):
         All its content then counts towards the block's size, and towards the hash that stands in for a missing id.
         """
         if self.source.chat:
-            return functools.partial(_conversation, self.source, self.source.chat, self.source.chat.templates)
+            return _conversation_maker(self.source, self.source.chat)
         return functools.partial(_prompt_and_completion, self.source) if self.source.has_parts else super().text_maker()
 
     def request(self, span: Span, warn: Callable[[str], None] | None = None) -> Request:
         request = super().request(span, warn)
         if (chat := self.source.chat) is None:
             return request
-        pair = (_PROMPT, COMPLETION) if chat.field in (_PROMPT, COMPLETION, "messages") else (COMPLETION,)
-        others = filter(None, (TOOLS, _FUNCTIONS, VARIABLES, _DOCUMENTS, *_system_fields(chat), *pair))
-        return replace(request, wanted=(*request.wanted, *others))
+        return replace(request, wanted=(*request.wanted, *_other_fields(chat)))
 
     def blocks_of(self, records: Iterable[Any], unit: Unit) -> Iterator[Block]:
         files: list[File] = []

@@ -197,7 +197,7 @@ def as_string(value: Any) -> str:
 
 # Making a record's text.
 
-TextMaker = Callable[[Mapping[str, Any]], str]
+TextMaker = Callable[[Mapping[str, Any]], str | bytes]  # bytes are UTF-8
 
 
 def plain_field(source: SourceConfig) -> str | None:

@@ -257,7 +257,7 @@ class Reader:
         if isinstance(record, BadRecord):
             raise record
         try:
-            text = text_of(record).encode()
+            text = made.encode() if isinstance(made := text_of(record), str) else made
         except UnicodeEncodeError:
             raise BadRecord("invalid_utf8", "holds a lone surrogate, which is no character. Remove it.") from None
         if 0 in text and (bad := binary_text(text, file, removes_nuls=self.removes_nuls)):

@@ -214,7 +214,7 @@ def _note_fields(record: Mapping[str, Any], request: Request, sample: FileSample
         if (value := lookup(record, name)) is not ABSENT:
             sample.types[name].update(() if value is None else (type_of(value),))
     try:
-        return text_of(record).encode(errors="replace")
+        return made.encode(errors="replace") if isinstance(made := text_of(record), str) else made
     except BadRecord:
         return b""
 

@@ -18,8 +18,16 @@ from beam_tok.block import Tokens
 from beam_tok.errors import BeamTokError, RunError
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.tokens import fast_engines
-from beam_tok.tokens.chat.loss_mask import Controls, Piece
-from beam_tok.tokens.engines import CONTROL, Engine, SentencePiece, is_sentencepiece, one_line, open_json, parse_model
+from beam_tok.tokens.chat.loss_mask import Controls, Document, Piece
+from beam_tok.tokens.engines import (
+    CONTROL,
+    Engine,
+    SentencePiece,
+    is_sentencepiece,
+    load_reference,
+    one_line,
+    parse_model,
+)
 from beam_tok.tokens.files import parse_spec
 from beam_tok.tokens.lost_text import is_byte_level
 
@@ -40,7 +48,7 @@ class Twin(Protocol):
     is_literal: Mask
     widths: Ints  # how much of the normalized text each id covers; 1 for a literal id
 
-    def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens: ...
+    def encode(self, documents: Sequence[Document]) -> Tokens: ...
 
 
 def added_tokens(info: TokenizerInfo, content: bytes) -> dict[str, Added]:
@@ -70,6 +78,7 @@ class _JsonTwin(Twin):
         is_unigram = isinstance(model["vocab"], list)
         vocab = {piece: n for n, (piece, _) in enumerate(model["vocab"])} if is_unigram else model["vocab"]
         self._names = {token["id"]: f"<q7x{info.sha256[:8]}n{token['id']}>" for token in controls}
+        self._spelling = {None: "", **self._names}.__getitem__
         # Unigram would match the piece in ordinary text.
         for token_id, name in self._names.items() if is_unigram else ():
             if token_id < len(model["vocab"]) and token_id != info.unk_id:
@@ -79,11 +88,11 @@ class _JsonTwin(Twin):
         unused = itertools.count(max(vocab.values()) + 1)
         added = [t | {"id": vocab[t["content"]] if t["content"] in vocab else next(unused)} for t in kept + renamed]
         twin = orjson.dumps(spec | {"added_tokens": added, "post_processor": None, "padding": None})
-        self._reference = open_json(twin, "parse")
+        self._reference = load_reference(info.file, twin, "parse")  # forked workers find it in the cache
         self._engine = self._fastest(info.engine, twin)
 
         size = max(self._reference.vocab_size, info.vocab_size)
-        self.real_ids, self.widths = np.arange(size, dtype=np.int32), np.ones(size, np.int32)
+        self.real_ids, self.widths = np.arange(size, dtype=np.int32), np.ones(size, np.int64)
         prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
         width = len if is_byte_level(spec) else _width
         self.widths[list(vocab.values())] = [width(p.removeprefix(prefix).removesuffix(suffix)) or 1 for p in vocab]
@@ -103,9 +112,11 @@ class _JsonTwin(Twin):
             return self._reference
         return fast_engines.Guarded(fast_engines.load_fast(engine, twin, "parse"), self._reference)
 
-    def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens:
-        names = self._names
-        texts = ["".join([piece if isinstance(piece, str) else names[piece] for piece in each]) for each in documents]
+    def encode(self, documents: Sequence[Document]) -> Tokens:
+        texts = []
+        for pieces in map(list.copy, documents):
+            pieces[1::2] = map(self._spelling, pieces[1::2])
+            texts.append("".join(pieces))
         if self._engine is not self._reference:
             sample = [text[:_CHECKED_CHARACTERS] for text in texts[:_CHECKED_DOCUMENTS]]
             if fast_engines.disagreements(self._engine, self._reference, sample):
@@ -113,7 +124,7 @@ class _JsonTwin(Twin):
                     f"{self._engine.name} and {self._reference.name} give different ids for a document. "
                     "Set tokenizer.engine: reference, and run again with --overwrite."
                 )
-        return Tokens.join(self._engine.encode(texts))
+        return Tokens.join(self._engine.encode(texts), np.intp)  # the type with which NumPy indexes fastest
 
 
 class _ModelTwin(Twin):
@@ -132,10 +143,10 @@ class _ModelTwin(Twin):
         self._later = SentencePiece(model.SerializeToString())
         self._size = size = len(model.pieces)
         self.real_ids, self.is_literal = np.tile(np.arange(size, dtype=np.int32), 2), np.arange(2 * size) >= size
-        self.widths = np.array([_width(piece.piece) for piece in model.pieces] + [1] * size, np.int32)
+        self.widths = np.array([_width(piece.piece) for piece in model.pieces] + [1] * size, np.int64)
         self.widths[info.unk_id] = 1
 
-    def encode(self, documents: Sequence[Sequence[Piece]]) -> Tokens:
+    def encode(self, documents: Sequence[Document]) -> Tokens:
         split = [self._runs(document) for document in documents]
         first = self._first.encode([runs[0] for runs, _ in split])
         texts = [run for runs, _ in split for run in runs[1:]]
@@ -147,14 +158,14 @@ class _ModelTwin(Twin):
             ]
         )
 
-    def _runs(self, document: Sequence[Piece]) -> tuple[list[str], list[int]]:
+    def _runs(self, document: Document) -> tuple[list[str], list[int]]:
         """Return the texts around a document's literal ids, and those ids."""
         texts: list[list[str]] = [[]]
         literals = []
         for piece in document:
             if isinstance(piece, str):
                 texts[-1].append(piece)
-            else:
+            elif piece is not None:
                 literals.append(piece)
                 texts.append([])
         runs = list(map("".join, texts))
@@ -189,7 +200,19 @@ class Masked(NamedTuple):
 NO_LOSS = Failure("nothing_to_learn", "none of its tokens would be learned")
 _FORGED = Failure("control_token", "the tokenizer can't keep its text apart from its control tokens")
 
-Document = Sequence[Segment] | Failure
+
+def _document(segments: Iterable[Segment]) -> Document:
+    pieces: Document = [""]
+    has_loss = False
+    for piece, loss in segments:
+        if loss != has_loss and piece != "":
+            pieces += None, ""
+            has_loss = loss
+        if isinstance(piece, str):
+            pieces[-1] += piece
+        else:
+            pieces += piece, ""
+    return [*pieces, None, ""] if has_loss else pieces
 
 
 class _Boundaries:
@@ -206,36 +229,32 @@ class _Boundaries:
         # The boundaries whose width must be measured. Each has its index, two texts whose widths are subtracted, and
         # whether the result adds to the previous boundary's.
         self.measured: list[tuple[int, int, int, bool]] = []
-        self.texts: dict[tuple[Piece, ...], int] = {(): 0}
+        self.texts: dict[tuple[Piece, ...], int] = {}  # short documents, each with its number
         self._run = 0
 
-    def add(self, document: Sequence[Segment]) -> None:
-        first_run = run = self._run
-        has_loss, follows = False, False
-        opening: tuple[Piece, ...] = ()
-        text = context = ""  # the text since the last boundary, and the text just before that boundary
-        for piece, loss in document:
-            is_text = isinstance(piece, str)
-            if loss != has_loss and piece != "":
-                has_loss = loss
-                if is_text and text:
-                    whole, known = ((context + text,), (context,)) if follows else ((*opening, text), opening)
-                    self.measured.append((len(self.runs), self._number(whole), self._number(known), follows))
-                    text, context, follows = "", (context + text)[-_CONTEXT:], True
-                self.runs.append(run)
-                self.widths.append(0 if is_text else _RUN_END)
-            if isinstance(piece, str):
-                text += piece
-            else:
-                run, opening, text, context, follows = run + 1, (piece,), "", "", False
-        if has_loss:
-            self.runs.append(run)
-            self.widths.append(_RUN_END)
-        self.literals.append(run - first_run)
-        self._run = run + 1
-
-    def _number(self, pieces: tuple[Piece, ...]) -> int:
-        return self.texts.setdefault(pieces, len(self.texts))
+    def add(self, document: Document) -> None:
+        run, texts, between = self._run, self.texts, document[1::2]
+        switches, at, context = between.count(None), -1, ""  # the context is the text just before the last boundary
+        for earlier in range(switches):
+            at = between.index(None, at + 1)
+            text, is_last_in_run = document[2 * at], not document[2 * at + 2]
+            if text and not is_last_in_run:
+                whole: tuple[Piece, ...]
+                known: tuple[Piece, ...]
+                if not at or between[at - 1] is not None:  # the text starts its run
+                    known, context = ("", between[at - 1], "") if at else ("",), ""
+                elif not document[2 * at - 2]:  # so does this one, after a boundary
+                    known, context = ("", between[at - 2], "") if at > 1 else ("",), ""
+                else:
+                    known = (context,)
+                whole = (*known[:-1], context + text)
+                numbers = texts.setdefault(whole, len(texts)), texts.setdefault(known, len(texts))
+                self.measured.append((len(self.runs), *numbers, bool(context)))
+                context = (context + text)[-_CONTEXT:]
+            self.runs.append(run + at - earlier)
+            self.widths.append(_RUN_END if is_last_in_run else 0)
+        self.literals.append(len(between) - switches)
+        self._run += len(between) - switches + 1
 
 
 class SegmentEncoder:
@@ -251,7 +270,7 @@ class SegmentEncoder:
         tags = {token["content"] for token in controls if not token.get("special")}
         self.controls = Controls({token["content"]: token["id"] for token in controls}, tags)
         self._twin = twin = twin_of(info, content, controls)
-        self._is_forged = np.isin(twin.real_ids, list({*self.controls.ids.values()} - {info.unk_id})) & ~twin.is_literal
+        self._is_control = np.isin(twin.real_ids, list({*self.controls.ids.values()} - {info.unk_id})) | twin.is_literal
 
     def text(self, text: str, loss: bool) -> list[Segment]:
         """Return the segments of a document's own text. Only `special_tokens: parse` finds control tokens in it."""
@@ -259,20 +278,23 @@ class SegmentEncoder:
             return [(piece, loss) for piece in self.controls.split(text)]
         return [(text, loss)]
 
-    def encode(self, documents: Sequence[Document]) -> Masked:
+    def encode(self, documents: Iterable[Iterable[Segment]]) -> Masked:
+        return self.encode_documents(list(map(_document, documents)))
+
+    def encode_documents(self, documents: Sequence[Document | Failure]) -> Masked:
         """Encode documents, adding nothing at either end. A document without any loss is reported as a failure.
 
         Each literal id must be one of `controls`.
         """
         failures = {row: each for row, each in enumerate(documents) if isinstance(each, Failure)}
-        sound = [() if isinstance(each, Failure) else each for each in documents]
-        sizes = np.array([sum([len(p) for p, _ in each if isinstance(p, str)]) for each in sound], np.int64)
+        sound = [[""] if isinstance(each, Failure) else each for each in documents]
+        sizes = np.array([sum(map(len, each[::2])) for each in sound], np.int64)
         batches = [self._encode_batch(sound[rows], rows.start, failures) for rows in runs_of(sizes, _BATCH_CHARACTERS)]
         ids = np.concatenate([np.empty(0, np.int32), *(tokens.ids for tokens, _ in batches)])
         lengths = np.concatenate([np.empty(0, np.int64), *(tokens.lengths for tokens, _ in batches)])
         mask = np.concatenate([np.empty(0, bool), *(mask for _, mask in batches)])
         tokens = Tokens.from_lengths(ids, lengths)
-        has_loss = _sums(mask, tokens) > 0
+        has_loss = tokens._replace(loss=mask).with_loss() > 0
         if not has_loss.all():
             failures = dict.fromkeys(np.flatnonzero(~has_loss).tolist(), NO_LOSS) | failures
             kept = np.repeat(has_loss, lengths)
@@ -280,30 +302,31 @@ class SegmentEncoder:
         return Masked(tokens, mask, failures)
 
     def _encode_batch(
-        self, documents: Sequence[Sequence[Segment]], first: int, failures: dict[int, Failure]
+        self, documents: Sequence[Document], first: int, failures: dict[int, Failure]
     ) -> tuple[Tokens, Mask]:
         boundaries = _Boundaries()
         for document in documents:
             boundaries.add(document)
-        pieces = [[piece for piece, _ in document] for document in documents]
         try:
-            tokens = self._twin.encode(pieces)
+            tokens = self._twin.encode(documents)
         except (MemoryError, BeamTokError, KeyError):
             raise
         except Exception:  # the libraries don't say which text failed
-            if not (failed := self._unencodable(pieces)):
+            if not (failed := self._unencodable(documents)):
                 raise
         else:
-            literals = np.flatnonzero(self._twin.is_literal[tokens.ids])
+            controls = np.flatnonzero(self._is_control.take(tokens.ids))
+            is_literal = self._twin.is_literal[tokens.ids[controls]]
+            literals, forged = controls[is_literal], controls[~is_literal]
             is_wrong = np.diff(np.searchsorted(literals, tokens.offsets)) != boundaries.literals
-            is_wrong |= np.diff(np.searchsorted(np.flatnonzero(self._is_forged[tokens.ids]), tokens.offsets)) > 0
+            is_wrong |= np.diff(np.searchsorted(forged, tokens.offsets)) > 0
             if not (failed := dict.fromkeys(np.flatnonzero(is_wrong).tolist(), _FORGED)):
-                real = Tokens(self._twin.real_ids[tokens.ids].astype(np.int32, copy=False), tokens.offsets)
+                real = Tokens(self._twin.real_ids.take(tokens.ids).astype(np.int32, copy=False), tokens.offsets)
                 return real, self._mask(tokens, literals, boundaries)
         failures.update({first + row: failure for row, failure in failed.items()})
-        return self._encode_batch([() if n in failed else each for n, each in enumerate(documents)], first, failures)
+        return self._encode_batch([[""] if n in failed else each for n, each in enumerate(documents)], first, failures)
 
-    def _unencodable(self, documents: list[list[Piece]]) -> dict[int, Failure]:
+    def _unencodable(self, documents: Sequence[Document]) -> dict[int, Failure]:
         failed = {}
         for row, document in enumerate(documents):
             try:
@@ -316,7 +339,7 @@ class SegmentEncoder:
         runs = np.array(boundaries.runs, np.int64)
         starts = np.sort(np.concatenate([tokens.offsets[:-1], literals + 1]))[runs]
         ends = np.sort(np.concatenate([tokens.offsets[1:], literals]))[runs]
-        reached = starts_of(self._twin.widths[tokens.ids])
+        reached = starts_of(self._twin.widths.take(tokens.ids))
         places = reached[starts] + self._widths(boundaries)
         # Boundaries come in pairs of a start and a stop. A token that spans a boundary gets loss.
         places[::2] = np.searchsorted(reached, places[::2], side="right") - 1
@@ -327,16 +350,11 @@ class SegmentEncoder:
     def _widths(self, boundaries: _Boundaries) -> Ints:
         widths = boundaries.widths
         if boundaries.measured:
-            tokens = self._twin.encode(list(boundaries.texts))
-            of_text = _sums(self._twin.widths[tokens.ids], tokens).tolist()
+            tokens = self._twin.encode(list(map(list, boundaries.texts)))
+            of_text = np.diff(starts_of(self._twin.widths[tokens.ids])[tokens.offsets]).tolist()
             for number, whole, known, follows in boundaries.measured:
                 widths[number] = of_text[whole] - of_text[known] + (widths[number - 1] if follows else 0)
         return np.array(widths, np.int64)
-
-
-def _sums(values: Ints | Mask, tokens: Tokens) -> Ints:
-    """Sum the values of each document's tokens."""
-    return np.diff(np.concatenate([[0], np.cumsum(values, dtype=np.int64)])[tokens.offsets])
 
 
 def with_ends(masked: Masked, info: TokenizerInfo, *, bos_has_loss: bool) -> Masked:

@@ -19,7 +19,7 @@ from beam_tok.tokens.chat.messages import (
     is_text_parts,
 )
 
-_THINK, _END_THINK = "<think>", "</think>"
+_THINK, END_THINK = "<think>", "</think>"
 # The fields of a message beside its content. Others, such as names and ids, are labels that a template may pass over.
 _KIND_OF_FIELD = {
     **dict.fromkeys(REASONING_FIELDS, "reasoning"),
@@ -42,7 +42,7 @@ def kind_of_content(message: Message) -> str:
 
 def split_reasoning(answer: str) -> tuple[str, str, str, str]:
     """Split an answer into an opening tag, reasoning, a closing tag and the rest. The first three may be empty."""
-    thought, end, rest = answer.partition(_END_THINK)
+    thought, end, rest = answer.partition(END_THINK)
     before, start, inside = thought.partition(_THINK)
     is_quoted = not start and thought.endswith(tuple("\"'`( ")) and not rest.startswith("\n")
     if not end or is_quoted or (start and before.strip()):  # the answer only mentions the tags
@@ -62,6 +62,9 @@ def changed_json(value: Any, change: Change) -> Any:
 def changed_message(message: Message, change: ChangeOfKind) -> Message:
     """Apply a change to each text that a message holds for the model, in the order in which templates print them."""
     new, own = message.copy(), change(kind_of_content(message))
+    if len(message) == 2 and type(text := message.get("content")) is str:
+        new["content"] = _changed_text(text, message["role"], own, change)
+        return new
     thoughts = dict.fromkeys(message[field] for field in REASONING_FIELDS if field in message)
     changed = {thought: change("reasoning")(thought) for thought in thoughts}  # a copy under a second name counts once
     content = message.get("content")
@@ -85,7 +88,9 @@ def changed_message(message: Message, change: ChangeOfKind) -> Message:
 
 
 def _changed_text(text: str, role: str, own: Change, change: ChangeOfKind) -> str:
-    opening, thought, closing, rest = split_reasoning(text) if role == "assistant" else ("", "", "", text)
+    if role != "assistant" or END_THINK not in text:
+        return str(own(text))
+    opening, thought, closing, rest = split_reasoning(text)
     return f"{opening}{change('reasoning')(thought)}{closing}{own(rest)}"
 
 
@@ -223,6 +228,8 @@ _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrtbf])?")
 _CACHED_SHAPES = 1024
 _LARGEST_CACHED = 1 << 14  # bytes of JSON
 _MOST_CACHED_ROLES = 256
+_LONG = 32  # characters
+_MOST_FAILED_SEARCHES = 32  # each goes through the whole output
 
 
 class Text(NamedTuple):
@@ -259,7 +266,7 @@ class Coverage:
                     missing.append(Text("variables", None, string))
                 elif len(string.split(maxsplit=1)) > 1:  # one word, such as "high", may only choose a branch
                     rest.append(Text("variables", None, string))
-        if not _holds_in_order(output, (text.text for text in rest)):
+        if not (_holds_in_order(output, (text.text for text in rest)) or self._holds_in_any_order(output, rest)):
             missing += self._with_missing_words(rest, output)
         return missing
 
@@ -289,6 +296,18 @@ class Coverage:
         except Exception:  # a template can raise anything
             return None
         return {int(tag) - _TAG_START for tag in _TAG.findall(output)}
+
+    def _holds_in_any_order(self, output: str, texts: list[Text]) -> bool:
+        """Check quickly a render that has most texts as they are, so that only the others are compared by words.
+
+        Long texts take their places first, since a short one may also stand inside them.
+        """
+        long = [text for text in texts if len(text.text) >= _LONG]
+        output, unplaced = _without_texts(output, [text for text in long if text.message is not None])
+        output, others = _without_texts(output, [text for text in long if text.message is None])
+        output, short = _without_texts(output, [text for text in texts if len(text.text) < _LONG])
+        unplaced += others + short
+        return not (unplaced and any(self._with_missing_words(unplaced, output)))
 
     def _with_missing_words(self, texts: list[Text], output: str) -> Iterator[Text]:
         """Compare by words, since a template may escape, indent or reorder what it prints."""
@@ -333,17 +352,32 @@ def _strings_in(value: Any) -> list[str]:
     return [each for each in found if isinstance(each, str) and each.strip()]
 
 
+def _find(output: str, text: str, place: int) -> int:
+    # Finding the start and then comparing is several times as fast as searching for a long text.
+    start = output.find(text[:16], place)
+    return start if start < 0 or output.startswith(text, start) else output.find(text, start)
+
+
 def _holds_in_order(output: str, texts: Iterable[str]) -> bool:
     place = 0
     for text in map(str.strip, texts):
-        # Finding the start and then comparing is several times as fast as searching for a long text.
-        start = output.find(text[:16], place)
-        if start >= 0 and not output.startswith(text, start):
-            start = output.find(text, start)
-        if start < 0:
+        if (start := _find(output, text, place)) < 0:
             return False
         place = start + len(text)
     return True
+
+
+def _without_texts(output: str, texts: list[Text]) -> tuple[str, list[Text]]:
+    """Cut each text out of the output, where it stands after the one before it. Return the rest, and the others."""
+    kept, place, unplaced = [], 0, list[Text]()
+    for text in texts:
+        wanted = text.text.strip()
+        if len(unplaced) < _MOST_FAILED_SEARCHES and (start := _find(output, wanted, place)) >= 0:
+            kept.append(output[place:start])
+            place = start + len(wanted)
+        else:
+            unplaced.append(text)
+    return "\0".join([*kept, output[place:]]), unplaced
 
 
 def _comparable(text: str) -> str:

@@ -13,10 +13,11 @@ from beam_tok.config.source import ChatConfig
 from beam_tok.errors import ConfigError, suggest
 from beam_tok.output.manifest import TokenizerInfo
 from beam_tok.tokens.chat.files import Chat
+from beam_tok.tokens.chat.frames import Segments
 from beam_tok.tokens.chat.loss_mask import Controls, probe
 from beam_tok.tokens.chat.messages import BadConversation, Conversation
 from beam_tok.tokens.chat.sandbox import Endless, literal_text
-from beam_tok.tokens.chat.template import ChatTemplate, Segments, UnsureTemplate
+from beam_tok.tokens.chat.template import ChatTemplate, UnsureTemplate
 from beam_tok.tokens.segments import Failure, SegmentEncoder, added_tokens
 
 _BARRED = re.compile(r"<[|｜].+[|｜]>")  # templates also build these from pieces, such as a role
@@ -96,12 +97,12 @@ class ChatEncoder:
     def encode(self, conversations: Sequence[Conversation]) -> Conversations:
         """Return the template's ids, with no BOS or EOS added."""
         made = list(map(self._segments, conversations))
-        masked = self._encoder.encode([each if isinstance(each, Failure) else each.segments for each in made])
+        masked = self._encoder.encode_documents([each if isinstance(each, Failure) else each.document for each in made])
         trimmed = {row: each.trimmed for row, each in enumerate(made) if isinstance(each, Segments) and each.trimmed}
         return Conversations(*masked, trimmed)
 
     def _segments(self, conversation: Conversation) -> Segments | Failure:
-        if self._needs_answer and not any(message["role"] == "assistant" for message in conversation.messages):
+        if self._needs_answer and "assistant" not in [message["role"] for message in conversation.messages]:
             return _NO_ANSWER
         name = "tool_use" if conversation.tools is not None and "tool_use" in self._templates else "default"
         try:

@@ -3,9 +3,12 @@
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import orjson
 
 from beam_tok.tokens.chat.messages import BadConversation, Conversation, Message
 from beam_tok.tokens.chat.sandbox import GENERATED, Stretch
@@ -14,6 +17,10 @@ from beam_tok.tokens.chat.sandbox import GENERATED, Stretch
 _MARK = "9207184536102837465018"
 
 Piece = str | int  # text, or a literal id
+# A document has text at its even indices, which may be empty. Between two texts stands a literal id, or None where the
+# loss starts or stops. It begins and ends without loss.
+Document = list[Any]
+Cuts = list[int]  # the rising positions in a text at which the loss starts and stops, in turn
 
 
 def _any_of(words: list[str]) -> str:
@@ -41,6 +48,8 @@ class Controls:
         self._starts = {token[:end] for token in ids for end in range(1, len(token))}
         self._longest = max(map(len, ids), default=0)
         self._insides = {token[1:-1] for token in ids if len(token) > 2 and not token[1:-1].isidentifier()}
+        suspects = (orjson.dumps(text)[1:-1] for text in (_MARK, *self._firsts))
+        self._suspect_json = {*suspects, *(orjson.dumps(key[0])[:-1] for key in self._insides)}
 
     def split(self, text: str) -> list[Any]:
         """Return text and literal ids in turn, starting and ending with text."""
@@ -48,12 +57,32 @@ class Controls:
         pieces[1::2] = map(self.ids.__getitem__, pieces[1::2])
         return pieces
 
-    def pieces(self, rendered: str) -> list[Piece]:
-        """Split text that was rendered from defused values, and remove the marks that defused them."""
-        pieces = self.split(rendered)
-        if _MARK in rendered:
-            pieces[::2] = [text.replace(_MARK, "") for text in pieces[::2]]
+    def document(self, text: str, cuts: Cuts, *, is_defused: bool) -> Document:
+        """Split a rendered text at its cuts and its control tokens, and remove the marks that defused its values."""
+        split, start = self._real.split, 0
+        pieces: Document = []
+        for cut in cuts:
+            pieces += split(text[start:cut])
+            pieces.append(None)
+            start = cut
+        pieces += split(text[start:])
+        pieces[1::2] = map(self.ids.get, pieces[1::2])
+        if is_defused:
+            pieces[::2] = [each.replace(_MARK, "") for each in pieces[::2]]
         return pieces
+
+    def may_start_in(self, text: str) -> bool:
+        return any(map(text.__contains__, self._firsts))
+
+    def ends_inside_token(self, text: str) -> bool:
+        return any(text[-length:] in self._starts for length in range(1, self._longest))
+
+    def may_need_defusing(self, value: Any) -> bool:
+        """Search a value's JSON, which is several times as fast as going through the value."""
+        try:
+            return any(map(orjson.dumps(value).__contains__, self._suspect_json))
+        except TypeError:  # an integer of over 64 bits
+            return True
 
     def defused(self, value: Any) -> Any:
         """Return a JSON value with a mark inside each spelled control token, so that it stays text."""
@@ -92,8 +121,23 @@ class Controls:
 Part = tuple[str, bool]  # text, and whether it has loss
 
 
-def marked_parts(stretches: list[Stretch]) -> list[Part]:
-    return [(text, owner == GENERATED) for owner, text in stretches if text]
+def parts_of(text: str, cuts: Cuts) -> list[Part]:
+    bounds = itertools.pairwise([0, *cuts, len(text)])
+    return [(text[start:end], number % 2 == 1) for number, (start, end) in enumerate(bounds)]
+
+
+def merged(cuts: Cuts) -> Cuts:
+    """Remove each two cuts that have no text between them."""
+    return cuts if len(set(cuts)) == len(cuts) else [cut for cut, times in Counter(cuts).items() if times % 2]
+
+
+def marked_cuts(stretches: list[Stretch]) -> Cuts:
+    cuts, place = [], 0
+    for owner, text in stretches:
+        if owner == GENERATED:
+            cuts += [place, place + len(text)]
+        place += len(text)
+    return cuts
 
 
 @dataclass
@@ -107,22 +151,25 @@ class Turns:
     ends_in_space: bool = False  # there is no end token, so the line break must do
     results: re.Pattern[str] | None = None  # tools' results that stand inside the assistant's turn
 
-    def parts(self, stretches: list[Stretch]) -> list[Part]:
-        parts: list[Part] = []
-        previous, is_open = "", False
+    def cuts(self, stretches: list[Stretch]) -> Cuts:
+        cuts: Cuts = []
+        place, previous, is_open = 0, "", False
         for owner, text in stretches:
             if is_open and text:
                 closed = self._closer_end(text)
-                parts.append((text[:closed], True))
-                text, is_open = text[closed:], False
+                cuts += place, place + closed
+                place, text, is_open = place + closed, text[closed:], False
             if owner == "assistant" and text:
                 start, end = self._start(text, previous), self._end(text)
                 is_open = end is None
-                parts += [(text[:start], False), *self._said(text[start:end])]
-                text = "" if end is None else text[max(start, end) :]
-            parts.append((text, False))
+                end = len(text) if end is None else max(start, end)
+                if self.results is None:
+                    cuts += place + start, place + end
+                else:
+                    cuts += itertools.accumulate(map(len, self.results.split(text[start:end])), initial=place + start)
+            place += len(text)
             previous = owner or previous
-        return parts
+        return cuts
 
     def _start(self, turn: str, previous: str) -> int:
         for header in self.headers:
@@ -145,11 +192,6 @@ class Turns:
     def _closer_end(self, text: str) -> int:
         bare = text.lstrip()
         return next((len(text) - len(bare) + len(closer) for closer in self.closers if bare.startswith(closer)), 0)
-
-    def _said(self, text: str) -> list[Part]:
-        if self.results is None:
-            return [(text, True)]
-        return [(piece, number % 2 == 0) for number, piece in enumerate(self.results.split(text))]
 
 
 Render = Callable[[Conversation, bool], list[Stretch]]  # the flag asks for the generation prompt

@@ -23,8 +23,11 @@ _CALL_LABELS = ("name", "type", "id", "call_id", "index", "function")
 _CALL_SPEAKERS = ("function_call", "tool_call")
 _OTHER_REASONING_FIELDS = ("thought", "thoughts", "think", "reasoning_details")
 _REASONING_PARTS = ("thinking", "reasoning")
+_USUAL_FIELDS = frozenset(("role", "name", "tool_call_id", *_TEXT_FIELDS))
+_USUAL_SPEAKERS = ("system", "human", "gpt", "user", "assistant")
+_OWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", *RESULT_ROLES)
 _ROLES = {
-    **{role: role for role in (*SYSTEM_ROLES, "user", "assistant", *RESULT_ROLES)},
+    **{role: role for role in _OWN_ROLES},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", *_CALL_SPEAKERS), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
@@ -103,6 +106,8 @@ def parse_conversation(
     variables = _variables(variables, from_structs) if variables else {}
     if documents and "documents" not in variables:
         variables |= _variables({"documents": _objects(documents, "the documents", from_structs)}, False)
+    if not (tools or functions or variables):
+        return Conversation(checked)
     listed_tools = _tools(tools, functions, variables.pop("tools", None), from_structs)
     return Conversation(checked, listed_tools or None, variables or None)
 
@@ -152,6 +157,8 @@ def _objects(given: Any, what: str, from_structs: bool = False) -> list[dict[str
         raise BadConversation(f"{what} must be a list of objects, but are {_kind(given)}")
     if from_structs:
         given = _without_nulls(given)
+    if set(map(type, given)) == {dict}:
+        return list(given)
     objects = [_parsed(each, what) if isinstance(each, str) else each for each in given]
     for each in objects:
         if not isinstance(each, dict):
@@ -180,10 +187,14 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _check_depth(value: Any, what: str) -> None:
-    level = [value]
+    level, containers = [value], (dict, list)
     for _ in range(MAX_DEPTH):
-        nested = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in nested for item in items if isinstance(item, dict | list)]
+        level = [
+            item
+            for each in level
+            for item in (each.values() if isinstance(each, dict) else each)
+            if isinstance(item, containers)
+        ]
         if not level:
             return
     raise BadConversation(f"{what} can't be nested more than {MAX_DEPTH} deep")
@@ -192,6 +203,11 @@ def _check_depth(value: Any, what: str) -> None:
 def _message(given: Message, number: int) -> Message:
     if len(given) == 2 and type(given.get("content")) is str and given.get("role") in ("user", "assistant", "system"):
         return given
+    if set(map(type, given.values())) == {str}:  # the other usual messages, which need none of the work below
+        if "content" in given and given.keys() <= _USUAL_FIELDS and given.get("role") in _OWN_ROLES:
+            return {"role": given["role"], **given}
+        if len(given) == 2 and "value" in given and given.get("from") in _USUAL_SPEAKERS:
+            return {"role": _ROLES[given["from"]], "content": given["value"]}
     where = f"message {number}" if number else "the system prompt"
     message = {k: v for k, v in given.items() if v is not None and (v != [] or k in ("content", "value"))}
     _check_depth(message, where)

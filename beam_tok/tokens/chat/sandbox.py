@@ -3,13 +3,15 @@
 import datetime
 import json
 from collections.abc import Iterable, Iterator
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -20,9 +22,10 @@ MAX_LENGTH = 1 << 26  # of a text; a large conversation gets more
 _STEPS_FOR_A_PAIR = 10  # of messages, since some templates look through all of them for each
 _STEPS_FOR_A_CALL = 10
 _MAX_BITS = 1 << 16
+_SHORT_LIST = 32  # a loop over one is counted at its start, as if it had no break
 
 BUDGET = "the budget"  # with a space in it, no template can name it
-_COUNTED, _BOUNDED = "the steps", "the size"
+COUNTED, _BOUNDED = "the steps", "the size"
 
 
 class Endless(Exception):
@@ -51,12 +54,13 @@ class Budget:
     def check_call(self, arguments: Iterable[Any]) -> None:
         self.spend(_STEPS_FOR_A_CALL)
         for argument in arguments:
-            self.check(argument)
+            if type(argument) is not str or len(argument) > MAX_LENGTH:
+                self.check(argument)
 
     def check(self, value: Any) -> None:
         if isinstance(value, str):
             self.check_length(len(value))
-        elif isinstance(value, list | tuple) and len(value) > MAX_STEPS:
+        elif isinstance(value, (list, tuple)) and len(value) > MAX_STEPS:
             raise Endless(f"it makes a list of more than {MAX_STEPS:,} items")
 
     def check_product(self, operator: str, left: Any, right: Any) -> None:
@@ -71,11 +75,12 @@ class Budget:
 
 
 @jinja2.pass_context
-def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
-    spend = context.parent[BUDGET].spend
-    for item in items:
-        spend(1)
-        yield item
+def _counted(context: Context, items: Iterable[Any]) -> Iterable[Any]:
+    budget = context.parent[BUDGET]
+    if type(items) is list and len(items) <= _SHORT_LIST:
+        budget.spend(len(items))
+        return items
+    return (budget.spend(1) or item for item in items)
 
 
 @jinja2.pass_context
@@ -84,13 +89,13 @@ def _bounded(context: Context, value: Any) -> Any:
     return value
 
 
-FILTERS = {_COUNTED: _counted, _BOUNDED: _bounded}
+FILTERS = {COUNTED: _counted, _BOUNDED: _bounded}
 
 
-def add_checks(tree: nodes.Template) -> None:
+def _add_checks(tree: nodes.Template) -> None:
     """Add checks of the limits to a template. A value can grow across a loop's rounds only through a namespace."""
     for loop in list(tree.find_all(nodes.For)):
-        loop.iter = nodes.Filter(loop.iter, _COUNTED, [], [], None, None)
+        loop.iter = nodes.Filter(loop.iter, COUNTED, [], [], None, None)
     for assignment in list(tree.find_all(nodes.Assign)):
         if isinstance(assignment.target, nodes.NSRef):
             assignment.node = nodes.Filter(assignment.node, _BOUNDED, [], [], None, None)
@@ -102,9 +107,12 @@ GENERATED = "generation"  # the owner of what stands in {% generation %}
 
 _CUT = "\ud800"  # no valid text holds a lone surrogate
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_STR_METHODS = frozenset(name for name in dir(str) if not name.startswith(("_", "format")))
+_DICT_METHODS = frozenset(("get", "items", "keys", "values"))
 _LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
 # With a space in them, no template can name these filters.
 _OWNER_FILTER, _GENERATION_FILTER = "the owner", "the generation"
+OWN_FILTERS = frozenset((*FILTERS, _OWNER_FILTER, _GENERATION_FILTER))
 
 Stretch = tuple[str, str]  # an owner, and text. The owner is a role, GENERATED, or empty
 
@@ -121,15 +129,19 @@ class _Generation(Extension):
 class _Namespace(Namespace):
     """Takes no name that starts with an underscore, through which a template could reach Python's internals."""
 
+    __getattribute__ = object.__getattribute__  # the values are ordinary attributes, which are faster to reach
+
     def __init__(self, /, *arguments: Any, **values: Any) -> None:
-        super().__init__()
         for name, value in dict(*arguments, **values).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise jinja2.exceptions.SecurityError(f"a namespace can't have the attribute {name}")
-        super().__setitem__(name, value)
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
 
 
 class _Dict:
@@ -142,7 +154,34 @@ class _Dict:
         return dict.fromkeys(*arguments)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Compiler(CodeGenerator):
+    """Writes the commonest lookups into the template's code, since calling the sandbox for each takes much longer."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        name, otherwise = node.attr, f"environment.getattr(obj, {node.attr!r})"
+        if name in _LOOP_NUMBERS:
+            self._lookup(node.node, frame, "LoopContext", f"obj.{name}", otherwise)
+        elif name in _DICT_ATTRIBUTES or name in _STR_METHODS:
+            super().visit_Getattr(node, frame)
+        else:
+            found = f"obj[{name!r}] if {name!r} in obj else undefined(None, obj, {name!r})"
+            self._lookup(node.node, frame, "dict", found, otherwise)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and type(key := node.arg.value) is str:
+            otherwise = f"environment.getitem(obj, {key!r})"
+            self._lookup(node.node, frame, f"dict and {key!r} in obj", f"obj[{key!r}]", otherwise)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _lookup(self, owner: nodes.Expr, frame: Frame, kind: str, found: str, otherwise: str) -> None:
+        self.write(f"(({found}) if type(obj := ")  # a template's own variables get a prefix, so `obj` is free
+        self.visit(owner, frame)
+        self.write(f") is {kind} else {otherwise})")
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -150,24 +189,36 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        context.parent[BUDGET].check_call((*arguments, *named.values()))
-        return super().call(context, function, *arguments, **named)
+        """Call macros, `namespace` and the methods of texts and objects directly, and all else through the sandbox."""
+        kind = type(function)
+        if kind is Macro:
+            arguments = (context.eval_ctx, *arguments)
+        elif not (function is _Namespace or (kind is BuiltinMethodType and type(function.__self__) in (str, dict))):
+            context.parent[BUDGET].check_call((*arguments, *named.values()))
+            return super().call(context, function, *arguments, **named)
+        named.pop("_loop_vars", None)  # Jinja adds these two for functions that take the context
+        named.pop("_block_vars", None)
+        context.parent[BUDGET].check_call((*arguments, *named.values()) if named else arguments)
+        return function(*arguments, **named)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Answer the commonest lookups directly, since the sandbox would spend most of a render on them."""
+        """Answer the lookups that are known to be safe directly, since the sandbox's checks are slow."""
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_NUMBERS:
+        if kind is _Namespace and attribute in obj.__dict__:
+            return obj.__dict__[attribute]
+        if (kind is str and attribute in _STR_METHODS) or (kind is dict and attribute in _DICT_METHODS):
             return getattr(obj, attribute)
-        if kind is _Namespace and attribute in (values := object.__getattribute__(obj, "_Namespace__attrs")):
-            return values[attribute]
         return super().getattr(obj, attribute)
+
+
+_usual_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    if indent is None and separators is None and not (ensure_ascii or sort_keys):
+        return _usual_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -179,8 +230,8 @@ def _owner(item: Any) -> str:
     return f"{_CUT}{item.get('role', '') if type(item) is dict else ''}{_CUT}"
 
 
-def _environment(date: datetime.date, *, shows_owners: bool) -> _Sandbox:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+def _environment(kind: type[Sandbox], date: datetime.date, *, shows_owners: bool) -> Sandbox:
+    sandbox = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     generated = f"{_CUT}{GENERATED}{_CUT}{{}}{_CUT}{_CUT}".format if shows_owners else str
     sandbox.filters.update({"tojson": _to_json, _OWNER_FILTER: _owner, _GENERATION_FILTER: generated, **FILTERS})
     sandbox.globals.update(
@@ -221,7 +272,7 @@ def _message_of(loop: nodes.For) -> tuple[int, str] | None:
 
 def literal_text(source: str) -> str:
     """Return all text that a template spells out."""
-    tree = _environment(datetime.date.min, shows_owners=False).parse(source)
+    tree = _environment(Sandbox, datetime.date.min, shows_owners=False).parse(source)
     constants = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
     return "\0".join([*(node.data for node in tree.find_all(nodes.TemplateData)), *constants])
 
@@ -229,27 +280,38 @@ def literal_text(source: str) -> str:
 class Renderer:
     """Renders one template, for any number of threads."""
 
+    sandbox_class = Sandbox
+
     def __init__(self, source: str, variables: dict[str, Any], date: datetime.date, *, shows_owners: bool) -> None:
-        sandbox = _environment(date, shows_owners=shows_owners)
+        sandbox = _environment(self.sandbox_class, date, shows_owners=shows_owners)
         tree = sandbox.parse(source)
         self.has_marks = any(node.name == _GENERATION_FILTER for node in tree.find_all(nodes.Filter))
         self.names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}  # those that it reads
         if shows_owners and not self.has_marks:
             tree.body = list(_with_owners(tree.body))
-        add_checks(tree)
+        self._adapt(sandbox, tree)
         tree.set_lineno(1).set_environment(sandbox)
         self._template = sandbox.from_string(tree)
         self._variables = {**sandbox.globals, "documents": None, **variables}
 
+    def _adapt(self, sandbox: Sandbox, tree: nodes.Template) -> None:
+        """Change the template before it is compiled."""
+        _add_checks(tree)
+
     def render(self, conversation: Conversation, *, prompts: bool = False) -> list[Stretch]:
         messages, tools, own = conversation
-        variables = self._variables | own if own else self._variables
-        variables = {**variables, "messages": messages, "tools": tools, "add_generation_prompt": prompts}
+        variables = self._variables | own if own else self._variables.copy()
+        variables["messages"], variables["tools"], variables["add_generation_prompt"] = messages, tools, prompts
         budget = variables[BUDGET] = Budget(messages)
-        texts, length = [], 0
-        for text in self._template.root_render_func(self._template.new_context(variables, shared=True)):
-            texts.append(text)
+        template = self._template
+        stretches, owner, texts, length = [], "", list[str](), 0
+        for text in template.root_render_func(Context(template.environment, variables, None, template.blocks)):
             if (length := length + len(text)) > MAX_LENGTH:
                 budget.check_length(length)
-        parts = ["", *"".join(texts).split(_CUT)]
-        return list(zip(parts[::2], parts[1::2], strict=True))
+            while _CUT in text:
+                last, next_owner, text = text.split(_CUT, 2)
+                stretches.append((owner, "".join(texts) + last))
+                owner, texts = next_owner, []
+            texts.append(text)
+        stretches.append((owner, "".join(texts)))
+        return stretches

@@ -14,7 +14,8 @@ from beam_tok.config.source import KINDS
 from beam_tok.tokens.chat import loss_mask
 from beam_tok.tokens.chat.coverage import Coverage, Text, split_reasoning, without
 from beam_tok.tokens.chat.forms import Forms
-from beam_tok.tokens.chat.loss_mask import Controls, Part, Piece, Turns, marked_parts
+from beam_tok.tokens.chat.frames import Frames, Segments
+from beam_tok.tokens.chat.loss_mask import Controls, Cuts, Part, Turns
 from beam_tok.tokens.chat.messages import (
     REASONING_FIELDS,
     RESULT_ROLES,
@@ -24,6 +25,7 @@ from beam_tok.tokens.chat.messages import (
     Message,
 )
 from beam_tok.tokens.chat.sandbox import Endless, Renderer, Stretch, literal_text
+from beam_tok.tokens.chat.tracing import Trace, Tracer, split_at_placeholders
 
 _CACHED_MODES = 256
 # What may have to go too, since a template that takes no calls may not take their results either.
@@ -50,11 +52,6 @@ class UnsureTemplate(Exception):
     """Raised for a template that can't be used. Its argument says why."""
 
 
-class Segments(NamedTuple):
-    segments: list[tuple[Piece, bool]]
-    trimmed: int  # how many earlier answers the template printed without their reasoning
-
-
 class _Mode(NamedTuple):
     """How the template behaves with one setting of its switches."""
 
@@ -65,7 +62,9 @@ class _Mode(NamedTuple):
 
 
 class _Render(NamedTuple):
+    text: str
     stretches: list[Stretch]
+    is_defused: bool  # whether the text may hold marks that defused a value
     messages: list[Message]  # in the form that was rendered
     missing: list[Text]
     trimmed: int
@@ -98,35 +97,68 @@ class ChatTemplate:
         self._forms = Forms(self._plain_text, spelled)
         self._coverage = Coverage(self._plain_text, spelled, self.names)
         self._mode = functools.lru_cache(_CACHED_MODES)(self._learn_mode)
+        self._tracer = functools.cache(lambda: Tracer(source, variables, date, shows_owners=masks))
+        self._frames = Frames(self._traced, controls)
         self.warnings = list(self._check()) if masks else []
 
     def segments(self, conversation: Conversation, omitted: tuple[str, ...] = ()) -> Segments:
         """Render a conversation, or raise `BadConversation`. `omitted` is its source's `chat.omit`, for the advice."""
         try:
-            mode = self._mode(self._switches(conversation.variables) if conversation.variables else ())
-            render = self._whole_render(conversation, mode, omitted)
+            return self._frames.filled(conversation) or self._rendered(conversation, omitted)
         except Endless as error:
             raise BadConversation(f"the chat template doesn't finish on it: {error}", "template_rejects") from None
+
+    def _rendered(self, conversation: Conversation, omitted: tuple[str, ...]) -> Segments:
+        mode = self._mode(self._switches(conversation.variables or {}))
+        return self._segments_of(conversation, self._whole_render(conversation, mode, omitted), mode)
+
+    def _traced(self, conversation: Conversation) -> tuple[Segments, Trace] | None:
+        """Render a conversation that has placeholders. Return None unless its usual form is printed whole."""
+        with contextlib.suppress(BadConversation, Endless, RecursionError, SyntaxError):  # the tracer nests deeper
+            mode, trace = self._mode(self._switches(conversation.variables or {})), self._tracer().start()
+            render = self._checked_render(conversation, mode, self._tracer())
+            for word in (*mode.turns.headers, *mode.turns.closers):
+                trace.note_start(render.text, word)
+            for word in mode.turns.endings:
+                trace.note_end(render.text, word)
+            trace.require(not any(map(self._controls.ends_inside_token, split_at_placeholders(render.text)[0][:-1])))
+            if trace.renders == 1 and not render.missing:
+                return self._segments_of(conversation, render, mode), trace
+        return None
+
+    def _segments_of(self, conversation: Conversation, render: _Render, mode: _Mode) -> Segments:
         if mode.doubt:
             raise BadConversation(f"with its chat_template_kwargs, {mode.doubt}", "unsure_mask")
         if mode.doubt_about_tools and any(m.get("tool_calls") or m["role"] in RESULT_ROLES for m in render.messages):
             raise BadConversation(f"with tools in this chat template, {mode.doubt_about_tools}", "unsure_mask")
-        parts = _joined(self._parts(render.stretches, mode.turns))
+        cuts = self._cuts(render.stretches, mode.turns)
         wanted = [message.get("weight") != 0 for message in conversation.messages if message["role"] == "assistant"]
         if self._only_last:
             wanted[:-1] = [False] * len(wanted[:-1])
         if self._masks and not all(wanted):
-            parts = _with_loss_on(wanted, list(parts))
-        split = self._controls.split if self._parses else self._controls.pieces
-        return Segments([(piece, loss) for text, loss in parts for piece in split(text) if piece != ""], render.trimmed)
+            cuts = _with_loss_on(wanted, cuts)
+        return Segments(self._controls.document(render.text, cuts, is_defused=render.is_defused), render.trimmed)
 
     def _plain_text(self, conversation: Conversation) -> str:
         return _text(self._plain.render(conversation))
 
-    def _parts(self, stretches: list[Stretch], turns: Turns) -> list[Part]:
+    def _cuts(self, stretches: list[Stretch], turns: Turns) -> Cuts:
         if not self._masks:
-            return [(text, True) for _, text in stretches]
-        return marked_parts(stretches) if self._renderer.has_marks else turns.parts(stretches)
+            return loss_mask.merged([0, sum(len(text) for _, text in stretches)])
+        return loss_mask.merged(loss_mask.marked_cuts(stretches) if self._renderer.has_marks else turns.cuts(stretches))
+
+    def _parts(self, stretches: list[Stretch], turns: Turns) -> list[Part]:
+        return loss_mask.parts_of(_text(stretches), self._cuts(stretches, turns))
+
+    def _defused_form(self, form: Conversation) -> Conversation:
+        """Return the conversation with its control tokens broken up, or the same object if it spells none."""
+        messages, tools, variables = form
+        new = list(map(self._defused, messages))
+        if (tools or variables) and self._controls.may_need_defusing((tools, variables)):
+            defused = self._controls.defused
+            own = variables and {name: defused(value) for name, value in variables.items()}
+            return Conversation(new, tools and defused(tools), own)
+        return form if new == messages else Conversation(new, tools, variables)
 
     def _defused(self, message: Message) -> Message:
         """Break up the control tokens that a message spells. An answer keeps those that aren't special.
@@ -139,6 +171,8 @@ class ChatTemplate:
         if type(content) is str and len(message) == 2:
             text = _defused_answer(content, controls) if is_answer else controls.defused_text(content)
             return message if text is content else message | {"content": text}
+        if not controls.may_need_defusing(message):
+            return message
         new: Message = controls.defused(message)
         if is_answer and content and not any(map(message.get, REASONING_FIELDS)):
             if type(content) is str:
@@ -149,15 +183,11 @@ class ChatTemplate:
 
     def _renders(
         self, conversation: Conversation, renderer: Renderer, prompts: bool = False
-    ) -> Iterator[tuple[Conversation, list[Stretch]]]:
-        """Yield each form of the conversation that the template takes, with its output. Raise if there is none."""
+    ) -> Iterator[tuple[Conversation, list[Stretch], bool]]:
+        """Yield each form that the template takes, its output, and whether it was defused. Raise if there is none."""
         failure, has_rendered = "", False
-        for form in self._forms.of(conversation):
-            messages, tools, variables = form
-            if not self._parses:
-                defused = self._controls.defused
-                own = variables and {name: defused(value) for name, value in variables.items()}
-                form = Conversation(list(map(self._defused, messages)), tools and defused(tools), own)
+        for given in self._forms.of(conversation):
+            form = given if self._parses else self._defused_form(given)
             try:
                 stretches = renderer.render(form, prompts=prompts)
             except (MemoryError, Endless):
@@ -166,19 +196,20 @@ class ChatTemplate:
                 failure = failure or str(error)  # the error itself would hold this frame, and the block, in a cycle
             else:
                 has_rendered = True
-                yield form, stretches
+                yield form, stretches, form is not given
         if not has_rendered:
             raise BadConversation(f"the chat template rejects it: {failure:.300}", "template_rejects")
 
-    def _checked_render(self, conversation: Conversation, mode: _Mode) -> _Render:
+    def _checked_render(self, conversation: Conversation, mode: _Mode, renderer: Renderer) -> _Render:
         """Return the render of the first form that reaches the output whole, or else of the one that loses least."""
         renders = []
-        for form, stretches in self._renders(conversation, self._renderer):
-            if not (missing := self._coverage.missing(form, _text(stretches))):
-                return _Render(stretches, form.messages, missing, 0)
+        for form, stretches, is_defused in self._renders(conversation, renderer):
+            output = _text(stretches)
+            if not (missing := self._coverage.missing(form, output)):
+                return _Render(output, stretches, is_defused, form.messages, missing, 0)
             trimmed = {text.message for text in missing if _is_trimmed(text, form.messages, mode)}
             missing = [text for text in missing if not _is_trimmed(text, form.messages, mode)]
-            renders.append(_Render(stretches, form.messages, missing, len(trimmed)))
+            renders.append(_Render(output, stretches, is_defused, form.messages, missing, len(trimmed)))
             if not missing:
                 return renders[-1]
         return min(renders, key=lambda render: len({text[:2] for text in render.missing}))
@@ -186,7 +217,7 @@ class ChatTemplate:
     def _whole_render(self, conversation: Conversation, mode: _Mode, omitted: tuple[str, ...]) -> _Render:
         """Return a render that leaves nothing out, or raise an error that says what can be done."""
         try:
-            render = self._checked_render(conversation, mode)
+            render = self._checked_render(conversation, mode, self._renderer)
         except BadConversation as error:
             choices = ({*rejected, *more} for more in _OFTEN_UNPRINTED for rejected in _OFTEN_REJECTED)
             setting = self._working_omit(conversation, mode, omitted, choices)
@@ -213,7 +244,9 @@ class ChatTemplate:
         for kinds in choices:
             rest = without(conversation, kinds, Counter())
             with contextlib.suppress(BadConversation):
-                if rest != conversation and not (rest.messages and self._checked_render(rest, mode).missing):
+                if rest != conversation and not (
+                    rest.messages and self._checked_render(rest, mode, self._renderer).missing
+                ):
                     names = ", ".join(kind for kind in KINDS if kind in kinds or kind in omitted)
                     return f"chat.omit: [{names}] on the source"
         return None
@@ -253,7 +286,7 @@ class ChatTemplate:
     def _faults(self, all_kinds: tuple[str, ...], switches: Switches, turns: Turns) -> Iterator[str]:
         for kinds in all_kinds:
             try:
-                form, stretches = next(
+                form, stretches, _ = next(
                     self._renders(loss_mask.probe(kinds)._replace(variables=dict(switches)), self._renderer)
                 )
                 parts = self._parts(stretches, turns)
@@ -295,22 +328,10 @@ def _place(text: Text, messages: list[Message]) -> str:
     return f" of {name} {sum(message['role'] in roles for message in messages[: text.message + 1])}"
 
 
-def _joined(parts: list[Part]) -> Iterator[Part]:
-    texts: list[str] = []
-    current = False
-    for text, loss in parts:
-        if text and loss != current:
-            yield "".join(texts), current
-            texts, current = [], loss
-        texts.append(text)
-    yield "".join(texts), current
-
-
-def _with_loss_on(wanted: list[bool], parts: list[Part]) -> Iterator[Part]:
+def _with_loss_on(wanted: list[bool], cuts: Cuts) -> Cuts:
     """Take the loss off the answers that are not wanted. `wanted` has a value for each answer."""
-    if sum(loss for _, loss in parts) != len(wanted):
+    if len(cuts) != 2 * len(wanted):
         raise BadConversation(
             "an answer is to have no loss, but the chat template doesn't keep answers apart", "unsure_mask"
         )
-    is_wanted = iter(wanted)
-    return ((text, loss and next(is_wanted)) for text, loss in parts)
+    return [cut for number, cut in enumerate(cuts) if wanted[number // 2]]

@@ -1,6 +1,7 @@
 """Conversations in which the assistant's words hold "said", and all others' "heard"."""
 
 import itertools
+import random
 
 from beam_tok.config import PackConfig, TokenizerConfig
 from beam_tok.config.source import ChatConfig
@@ -8,6 +9,7 @@ from beam_tok.storage import Storage
 from beam_tok.tokens.added_tokens import with_tokens
 from beam_tok.tokens.chat.encoder import ChatEncoder
 from beam_tok.tokens.chat.files import find_chat
+from beam_tok.tokens.chat.messages import BadConversation, parse_conversation
 from beam_tok.tokens.files import fetch_tokenizer
 from beam_tok.tokens.resolve import resolve_tokenizer
 
@@ -62,3 +64,31 @@ def shown(ids, mask, decode):
     """The text, with each stretch that has loss between « and »."""
     runs = itertools.groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1]))
     return "".join(("«{}»" if loss else "{}").format(decode([id for id, _ in run])) for loss, run in runs)
+
+
+def varied_conversations(count, seed=0):
+    """Conversations of a few shapes, whose texts are made of what templates look for."""
+    rng = random.Random(seed)
+    bits = ["a", "word", "A", "é", "1", " ", "\n", '"', "<", ">", "&", "{}", "\\", "/no_think", "<think>", "</think>"]
+    bits += ["<|im_end|>", "<|im_", "<tool_response>", "</tool_response>", "go", "think>", "\U00020001" * 16]
+
+    def text():
+        return "".join(rng.choices(bits, k=rng.randint(1, 3))) if rng.random() < 0.3 else f"some text {rng.random()}"
+
+    shapes = [
+        lambda: [user(text()), assistant(text())],
+        lambda: [SYSTEM | {"content": text()}, user(text()), assistant(text()), user(text()), assistant(text())],
+        lambda: [user(f" {text()}\n"), assistant(f"\n{text()} ", weight=0), user(text()), assistant(text())],
+        lambda: [user(text()), assistant(f"<think>\n{text()}\n</think>\n\n{text()}")] * 2,
+        lambda: [user(text()), assistant(text(), thinking=text()), user(text()), assistant(text(), reasoning=text())],
+    ]
+    return [parse_conversation(rng.choice(shapes)()) for _ in range(count)]
+
+
+def outcomes(template, conversations):
+    """What a ChatTemplate makes of each conversation, or its complaint."""
+    for conversation in conversations:
+        try:
+            yield template.segments(conversation)
+        except BadConversation as error:
+            yield error.reason, error.args[0]

@@ -217,8 +217,8 @@ def test_a_template_without_end_is_stopped(monkeypatch, endless, cause):
     template = load(f"{{% if messages[0].content == 'go' %}}{endless}{{% endif %}}", "assistant")
     with pytest.raises(BadConversation, match=f"doesn't finish.*{cause}"):
         template.segments(parse_conversation([user("go"), assistant()]))
-    segments, _ = template.segments(parse_conversation([user(), assistant("a" * 9999)]))
-    assert ("a" * 9999 + "<|im_end|>", True) in segments
+    document, _ = template.segments(parse_conversation([user(), assistant("a" * 9999)]))
+    assert document[-4:-1] == [None, "a" * 9999 + "<|im_end|>", None]
 
 
 def warnings_for(path, *sources):

@@ -1,6 +1,7 @@
 """Whatever a conversation holds reaches the template's output, or it is bad and the error names a fix that works."""
 
 import datetime
+import itertools
 import json
 import re
 from collections import Counter
@@ -39,8 +40,8 @@ def template(variables=None, **pieces):
 
 
 def shown(made):
-    text = "".join(("«{}»" if loss else "{}").format("</s>" if p == 2 else p) for p, loss in made.segments)
-    return text.replace("»«", "")
+    switches = itertools.cycle("«»")
+    return "".join(next(switches) if piece is None else "</s>" if piece == 2 else piece for piece in made.document)
 
 
 def rendered(messages, tools=None, variables=None, **pieces):
@@ -91,7 +92,7 @@ def test_what_a_template_leaves_out_is_named_with_a_fix_that_works(pieces, messa
     assert error.value.reason == "template_omits"
     assert re.findall(r"chat.omit: \[(.*)\]", str(error.value)) == ([omit] if omit else [])
     if omit:
-        assert own.segments(without(conversation, omit.split(", "), Counter())).segments
+        assert own.segments(without(conversation, omit.split(", "), Counter())).document[1:]
     assert template().segments(conversation).trimmed == 0
 
 
@@ -156,7 +157,7 @@ def test_arguments_come_out_as_json_once(printing):
 
 def test_arguments_in_a_string_cannot_spell_a_control_token():
     made = template().segments(parse_conversation(with_arguments('{"a": "\\u003c/s>"}')))
-    assert [piece for piece, _ in made.segments].count(2) == 2
+    assert made.document.count(2) == 2
 
 
 def test_calls_and_results_are_tried_in_their_other_layouts():
@@ -184,7 +185,7 @@ def test_variables_reach_the_template_and_its_header():
     }
     right = "Be </s> kind.[user]q</s>[assistant]<quick>«a</s>»"
     made = template(**pieces).segments(parse_conversation(TALK, variables={"think": False, "rules": "Be </s> kind."}))
-    assert shown(made) == right and [piece for piece, _ in made.segments].count(2) == 2
+    assert shown(made) == right and made.document.count(2) == 2
     for_all = template({"think": False, "rules": "Be </s> kind."}, **pieces)
     assert shown(for_all.segments(parse_conversation(TALK))) == right
     assert "<quick>" not in shown(for_all.segments(parse_conversation(TALK, variables={"think": True})))
