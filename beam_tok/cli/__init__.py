@@ -12,7 +12,7 @@ import beam_tok
 from beam_tok.cli import inspect, jobs, outputs
 from beam_tok.cli.json_result import INTERRUPTED, JSON, RESULT, Result, has_json_option, printing_result
 from beam_tok.cli.terminal import WarningHandler, print_error
-from beam_tok.errors import BeamTokError, one_line
+from beam_tok.errors import BeamTokError, ConfigError, InputError, RunError, one_line
 from beam_tok.runners.startup import exit_at_once, silence_beam
 from beam_tok.storage.secrets import without_secrets_of
 
@@ -72,7 +72,8 @@ def _carry_out(command: click.Command, arguments: list[str], result: Result, own
             error = click.UsageError(one_line(without_secrets_of(arguments, error.format_message())), error.ctx)
         error.show()
     except BeamTokError as error:
-        result.fail(error.exit_status, type(error).__name__, str(error))
+        public = next((kind for kind in (ConfigError, InputError) if isinstance(error, kind)), RunError)
+        result.fail(error.exit_status, public.__name__, str(error))
         print_error(without_secrets_of(arguments, str(error)))
     except (click.Abort, KeyboardInterrupt):
         result.fail(INTERRUPTED, "Interrupted", "The command was interrupted.")

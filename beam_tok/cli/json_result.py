@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 import click
 
-from beam_tok.storage.secrets import redact_urls, without_known_secrets, without_secrets_of
+from beam_tok.storage.secrets import without_known_secrets, without_secrets_of
 
 JSON = "--json"
 INTERRUPTED = 130
@@ -52,7 +52,7 @@ class Result:
         return json.dumps(result | self.fields, default=_as_plain_values)
 
     def _safe(self, message: str) -> str:
-        return without_known_secrets(redact_urls(without_secrets_of(self.arguments, message)))
+        return without_known_secrets(without_secrets_of(self.arguments, message))
 
 
 def _as_plain_values(value: object) -> Any:

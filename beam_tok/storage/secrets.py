@@ -83,21 +83,25 @@ def without_secrets_of(words: Sequence[str], message: str) -> str:
     return message
 
 
-def without_known_secrets(message: str) -> str:
-    """Hide each secret that the config holds or refers to. A user's step or a library may quote one in its error."""
-    stashed = [json.loads(value) for name, value in os.environ.items() if name.startswith(STASH_PREFIX)]
-    for secret in sorted(_texts_in([*stashed, *_revealed]), key=len, reverse=True):
+def without_known_secrets(message: str, variables: Sequence[str] = ()) -> str:
+    """Hide the config's secrets in a message, since a user's step or a library may quote one in its error.
+
+    `variables` name secrets in the environment that this process may not have used itself.
+    """
+    names = [*variables, *(name for name in os.environ if name.startswith(STASH_PREFIX))]
+    secrets = [reveal(f"env:{name}") for name in names if os.getenv(name)]
+    for secret in sorted(_texts_in([*secrets, *_revealed]), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             message = message.replace(secret, HIDDEN)
-    return message
+    return redact_urls(message)
 
 
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(item)
-    else:
-        yield str(value)
+    elif isinstance(value, str):
+        yield value
 
 
 def stash(value: Any, label: str) -> str:

@@ -31,7 +31,7 @@ def test_plan_run_and_verify_each_print_one_object(tmp_path, gpt2):
     assert (planned["action"], planned["tokens"]) == ("start", output.totals["tokens"])
     assert [source["documents"] for source in planned["sources"]] == [9]
     assert as_json("run", *flags)["manifest"] == output.manifest
-    assert as_json("run", *flags, "--seq-len=8")["error"]["type"] == "OutputMismatchError"
+    assert as_json("run", *flags, "--seq-len=8")["error"]["type"] == "ConfigError"
 
     verified = as_json("verify", output.path)
     assert (verified["problems"], verified["documents"]) == ([], 9)
@@ -59,6 +59,12 @@ def test_plan_run_and_verify_each_print_one_object(tmp_path, gpt2):
 def test_an_error_is_in_the_object_and_keeps_its_status(arguments, status, message):
     found = as_json(*arguments)
     assert found["exit_status"] == status and message in found["error"]["message"]
+
+
+def test_a_bad_record_is_an_input_error(tmp_path, gpt2):
+    (tmp_path / "in.jsonl").write_text('{"text": "whole"}\n{"text": "cut\n')
+    found = as_json("run", "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out", "--tokenizer", gpt2)
+    assert (found["exit_status"], found["error"]["type"]) == (1, "InputError") and "line 2" in found["error"]["message"]
 
 
 def test_help_and_an_unexpected_exception_still_give_an_object(monkeypatch, capsys):

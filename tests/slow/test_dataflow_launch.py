@@ -1,6 +1,7 @@
 """`beam-tok run --runner=DataflowRunner`, against a stand-in for the API."""
 
 import functools
+import json
 import time
 import types
 
@@ -197,3 +198,11 @@ def test_the_graph_does_not_grow_with_the_plan(submit, config, tmp_path):
     large = submit(overwrite=True).ByteSize()
     assert len(list(tmp_path.glob("out/.beam_tok/*/units/*"))) == 2
     assert large < 1.05 * small < 500_000
+
+
+def test_json_says_whether_a_job_was_submitted(run_command):
+    results = [json.loads(run_command("--json", flag).out) for flag in ("--dry_run=true", "--no-wait")]
+    assert [(each["state"], each["job_ids"], each["manifest"]) for each in results] == [
+        ("not_submitted", [], None),
+        ("submitted", [JOB_ID], None),
+    ]

@@ -251,3 +251,12 @@ exec {shutil.which("sbatch")} "$@"
     options = ["--runner=slurm", "--sbatch", "--array=0-3 --hold"]
     assert beam_tok.run("job.yaml", output="out", beam_args=options, wait=False) is None
     assert len(cluster.queue()) == 5 and len(list(Path("out/.beam_tok/slurm").iterdir())) == 1
+
+
+def test_json_gives_a_dry_runs_commands_and_a_submissions_jobs(cluster):
+    write_job()
+    dry = on_slurm("--json", "--dry-run", "--sbatch=--export=ALL,HF_TOKEN=hf_abc").out
+    assert (json.loads(dry)["state"], json.loads(dry)["job_ids"]) == ("not_submitted", []) and "hf_abc" not in dry
+    assert any(line.startswith("sbatch ") for line in json.loads(dry)["notes"])
+    held = json.loads(on_slurm("--json", "--no-wait", "--sbatch=--hold").out)
+    assert (held["state"], set(held["job_ids"])) == ("submitted", set(cluster.queue("%F")))

@@ -20,7 +20,7 @@ from typing import Any
 
 from beam_tok.cores import usable_cores, usable_memory, worker_memory
 from beam_tok.corpus.operations import Gather
-from beam_tok.curation.dependencies import Watch, strings_in
+from beam_tok.curation.dependencies import Watch
 from beam_tok.errors import BeamTokError, ConfigError, RunError, counted, listed, one_line
 from beam_tok.pipeline.job import Job, Local
 from beam_tok.pipeline.passes import AnyJob, load_worker
@@ -36,7 +36,7 @@ from beam_tok.runners.slurm.submission import Orders, Submission
 from beam_tok.runners.stages import Stage, lowered_passes
 from beam_tok.runners.startup import import_beam_quickly
 from beam_tok.storage import is_local
-from beam_tok.storage.secrets import HIDDEN, redact_urls, reveal
+from beam_tok.storage.secrets import without_known_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,6 @@ _CHECKPOINT_SECONDS = 10
 _SIGNAL_SECONDS = 1
 _MOST_IDLE_ATTEMPTS = 3
 _COMBINED_AT_ONCE = 8
-_SHORTEST_SECRET = 6  # to hide anything shorter would garble the log
 
 
 class _Signalled(BaseException):
@@ -226,7 +225,7 @@ class Task:
         """Record the error, and cancel the run's other tasks, as a local run stops its other workers."""
         if not isinstance(error, BeamTokError):
             error = error_from("".join(traceback.format_exception(error)))
-        lines = [_hidden(line, self._orders.variables) for line in str(error).split("\n")]
+        lines = [without_known_secrets(line, self._orders.variables) for line in str(error).split("\n")]
         lines = [line.replace(MEMORY_ADVICE, MORE_MEMORY) for line in lines]
         for line in lines:
             logger.error(line)
@@ -267,14 +266,6 @@ def _check_user_steps(plan: Plan, job: Job) -> None:
         )
 
 
-def _hidden(text: str, variables: Sequence[str]) -> str:
-    """Remove the config's secrets from a text. A user's step or a library may quote one in an error."""
-    for variable in filter(os.getenv, variables):
-        for _, secret in strings_in(reveal(f"env:{variable}")):
-            text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else text
-    return redact_urls(text)
-
-
 class _Log(logging.Handler):
     """Prints to the task's log, and keeps the warnings for the command that follows the run."""
 
@@ -283,7 +274,7 @@ class _Log(logging.Handler):
         self._submission, self._variables = submission, variables
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = one_line(_hidden(record.getMessage(), self._variables))
+        text = one_line(without_known_secrets(record.getMessage(), self._variables))
         level = "" if record.levelno == logging.INFO else f"{record.levelname.title()}: "
         with contextlib.suppress(OSError, RunError):  # the disk may be full, which the work itself will report
             os.write(2, f"{time.strftime('%F %T')} {level}{text}\n".encode())
