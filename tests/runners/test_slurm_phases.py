@@ -174,4 +174,10 @@ def test_a_killed_task_of_a_tool_is_not_said_to_resume(tmp_path):
     job = Submitted(name="Verify.Check", tasks=1, id="7", log=str(tmp_path / "log"))
     record = Record(launch="", undecided=(), options="", cluster="", phases=1, jobs=[job])
     error = str(explain_failure(Submission(str(tmp_path)), record, [Queued("7", "0", "OUT_OF_MEMORY", "None")]))
-    assert "job 7 (Verify.Check) ran out of memory" in error and "`verify` and `export` start anew" in error
+    assert "job 7 (Verify.Check) ran out of memory" in error and "`verify` and `export` start over" in error
+
+
+def test_a_dependency_on_any_of_several_jobs_is_only_for_all_passes():
+    assert phases_for("--dependency=afterok:1?afterok:2")
+    with pytest.raises(ConfigError, match="Give that option for all passes"):
+        phases_for("dedup-2: --dependency=afterok:1?afterok:2")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from beam_tok.corpus.operations import Device, Gather, Group, Lowered, Map, Spread, lower
+from beam_tok.errors import ConfigError
 from beam_tok.pipeline.passes import AnyWorker, Pass
 from beam_tok.pipeline.tool_job import ToolJob
 from beam_tok.runners.slurm.options import Option, Options, Sbatch, asks_for_gpus, value_of
@@ -92,8 +93,19 @@ def cut_into_phases(works: Sequence[Work], sbatch: Sbatch, most_tasks: int) -> l
         if phases and _can_share_a_job(phases[-1], phase):
             phases[-1] = replace(phases[-1], works=(*phases[-1].works, work))
         else:
+            _check_dependency(phase, phases)
             phases.append(phase)
     return phases
+
+
+def _check_dependency(phase: Phase, earlier: Sequence[Phase]) -> None:
+    """Slurm can't join "any of" with "all of", so such a job might start before the one whose results it needs."""
+    own = value_of(phase.options, "dependency")
+    if "?" in own and earlier and all(own != value_of(each.options, "dependency") for each in earlier):
+        raise ConfigError(
+            f'--dependency={own} has a "?", so the job of {phase.name} could not also wait for the job before it. '
+            "Give that option for all passes."
+        )
 
 
 def _default_tasks(work: Work, options: Options) -> int:
