@@ -14,7 +14,6 @@ from beam_tok.cli.json_result import INTERRUPTED, JSON, RESULT, Result, has_json
 from beam_tok.cli.terminal import WarningHandler, print_error
 from beam_tok.errors import BeamTokError, ConfigError, InputError, RunError, one_line
 from beam_tok.runners.startup import exit_at_once, silence_beam
-from beam_tok.storage.secrets import without_secrets_of
 
 
 @click.group("beam-tok", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -69,12 +68,12 @@ def _carry_out(command: click.Command, arguments: list[str], result: Result, own
     except click.ClickException as error:
         result.fail(error.exit_code, "UsageError", error.format_message())
         if isinstance(error, click.UsageError) and not isinstance(error, click.exceptions.NoArgsIsHelpError):
-            error = click.UsageError(one_line(without_secrets_of(arguments, error.format_message())), error.ctx)
+            error = click.UsageError(one_line(result.safe(error.format_message())), error.ctx)
         error.show()
     except BeamTokError as error:
         public = next((kind for kind in (ConfigError, InputError) if isinstance(error, kind)), RunError)
         result.fail(error.exit_status, public.__name__, str(error))
-        print_error(without_secrets_of(arguments, str(error)))
+        print_error(result.safe(str(error)))
     except (click.Abort, KeyboardInterrupt):
         result.fail(INTERRUPTED, "Interrupted", "The command was interrupted.")
         jobs.print_how_to_resume(result.arguments)

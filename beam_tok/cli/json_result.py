@@ -47,11 +47,12 @@ class Result:
         """Return the object on one line. It is all ASCII, so that no encoding or control character can harm it."""
         result: dict[str, Any] = {"ok": self.status == 0, "exit_status": self.status}
         if self.error:
-            result["error"] = {"type": self.error[0], "message": self._safe(self.error[1])}
-        result["warnings"] = list(map(self._safe, self.warnings))
+            result["error"] = {"type": self.error[0], "message": self.safe(self.error[1])}
+        result["warnings"] = list(map(self.safe, self.warnings))
         return json.dumps(result | self.fields, default=_as_plain_values)
 
-    def _safe(self, message: str) -> str:
+    def safe(self, message: str) -> str:
+        """Return a message without the secrets of the command line and the config."""
         return without_known_secrets(without_secrets_of(self.arguments, message))
 
 

@@ -58,8 +58,9 @@ def test_what_a_step_prints_in_a_worker_goes_to_standard_error(start):
 @pytest.mark.parametrize("key", [SECRET, "'env:KEY'"])
 def test_a_secret_in_a_steps_error_is_hidden(start, key):
     process = start(f"{{own.failing: {{api_key: {key}}}}}", *IN_PROCESSES)
-    out, _ = process.communicate()
-    assert process.returncode == 1 and "*** is refused" in json.loads(out)["error"]["message"] and SECRET not in out
+    out, err = process.communicate()
+    assert process.returncode == 1 and "*** is refused" in json.loads(out)["error"]["message"]
+    assert "*** is refused" in err and SECRET not in out + err
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
