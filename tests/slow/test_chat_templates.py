@@ -1,6 +1,7 @@
 """Every chat template in TRL's package, against transformers' ids and TRL's marked twins. `-s` shows the counts."""
 
 import collections
+import datetime
 import itertools
 import json
 import re
@@ -8,14 +9,30 @@ import subprocess
 from pathlib import Path
 
 from beam_tok import ConfigError
+from beam_tok.tokens.chat.frames import Frames
+from beam_tok.tokens.chat.loss_mask import Controls
 from beam_tok.tokens.chat.messages import parse_conversation
+from beam_tok.tokens.chat.template import ChatTemplate
 from beam_tok.tokens.engines import load_reference
 from tests.services.environments import environment
-from tests.tokens.chat.support import CONVERSATIONS, REFERENCE_PACKAGES, chat_encoder, resolved, shown
+from tests.tokens.chat.support import (
+    CONVERSATIONS,
+    REFERENCE_PACKAGES,
+    chat_encoder,
+    outcomes,
+    resolved,
+    shown,
+    varied_conversations,
+)
 
 # Besides white space, some twins teach what the generation prompt supplies, or an EOS after the last end token.
 TWINS_SURPLUS = {"<think>", "<|channel>thought", "</s>"}
 WORDS = r"(?:said|heard)\d"
+
+
+def trl_templates():
+    (folder,) = environment("--no-deps", "trl==1.20.*").parents[1].glob("**/trl/chat_templates")
+    return folder
 
 
 def holds_all(text, conversation):
@@ -46,7 +63,7 @@ def faults(ids, mask, right, twin, decode):
 
 
 def test_nine_in_ten_templates_are_right_and_none_is_wrong(tmp_path):
-    (templates,) = environment("--no-deps", "trl==1.20.*").parents[1].glob("**/trl/chat_templates")
+    templates = trl_templates()
     (tmp_path / "conversations.json").write_text(json.dumps(CONVERSATIONS))
     script, folder = Path(__file__).parent / "trainers/chat_reference.py", tmp_path / "tokenizer"
     command = [environment(*REFERENCE_PACKAGES), script, templates, tmp_path / "conversations.json", folder]
@@ -86,3 +103,18 @@ def test_nine_in_ten_templates_are_right_and_none_is_wrong(tmp_path):
     print({verdict: len(names) if len(names) > 9 else names for verdict, names in verdicts.items()}, counts)
     assert wrong == {}
     assert len(verdicts["right, unmarked"]) >= 0.9 * (len(reference) - len(verdicts["right, marked"])) > 50
+
+
+def test_most_templates_have_frames_and_they_give_what_rendering_gives(monkeypatch):
+    conversations, paths, framed = varied_conversations(90), sorted(trl_templates().glob("*.jinja"))[::5], 0
+    for path in paths:
+        source = path.read_text(encoding="utf-8")
+        tokens = sorted({"<s>", "</s>", *re.findall(r"</?[|｜]?[\w▁]+[|｜]?>|\[/?[A-Z_]+\]", source)})
+        controls = Controls({token: n for n, token in enumerate(tokens)}, [each for each in tokens if "think" in each])
+        template = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}, datetime.date(2024, 7, 26), controls)
+        made = list(outcomes(template, conversations))
+        framed += any(map(template._frames.filled, conversations))
+        with monkeypatch.context() as patch:
+            patch.setattr(Frames, "filled", lambda self, conversation: None)
+            assert made == list(outcomes(template, conversations)), path.name
+    assert framed >= 0.85 * len(paths)
