@@ -20,6 +20,7 @@ CLEANING = (
     "normalize={unicode: nfc, line_ends: true, control_characters: true, strip: true, max_whitespace: 128}",
 )
 DECISIONS = ("dedup=exact", "shuffle=true")
+OLD_LIBRARY_SLICE = 100_000_000
 PEER_SLICE = 16_000_000
 RECORDS = (1_000_000, 10_000_000)
 SHARDS = (200, 2000)
@@ -59,7 +60,7 @@ def _beside_peers(bench: Bench, source: Path) -> Result:
 
 @case
 def old_library(bench: Bench) -> Result:
-    """The peers that run on tokenizers 0.23, beside us on 1.x and, with the fast extra, on 0.23. Ten minutes."""
+    """The peers that run on tokenizers 0.23, beside us on 1.x and on 0.23. Ten minutes."""
     source = bench.corpus.jsonl()
     ours = {"ours": bench.ours("ours", source), "ours on 0.23": bench.ours("old", source, old=True)}
     peers = {"datasets on 0.23": bench.peer("datasets", source, old=True), "datatrove": bench.peer("datatrove", source)}
@@ -70,8 +71,23 @@ def old_library(bench: Bench) -> Result:
 
 
 @case
+def beside_transformers(bench: Bench) -> Result:
+    """A base install on tokenizers 0.23, to which transformers lowers it, beside 1.x alone. 100 MB of web pages."""
+    source, result = bench.web.slice(OLD_LIBRARY_SLICE), Result()
+    for name in ("gpt2", "smollm2", "bert"):
+        new = bench.ours("new", source, "tokenizer.engine=reference", tokenizer=tokenizer_folder(name))
+        old = bench.ours("old", source, tokenizer=tokenizer_folder(name), old=True)
+        result |= compare({f"{name} on 1.x": new, f"{name} on 0.23": old}, bench.rounds)
+        agreement.check_same_documents(bench.out("new"), bench.out("old"))
+        chosen = bench.manifest("old")["tokenizer"]
+        assert chosen["versions"]["tokenizers"].startswith("0.23")
+        result[f"{name}'s engine on 0.23"] = chosen["engine"]
+    return result
+
+
+@case
 def bert(bench: Bench) -> Result:
-    """BERT with the fast extra, beside `datasets`."""
+    """BERT, beside `datasets`."""
     source, file = bench.corpus.jsonl(), tokenizer_folder("bert") / "tokenizer.json"
     ours = bench.ours("ours", source, "tokenizer.special_tokens=parse", tokenizer=file)  # as the peer does
     result = compare({"ours": ours, "datasets": bench.peer("datasets", source, file)}, bench.rounds)

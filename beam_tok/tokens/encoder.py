@@ -114,9 +114,7 @@ class Encoder:
         except Exception as error:  # `tokenizers` raises plain Exception
             reason = one_line(error)
             advice = "Use another tokenizer, or filter the document out."
-            if self._engine is not self.reference:
-                advice = "Set tokenizer.engine: reference, and run again with --overwrite."
-            elif "unk" in reason.lower():
+            if "unk" in reason.lower():
                 advice = "Add the unknown token to its vocabulary, or use a tokenizer that covers this text."
             raise RunError(
                 f'The tokenizer {self.info.name} can\'t encode document "{name!s:.200}": {reason}. {advice}'

@@ -1,15 +1,18 @@
-"""Faster engines from the `fast` extra. Each is compared with the reference, at launch and in every block."""
+"""Engines that are faster than the reference library. Each is compared with it, at launch and in every block."""
 
 import functools
 import importlib.util
 import re
+import string
 import threading
+import unicodedata
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import orjson
 
-from beam_tok.arrays import Ints
+from beam_tok.arrays import Ints, Mask, starts_of
 from beam_tok.block import Tokens
 from beam_tok.tokens.engines import Engine, Reference, encode_in_pieces, has_compiled_tokenizers, without_dropout
 from beam_tok.tokens.files import parse_spec
@@ -59,14 +62,23 @@ class NanoToken:
 
 
 class FasTokens:
-    """An engine for byte-level BPE models."""
+    """An engine for BPE models.
+
+    The library is ten times slower for a tokenizer that first splits off each digit, as SmolLM2's and StarCoder's do.
+    So it gets such a tokenizer without that step. The ten digits become added tokens, which split the text at the same
+    places, and the rare text with another numeral is cut here.
+    """
 
     name = "fastokens"
 
     def __init__(self, content: bytes, *, parse_special: bool) -> None:
         import fastokens
 
-        self._tokenizer = fastokens.Tokenizer.from_json_str(without_dropout(content))
+        # The library refuses some kinds of these two parts, such as RoBERTa's, and encoding uses neither.
+        spec = orjson.loads(without_dropout(content)) | {"post_processor": None, "decoder": None}
+        replacement = _with_digits_as_tokens(spec, parse_special=parse_special)
+        self._cuts_numerals = replacement is not None
+        self._tokenizer = fastokens.Tokenizer.from_json_str(orjson.dumps(replacement or spec).decode())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._as_text = not parse_special
@@ -75,8 +87,52 @@ class FasTokens:
         return encode_in_pieces(self._encode_whole, texts)
 
     def _encode_whole(self, texts: list[str]) -> Sequence[Ints]:
+        firsts: Ints | slice = slice(None)  # the number of each text's first piece
+        if self._cuts_numerals and (numerals := _numerals_in(texts)):
+            split = re.compile(f"([{numerals}])").split
+            pieces = [[text] if text.isascii() else split(text) for text in texts]
+            texts, firsts = [piece for own in pieces for piece in own], starts_of(list(map(len, pieces)))
         ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=self._as_text)
-        return Tokens(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)).split()
+        return Tokens(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)[firsts]).split()
+
+
+def _with_digits_as_tokens(spec: dict[str, Any], *, parse_special: bool) -> dict[str, Any] | None:
+    """Return a tokenizer.json with added tokens in the place of its step for digits, or None if that would differ."""
+    match spec.get("normalizer"), spec.get("pre_tokenizer"):
+        case None, {
+            "pretokenizers": [
+                {"type": "Digits", "individual_digits": True},
+                {"type": "ByteLevel", "add_prefix_space": False} as byte_level,
+            ]
+        }:
+            vocab = spec["model"]["vocab"]
+        case _:
+            return None
+    # A special token that stays text must not hide the digits in it.
+    added = [token for token in spec.get("added_tokens") or () if parse_special or not token["special"]]
+    if not vocab.keys() >= set(string.digits) or _numerals_in([token["content"] for token in added]):
+        return None
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False) | {"normalized": True}
+    digits = [plain | {"id": vocab[digit], "content": digit} for digit in string.digits]
+    return spec | {"pre_tokenizer": byte_level, "added_tokens": added + digits}
+
+
+def _code_points(texts: list[str]) -> Ints:
+    """Return the texts' characters that are not ASCII."""
+    points = np.frombuffer("".join(text for text in texts if not text.isascii()).encode("utf-32-le"), np.uint32)
+    return points[points > 127]
+
+
+@functools.cache
+def _is_numeral() -> Mask:
+    """Mark the numerals among the code points. All lie in Unicode's first two planes."""
+    return np.array([unicodedata.category(chr(point))[0] == "N" for point in range(0x20000)])
+
+
+def _numerals_in(texts: list[str]) -> str:
+    """Return each distinct numeral of the texts that is not ASCII."""
+    points = _code_points(texts)
+    return "".join(map(chr, np.unique(points[_is_numeral().take(points, mode="clip")]))) if len(points) else ""
 
 
 ENGINES: dict[str, Callable[..., Engine]] = {"nanotoken": NanoToken, "fastokens": FasTokens}
@@ -125,7 +181,8 @@ class Guarded:
     """Wraps a fast engine, and uses the reference for any text with a character that the two treat differently.
 
     Libraries follow different versions of Unicode, so they differ on rare characters that no fixed probe can cover.
-    Each character is tested when it first appears.
+    Each character is tested when it first appears. The reference also takes a text that the engine fails on, as
+    fastokens does on a byte that the vocabulary lacks.
     """
 
     def __init__(self, engine: Engine, reference: Engine) -> None:
@@ -135,19 +192,30 @@ class Guarded:
         self._lock = threading.Lock()
 
     def encode(self, texts: list[str]) -> Sequence[Ints]:
-        ids = list(self._engine.encode(texts))
-        for index, text in enumerate(texts):
-            if not text.isascii() and self._is_disputed(text):
-                ids[index] = self._reference.encode([text])[0]
+        ids = list(self._encode_unchecked(texts))
+        if self._is_disputed(texts):
+            for index, text in enumerate(texts):
+                if not text.isascii() and self._is_disputed([text]):
+                    ids[index] = self._reference.encode([text])[0]
         return ids
 
-    def _is_disputed(self, text: str) -> bool:
-        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        points = points[points > 127]
+    def _encode_unchecked(self, texts: list[str]) -> Sequence[Ints]:
+        try:
+            return self._engine.encode(texts)
+        except MemoryError:
+            raise
+        except Exception:  # each library raises its own kind of error, and none says which text failed
+            if len(texts) == 1:
+                return self._reference.encode(texts)
+            return [self._encode_unchecked([text])[0] for text in texts]
+
+    def _is_disputed(self, texts: list[str]) -> bool:
+        points = _code_points(texts)
         with self._lock:
             new = np.unique(points[~self._tried[points]])
             if len(new):
-                trials = [f"a{c}b {c}{c} 1{c}2 .{c}! {c}'s" for c in map(chr, new)]
-                self._disputed[new[disagreements(self._engine, self._reference, trials)]] = True
+                trials = [f"a{c}b {c}{c} 1{c}2 .{c}! {c}'s  {c}" for c in map(chr, new)]
+                pairs = zip(self._encode_unchecked(trials), self._reference.encode(trials), strict=True)
+                self._disputed[new] = [not np.array_equal(ours, right) for ours, right in pairs]
                 self._tried[new] = True
         return bool(self._disputed[points].any())

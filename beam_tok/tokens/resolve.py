@@ -78,11 +78,17 @@ def _engine(
     if config.engine == "reference" or files.main != JSON_FILE:
         return reference.name, []
     engine = fast_engines.faster_engine_for(files.content)
-    if engine and fast_engines.is_installed(engine):
-        if fast_engines.passes_probe(engine, files.content, config.special_tokens, reference, marks):
-            return engine, []
-        return reference.name, [f"{engine} can't match the reference on this tokenizer, so the reference is used."]
+    if engine is None:
+        cause = "No other engine takes this tokenizer"
+    elif not fast_engines.is_installed(engine):
+        cause = f'{engine} is not installed (the "fast" extra builds it, which needs Rust)'
+    elif fast_engines.passes_probe(engine, files.content, config.special_tokens, reference, marks):
+        return engine, []
+    else:
+        cause = f"{engine} can't match the reference on this tokenizer"
     if fast_engines.has_compiled_tokenizers():
         return reference.name, []
-    extra = ', or beside transformers add the "fast" extra (pip install ".[fast]")' if engine else ""
-    return reference.name, [f"tokenizers {version('tokenizers')} is many times slower than 1.x. Upgrade it{extra}."]
+    return reference.name, [
+        f"{cause}, so tokenizers {version('tokenizers')} is used, which is several times slower than 1.x. "
+        "For speed, run beam-tok in an environment without transformers, and upgrade tokenizers there."
+    ]

@@ -12,7 +12,7 @@ COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/d
 ARG BEAM_VERSION
 WORKDIR /opt/beam-tok
 COPY . .
-RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM_VERSION}" ".[curate,fast,gcs,html,language,s3]" \
+RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM_VERSION}" ".[curate,gcs,html,language,s3]" \
     && pip check \
     && rm -rf beam_tok build
 
