@@ -29,6 +29,7 @@ numba = import_extra("numba", feature="curate", extra="curate")
 _events: Any = importlib.import_module("numba.core.event")
 _compiler: Any = importlib.import_module("numba.core.compiler")
 _codegen: Any = importlib.import_module("numba.core.codegen")
+_runtime: Any = importlib.import_module("numba.core.runtime")
 _Function: Any = numba.core.types.BaseFunction
 _find_call_type = _Function.get_call_type
 
@@ -106,10 +107,23 @@ def _private_cache_folder() -> str | None:
     return None
 
 
+def _load_cached(cache: Any, signature: Any, context: Any) -> Any:
+    """Load a kernel from its cache. numba would first set up its whole compiler, which takes 0.2 s of each run."""
+    _runtime.rtsys.initialize(context)  # its allocator is all that a compiled kernel needs
+    with cache._guard_against_spurious_io_errors():
+        return cache._load_overload(signature, context)
+
+
 def kernel(function: F) -> F:
     """Compile a function on first use, to run without the GIL. The result is cached on the disk if that is possible."""
     options = {"nogil": True, "no_cfunc_wrapper": True}
-    cached = numba.njit(cache=True, **options)
+
+    def cached(function: F) -> Any:
+        dispatcher = numba.njit(cache=True, **options)(function)
+        if hasattr(cache := getattr(dispatcher, "_cache", None), "_load_overload"):
+            cache.load_overload = functools.partial(_load_cached, cache)  # type: ignore[union-attr]
+        return dispatcher
+
     try:
         return cast(F, cached(function))
     except RuntimeError:  # numba can write neither beside the package nor in the home folder
