@@ -88,7 +88,8 @@ class Rounds:
 def report_keys(block: int, sketch: pa.Table) -> Iterator[pa.Table]:
     """Yield each distinct key of a block, with the first row that has it, in tables of about `KEYS_AT_ONCE` rows."""
     rows = column(sketch, "row")
-    batch = [(np.array([block], np.uint64), np.zeros(1, np.uint64), np.zeros(1, np.uint32), np.array([_VISIT], "u1"))]
+    visit = np.array([block], np.uint64), np.zeros(1, np.uint64), np.zeros(1, np.uint32), np.array([_VISIT], np.uint8)
+    batch: list[tuple[Ints, ...]] = [visit]
     for kind, (key, rest) in enumerate(keys_of(sketch)):
         if sum(len(each[0]) for each in batch) >= KEYS_AT_ONCE:
             yield _table_of_keys(block, batch)
