@@ -375,7 +375,8 @@ class Block:
             if (unwanted := marked & stays).any():
                 block = block._noting_drop(unwanted, reason, details)
                 stays &= ~unwanted
-        return block if block is self else block.with_table(self.table.filter(pa.array(stays)))
+        # `take` copies long texts faster than `filter`, which grows its buffer as it goes.
+        return block if block is self else block.with_table(self.table.take(np.flatnonzero(stays)))
 
     def _noting_drop(self, unwanted: Mask, reason: str, details: pa.Array | None) -> Self:
         block = self.counted(**{DROPPED + reason: int(unwanted.sum())})

@@ -171,7 +171,8 @@ def _applied(block: Block, outcome: Outcome) -> tuple[Block, int]:
     if outcome.parts is not None:
         block = block.with_column(PARTS, outcome.parts.filter(stays))
     if is_new.any():
-        block = _with_texts(block, outcome.text if stays.all() else outcome.text.filter(stays), is_new[stays])
+        texts = outcome.text if stays.all() else outcome.text.take(np.flatnonzero(stays))
+        block = _with_texts(block, texts, is_new[stays])
     return block.drop(is_blank(block.array("text")), EMPTY_TEXT), int(is_new.sum())
 
 
