@@ -18,7 +18,9 @@ from beam_tok.tokens.chat.loss_mask import Controls, Piece
 from beam_tok.tokens.chat.messages import Conversation
 from beam_tok.tokens.chat.texts import Pair, parts_in
 from beam_tok.tokens.encoder import Encoder
+from beam_tok.tokens.files import parse_spec
 from beam_tok.tokens.fim import encode_fim, find_markers
+from beam_tok.tokens.lost_text import SkipCounter
 from beam_tok.tokens.segments import Failure, Masked, SegmentEncoder, added_tokens, encode_pairs
 from beam_tok.tokens.special_ids import without_prefix_space
 
@@ -131,7 +133,10 @@ class Encoders:
         return encode_pairs(encoder, prompts, completions)
 
     def count_skipped(self, block: Block) -> int:
-        return self.plain.count_skipped(block.array("text")) if self.info.skips_characters else 0
+        if not (self.info.skips_characters and len(block)):
+            return 0
+        counter = self._once("skips", lambda: SkipCounter(parse_spec(self._content), self.info.special_tokens))
+        return counter.count(block.array("text"))
 
 
 def _filled(text: str | None, pairs: list[Pair], controls: Controls) -> Iterator[list[Piece]]:

@@ -1,5 +1,6 @@
 """Encoding a column of plain text to ids, with BOS and EOS around each document."""
 
+import functools
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from operator import attrgetter
@@ -66,7 +67,11 @@ class Encoder:
             )
         self._start = np.array([] if info.bos_id is None else [info.bos_id], np.int32)
         self._end = np.array([] if info.eos_id is None else [info.eos_id], np.int32)
-        self._skips = SkipCounter(parse_spec(content), info.special_tokens) if info.skips_characters else None
+        self._content = content
+
+    @functools.cached_property
+    def _skips(self) -> SkipCounter:
+        return SkipCounter(parse_spec(self._content), self.info.special_tokens)
 
     @classmethod
     def of_output(cls, output: Output) -> Self:
@@ -77,7 +82,7 @@ class Encoder:
 
     def count_skipped(self, texts: pa.Array) -> int:
         """Count the characters that produce no id because the vocabulary lacks them."""
-        return self._skips.count(texts) if self._skips and len(texts) else 0
+        return self._skips.count(texts) if self.info.skips_characters and len(texts) else 0
 
     def encode(self, texts: pa.Array, names: pa.Array) -> Tokens:
         """Return the ids of each text, with BOS and EOS. `names` identify the documents in error messages."""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import re
 import string
 import threading
@@ -72,6 +73,8 @@ class FasTokens:
     name = "fastokens"
 
     def __init__(self, content: bytes, *, parse_special: bool) -> None:
+        # Each core has a worker already, and the library's idle threads would spin, which doubles its CPU time.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         import fastokens
 
         # The library refuses some kinds of these two parts, such as RoBERTa's, and encoding uses neither.

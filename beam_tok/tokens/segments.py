@@ -5,6 +5,7 @@ that spells a control token, it goes through a `Twin`. The mask is then found by
 covers.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -51,10 +52,15 @@ class Twin(Protocol):
     def encode(self, documents: Sequence[Document]) -> Tokens: ...
 
 
+@functools.lru_cache(maxsize=1)
+def _listed_in(content: bytes) -> list[Added]:
+    return parse_spec(content).get("added_tokens") or []
+
+
 def added_tokens(info: TokenizerInfo, content: bytes) -> dict[str, Added]:
     """Return the tokenizer's added and control tokens, by their text."""
     if not is_sentencepiece(info.file):
-        return {token["content"]: token for token in parse_spec(content).get("added_tokens") or ()}
+        return {token["content"]: token for token in _listed_in(content)}
     engine = SentencePiece(content)
     own = filter(engine.processor.is_control, range(engine.vocab_size))
     tokens = [*({"id": n, "content": engine.token(n), "special": True} for n in own), *info.listed_tokens]
@@ -88,10 +94,10 @@ class _JsonTwin(Twin):
         unused = itertools.count(max(vocab.values()) + 1)
         added = [t | {"id": vocab[t["content"]] if t["content"] in vocab else next(unused)} for t in kept + renamed]
         twin = orjson.dumps(spec | {"added_tokens": added, "post_processor": None, "padding": None})
-        self._reference = load_reference(info.file, twin, "parse")  # forked workers find it in the cache
+        self._reference = load_reference(info.file, twin, "parse")  # the launcher's threads find it in the cache
         self._engine = self._fastest(info.engine, twin)
 
-        size = max(self._reference.vocab_size, info.vocab_size)
+        size = max(next(unused), info.vocab_size)
         self.real_ids, self.widths = np.arange(size, dtype=np.int32), np.ones(size, np.int64)
         prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
         width = len if is_byte_level(spec) else _width
