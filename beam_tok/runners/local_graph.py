@@ -37,7 +37,7 @@ _PARTS_IN_BAG = 256
 class _Run:
     pool: Pool
     device_pools: dict[int, Pool]  # by the number of their pass
-    elements: Iterable[Any]  # that the graph starts with
+    elements: Callable[[], Iterable[Any]]  # that the graph starts with
     begun: dict[Stage, set[Future[Result]]] = field(default_factory=dict)  # the tasks that the pool already has
     finished: Callable[[int, list[Any]], None] = lambda number, results: None  # see `run_share`
     warnings_given: set[str] = field(default_factory=set)
@@ -94,13 +94,13 @@ def run_share(
     share = pipeline | "Start" >> beam.Impulse() | "ReadShare" >> beam.FlatMap(_first_elements, key)
     results = share | "Stage" >> beam.ParDo(_HandToPool(key, stage, None, None, StageRunner.complete))
     _ = results | "Keep" >> beam.Map(_keep_result, key)
-    _run(pipeline, key, _Run(pool, {}, elements, finished=finished))
+    _run(pipeline, key, _Run(pool, {}, lambda: elements, finished=finished))
 
 
 def _first_elements(_: object, run_key: str) -> Iterator[Any]:
     run = _RUNS[run_key]
     with run.reporting_error():
-        yield from run.elements
+        yield from run.elements()
 
 
 def _keep_result(result: Any, run_key: str) -> None:
@@ -185,7 +185,7 @@ class _HandToPool(beam.DoFn):
     def start_bundle(self) -> None:
         self._run = _RUNS[self._run_key]
         self._pool = self._run.device_pools[self._stage.pass_number] if self._on_device else self._run.pool
-        self._pending = self._run.begun.pop(self._stage, set())
+        self._pending = set(self._run.begun.get(self._stage, ()))
 
     def process(self, element: Any) -> Iterator[Any]:
         if self._run.outcome.done():

@@ -85,16 +85,17 @@ class HeadStart(NamedTuple):
 
     stage: Stage  # that takes them
     begun: set[Future[Result]]
-    rest: Iterator[Any]
+    rest: Callable[[], Iterable[Any]]  # Beam may ask for them again, to repeat a bundle
 
 
 def head_start(pool: Pool, operations: list[Lowered], tasks: int) -> HeadStart:
     """List the first pass's tasks in the launcher, and submit this many. A pass begins with a listing and a spread."""
     listing, _, *after = operations
     maps = list(itertools.takewhile(lambda operation: isinstance(operation, Map), after))
-    stage, listed = Stage(0, 2, 2 + len(maps)), filter(lambda task: task is not None, cast(Map, listing).function(None))
-    begun = {pool.submit(StageRunner.process, stage, task) for task in itertools.islice(listed, tasks)}
-    return HeadStart(stage, begun, itertools.chain(listed, [None]))
+    stage, listed = Stage(0, 2, 2 + len(maps)), functools.partial(cast(Map, listing).function, None)
+    first = (task for task in itertools.islice(listed(), tasks) if task is not None)  # Beam needs the final None
+    begun = {pool.submit(StageRunner.process, stage, task) for task in first}
+    return HeadStart(stage, begun, lambda: itertools.islice(listed(), len(begun), None))
 
 
 class StageRunner:
