@@ -111,6 +111,24 @@ def test_a_repeat_that_the_tail_cuts_is_no_new_document(plain, make):
     assert counts(diff(plain, other)) == (0, 0, 0, 0)
 
 
+def test_a_document_that_the_tail_cuts_is_compared_as_far_as_it_goes(plain, make, monkeypatch):
+    layout = {"pack": {"tail": "drop", "seq_len": 8}, "block_size": 5000}
+    cut = make(RECORDS, **layout)
+    short = [each.id for each in Output(cut).documents() if each.ids[-1] != 50256]
+    assert len(short) > 2
+    assert counts(found := diff(plain, cut)) == (0, 0, 0, 0) and noted(found, "cut the end off")
+    assert counts(diff(cut, make(RECORDS, pack={"tail": "drop", "seq_len": 7}, block_size=5000))) == (0, 0, 0, 0)
+    assert counts(diff(make(RECORDS, tokenizer=tokenizer_folder("smollm2")), cut)) == (0, 0, 0, 0)
+    edited = make([{**each, "text": "X" * (each["id"] == short[0]) + each["text"]} for each in RECORDS])
+    monkeypatch.setattr("beam_tok.tools.inspect.output._BYTES_FOR_A_PROCESS", 1)
+    assert counts(diff(cut, edited, "--workers", 2)) == (0, 0, 1, 0)
+
+
+def test_a_document_that_the_tail_drops_whole_is_removed(plain, make):
+    found = diff(plain, make(RECORDS, pack={"tail": "drop", "seq_len": 4096}))
+    assert counts(found) == (0, found["dropped"]["tail"]["b"], 0, 0) and noted(found, "whole documents from B")
+
+
 def test_records_without_ids_are_counted_copy_by_copy(make):
     records = [{"text": text} for text in [*TEXTS[:20], *TEXTS[:3], TEXTS[0], " padded "]]
     before = make(records)

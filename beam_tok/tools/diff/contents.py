@@ -48,7 +48,7 @@ class Hashes(NamedTuple):
     sources: Ints  # each one's place among the manifest's sources
     ids: Ints
     contents: Ints
-    may_be_cut: Mask  # by `tail: drop`
+    cut_size: int | None  # if `tail: drop` may have cut the last one, the bytes of it that `beginnings` can compare
     without_ids: list[int]  # the sources that have ids which look like hashes of texts
 
 
@@ -72,9 +72,11 @@ class Contents:
 
     def hashes(self, stored: StoredFile) -> Hashes:
         labels, body = self._read(stored)
-        may_be_cut = np.zeros(len(labels), bool)
+        cut_size, last = None, len(labels) - 1
         if isinstance(body, Tokens) and self.output.manifest.pack.tail == "drop":
-            may_be_cut[-1] = body.ids[-1] != self.output.tokenizer.eos_id
+            # A conversation has an EOS after each turn, so a final one doesn't show that it is whole.
+            is_whole = body.ids[-1] == self.output.tokenizer.eos_id and _mask_of(body, last) is None
+            cut_size = None if is_whole else len(self._as_bytes(labels, body, last))
         if isinstance(body, Tokens) and self.is_alike:
             contents = self._hash_ids(body)
         else:
@@ -86,9 +88,14 @@ class Contents:
             sources.to_numpy(),
             string_hashes(labels["id"].combine_chunks()).view(np.int64),
             np.array(contents, np.uint64).view(np.int64),
-            may_be_cut,
+            cut_size,
             pc.unique(sources.filter(pc.match_substring_regex(labels["id"], _HASH_OF_TEXT))).to_pylist(),
         )
+
+    def beginnings(self, stored: StoredFile, wanted: Sequence[tuple[int, int]]) -> list[int]:
+        """Hash the start of some of a file's documents. Each is given by its row, and the number of bytes to hash."""
+        labels, body = self._read(stored)
+        return [xxhash.xxh3_64_intdigest(self._as_bytes(labels, body, row)[:size]) for row, size in wanted]
 
     def shown(self, stored: StoredFile, rows: Sequence[int]) -> list[Shown]:
         """Return some of a file's documents as text. In a masked document, what has loss is marked."""
@@ -129,13 +136,26 @@ class Contents:
         ignored = {"id", "source", *self._kept_columns, *usage_columns(table.schema)}
         return table.select(["id", "source"]), table.select(sorted(set(table.column_names) - ignored))
 
-    def _hash_ids(self, tokens: Tokens) -> list[int]:
+    def _as_bytes(self, labels: pa.Table, body: Tokens | pa.Table, row: int) -> bytes:
+        """Return a document in a form in which one that was cut short is a prefix of the whole one."""
+        if isinstance(body, Tokens) and self.is_alike:
+            own = slice(*self._bounds(body.ids, body.offsets[row : row + 2])[0])
+            ids = body.ids[own].astype(np.int32)
+            return (ids if body.loss is None else np.where(body.loss[own], ids, ~ids)).tobytes()
+        (text,) = self._texts(body, slice(row, row + 1))
+        # A cut inside a character decodes as U+FFFD.
+        return self.as_other_keeps([text.rstrip("\ufffd")], labels["id"][row : row + 1])[0].encode()
+
+    def _bounds(self, ids: Ids, offsets: Ints) -> list[tuple[int, int]]:
+        """Return where each document starts and ends, without its BOS and EOS."""
         # A chat template prints its own BOS and EOS, whichever the settings name. So either output's are removed.
         infos = (self.output.tokenizer, self._other.tokenizer)
-        ids = np.ascontiguousarray(tokens.ids, np.int32)
-        starts = tokens.offsets[:-1] + _is_any(ids[tokens.offsets[:-1]], [info.bos_id for info in infos])
-        ends = tokens.offsets[1:] - _is_any(ids[tokens.offsets[1:] - 1], [info.eos_id for info in infos])
-        bounds, content = list(zip(starts.tolist(), ends.tolist(), strict=True)), ids.data
+        starts = offsets[:-1] + _is_any(ids[offsets[:-1]], [info.bos_id for info in infos])
+        ends = offsets[1:] - _is_any(ids[offsets[1:] - 1], [info.eos_id for info in infos])
+        return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+    def _hash_ids(self, tokens: Tokens) -> list[int]:
+        bounds, content = self._bounds(tokens.ids, tokens.offsets), np.ascontiguousarray(tokens.ids, np.int32).data
         hashes = [xxhash.xxh3_64_intdigest(content[start:end]) for start, end in bounds]
         if tokens.loss is not None:
             for row in np.flatnonzero(tokens.with_loss() < tokens.lengths).tolist():

@@ -4,20 +4,23 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_tok.block import TAIL
 from beam_tok.errors import ConfigError, counted, listed
 from beam_tok.output.folder import DROPPED_DOCUMENTS
-from beam_tok.output.manifest import Shard, SourceReport, SourceTotals, StoredFile
-from beam_tok.tools.diff.contents import Contents, Hashes, Losses, Shown, losses_of
+from beam_tok.output.manifest import Manifest, Shard, SourceReport, SourceTotals
+from beam_tok.tools.diff.contents import Contents, Losses, Shown, losses_of
 from beam_tok.tools.diff.matching import A, B, Entry, Matcher, Pair, Source
 from beam_tok.tools.diff.settings import Setting, changed_settings
 from beam_tok.tools.inspect.output import InspectedOutput, in_processes, processes_for, sources_in_turn
 from beam_tok.tools.pages.examples import Example, difference, excerpt
+
+T = TypeVar("T")
 
 MOST_EXAMPLES = 100
 _NAMES = "AB"
@@ -74,7 +77,7 @@ def diff_outputs(
     workers: int | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> Diff:
-    """Compare two finished outputs. Every shard of both is read once, and again if it holds an example."""
+    """Compare two finished outputs. Each shard is read once, and again for an example or a document that is cut."""
     if not 0 <= examples <= MOST_EXAMPLES:
         raise ConfigError(f"--examples is {examples}; give a number from 0 to {MOST_EXAMPLES}.")
     sides = _open(a, b)
@@ -83,14 +86,31 @@ def diff_outputs(
     losses = losses_of(*sides)
     sources = [source for number, side in enumerate(sides) for source in _sources_of(number, side, losses)]
     files = [(side, number, stored) for side in (A, B) for number, stored in enumerate(sides[side].files)]
+
+    def each_file(method: Callable[..., T], tasks: list[tuple[Any, ...]]) -> Iterator[T]:
+        """Call a method of `Contents` for each task, which holds a side, a file and any further arguments."""
+        processes = processes_for([task[1] for task in tasks], workers, _SPEED_OF_IDS if sides[A].is_alike else 1)
+        if processes < 2:
+            return (method(sides[side], *arguments) for side, *arguments in tasks)
+        return in_processes(functools.partial(_call_in_process, (a, b), method), tasks, processes)
+
+    def beginnings(side: int, sizes: Mapping[Entry, int]) -> dict[Entry, int]:
+        by_file = _by_file(sizes)
+        tasks = [
+            (side, sides[side].files[file], [(entry.file_and_row[1], sizes[entry]) for entry in own])
+            for file, own in by_file.items()
+        ]
+        hashes = chain.from_iterable(each_file(Contents.beginnings, tasks))
+        return dict(zip(chain.from_iterable(by_file.values()), hashes, strict=True))
+
     with Matcher.open(sources, examples) as matcher:
-        hashed = _hash_files((a, b), sides, [(side, stored) for side, _, stored in files], workers)
+        hashed = each_file(Contents.hashes, [(side, stored) for side, _, stored in files])
         has_splits = all(side.output.manifest.tokenizer for side in sides)
         for done, ((side, number, stored), hashes) in enumerate(zip(files, hashed, strict=True)):
             in_validation = has_splits and isinstance(stored, Shard) and stored.split == "validation"
             matcher.add(side, number, hashes, in_validation=in_validation)
             on_progress((done + 1) / len(files))
-        matcher.match()
+        matcher.match(beginnings)
         shown = _examples(matcher, sides, examples)
     manifests, renamed = [side.output.manifest for side in sides], _renamed(sources)
     numbers: dict[str, list[int]] = defaultdict(list)
@@ -118,17 +138,8 @@ def _open(a: str, b: str) -> tuple[Contents, Contents]:
 _opened = functools.cache(_open)
 
 
-def _hash_in_process(paths: tuple[str, str], side: int, stored: StoredFile) -> Hashes:
-    return _opened(*paths)[side].hashes(stored)
-
-
-def _hash_files(
-    paths: tuple[str, str], sides: Sequence[Contents], files: list[tuple[int, StoredFile]], workers: int | None
-) -> Iterator[Hashes]:
-    processes = processes_for([stored for _, stored in files], workers, _SPEED_OF_IDS if sides[A].is_alike else 1)
-    if processes < 2:
-        return (sides[side].hashes(stored) for side, stored in files)
-    return in_processes(functools.partial(_hash_in_process, paths), files, processes)
+def _call_in_process(paths: tuple[str, str], method: Callable[..., T], side: int, *arguments: Any) -> T:
+    return method(_opened(*paths)[side], *arguments)
 
 
 def _sources_of(number: int, side: Contents, losses: Losses) -> Iterator[Source]:
@@ -251,10 +262,25 @@ def _notes_on_outputs(matcher: Matcher, sides: Sequence[Contents], losses: Losse
         )
     if changed and any(m.totals.documents_truncated or m.totals.documents_split for m in manifests):
         yield "A document that max_tokens truncates or splits differently counts as changed."
-    if any(matcher.counts[kind, n] for kind in _KINDS_WITH_EXAMPLES for n in everywhere):
-        for name, manifest in zip(_NAMES, manifests, strict=True):
-            if manifest.tokenizer and manifest.may_hold_cut_documents:
-                yield f"tail: drop has cut off the end of each shard of {name}. What it lost counts as a difference."
+    yield from _notes_on_tails(matcher, manifests)
+
+
+def _notes_on_tails(matcher: Matcher, manifests: Sequence[Manifest]) -> Iterator[str]:
+    total = functools.partial(_total, matcher, sources=range(len(matcher.sources)))
+    if cut := total("cut"):
+        yield (
+            f"tail: drop has cut the end off {cut:,} of the unchanged documents. "
+            "Only the part that both outputs hold was compared."
+        )
+    for name, manifest, missing in zip(_NAMES, manifests, ("added", "removed"), strict=True):
+        if (dropped := manifest.totals.dropped.get(TAIL)) and total(missing):
+            yield (
+                f"tail: drop has dropped {counted(dropped, 'whole document')} from {name}. "
+                f"One that only the other output holds counts as {missing}."
+            )
+        has_windows = manifest.pack.tail == "drop" and manifest.totals.documents_split
+        if total("changed") and (has_windows or manifest.inherits_cut_documents):
+            yield f"Some documents may count as changed only because tail: drop has cut them in {name}."
 
 
 def _examples(matcher: Matcher, sides: Sequence[Contents], most: int) -> dict[str, list[Example]]:
@@ -287,11 +313,15 @@ def _examples(matcher: Matcher, sides: Sequence[Contents], most: int) -> dict[st
     return {kind: [example(*pair) for pair in pairs] for kind, pairs in chosen.items()}
 
 
-def _read(side: Contents, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Shown]]:
+def _by_file(entries: Iterable[Entry]) -> dict[int, list[Entry]]:
     by_file = defaultdict(list)
     for entry in entries:
         by_file[entry.file_and_row[0]].append(entry)
-    for file, own in by_file.items():
+    return by_file
+
+
+def _read(side: Contents, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Shown]]:
+    for file, own in _by_file(entries).items():
         yield from zip(own, side.shown(side.files[file], [entry.file_and_row[1] for entry in own]), strict=True)
 
 

@@ -3,7 +3,7 @@
 Documents are paired in three rounds, and each round takes what the one before it left:
 
 1. by id and content: the document is unchanged;
-2. by id alone: it has changed;
+2. by id alone: it has changed, unless `tail: drop` has cut it short and the part that both outputs hold is the same;
 3. by content alone: it is unchanged if the two sources have no id in common, as after a change of `id_field`.
 
 What is still left was added or removed. Each round merges two sorted lists. A temporary database sorts them on disk, so
@@ -15,7 +15,7 @@ import functools
 import itertools
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -63,6 +63,8 @@ class Entry(NamedTuple):
 
 
 Pair = tuple[Entry | None, Entry | None]
+# Takes a side, and some of its entries with a number of bytes for each. Returns a hash of that much of each entry.
+Beginnings = Callable[[int, Mapping[Entry, int]], dict[Entry, int]]
 
 
 class Matcher:
@@ -74,6 +76,7 @@ class Matcher:
         self.examples: dict[tuple[str, int], list[Pair]] = defaultdict(list)
         self.groups_with_common_ids: set[int] = set()
         self._groups_with_windows: set[int] = set()
+        self._cut_sizes: dict[tuple[int, int], int] = {}  # by side and place; a shard has at most one
 
     @classmethod
     @contextlib.contextmanager
@@ -103,10 +106,13 @@ class Matcher:
             self.sources[first + number].lacks_ids = True
         columns = [values.tolist() for values in (hashes.sources + first, hashes.ids, hashes.contents)]
         places, split = itertools.count(file << _ROW_BITS), itertools.repeat(int(in_validation))
-        rows = zip(*columns, places, split, hashes.may_be_cut.astype(int).tolist(), strict=False)
+        cut = [0] * len(hashes.ids)
+        if hashes.cut_size is not None:
+            cut[-1], self._cut_sizes[side, (file << _ROW_BITS) + len(cut) - 1] = 1, hashes.cut_size
+        rows = zip(*columns, places, split, cut, strict=False)
         self._database.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?)", rows)
 
-    def match(self) -> None:
+    def match(self, beginnings: Beginnings) -> None:
         self._group_sources()
         self._find_duplicates()
         # From here on, `cut` marks only the copies of which the output also holds a whole one.
@@ -115,7 +121,7 @@ class Matcher:
             (SELECT id FROM found WHERE NOT cut AND id IN (SELECT id FROM found WHERE cut))"""
         )
         self._store("changed", self._pair_by_id_and_content())
-        self._store("unpaired", self._pair_by_id())
+        self._store("unpaired", self._pair_by_id(beginnings))
         self._pair_by_content()
 
     def _group_sources(self) -> None:
@@ -212,14 +218,25 @@ class Matcher:
         source.documents += documents
         return documents
 
-    def _pair_by_id(self) -> Iterator[Entry]:
+    def _pair_by_id(self, beginnings: Beginnings) -> Iterator[Entry]:
+        """Count the documents that have the same id and another hash, and yield each of the others."""
+        cut: dict[tuple[Entry, Entry], int] = {}
         for old, new in self._pairs_in("changed", "id", slice(2)):
-            if old and new:
-                self.groups_with_common_ids.add(new.group)
-                is_known = self.sources[old.source].is_comparable and self.sources[new.source].is_comparable
-                self._count("changed" if is_known else "unknown", old, new)
-            else:
+            if not (old and new):
                 yield from filter(None, (old, new))
+                continue
+            self.groups_with_common_ids.add(new.group)
+            sizes = [self._cut_sizes[key] for key in ((A, old.place), (B, new.place)) if key in self._cut_sizes]
+            if not (self.sources[old.source].is_comparable and self.sources[new.source].is_comparable):
+                self._count("unknown", old, new)
+            elif sizes and new.group not in self._groups_with_windows and (old, new) not in cut:
+                cut[old, new] = min(sizes)
+            else:
+                self._count("changed", old, new)
+        olds, news = (beginnings(side, {pair[side]: size for pair, size in cut.items()}) for side in (A, B))
+        for old, new in cut:
+            self._count("unchanged" if olds[old] == news[new] else "changed", old, new)
+            self.counts["cut", new.source] += olds[old] == news[new]
 
     def _pair_by_content(self) -> None:
         for old, new in self._pairs_in("unpaired", "content", slice(0, 3, 2)):
