@@ -74,9 +74,10 @@ _Scoped = list[tuple[Step, tuple[str, ...]]]  # steps, each with the sources who
 def list_steps(config: Config) -> list[Listed]:
     """Return all steps of a run, in order. Tokenizing, packing and writing follow the last one."""
     scoped = _scoped(config)
-    _check_references(config, scoped)
-    for reference in config.references:
-        scoped = _with_reference(reference, config, scoped)
+    if config.sources:  # without any, there is nothing to compare a reference with
+        _check_references(config, scoped)
+        for reference in config.references:
+            scoped = _with_reference(reference, config, scoped)
     names = _numbered(step.name for step, _ in scoped)
     return [Listed(*pair, name.replace(" ", "-")) for pair, name in zip(scoped, names, strict=True)]
 

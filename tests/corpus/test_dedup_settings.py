@@ -184,6 +184,10 @@ def test_mistaken_settings_are_explained(given, message):
             list_steps(load_config({"sources": ["a.jsonl"], **place}))
 
 
+def test_a_config_with_a_reference_needs_no_sources_to_list_its_steps():
+    assert "dedup" in [each.name for each in list_steps(load_config({"dedup": {"against": OLD}}))]
+
+
 @pytest.mark.parametrize("method", ["exact", "near"])
 def test_no_document_needs_to_have_a_value(method):
     given = {"by": "url", "per": "url", "keep": {"highest": "url"}, "count_into": "n", "method": method}
