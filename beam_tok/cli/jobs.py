@@ -123,7 +123,8 @@ def _check_beam_args(beam_args: Sequence[str]) -> None:
         _import_beam(beam_args)
         from beam_tok.runners.options import parse_options
 
-        parse_options(beam_args, [flag for parameter in run.params for flag in parameter.opts if flag[0] == "-"])
+        own = click.get_current_context().command.params
+        parse_options(beam_args, [flag for parameter in own for flag in parameter.opts if flag[0] == "-"])
 
 
 def _import_beam(beam_args: Sequence[str]) -> None:

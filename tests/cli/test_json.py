@@ -61,6 +61,10 @@ def test_an_error_is_in_the_object_and_keeps_its_status(arguments, status, messa
     assert found["exit_status"] == status and message in found["error"]["message"]
 
 
+def test_a_command_without_the_flag_does_not_suggest_it():
+    assert as_json("preview", "--input", "a")["error"]["message"].count("--json") == 1
+
+
 def test_a_bad_record_is_an_input_error(tmp_path, gpt2):
     (tmp_path / "in.jsonl").write_text('{"text": "whole"}\n{"text": "cut\n')
     found = as_json("run", "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out", "--tokenizer", gpt2)
