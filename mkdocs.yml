@@ -9,6 +9,8 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
+extra_css: [site.css]
+
 plugins:
   - search:
       # Dots divide words too, so that `seq_len` finds `pack.seq_len`.

@@ -50,7 +50,8 @@ def has_code(page):
     return any(example.language in (*SHELLS, "python", "sql") for example in examples_to_run(page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if has_code(page)])
+# test_install.py runs the README, after a real install.
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md" and has_code(page)])
 def test_a_page_runs(page, tmp_path):
     run_page(page, tmp_path)
     if page in CHECKS:
