@@ -18,6 +18,7 @@ from beam_tok.output.parquet import IGNORED_LABEL, LOSS_MASK
 
 # The model types in which attention stops wherever `position_ids` start again, each with the first version of
 # transformers in which that was checked. The tests check all of them with the latest version.
+# Many others, such as Mamba, Jamba, Qwen3-Next and BLOOM, carry one document into the next whatever the positions say.
 PACKED_MODELS = dict.fromkeys(
     """
     apertus arcee cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma2 gemma3 gemma3_text
@@ -46,6 +47,9 @@ class Collator:
     """Turns rows into a model's arguments, so that each piece has the loss that it would have alone.
 
     `Dataset.collator` makes one. It keeps the model's config but not its weights, so a loader's workers can pickle it.
+
+    A batch's first dimension depends on the layout, so it is not always the number of rows. A batch that holds only the
+    prompt of a split conversation has no target, and transformers then reports a loss of NaN with a gradient of zero.
     """
 
     def __init__(self, model: Any, is_masked: bool) -> None:
