@@ -45,6 +45,13 @@ def _is_not_about_workers(record: logging.LogRecord) -> bool:
     return "direct_num_workers" not in str(record.msg)
 
 
+def end_stages_promptly() -> None:
+    """Have Beam's timer wake every 10 ms. The end of each stage waits for it, by default for up to 200 ms."""
+    from apache_beam.runners.worker.statesampler import StateSampler
+
+    StateSampler.__init__.__defaults__ = (10,)
+
+
 def cloud_name_problems(cloud: Any) -> list[str]:
     """Return Beam's complaints about the names of the job and the project."""
     from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator

@@ -21,7 +21,7 @@ from apache_beam.transforms.window import GlobalWindows
 
 from beam_tok.corpus.exchange import Part
 from beam_tok.corpus.operations import Gather, Group, Lowered, Map, Spread
-from beam_tok.runners.beam_internals import summary_adder
+from beam_tok.runners.beam_internals import end_stages_promptly, summary_adder
 from beam_tok.runners.graph import NAMESPACE, GatherAll, add_to_counters
 from beam_tok.runners.options import CachedViews, parse_options
 from beam_tok.runners.pool import Pool
@@ -120,6 +120,7 @@ def _run(pipeline: beam.Pipeline, key: str, run: _Run) -> PipelineResult:
         finally:
             del _RUNS[key]
 
+    end_stages_promptly()
     _RUNS[key] = run
     threading.Thread(target=run_pipeline, name="beam", daemon=True).start()
     try:

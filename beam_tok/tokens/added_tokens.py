@@ -28,7 +28,7 @@ def with_tokens(files: TokenizerFiles, tokens: Sequence[str], *, for_plain_text:
         reference = load_reference(files.main, files.content, "text")
     except Exception as error:  # `tokenizers` raises plain Exception
         raise load_error(files, error) from None
-    spec = files.read_spec()
+    spec = files.spec
     entries = {entry["content"]: entry for entry in Settings(files, reference, spec).declared_tokens}
     entries |= {token: {} for token in tokens if token not in entries}
     new_ids = itertools.count(reference.vocab_size)

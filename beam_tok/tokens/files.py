@@ -74,8 +74,9 @@ class TokenizerFiles:
     def settings(self, file: str) -> dict[str, Any]:
         return _parse_settings(self.contents.get(file), f"{file} of {self.name}")
 
-    def read_spec(self) -> dict[str, Any]:
-        """Return the parsed tokenizer.json, or an empty dict for a .model."""
+    @functools.cached_property
+    def spec(self) -> dict[str, Any]:
+        """The parsed tokenizer.json, or an empty dict for a .model. Callers share it, so they must not change it."""
         spec: dict[str, Any] = parse_spec(self.content) if self.main == JSON_FILE else {}
         return spec
 

@@ -29,7 +29,7 @@ def resolve_tokenizer(
         raise load_error(files, error) from None
     if isinstance(reference, SentencePiece) and config.special_tokens == "parse":
         raise ConfigError("SentencePiece can't parse special tokens. Use a tokenizer.json, or special_tokens: text.")
-    spec = files.read_spec()
+    spec = files.spec
     settings = Settings(files, reference, spec)
     has_plain_text = not (sources and all(source.has_parts for source in sources))
     ends, doubts = choose_ends(settings, config, before, after, has_plain_text=has_plain_text)

@@ -121,3 +121,10 @@ def test_beam_starts_without_the_libraries_that_we_hide():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "apache_beam" in loaded
     assert not set(beam_internals.OPTIONAL_IMPORTS) & set(loaded)
+
+
+def test_the_timer_that_ends_each_stage_takes_our_period():
+    from apache_beam.runners.worker.statesampler import StateSampler
+
+    beam_internals.end_stages_promptly()
+    assert StateSampler("stage", None).sampling_period_ms == 10

@@ -94,6 +94,6 @@ def _text(content: bytes, shown: str) -> str:
 
 def _variables(config: TokenizerConfig, files: TokenizerFiles, info: TokenizerInfo) -> dict[str, str]:
     """Return the named tokens for a template. The config's BOS and EOS serve only where the files name none."""
-    settings = Settings(files, load_reference(files.main, files.content, info.special_tokens), files.read_spec())
+    settings = Settings(files, load_reference(files.main, files.content, info.special_tokens), files.spec)
     given = {"bos_token": config.bos != "auto" and info.bos_token, "eos_token": config.eos != "auto" and info.eos_token}
     return {name: token for name, token in given.items() if token} | settings.named_tokens
