@@ -5,14 +5,13 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from beam_tok.arrays import runs_of
 from beam_tok.block import PARTS, PLACE, Block, Tokens
 from beam_tok.config import Config, SourceConfig
 from beam_tok.config.source import parse_template
 from beam_tok.output.manifest import TokenizerInfo
-from beam_tok.tokens.chat.encoder import ChatEncoder, Conversations, load_templates
 from beam_tok.tokens.chat.files import Chat
 from beam_tok.tokens.chat.loss_mask import Controls, Piece
 from beam_tok.tokens.chat.messages import Conversation
@@ -23,6 +22,9 @@ from beam_tok.tokens.fim import encode_fim, find_markers
 from beam_tok.tokens.lost_text import SkipCounter
 from beam_tok.tokens.segments import Failure, Masked, SegmentEncoder, added_tokens, encode_pairs
 from beam_tok.tokens.special_ids import without_prefix_space
+
+if TYPE_CHECKING:  # it imports Jinja, which a job without conversations need not wait for
+    from beam_tok.tokens.chat.encoder import ChatEncoder, Conversations
 
 T = TypeVar("T")
 
@@ -83,7 +85,9 @@ class Encoders:
 
         return self._once(("fim", markers), load)
 
-    def _conversations(self, source: SourceConfig) -> ChatEncoder:
+    def _conversations(self, source: SourceConfig) -> "ChatEncoder":
+        from beam_tok.tokens.chat.encoder import ChatEncoder
+
         chat, settings = self._chat, source.chat
         assert chat and settings
         return self._once(settings.model_dump_json(), lambda: ChatEncoder(self.info, self._content, chat, settings))
@@ -116,11 +120,11 @@ class Encoders:
         tokens = Tokens.concatenate([each.tokens._replace(loss=each.mask) for each in results])
         pairs = zip(batches, results, strict=True)
         failures = {rows.start + row: failure for rows, each in pairs for row, failure in each.failures.items()}
-        trimmed = sum(sum(each.trimmed.values()) for each in results if isinstance(each, Conversations))
+        trimmed = sum(sum(each.trimmed.values()) for each in results if not isinstance(each, Masked))
         return Encoded(tokens if source.has_parts else tokens._replace(loss=None), failures, trimmed)
 
     @_gc_paused()
-    def _encode_segments(self, source: SourceConfig, block: Block) -> Masked | Conversations:
+    def _encode_segments(self, source: SourceConfig, block: Block) -> "Masked | Conversations":
         if source.fim:
             markers, texts = find_markers(source.fim, self._added_tokens), block.array("text").to_pylist()
             encoder, for_parts = self._segments(markers), self._fim_parts(markers)
@@ -156,4 +160,6 @@ def check_before_training(config: Config, chat: Chat | None) -> None:
         if source.fim:
             find_markers(source.fim, config.tokenizer.add_tokens)
         if source.chat and chat:
+            from beam_tok.tokens.chat.encoder import load_templates
+
             load_templates(chat, Controls({}), source.chat)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from beam_tok.tokens.chat.messages import BadConversation, Conversation, Message
-from beam_tok.tokens.chat.sandbox import GENERATED, Stretch
+from beam_tok.tokens.chat.messages import GENERATED, BadConversation, Conversation, Message, Stretch
 
 # Digits come through JSON, repr and a change of case as they are. No end of it is also its start.
 _MARK = "9207184536102837465018"

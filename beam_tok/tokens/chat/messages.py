@@ -10,7 +10,9 @@ from beam_tok.errors import InputError, listed
 
 Message = dict[str, Any]
 Rewrite = Callable[[str], str]
+Stretch = tuple[str, str]  # of a rendered conversation: an owner, and text. The owner is a role, GENERATED, or empty
 
+GENERATED = "generation"  # the owner of what stands in {% generation %}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 CALL_FIELDS = ("tool_calls", "function_calls")  # OLMo's data has the second, as text
 SYSTEM_ROLES = ("system", "developer")

@@ -15,7 +15,7 @@ from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from beam_tok.tokens.chat.messages import Conversation
+from beam_tok.tokens.chat.messages import GENERATED, Conversation, Stretch
 
 MAX_STEPS = 5_000_000  # of one render; a long conversation gets more
 MAX_LENGTH = 1 << 26  # of a text; a large conversation gets more
@@ -103,8 +103,6 @@ def _add_checks(tree: nodes.Template) -> None:
         block.filter = nodes.Filter(block.filter, _BOUNDED, [], [], None, None)
 
 
-GENERATED = "generation"  # the owner of what stands in {% generation %}
-
 _CUT = "\ud800"  # no valid text holds a lone surrogate
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _STR_METHODS = frozenset(name for name in dir(str) if not name.startswith(("_", "format")))
@@ -113,8 +111,6 @@ _LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
 # With a space in them, no template can name these filters.
 _OWNER_FILTER, _GENERATION_FILTER = "the owner", "the generation"
 OWN_FILTERS = frozenset((*FILTERS, _OWNER_FILTER, _GENERATION_FILTER))
-
-Stretch = tuple[str, str]  # an owner, and text. The owner is a role, GENERATED, or empty
 
 
 class _Generation(Extension):

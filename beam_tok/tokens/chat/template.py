@@ -23,8 +23,9 @@ from beam_tok.tokens.chat.messages import (
     BadConversation,
     Conversation,
     Message,
+    Stretch,
 )
-from beam_tok.tokens.chat.sandbox import Endless, Renderer, Stretch, literal_text
+from beam_tok.tokens.chat.sandbox import Endless, Renderer, literal_text
 from beam_tok.tokens.chat.tracing import Trace, Tracer, split_at_placeholders
 
 _CACHED_MODES = 256

@@ -20,8 +20,8 @@ from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup
 
-from beam_tok.tokens.chat.messages import Conversation
-from beam_tok.tokens.chat.sandbox import COUNTED, OWN_FILTERS, Renderer, Sandbox, Stretch
+from beam_tok.tokens.chat.messages import Conversation, Stretch
+from beam_tok.tokens.chat.sandbox import COUNTED, OWN_FILTERS, Renderer, Sandbox
 
 MAX_PLACEHOLDERS = 256
 # Placeholders are made of rare Chinese characters. Those are letters, so the check for missing words sees them.
