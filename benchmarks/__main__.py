@@ -1,4 +1,4 @@
-"""Run benchmark cases on an otherwise idle machine. All of them take about an hour and 25 GB of disk."""
+"""Run benchmark cases on an otherwise idle machine. All of them take about two hours and 25 GB of disk."""
 
 import argparse
 import json

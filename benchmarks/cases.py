@@ -11,7 +11,7 @@ from benchmarks import agreement, chat, crawls, labelling, multilingual, scaling
 from benchmarks.bench import BIN, Bench, Result, printed_by
 from benchmarks.corpus import read_records
 from benchmarks.far_away import far_away
-from benchmarks.timing import Command, compare, measure, watching_size
+from benchmarks.timing import Command, compare, measure, peak_memory, watching_size
 from tests.support import reference_ids, tokenizer_folder
 
 CASES: dict[str, Callable[[Bench], Result]] = {}
@@ -50,9 +50,28 @@ def short(bench: Bench) -> Result:
     return _beside_peers(bench, bench.web.in_short_records())
 
 
+@case
+def no_repeats(bench: Bench) -> Result:
+    """The same on the corpus without its repeated lines, which a tokenizer's cache gains least from."""
+    return _beside_peers(bench, bench.corpus.distinct_lines())
+
+
+@case
+def memory(bench: Bench) -> Result:
+    """The plain job's peak memory with two workers, on each kind of text and on ten times the web pages."""
+    web = bench.web
+    sources = {
+        "code": bench.corpus.jsonl(),
+        "web": web.jsonl(),
+        "short": web.in_short_records(),
+        "tenfold": web.tenfold(),
+    }
+    return {name: peak_memory(bench.ours("ours", source, flags=("--workers=2",))) for name, source in sources.items()}
+
+
 def _beside_peers(bench: Bench, source: Path) -> Result:
     commands = {"ours": bench.ours("ours", source), **{peer: bench.peer(peer, source) for peer in ("bare", "datasets")}}
-    result = compare(commands, bench.rounds)
+    result = compare(commands, max(bench.rounds, 5))
     for peer in ("bare", "datasets"):
         agreement.check_rows(bench.out("ours"), bench.out(peer))
     return {**result, "tokens": bench.manifest("ours")["totals"]["tokens"]}
@@ -263,12 +282,21 @@ def curation(bench: Bench) -> Result:
         "curated, near dedup": _curating(bench, "near", source, "dedup=near"),
     }
     result: Result = compare(commands, max(bench.rounds, 5))
-    result |= compare({"language filter alone": bench.ours("language", source, "filter.languages=[en]")}, bench.rounds)
     result["near copies"] = bench.manifest("near")["totals"]["dropped"].get("near_duplicate", 0)
     totals = bench.manifest("curated")["totals"]
     assert totals["dropped"]["contaminated_questions"]
     assert not [id for id in agreement.our_ids(bench.out("curated")) if id.startswith("planted")]
     return {**result, "kept %": round(100 * totals["documents_written"] / totals["documents_read"], 1)}
+
+
+@case
+def single_steps(bench: Bench) -> Result:
+    """Each of four more steps with tokenizing, beside the plain job, on web-shaped text."""
+    measure(WARM)
+    source, lines = bench.web.jsonl(), "{repeated_lines: {max_documents: 6}}"
+    steps = {"secrets": "secrets", "language": "language", "lines": lines, "passages": "repeated_passages"}
+    commands = {name: bench.ours(name, source, f"curate=[{step}]") for name, step in steps.items()}
+    return compare({"plain": bench.ours("plain", source), **commands}, bench.rounds)
 
 
 @case

@@ -125,6 +125,21 @@ class Corpus:
 
         return self._made("one_file", make)
 
+    def distinct_lines(self) -> Path:
+        """The documents without any line that has occurred before, so that no sentence or licence is repeated."""
+
+        def make(folder: Path) -> None:
+            seen: set[str] = set()
+            for path in self._files():
+                with open(folder / path.name, "wb") as file:
+                    for record in read_records(path):
+                        lines = {line.strip(): line for line in record["text"].split("\n")}
+                        text = "\n".join(line for key, line in lines.items() if key and key not in seen)
+                        seen.update(lines)
+                        file.write(orjson.dumps(record | {"text": text}) + b"\n" if text else b"")
+
+        return self._made("distinct_lines", make)
+
     def tiny(self) -> Path:
         return self._of_texts("tiny", lambda: ["A tiny file."])
 

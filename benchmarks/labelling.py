@@ -5,25 +5,20 @@
 prints the first for each file, beside CLD2 on the whole of each text. The case `shared_model` measures the second.
 """
 
-import contextlib
 import gzip
 import json
-import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import psutil
 import pyarrow as pa
 
 from beam_tok.curation import detectors
 from beam_tok.curation.step import Outcome
 from beam_tok.curation.steps.language import FilterLanguages, Language
 from benchmarks.bench import Bench, Result
-from benchmarks.timing import Command
+from benchmarks.timing import peak_memory
 
 BUCKETS = 1_650_000  # of 256 floats each, which makes GlotLID's 1.7 GB
 WORKERS = (1, 4)
@@ -66,21 +61,6 @@ def _large_model(folder: Path) -> Path:
     settings = {"dim": 256, "bucket": BUCKETS, "minn": 2, "maxn": 5, "thread": 1, "verbose": 0}
     fasttext.train_supervised(str(lines), **settings).save_model(str(model))
     return model
-
-
-def peak_memory(command: Command) -> dict[str, int]:
-    """Return the peak MB of a command's processes together. PSS counts a shared page once, and RSS in each process."""
-    shutil.rmtree(command.out or "", ignore_errors=True)
-    peaks = {"pss": 0, "rss": 0}
-    with subprocess.Popen(list(map(str, command.words)), stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                parent = psutil.Process(process.pid)
-                sizes = [each.memory_full_info() for each in (parent, *parent.children(recursive=True))]
-                peaks = {kind: max(peak, sum(getattr(each, kind) for each in sizes)) for kind, peak in peaks.items()}
-            time.sleep(0.5)
-    assert process.returncode == 0
-    return {f"peak {kind.upper()} MB": peak // 10**6 for kind, peak in peaks.items()}
 
 
 def shared_model(bench: Bench) -> Result:

@@ -92,3 +92,21 @@ def compare(commands: Mapping[str, Command], rounds: int) -> dict[str, Timing]:
         )
         for name in commands
     }
+
+
+def peak_memory(command: Command) -> dict[str, int]:
+    """Return the peak MB of a command's processes together. PSS counts a shared page once, and RSS in each process.
+
+    Reading PSS takes so long that it would distort a timing.
+    """
+    shutil.rmtree(command.out or "", ignore_errors=True)
+    peaks = {"pss": 0, "rss": 0}
+    with subprocess.Popen(list(map(str, command.words)), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                parent = psutil.Process(process.pid)
+                sizes = [each.memory_full_info() for each in (parent, *parent.children(recursive=True))]
+                peaks = {kind: max(peak, sum(getattr(each, kind) for each in sizes)) for kind, peak in peaks.items()}
+            time.sleep(_POLL_SECONDS)
+    assert process.returncode == 0
+    return {f"peak {kind.upper()} MB": peak // 10**6 for kind, peak in peaks.items()}

@@ -8,7 +8,7 @@ from beam_tok.errors import ConfigError, counted
 from beam_tok.pipeline.plan.model import Plan
 from beam_tok.tokens.engines import has_compiled_tokenizers
 
-# The share of a worker's time that holds the GIL, rounded up from the measurements in docs/performance.md.
+# The share of a worker's time that holds the GIL, rounded up from the benchmarks' case `gil`.
 _GIL_SHARE = 0.2
 _GIL_SHARE_OF_PYTHON_WORK = 0.5
 _BYTES_A_SECOND = 40e6  # of one worker
