@@ -33,7 +33,7 @@ test: .venv/dev-installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/slow
 	PYTHONPATH=.venv/tokenizers-0.23 $(BIN)/pytest -q -n auto --maxprocesses 2 tests/tokens/test_engines.py tests/tokens/test_fast.py
 
-test-slow: docs
+test-slow: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/slow --ignore-glob '*/test_flink*' --ignore tests/slow/test_spark.py --ignore tests/slow/test_slurm.py
 
 test-flink: .venv/dev-installed
