@@ -87,9 +87,18 @@ def _to_parquet(table: pa.Table, row_groups: list[slice]) -> pa.Buffer:
     return sink.getvalue()
 
 
+def _fits_id_pages(column: pa.ChunkedArray) -> bool:
+    """Return whether a column is as packing makes it. A user's pipeline may change its type, or empty a row."""
+    if column.type not in (pa.large_list(pa.int32()), pa.large_list(pa.bool_())):
+        return False
+    has_nulls = column.null_count or any(chunk.values.null_count for chunk in column.chunks)
+    return not has_nulls and bool(pc.list_value_length(column).to_numpy().all())
+
+
 def shard_bytes(rows: pa.Table) -> memoryview:
     groups = runs_of(pc.list_value_length(rows["input_ids"]).to_numpy(), ROW_GROUP_TOKENS)
-    names = [name for name in ("input_ids", *MASK_COLUMNS) if name in own_columns(rows.schema)]
+    own = own_columns(rows.schema)
+    names = [name for name in ("input_ids", *MASK_COLUMNS) if name in own and _fits_id_pages(rows[name])]
     empty = Tokens(np.empty(0, np.int32), np.zeros(len(rows) + 1, np.int64)).to_arrow()
     columns = [empty.cast(field.type) if field.name in names else rows[field.name] for field in rows.schema]
     others = pa.table(columns, rows.schema)

@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 TRUE, FALSE, I32, I64, BINARY, LIST, STRUCT = 1, 2, 5, 6, 8, 9, 12
-_I16 = 4
+_BYTE, _I16 = 3, 4
 _LONG_LIST = 15  # as a list's length, it says that the real length follows
 
 # A struct maps each field's number to its type and its value. A list is its items' type and the items. A boolean has no
@@ -20,6 +20,8 @@ def varint(number: int) -> bytes:
 def encode(value: Any, kind: int = STRUCT) -> bytes:
     if kind in (_I16, I32, I64):
         return varint(value << 1 ^ value >> 63)
+    if kind == _BYTE:
+        return bytes(value)
     if kind == BINARY:
         return varint(len(value)) + bytes(value)
     if kind == LIST:
@@ -38,6 +40,8 @@ def decode(stream: io.BytesIO, kind: int = STRUCT) -> Any:
     if kind in (_I16, I32, I64):
         number = _read_varint(stream)
         return number >> 1 ^ -(number & 1)
+    if kind == _BYTE:
+        return stream.read(1)
     if kind == BINARY:
         return stream.read(_read_varint(stream))
     if kind == LIST:

@@ -50,6 +50,27 @@ def test_pyarrow_duckdb_and_polars_read_the_same_rows(tmp_path, vocabulary, leng
     assert_same(polars.read_parquet(path).to_arrow(), rows)
 
 
+@pytest.mark.parametrize(
+    ("name", "values", "type"),
+    [
+        ("input_ids", [[1, 2], [3]], None),
+        ("input_ids", [[1, 2], [3]], pa.list_(pa.int32())),
+        ("input_ids", [[1, 2], [3]], pa.large_list(pa.int64())),
+        ("input_ids", [[1, 2], [3]], pa.large_list(pa.uint16())),
+        ("input_ids", [[], [3]], pa.large_list(pa.int32())),
+        ("input_ids", [[1, 2], []], pa.large_list(pa.int32())),
+        ("labels", [[1, None], None], pa.large_list(pa.int32())),
+        ("url", [1, -2], pa.int8()),
+        ("url", [1, 2], pa.timestamp("ms", "UTC")),
+        ("url", [{"input_ids": [1]}, None], None),
+    ],
+)
+def test_columns_that_a_users_pipeline_has_replaced_come_back(name, values, type):
+    rows = rows_of([4, 5, 6], [2, 1])
+    rows = rows.set_column(rows.column_names.index(name), name, pa.array(values, type))
+    assert open_parquet(pa.BufferReader(shard_bytes(rows))).read().to_pydict() == rows.to_pydict()
+
+
 def test_the_footer_gives_the_place_and_size_of_every_column(monkeypatch):
     monkeypatch.setattr("beam_tok.output.parquet.ROW_GROUP_TOKENS", 100)
     content = shard_bytes(rows_of(np.arange(2000), [50] * 40))
