@@ -183,7 +183,7 @@ def open_earlier(digests: Mapping[str, str], storage: Storage) -> list[Output]:
     outputs = [Output(Folder(url, storage)) for url in digests]
     for output, digest in zip(outputs, digests.values(), strict=True):
         if _digest(output) != digest:
-            raise RunError(f"{output.url}, which mix.after names, changed during the run. Start anew with --overwrite.")
+            raise RunError(f"{output.url}, which mix.after names, changed during the run. Start over with --overwrite.")
     return outputs
 
 
@@ -197,7 +197,7 @@ def _origins(outputs: list[Output]) -> list[_Origin]:
 
 
 def _can_encode(corpus: Corpus, source: str, output: Output) -> bool:
-    """Whether a source's tokens under an output's tokenizer can be known. Only plain text can be encoded anew."""
+    """Whether a source's tokens under an output's tokenizer can be known. Only plain text can be encoded again."""
     assert corpus.tokenizing is not None
     is_plain_text = not (corpus.config.source(source).has_parts or corpus.plan.sources[source].bytes_per_token)
     return is_plain_text or corpus.tokenizing.tokenizer.encoding == output.tokenizer.encoding

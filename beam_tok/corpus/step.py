@@ -263,7 +263,7 @@ def by_document(block: Block, verdict: pa.Table) -> pa.Table:
     if len(at) - at.null_count != len(verdict):
         raise RunError(
             f"Block {block.key.name} lacks documents that an earlier pass saw in it. A step must give the same result "
-            "each time; correct yours, and start anew with --overwrite."
+            "each time; correct yours, and start over with --overwrite."
         )
     return verdict.take(at).combine_chunks()
 

@@ -158,7 +158,7 @@ def _make(config: Config, workers: int | None, beam_args: Sequence[str]) -> Mani
     try:
         manifest = run(config, workers=workers, beam_args=beam_args)
     except OutputMismatchError as error:
-        dg.get_dagster_logger().info(f"Starting anew, since a plain rerun was refused: {error}")
+        dg.get_dagster_logger().info(f"Starting over, since a plain rerun was refused: {error}")
         manifest = run(config, workers=workers, beam_args=beam_args, overwrite=True)
     if manifest is None:
         raise ConfigError("These beam_args only save or submit the job, but an asset must wait for it. Remove them.")

@@ -55,7 +55,7 @@ class Dataset:
         world_size: int = 1,
         window: int = 32,
     ) -> Stream:
-        """Return one rank's rows for `epochs` epochs, from `epoch` on. Each is shuffled anew, unless `seed` is None.
+        """Return one rank's rows for `epochs` epochs, from `epoch` on. Each is shuffled again, unless `seed` is None.
 
         Rows are mixed among `window` row groups at a time. Where the rows don't divide by `world_size`, the epoch's
         first rows come a second time at its end, so that all ranks get equally many rows and no row is lost.

@@ -341,4 +341,4 @@ def read_manifest(folder: Folder) -> Manifest:
 
 
 def damaged_manifest(folder: Folder, problem: object) -> RunError:
-    return RunError(f"{folder.url_of(MANIFEST)} is damaged ({problem}). Run the job again to write it anew.")
+    return RunError(f"{folder.url_of(MANIFEST)} is damaged ({problem}). Run the job again to repair it.")

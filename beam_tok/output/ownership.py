@@ -197,7 +197,7 @@ class RunRecord(Record):
         return replace(self, data={*self.data, *(path for path in paths if block_name(path) not in receipts)})
 
     def after_cleanup(self, to_write: Collection[str]) -> Self:
-        """Return the record of a run that starts anew: of the files that are still there, or about to be written."""
+        """Return the record of a run that starts over: of the files that are still there, or about to be written."""
         kept = {path: own for path, own in self.digests.items() if path in to_write or self.folder.exists(path)}
         has_unproven = self.lacks_digests and bool(self.folder.sizes(TOKENIZER).keys() - kept.keys())
         return replace(self, digests=kept, data=(), lacks_digests=has_unproven)

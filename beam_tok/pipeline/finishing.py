@@ -232,7 +232,7 @@ def _check_totals(manifest: Manifest) -> None:
     if came != went or totals.tokens != sum(shard.tokens for shard in manifest.shards):
         raise RunError(
             f"The counts don't add up: {came:,} documents came in and {went:,} went out, or the shards hold other than "
-            f"{totals.tokens:,} tokens. Don't change rows after Pack; then start anew with --overwrite."
+            f"{totals.tokens:,} tokens. Don't change rows after Pack; then start over with --overwrite."
         )
 
 
@@ -242,7 +242,7 @@ def _check_input(worker: Worker) -> None:
     A worker's own check misses a file that was replaced by one of the same size and time.
     """
     if replaced := replaced_between_readings(worker.workspace, worker.workspace.units(worker.plan)):
-        raise InputError(f"{listed(replaced, 3)} changed while the run read it. Start anew with --overwrite.")
+        raise InputError(f"{listed(replaced, 3)} changed while the run read it. Start over with --overwrite.")
 
 
 def _check_files(worker: Worker, manifest: Manifest, record: RunRecord) -> None:

@@ -48,7 +48,7 @@ class Outcomes:
         if entry.facts["texts"] != request.texts:
             raise RunError(
                 f"Block {request.key.name} has other texts than {self.title} saw in it. The input must stay the same, "
-                "and a step must give the same result each time. Correct that, and start anew with --overwrite."
+                "and a step must give the same result each time. Correct that, and start over with --overwrite."
             )
         return _outcome_in(entry)
 

@@ -24,7 +24,7 @@ def accounted(worker: Worker, block: Block) -> Block:
 
 
 def with_its_progress(worker: Worker, block: Block) -> Block:
-    """Restore `reached` from the columns of a block that a user's step has built anew."""
+    """Restore `reached` from the columns of a block that a user's step has rebuilt."""
     if block.reached > Reached.READ:
         return block
     is_curated, config = COPIES in block.table.column_names, worker.config

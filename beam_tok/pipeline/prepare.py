@@ -52,7 +52,7 @@ def prepare(config: ConfigSource = None, *, overwrite: bool = False, record_grou
     """Plan a run for a pipeline of your own, and return the `Job` that the transforms take.
 
     `flags` are those of `load_config`. A source with no path or dataset is fed by `ToBlocks`, which splits its records
-    into `record_groups` groups; a worker holds one group in memory. Such a run starts anew each time.
+    into `record_groups` groups; a worker holds one group in memory. Such a run starts over each time.
     """
     if record_groups < 1:
         raise ConfigError(f"record_groups is {record_groups}; set it to 1 or more.")

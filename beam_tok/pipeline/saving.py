@@ -92,7 +92,7 @@ def with_carried_documents(
     """Add a file with those of an earlier output's saved documents that the steps keep.
 
     The steps' own counts are left out, since they count the same documents among the tokens. The usage columns are
-    left out if this run splits, mixes or shortens the documents anew, since a saved text can't be matched to its ids.
+    left out if this run splits, mixes or shortens the documents again, since a saved text can't be matched to its ids.
     """
     tables = [document_columns(curate(Block(block.key, table)).table) for table in saved]
     if not (count := sum(map(len, tables))):

@@ -104,7 +104,7 @@ def _with_planned_mask(worker: Worker, block: Block) -> Block:
         if (tokens.with_loss() < tokens.lengths).any():
             raise RunError(
                 f'Block {block.key.name} has a loss mask, but source "{block.key.source}" was planned without one. '
-                "Start anew with --overwrite."
+                "Start over with --overwrite."
             )
     if not worker.plan.has_loss_mask:
         return block.without(LOSS)

@@ -116,7 +116,7 @@ def train_tokenizer(
         if overwrite:
             check_replaceable(path, draft.access.storage)
         if draft.plan.tokenizer:
-            logger.warning(f"{path} exists, so nothing was trained. To train it anew, add --overwrite.")
+            logger.warning(f"{path} exists, so nothing was trained. To train it again, add --overwrite.")
             return draft.plan.tokenizer
         job = replace(claim_output(draft, overwrite=False, append=False), has_last_pass=False)
         job = replace(job, undecided=job.undecided[: job.undecided.index(TrainTokenizer.name) + 1])

@@ -156,5 +156,5 @@ def check_unchanged(file: File, storage: Storage) -> None:
         return  # this is a broken link, which is reported when it is opened
     raise InputError(
         f"{file.path} {'changed' if entry else 'was removed'} after the run was planned. "
-        "Put the old file back, or start anew with --overwrite."
+        "Put the old file back, or start over with --overwrite."
     )

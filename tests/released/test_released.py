@@ -80,7 +80,7 @@ def test_a_default_that_has_changed_is_no_other_setting_unless_the_command_names
 @contextlib.contextmanager
 def refused(output, reason):
     before = written_at(output)
-    with pytest.raises(beam_tok.ConfigError, match=f"older release.*{reason}.*Start anew with --overwrite"):
+    with pytest.raises(beam_tok.ConfigError, match=f"older release.*{reason}.*Start over with --overwrite"):
         yield
     assert written_at(output) == before
 

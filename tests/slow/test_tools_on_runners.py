@@ -105,7 +105,7 @@ def test_an_export_is_repaired_and_replaced_and_the_workers_warnings_reach_the_u
     left = tmp_path / f".beam_tok/export-{'0' * 32}/pieces/0"  # by a launcher that was killed
     left.parent.mkdir(parents=True)
     left.touch()
-    assert "is written anew" in export("--part-size", 3000, *CLUSTER).err
+    assert "is written again" in export("--part-size", 3000, *CLUSTER).err
     next(tmp_path.glob("train/*/*.changed-*")).unlink()
     assert (files_in(tmp_path), [file.stat().st_ino for file in sound]) == (whole, inodes)
     assert retrying["CheckEarlierExport"] > 5

@@ -204,7 +204,7 @@ def _check_unmatched(draft: Draft, folder: Folder, changing: Iterable[str]) -> N
             exclude = _harmless_exclude(draft, name, doomed)
             fix = f"set the source's exclude: {json.dumps(exclude, ensure_ascii=False)}" if exclude else "remove them."
             raise ConfigError(
-                f'The path of source "{name}" matches {listed((each.path for each in doomed), 3)}, which starting anew '
+                f'The path of source "{name}" matches {listed((each.path for each in doomed), 3)}, which starting over '
                 f"in {folder.url} would remove unread. To keep those files, give another output. If they are not "
                 f"wanted, {fix}"
             )

@@ -42,5 +42,5 @@ def check_same_fields_kept(new: Plan, old: Plan, url: str) -> None:
         if before != now:
             raise OutputMismatchError(
                 f'{url} was made with other settings: source "{name}" keeps {"" if before else "no "}{URL}. '
-                "Restore its keep_columns, give another output, or start anew with --overwrite."
+                "Restore its keep_columns, give another output, or start over with --overwrite."
             )

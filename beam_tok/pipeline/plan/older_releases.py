@@ -40,7 +40,7 @@ class OlderOutput(NamedTuple):
 def made_by_older_release(folder: Folder, reason: str = "") -> OutputMismatchError:
     return OutputMismatchError(
         f"{folder.url} holds a run of an older release of beam-tok{reason and f', and {reason}'}. This release reads "
-        "and packs some input differently, so it can't resume, repair or append to that run. Start anew with "
+        "and packs some input differently, so it can't resume, repair or append to that run. Start over with "
         "--overwrite, give another output, or run the command with the older release."
     )
 
@@ -78,7 +78,7 @@ def finished_by_older_release(given: Config) -> OlderOutput | None:
             raise made_by_older_release(folder, problem)
     logger.warning(
         f"{folder.url} was finished by an older release of beam-tok, and stays as it is. "
-        "To make it anew with this release's fixes, add --overwrite."
+        "To rebuild it with this release's fixes, add --overwrite."
     )
     return OlderOutput(folder.url, old.run, access, manifest)
 

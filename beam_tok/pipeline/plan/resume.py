@@ -45,7 +45,7 @@ HOW_TO_ABANDON = "To abandon it, take the new files or sources away and run the 
 
 @dataclass(frozen=True)
 class LaunchAction:
-    """What a launch does with the output: start anew, resume the stored run, or append to it."""
+    """What a launch does with the output: start over, resume the stored run, or append to it."""
 
     kind: Literal["start", "resume", "append"]
     plan: Plan  # with the run's name, and the stored pages of units that stay valid
@@ -155,7 +155,7 @@ def _without_plan(draft: Draft, folder: Folder) -> LaunchAction:
         raise OutputMismatchError(
             f"{folder.url} holds {'a finished' if is_finished else 'an unfinished'} run without its plan: {PLAN} or "
             "its list of units is missing or damaged. Use the run's first command with the release that began it, "
-            "or start anew with --overwrite."
+            "or start over with --overwrite."
         )
     return _start(draft)
 
@@ -195,7 +195,7 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
     if changes := changed_settings(old, draft.plan, _old_tokenizer(draft, old, workspace), appending=append):
         raise OutputMismatchError(
             f"{url} was made with other settings: {'; '.join(changes[:5])}. "
-            "Use the old settings, give another output, or start anew with --overwrite."
+            "Use the old settings, give another output, or start over with --overwrite."
         )
     check_same_fields_kept(draft.plan, old, url)
     planned = list(workspace.units(old))
@@ -231,7 +231,7 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
     if not append:
         raise OutputMismatchError(
             f"The input of {url} has new files: {listed((f.path for files in added.values() for f in files), 3)}. "
-            "Take them in with --append, or start anew with --overwrite."
+            "Take them in with --append, or start over with --overwrite."
         )
     plan, new_units = _append(draft, plan, added)
     return LaunchAction("append", plan, moved_units + new_units, renewed=renewed, continues=old)
@@ -240,7 +240,7 @@ def _resume_or_append(draft: Draft, old: Plan, workspace: Workspace, *, append: 
 def _other_input(url: str, paths: Iterable[str], what: str) -> OutputMismatchError:
     return OutputMismatchError(
         f"The input of {url} is not what it was: {listed(paths, 3)} {what}. "
-        "Restore it, give another output, or start anew with --overwrite."
+        "Restore it, give another output, or start over with --overwrite."
     )
 
 
@@ -311,7 +311,7 @@ def _append(draft: Draft, plan: Plan, added: dict[str, list[File]]) -> tuple[Pla
     if obstacles:
         raise OutputMismatchError(
             f"--append is refused: {obstacles[0]}, so new files would change the old shards. "
-            "Start anew with --overwrite, or give another output."
+            "Start over with --overwrite, or give another output."
         )
     sources, new_units = dict(plan.sources), []
     for name, files in added.items():

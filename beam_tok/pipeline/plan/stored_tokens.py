@@ -85,7 +85,7 @@ def find_outputs(config: Config, access: Access) -> tuple[Config, dict[str, Outp
 
 
 def _with_saved_columns(source: SourceConfig, outputs: Outputs, config: Config) -> SourceConfig:
-    """Keep the columns of the outputs' saved documents with their types, except those that a step adds anew."""
+    """Keep the columns of the outputs' saved documents with their types, except those that a step adds again."""
     added = {name.lower() for step in curation_steps(config, source).values() for name in step.adds}
     found: dict[str, set[str]] = {}
     for output in outputs:

@@ -64,7 +64,7 @@ def read_plan(folder: Folder) -> Plan | None:
         return None
     stated = re.search(rb'"format_version": ?(\d+)', content)
     if stated and int(stated[1]) > WORK_VERSION:
-        raise ConfigError(f"{folder.url_of(PLAN)} is from a newer beam-tok. Upgrade, or start anew with --overwrite.")
+        raise ConfigError(f"{folder.url_of(PLAN)} is from a newer beam-tok. Upgrade, or start over with --overwrite.")
     plan = from_checked_json(Plan, content)
     try:
         if plan and plan.config.sources:
@@ -131,7 +131,7 @@ class Workspace:
         return (self.scratch if plan.append_obstacles else self.store).below("sketches").below(own)
 
     def decisions(self, plan: Plan) -> Store:
-        """Return what the corpus steps decided. An append decides anew, and keeps its decisions apart."""
+        """Return what the corpus steps decided. An append decides again, and keeps its decisions apart."""
         return self.store.below("decisions").below(str(plan.units))
 
     @property

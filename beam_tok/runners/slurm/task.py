@@ -262,7 +262,7 @@ def _check_user_steps(plan: Plan, job: Job) -> None:
     if changed:
         raise ConfigError(
             f"{listed(dict.fromkeys(changed))}: the code, or a file or library that it uses, is not what it was when "
-            "the run was submitted. Restore it and run the same command again, or start anew with --overwrite."
+            "the run was submitted. Restore it and run the same command again, or start over with --overwrite."
         )
 
 

@@ -258,4 +258,4 @@ def _planned(origin: Origin, format: str, writer: Writer) -> Export:
 
 
 def _damaged(origin: Origin, problem: str) -> RunError:
-    return RunError(f"{origin.folder.url_of(MANIFEST)} is damaged: {problem}. Run the job again to write it anew.")
+    return RunError(f"{origin.folder.url_of(MANIFEST)} is damaged: {problem}. Run the job again to repair it.")

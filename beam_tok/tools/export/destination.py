@@ -260,7 +260,7 @@ class Destination:
                 foreign.add(path)
             elif repairs and path in _EDITED_BY_USERS:
                 self._kept.add(path)
-                self._warn(f"{self.folder.url_of(path)} was edited, so it stays. Remove it to have it written anew.")
+                self._warn(f"{self.folder.url_of(path)} was edited, so it stays. Remove it to have it written again.")
             else:
                 changed[path] = checksum
         self._refuse_foreign(foreign & needed)
@@ -277,7 +277,7 @@ class Destination:
             record_exported(self.folder, path, checksum)
             self._found[path] = checksum
             self._warn(
-                f"{self.folder.url_of(path)} is not on record as beam-tok wrote it, so it is written anew. What it "
+                f"{self.folder.url_of(path)} is not on record as beam-tok wrote it, so it is written again. What it "
                 f"held is kept in {posixpath.basename(copy)}; remove that if you don't need it."
             )
 

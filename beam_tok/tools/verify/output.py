@@ -30,7 +30,7 @@ from beam_tok.tools.verify.manifest import (
     content_faults,
     manifest_faults,
 )
-from beam_tok.tools.verify.shard import IF_IT_STAYS, MAY_READ_DIFFERENTLY, RUN_AGAIN, START_ANEW, Problem, Verification
+from beam_tok.tools.verify.shard import IF_IT_STAYS, MAY_READ_DIFFERENTLY, RUN_AGAIN, START_OVER, Problem, Verification
 from beam_tok.tools.verify.source import (
     Checklist,
     Compared,
@@ -282,4 +282,4 @@ def _with_true_fix(problem: Problem, output: InspectedOutput) -> Problem:
     if plan and plan.is_from_older_release and problem.fix == IF_IT_STAYS:
         return replace(problem, fix=MAY_READ_DIFFERENTLY)
     can_be_repaired = plan and not (plan.is_users_pipeline or plan.is_from_older_release)
-    return problem if can_be_repaired or not problem.fix.startswith(RUN_AGAIN) else replace(problem, fix=START_ANEW)
+    return problem if can_be_repaired or not problem.fix.startswith(RUN_AGAIN) else replace(problem, fix=START_OVER)

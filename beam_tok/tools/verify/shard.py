@@ -25,7 +25,7 @@ RUN_AGAIN = "Run the job again with the same command: it rewrites only what is d
 RUN_AGAIN_FOR_TOKENIZER = (
     f"{RUN_AGAIN} It keeps your edits to the tokenizer's settings file; to undo them, remove that file first."
 )
-START_ANEW = "Copy the output again from where it was made, or run the job again with --overwrite."
+START_OVER = "Copy the output again from where it was made, or run the job again with --overwrite."
 IF_IT_STAYS = "Run the job again. If a difference remains, run it with --overwrite and tokenizer.engine: reference."
 MAY_READ_DIFFERENTLY = (
     "An older release made this output, and may have read the source differently. Run the job again with --overwrite."
