@@ -43,7 +43,7 @@ class CustomFilter(Section):
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """Its keyword arguments."""
     unwatched: Annotated[Words, Affects.NOTHING] = ()
-    """The arguments whose files may change without preventing a resume, such as a log."""
+    """The arguments that name files, such as logs, whose changes should not stop a run from resuming."""
 
     @model_validator(mode="before")
     @classmethod

@@ -39,13 +39,13 @@ class MixConfig(Section):
     It also applies to each value of `by`. It may be a fraction, such as 2.5. If it is too low, the run stops.
     """
     by: Text | None = None
-    """A column whose values share the tokens, such as `language`.
+    """A column to balance the mix by, such as `language`.
 
     It may be a field of the records or a column that a step adds. If the sources have weights, `by` divides each
     source's share. Without `weights`, there may be up to 10,000 values.
     """
     alpha: Annotated[NotNegative, Field(le=10)] | None = None
-    """Gives each value of `by` a share in proportion to its tokens raised to this power.
+    """Gives each value of `by` a share in proportion to its token count raised to this power.
 
     1 keeps the proportions, and 0 makes all shares equal.
     """

@@ -230,7 +230,7 @@ class SourceConfig(Section):
     data_files: Annotated[Texts | dict[str, Texts] | None, Affects.READING, Compared.BY_RESULT, IS_PATH] = None
     """Globs in the dataset's repository, or a map from splits to globs."""
     extensions: Annotated[Words, Affects.READING, Compared.BY_RESULT] = ()
-    """Reads only files with these endings or names. Unset, a folder's main format is read."""
+    """Reads only files with these suffixes or names. Unset, a folder's main format is read."""
     exclude: Annotated[Texts, Affects.READING, Compared.BY_RESULT, IS_PATH] = ()
     """Globs of files to skip, written as in `.gitignore`."""
     gitignore: Annotated[bool, Affects.READING, Compared.BY_RESULT] = False
@@ -256,7 +256,8 @@ class SourceConfig(Section):
     records: Annotated[Texts, Affects.READING] = ()
     """The path to the records inside a JSON file, such as `data`.
 
-    It may be a list of paths.
+    Use dots for deeper levels, as in `data.paragraphs`, or "." for the table that pandas writes by default. It may be a
+    list of paths.
     """
     delimiter: Annotated[Delimiter | None, Affects.READING] = None
     """The CSV delimiter: one character, or `tab`. Unset, the header decides."""
@@ -276,9 +277,9 @@ class SourceConfig(Section):
     chat: Annotated[ChatConfig | None, Affects.READING] = None
     """Reads the records as conversations: `true`, or its settings."""
     prompt: Annotated[str | None, Affects.READING] = None
-    """A template for the first part of a pair, which has no loss."""
+    """A template for the prompt of a prompt-completion pair, which is not trained on."""
     completion: Annotated[str | None, Affects.READING] = None
-    """A template for the second part of a pair, which is trained on."""
+    """A template for the completion, which is trained on."""
     fim: Annotated[FimConfig | None, Affects.TOKENS] = None
     """Rearranges documents for fill-in-the-middle training: `true`, or its settings."""
     extract: Annotated[Annotated[Literal["resiliparse", "trafilatura", "none"], AnyCase] | None, Affects.READING] = None

@@ -99,7 +99,7 @@ class TokenizerConfig(Section):
     chat_template: Annotated[Text | None, Affects.TOKENS, Compared.BY_RESULT, IS_PATH] = None
     """Replaces the tokenizer's chat template: a path, a URL, a template's name or Jinja text."""
     chat_date: Annotated[datetime.date, Affects.TOKENS, Compared.BY_RESULT] = datetime.date(2024, 7, 26)
-    """The date that a chat template gets as today's."""
+    """The date to use if a chat template prints the current date."""
     max_tokens: Annotated[Length | None, Affects.LAYOUT] = None
     """The most tokens in a document, including BOS and EOS."""
     overflow: Annotated[Literal["truncate", "drop", "split"], AnyCase, Affects.LAYOUT] = "truncate"

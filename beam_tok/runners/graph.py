@@ -1,6 +1,9 @@
 """Building Beam's graph from passes, for a cluster or a user's own pipeline.
 
 The graph knows the four kinds of lowered operation, and no step. `local_graph.py` builds that of a local run.
+
+Beam's element is a block, so its overhead for each element is negligible. No step uses a side input, which would make
+the local runner hold the corpus in memory. Workers read stored verdicts instead.
 """
 
 import contextlib

@@ -1,4 +1,13 @@
-# A Flink cluster on one machine, with two slots. docs/flink.md shows how to start it and submit a job.
+# A Flink cluster on one machine, with two slots. docs/flink.md shows how to submit a job.
+#
+# Keep the input and the output below BEAM_TOK_DATA, and give them as absolute paths. From the repository's root, run:
+#
+#   export BEAM_TOK_DATA=/srv/corpora BEAM_TOK_USER=$(id -u)
+#   docker compose -f templates/flink/compose.yaml up --build --detach
+#
+# On a cluster of your own, allow 128 MB of taskmanager.memory.network.min for each slot, and start the restart delay at
+# 5 seconds or more.
+#
 # If your Python or Beam differs from the Dockerfile's, set the build arguments PYTHON_VERSION and BEAM_VERSION.
 name: beam-tok-flink
 

@@ -76,9 +76,9 @@ class Decontaminate(Step):
     Burmese is a quarter. A run that mostly counts or repeats, such as `1 2 3 4`, is not looked for.
     """
     min_words: WordCount = 8
-    """A shorter item is matched whole if it has at least this many words.
+    """An item shorter than `words` must match in full, and is ignored if it has fewer words than this.
 
-    Eight times as many letters are enough too.
+    An item with eight times as many letters is not ignored.
     """
 
     @model_validator(mode="after")

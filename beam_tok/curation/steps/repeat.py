@@ -29,9 +29,9 @@ class Repeat(Step):
     needs_text = False
 
     column: Text
-    """The column whose value decides."""
+    """The column whose value is looked up in `times`."""
     times: Annotated[dict[Text, Annotated[NotNegative, Field(le=MOST_COPIES)]], Field(min_length=1)]
-    """The number of copies for each value, up to 1,000,000. A numeric key applies up to the next key.
+    """The number of copies for each value, up to 1,000,000. A numeric key covers all values from it up to the next.
 
     A key that is text applies to that value alone. The key "*" covers all other documents.
     """

@@ -62,11 +62,11 @@ class Score(DeviceStep):
     column: Text = "score"
     """The new column for the score."""
     label: Text | None = None
-    """The output to score, by name or number, if the model has several."""
+    """The label to score, by name or number, if the model has several."""
     label_into: Text | None = None
-    """A new column for the name of the highest output.
+    """A new column for the name of the label with the highest score.
 
-    Without `label`, that output is also the score.
+    Without `label`, that label's score is the one that is stored.
     """
     max_tokens: Length | None = None
     """How many leading tokens the model reads. Unset, it is the model's limit.
