@@ -69,9 +69,9 @@ def job_command(function: Callable[..., None]) -> click.Command:
         click.option(
             "--sbatch",
             multiple=True,
-            metavar='"[PASS:] OPTIONS"',
-            help="On Slurm, give these options to sbatch. With PASS, they apply only to the jobs of that pass; "
-            "--dry-run lists the passes. Can be repeated.",
+            metavar='"[NAME:] OPTIONS"',
+            help="On Slurm, give these options to sbatch. With NAME, they apply only to that step or phase; "
+            "--dry-run lists the phases. Can be repeated.",
         ),
         click.option("--dry-run", is_flag=True, help="On Slurm, check and print the jobs without submitting them."),
         click.option(
