@@ -1,15 +1,20 @@
+"""Compiling and caching kernels, which uses private parts of numba. Run these before allowing a newer one."""
+
 import contextlib
 import os
 import subprocess
 import sys
+import tomllib
 
+import numba
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
 from beam_tok.cores import usable_cores
 from tests.curation.generated_prose import prose_in
 from tests.curation.rule_texts import prose
-from tests.support import COMMAND, write_jsonl
+from tests.support import COMMAND, ROOT, write_jsonl
 
 
 def printed(command, folder):
@@ -32,6 +37,40 @@ def test_compiling_is_announced_once_and_no_run_compiles_after_warming(tmp_path,
     against = f"[{{name: b, path: {write_jsonl(tmp_path / 'b.jsonl', [prose(2, seed=1)])}}}]"
     every_step = f"[language, fineweb2, pii, fineweb, c4, code, {{decontaminate: {{against: {against}}}}}]"
     assert "Compiling" not in run_with(every_step, tmp_path, gpt2)
+
+
+def test_no_later_release_of_numba_than_the_tested_one_is_allowed():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["curate"]
+    (allowed,) = (each.specifier for each in map(Requirement, extra) if each.name == "numba")
+    major, minor = numba.version_info.short
+    assert numba.__version__ in allowed and f"{major}.{minor + 1}.0" not in allowed
+
+
+PRIVATE_PARTS = """
+import sys
+import numpy as np
+from beam_tok.curation.kernels import compiled
+
+@compiled.helper
+def twice(number): return 2 * number
+
+@compiled.helper
+def quotient(values): return twice(values[0]) // values[1]
+
+@compiled.kernel
+def both(values): return np.full(1, quotient(values))
+
+assert [both(np.array(values))[0] for values in ([21, 2], [1, 0])] == [21, 0]
+replaced = {name for name in vars(compiled._HelperLibrary) if not name.startswith(("__", "_abc"))}
+assert len(replaced) == 3 and replaced <= set(dir(compiled._codegen.JITCodeLibrary))
+assert both._cache.load_overload.func is compiled._load_cached
+print(len(both.stats.cache_hits), "numba.np.linalg" in sys.modules, file=sys.stderr)
+"""
+
+
+def test_a_kernel_compiles_with_its_helpers_and_loads_again_without_the_compiler(tmp_path):
+    (program := tmp_path / "program.py").write_text(PRIVATE_PARTS)
+    assert [printed([sys.executable, program], tmp_path) for _ in range(2)] == ["0 True\n", "1 False\n"]
 
 
 SIDE_BY_SIDE = """
