@@ -115,6 +115,8 @@ def _with_digits_as_tokens(spec: dict[str, Any], *, parse_special: bool) -> dict
     added = [token for token in spec.get("added_tokens") or () if parse_special or not token["special"]]
     if not vocab.keys() >= set(string.digits) or _numerals_in([token["content"] for token in added]):
         return None
+    if any(token.get("single_word") for token in added):  # cutting at a numeral would make a word end there
+        return None
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False) | {"normalized": True}
     digits = [plain | {"id": vocab[digit], "content": digit} for digit in string.digits]
     return spec | {"pre_tokenizer": byte_level, "added_tokens": added + digits}

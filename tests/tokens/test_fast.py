@@ -98,6 +98,18 @@ def test_fastokens_splits_digits_like_the_reference_and_leaves_it_the_bytes_that
     assert fast_engines.disagreements(engine, reference, texts) == []
 
 
+def test_fastokens_sees_a_numeral_beside_a_token_that_must_be_a_whole_word():
+    spec = json.loads((tokenizer_folder("smollm2") / "tokenizer.json").read_bytes())
+    word = {"id": 49152, "content": "zqx", "special": False, "single_word": True}
+    spec["added_tokens"].append(spec["added_tokens"][0] | word)
+    content = json.dumps(spec).encode()
+    engine, reference = (
+        fast_engines.load_fast("fastokens", content, "text"),
+        load_reference("tokenizer.json", content, "text"),
+    )
+    assert fast_engines.disagreements(engine, reference, ["zqx", "٣zqx", "zqxⅧ", "1zqx"]) == []
+
+
 @pytest.mark.parametrize(
     ("system", "with_wheels", "without"),
     [("linux", "x86_64 aarch64", "ppc64le s390x riscv64"), ("darwin", "arm64 x86_64", ""), ("win32", "AMD64", "ARM64")],
