@@ -190,10 +190,11 @@ def _gather(ids: NDArray[Any], origins: Ints, targets: Ints, lengths: Ints, size
     starts_run = np.ones(len(origins), bool)
     starts_run[1:] = (origins[1:] != (origins + lengths)[:-1]) | (targets[1:] != (targets + lengths)[:-1])
     firsts = np.flatnonzero(starts_run)
+    dtype = bool if ids.dtype == bool else np.int32
     if len(firsts) == 1 and origins[0] == 0 and lengths.sum() == size:
-        return ids[:size]
+        return ids[:size].astype(dtype, copy=False)  # a user's pipeline may give wider ids
     run_lengths = np.diff(starts_of(lengths)[np.append(firsts, len(lengths))])
-    rows = pooled(size, bool if ids.dtype == bool else np.int32)
+    rows = pooled(size, dtype)
     filled = 0
     for origin, target, length in np.column_stack([origins[firsts], targets[firsts], run_lengths]).tolist():
         rows[filled:target] = pad_id

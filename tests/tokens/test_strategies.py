@@ -40,6 +40,12 @@ def pieces_by_document(rows):
     return Counter(index for row in rows.to_pylist() for index in row["doc_indices"])
 
 
+def test_ids_of_64_bits_are_packed_like_any_others():
+    tokens = numbered([5, 6])
+    wide = tokens._replace(ids=tokens.ids.astype(np.int64))
+    assert pack(wide, seq_len=4).equals(pack(tokens, seq_len=4))
+
+
 @pytest.mark.parametrize(("strategy", "tail"), KEEPING_ALL)
 @settings(max_examples=40)
 @given(lengths=LENGTHS, seq_len=SEQ_LENS, ranks=st.integers(0, 2))
