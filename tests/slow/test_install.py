@@ -56,6 +56,7 @@ def test_the_main_job_runs_after_an_install(packages, tmp_path, installer, form,
         ["run", "--input", source, "--output", "out", "--tokenizer", tokenizer_folder("gpt2"), "--set=block_size=20kB"],
         ["verify", "out", "--against-source", "all"],
         ["report", "out", "--to", "report.html"],
+        ["schema"],  # which loads every step
     ):
         subprocess.run([python_in(env).with_name("beam-tok"), *arguments], check=True, cwd=tmp_path)
     assert Output(tmp_path / "out").rows() == run_job(source, tmp_path / "here", block_size="20kB").rows()
