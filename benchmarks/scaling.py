@@ -6,6 +6,7 @@ The case reads 5 GB. To try it on less: python -m benchmarks.scaling FOLDER GIGA
 import json
 import math
 import shutil
+import statistics
 import sys
 import time
 from collections import Counter
@@ -29,6 +30,7 @@ CORES, LARGE_SIZE = 128, 10**12
 _FEW, _MANY = 2, 10  # workers in the runs that show what one costs to start
 # Those runs need enough blocks for each worker to get some, and for their shuffles to have relays as a large run's do.
 _SMALL_SIZE, _SMALL_BLOCKS = 8_000_000, "block_size=200kB"
+_PADDING = 20_000  # parts for each block, in the run that shows what a part costs
 _WARM = Command([sys.executable, "-m", "beam_tok.warm"])
 
 
@@ -39,6 +41,7 @@ class Run(NamedTuple):
     size: int  # of the input's files
     tasks: int
     groupings: int
+    parts: int  # that the workers sent to shuffles
     seconds: float
     start_up: float  # serial: before the first task
     single_tasks: float  # serial: in the stages that have one task, such as the manifest's, apart from removing files
@@ -63,10 +66,17 @@ def covered(tasks: list[dict[str, Any]]) -> float:
     return total
 
 
-def _probed(bench: Bench, source: Path, workers: int, *settings: str) -> Run:
+def _probed(bench: Bench, source: Path, workers: int, *settings: str, padding: int = 0) -> Run:
+    """Return the median of each figure. In a single run, one stall of the disk would count as a cost of every block."""
+    runs = [_probed_once(bench, source, workers, settings, padding) for _ in range(bench.rounds)]
+    return Run._make(map(statistics.median_low, zip(*runs, strict=True)))
+
+
+def _probed_once(bench: Bench, source: Path, workers: int, settings: tuple[str, ...], padding: int) -> Run:
     flags = (f"--workers={workers}", "--direct_running_mode=multi_processing")
     command, log = bench.ours("scaling", source, *settings, flags=flags), bench.folder / "tasks.jsonl"
-    timing = measure(replace(command, words=[sys.executable, "-m", "benchmarks.probe", log, *command.words[1:]]))
+    words = [sys.executable, "-m", "benchmarks.probe", log, padding, *command.words[1:]]
+    timing = measure(replace(command, words=words))
     lines = list(map(json.loads, log.read_text().splitlines()))
     first, last = (next(line for line in lines if line["kind"] == kind) for kind in ("first_task", "exit"))
     tasks = [line for line in lines if line["kind"] in probe.TASKS]
@@ -80,6 +90,7 @@ def _probed(bench: Bench, source: Path, workers: int, *settings: str) -> Run:
         size=sum(path.stat().st_size for path in source.iterdir()),
         tasks=len(tasks),
         groupings=len({task["subject"] for task in tasks if task["kind"] == "process_groups"}),
+        parts=sum(task["parts"] for task in tasks),
         seconds=timing.seconds,
         start_up=timing.seconds - running,
         single_tasks=covered(tasks) - covered(parallel) - covered(removals),
@@ -107,18 +118,20 @@ def _large_launch(bench: Bench) -> LargeLaunch:
     return LargeLaunch(time.perf_counter() - started, draft.plan.blocks, draft.plan.sources["data"].block_size)
 
 
-def figures(few: Run, many: Run, whole: Run, large: LargeLaunch, *, shuffles: bool) -> Result:
-    """Return what was measured, and what follows for the large input. `few` and `many` are the small runs."""
+def figures(few: Run, many: Run, padded: Run, whole: Run, large: LargeLaunch) -> Result:
+    """Return what was measured, and what follows for the large input. All but `whole` are small runs."""
 
     def for_a_block(name: str) -> float:
         return float(max(getattr(whole, name) - getattr(few, name), 0) / (whole.blocks - few.blocks))
 
     fork = max(many.launcher_cpu_before - few.launcher_cpu_before, 0) / (_MANY - _FEW)
     start = max(many.workers_cpu - few.workers_cpu, 0) / (_MANY - _FEW)
-    # A shuffle of n blocks has about n√n parts. We take all of the launcher's work to grow like that.
-    growth = large.blocks * (math.sqrt(large.blocks / whole.blocks) if shuffles else 1)
-    work, launcher = whole.work_cpu * LARGE_SIZE / whole.size, for_a_block("launcher_cpu_after") * growth
-    serial = whole.serial + large.seconds + CORES * fork + start
+    work, launcher = whole.work_cpu * LARGE_SIZE / whole.size, for_a_block("launcher_cpu_after") * large.blocks
+    # A shuffle of n blocks has about n√n parts. We take every worker to wait while the launcher handles them.
+    growth = large.blocks * (math.sqrt(large.blocks / whole.blocks) if whole.parts else 1)
+    parts = whole.parts / whole.blocks * growth
+    part = (padded.launcher_cpu_after - few.launcher_cpu_after) / (padded.parts - few.parts) if parts else 0
+    serial = whole.serial + large.seconds + CORES * fork + start + part * parts
     serial += for_a_block("single_tasks") * large.blocks + for_a_block("between_tasks") * growth
     serial += whole.removing_cpu * LARGE_SIZE / whole.size / REQUESTS_AT_ONCE
     # After a grouping, each worker gets a few tasks and a last one. Short ones wait for the launcher.
@@ -138,6 +151,9 @@ def figures(few: Run, many: Run, whole: Run, large: LargeLaunch, *, shuffles: bo
         "measured: CPU s to start a worker": round(fork + start, 2),
         "measured: launcher CPU ms a block": round(for_a_block("launcher_cpu_after") * 1000, 2),
         "measured: launcher CPU ms a task": round(task * 1000, 2),
+        "measured: parts": whole.parts,
+        "measured: launcher CPU µs a part": round(part * 1e6, 2),
+        "derived: parts": round(parts),
         "derived: seconds": round(seconds),
         "derived: serial s": round(serial, 1),
         "derived: launcher CPU s": round(launcher, 1),
@@ -165,7 +181,8 @@ def scaling(bench: Bench, size: int = SIZE) -> Result:
     cut = () if size == SIZE else (f"block_size={32_000_000 * size // SIZE}",)
     for name, settings in {"plain": (), "recipe": _recipe(bench)}.items():
         few, many = (_probed(bench, small, workers, *settings, _SMALL_BLOCKS) for workers in (_FEW, _MANY))
-        own = figures(few, many, _probed(bench, source, _FEW, *settings, *cut), large, shuffles=bool(settings))
+        padded = _probed(bench, small, _FEW, *settings, _SMALL_BLOCKS, padding=_PADDING)
+        own = figures(few, many, padded, _probed(bench, source, _FEW, *settings, *cut), large)
         result |= {f"{name}, {label}": value for label, value in own.items()}
     totals = bench.manifest("scaling")["totals"]
     return result | {"recipe: kept %": round(100 * totals["documents_written"] / totals["documents_read"], 1)}
