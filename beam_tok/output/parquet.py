@@ -79,6 +79,7 @@ def _for_storage(field: pa.Field) -> pa.Field:
 def _to_parquet(table: pa.Table, row_groups: list[slice]) -> pa.Buffer:
     schema = pa.schema([_for_storage(field) for field in table.schema])
     sink = pa.BufferOutputStream()
+    # Dictionaries and statistics are slow to write, and `with_ids` can move only columns that have no dictionary.
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with pq.ParquetWriter(sink, schema, compression="zstd", compression_level=ZSTD_LEVEL, **options) as writer:
         for rows in row_groups:
