@@ -12,7 +12,7 @@ import orjson
 
 from beam_tok.arrays import Ints, starts_of
 from beam_tok.sources.fields import lookup_or_none, match_key
-from beam_tok.sources.formats import json_parser
+from beam_tok.sources.formats import json_records
 from beam_tok.sources.formats.base import BadFile, BadRecord, Batch, FileTooLarge, Format, Record, Request, read_runs
 from beam_tok.sources.formats.json_parser import Scanner, not_an_object, parse_object
 from beam_tok.sources.streams import with_head
@@ -53,7 +53,7 @@ class _Lines:
 
 def read_batches(stream: IO[bytes], request: Request) -> Iterator[Batch | Record]:
     if request.source.records:
-        yield from json_parser.read(stream, request)
+        yield from json_records.read(stream, request)
         return
     for offset, lines in read_runs(stream, request.span.start, request.span.end, request.max_record_size):
         if lines is None:
@@ -121,7 +121,7 @@ def _first_with_head(records: Iterator[Record], head: bytes) -> Iterator[Record]
 
 def read(stream: IO[bytes], request: Request) -> Iterator[Record]:
     if request.source.records:
-        return json_parser.read(stream, request)
+        return json_records.read(stream, request)
     head = stream.read(_CHUNK)
     if request.span.start:  # only JSON Lines can be split; for other layouts the first span reads the whole file
         return JSONL.read(stream, request) if _holds_lines(head) else iter(())
